@@ -1,0 +1,132 @@
+"""Settings. Each starts from the environment variable of its name; `Context` overrides it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+from minitensor.errors import MinitensorError
+
+T = TypeVar("T")
+
+_WORDS = {"": 0, "false": 0, "no": 0, "off": 0, "true": 1, "yes": 1, "on": 1}
+
+
+def getenv(key: str, default: Any = 0) -> Any:
+    """The environment variable `key`, converted to the type of `default`.
+
+    Other tools set names such as DEBUG too, so a value that does not convert gives a warning and
+    the default.
+
+    >>> getenv("NOT_SET_ANYWHERE", 2.5)
+    2.5
+    """
+    text = os.environ.get(key)
+    if text is None:
+        return default
+    if default is None or isinstance(default, str):
+        return text
+    word = text.strip().lower()
+    if not word:
+        return default
+    try:
+        value = _WORDS.get(word, word)
+        return bool(int(value)) if isinstance(default, bool) else type(default)(value)
+    except ValueError:
+        warnings.warn(f"{key}={text!r} is not a number; using {default!r}", stacklevel=2)
+        return default
+
+
+class ContextVar(Generic[T]):
+    """A named setting with a writable `value`. It compares and tests like that value."""
+
+    _by_name: ClassVar[dict[str, ContextVar[Any]]] = {}
+
+    def __init__(self, key: str, default_value: T) -> None:
+        self.key = key
+        self.value: T = getenv(key, default_value)
+        ContextVar._by_name[key] = self
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return self.value == other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __ge__(self, level: int) -> bool:
+        return cast(int, self.value) >= level
+
+    def __gt__(self, level: int) -> bool:
+        return cast(int, self.value) > level
+
+    def __le__(self, level: int) -> bool:
+        return not self > level
+
+    def __lt__(self, level: int) -> bool:
+        return not self >= level
+
+    def __repr__(self) -> str:
+        return f"{self.key}={self.value!r}"
+
+
+class _ThreadVar(ContextVar[int]):
+    """A setting of which each thread has its own value."""
+
+    def __init__(self, key: str, default_value: int) -> None:
+        self._local = threading.local()
+        super().__init__(key, default_value)
+        self._initial: int = self._local.value
+
+    @property
+    def value(self) -> int:
+        value: int = getattr(self._local, "value", self._initial)
+        return value
+
+    @value.setter
+    def value(self, value: int) -> None:
+        self._local.value = value
+
+
+@contextlib.contextmanager
+def Context(**settings: Any) -> Iterator[None]:
+    """Overrides settings, as a `with` block or a decorator.
+
+    >>> with Context(NOOPT=1):
+    ...     NOOPT.value
+    1
+    """
+    known = ContextVar._by_name
+    if unknown := sorted(settings.keys() - known.keys()):
+        raise MinitensorError(f"Context: no setting {unknown[0]}; there are {', '.join(known)}")
+    before = {key: known[key].value for key in settings}
+    try:
+        for key, value in settings.items():
+            known[key].value = value
+        yield
+    finally:
+        for key, value in before.items():
+            known[key].value = value
+
+
+DEBUG = ContextVar("DEBUG", 0)
+DEV = ContextVar("DEV", "")
+NOOPT = ContextVar("NOOPT", 0)
+JIT = ContextVar("JIT", 1)
+THREADS = ContextVar("THREADS", 0)
+CPU_TARGET = ContextVar("CPU_TARGET", "")
+VERIFY = ContextVar("VERIFY", 0)
+DEFAULT_FLOAT = ContextVar("DEFAULT_FLOAT", "float32")
+MINITENSOR_CACHE = ContextVar("MINITENSOR_CACHE", "")
+MINITENSOR_CACHE_MB = ContextVar("MINITENSOR_CACHE_MB", 1024)
+TRAINING = _ThreadVar("TRAINING", 0)
+NO_GRAD = _ThreadVar("NO_GRAD", 0)
+# tinygrad scripts set these two. They change nothing here.
+WINO = ContextVar("WINO", 0)
+FUSE_OPTIM = ContextVar("FUSE_OPTIM", 0)

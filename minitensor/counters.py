@@ -1,0 +1,40 @@
+"""Counts of the work done and the memory held, and the channel for DEBUG output."""
+
+import sys
+from typing import ClassVar
+
+
+class GlobalCounters:
+    """Totals since the last `reset()`, summed over all devices."""
+
+    kernel_count: ClassVar[int] = 0
+    global_ops: ClassVar[int] = 0  # arithmetic operations; a multiply-add is two
+    global_mem: ClassVar[int] = 0  # bytes that kernels read and wrote
+    time_sum_s: ClassVar[float] = 0.0  # seconds in native code
+    compile_count: ClassVar[int] = 0  # kernels compiled, not found in a cache
+    bytes_moved: ClassVar[int] = 0  # bytes sent from one device to another
+    mem_used: ClassVar[int] = 0
+    mem_used_per_device: ClassVar[dict[str, int]] = {}
+    mem_peak_per_device: ClassVar[dict[str, int]] = {}
+
+    @classmethod
+    def reset(cls) -> None:
+        """Zeroes the counts and sets the peaks to current use."""
+        cls.kernel_count = cls.global_ops = cls.global_mem = 0
+        cls.compile_count = cls.bytes_moved = 0
+        cls.time_sum_s = 0.0
+        cls.mem_peak_per_device.update(cls.mem_used_per_device.copy())
+
+
+def count_memory(device: str, change: int) -> None:
+    """Notes that `device` now holds `change` more bytes."""
+    GlobalCounters.mem_used += change
+    used = GlobalCounters.mem_used_per_device.get(device, 0) + change
+    GlobalCounters.mem_used_per_device[device] = used
+    if used >= GlobalCounters.mem_peak_per_device.get(device, 0):
+        GlobalCounters.mem_peak_per_device[device] = used
+
+
+def log(message: str) -> None:
+    """Writes one DEBUG message. It goes to stderr so that a program's own output stays clean."""
+    print(message, file=sys.stderr)

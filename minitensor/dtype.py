@@ -1,0 +1,193 @@
+"""Element types and how they promote."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from minitensor.config import DEFAULT_FLOAT
+from minitensor.errors import DTypeError
+
+Scalar: TypeAlias = bool | int | float
+
+
+class AddrSpace(enum.Enum):
+    """Where a kernel's memory lives."""
+
+    GLOBAL = enum.auto()  # an argument
+    LOCAL = enum.auto()  # scratch memory of one thread
+    REG = enum.auto()  # registers
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. There is one instance of each, in `dtypes`."""
+
+    name: str
+    itemsize: int
+    kind: Literal["bool", "int", "uint", "float"]
+
+    def __repr__(self) -> str:
+        return f"dtypes.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_dtype, (self.name,)
+
+    @property
+    def base(self) -> DType:
+        """The element type of a kernel's placeholder, which is the dtype itself."""
+        return self
+
+    @functools.cached_property
+    def min(self) -> Scalar:
+        """The least value; minus infinity for floats."""
+        lowest = -(1 << (8 * self.itemsize - 1))
+        return {"bool": False, "uint": 0, "int": lowest, "float": -math.inf}[self.kind]
+
+    @functools.cached_property
+    def max(self) -> Scalar:
+        """The greatest value; infinity for floats."""
+        top = (1 << (8 * self.itemsize)) - 1
+        return {"bool": True, "uint": top, "int": top >> 1, "float": math.inf}[self.kind]
+
+
+class _DTypes:
+    """The namespace of dtypes, with tinygrad's aliases."""
+
+    bool = DType("bool", 1, "bool")
+    int8 = char = DType("int8", 1, "int")
+    int16 = short = DType("int16", 2, "int")
+    int32 = int = default_int = DType("int32", 4, "int")
+    int64 = long = DType("int64", 8, "int")
+    uint8 = uchar = DType("uint8", 1, "uint")
+    uint16 = ushort = DType("uint16", 2, "uint")
+    uint32 = uint = DType("uint32", 4, "uint")
+    uint64 = ulong = DType("uint64", 8, "uint")
+    float16 = half = DType("float16", 2, "float")
+    bfloat16 = DType("bfloat16", 2, "float")
+    float32 = float = DType("float32", 4, "float")
+    float64 = double = DType("float64", 8, "float")
+    # Not for tensors: sizes and positions, which never overflow, and nodes that have no value.
+    index = DType("index", 8, "int")
+    void = DType("void", 0, "bool")
+
+    sints = (int8, int16, int32, int64)
+    uints = (uint8, uint16, uint32, uint64)
+    ints = sints + uints
+    floats = (float16, bfloat16, float32, float64)
+    all = (bool, *ints, *floats)
+
+    @property
+    def default_float(self) -> DType:
+        """The dtype of Python floats and of tensors made without one. It can be assigned."""
+        return to_dtype(DEFAULT_FLOAT.value)
+
+    @default_float.setter
+    def default_float(self, dtype: DTypeLike) -> None:
+        if to_dtype(dtype).kind != "float":
+            raise DTypeError(f"default_float: {dtype} is not a floating-point dtype")
+        DEFAULT_FLOAT.value = to_dtype(dtype).name
+
+    @staticmethod
+    def is_float(dtype: DType) -> builtins.bool:
+        return dtype.kind == "float"
+
+    @staticmethod
+    def is_int(dtype: DType) -> builtins.bool:
+        return dtype.kind in ("int", "uint")
+
+    @staticmethod
+    def is_unsigned(dtype: DType) -> builtins.bool:
+        return dtype.kind == "uint"
+
+    @staticmethod
+    def is_bool(dtype: DType) -> builtins.bool:
+        return dtype is _DTypes.bool
+
+
+dtypes = _DTypes()
+DTypeLike: TypeAlias = DType | str
+
+_BY_NAME = {name: dtype for name, dtype in vars(_DTypes).items() if dtype in dtypes.all}
+
+
+def to_dtype(dtype: DTypeLike) -> DType:
+    """Accepts a dtype or its name."""
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, str) and dtype.lower() in _BY_NAME:
+        return _BY_NAME[dtype.lower()]
+    raise DTypeError(f"{dtype!r} is not a dtype; there are {', '.join(d.name for d in dtypes.all)}")
+
+
+def integer_of(itemsize: int, signed: bool = True) -> DType:
+    """The integer dtype of this many bytes."""
+    return _BY_NAME[f"{'' if signed else 'u'}int{8 * itemsize}"]
+
+
+def scalar_dtype(value: Scalar) -> DType:
+    """The dtype that a Python scalar has on its own."""
+    if isinstance(value, bool):
+        return dtypes.bool
+    return dtypes.default_int if isinstance(value, int) else dtypes.default_float
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The smallest dtype that both operands convert to. Any float outranks any integer."""
+    if a is b or b is dtypes.bool:
+        return a
+    if a is dtypes.bool:
+        return b
+    if a.kind == b.kind:
+        if a.itemsize == b.itemsize:  # float16 with bfloat16
+            return dtypes.float32
+        return a if a.itemsize > b.itemsize else b
+    if "float" in (a.kind, b.kind):
+        return a if a.kind == "float" else b
+    signed, unsigned = (a, b) if a.kind == "int" else (b, a)
+    if unsigned is dtypes.uint64:
+        return unsigned
+    return integer_of(max(signed.itemsize, 2 * unsigned.itemsize))
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    """The dtype in which values of `dtype` are summed: at least 32 bits wide."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return {"float": dtypes.float32, "uint": dtypes.uint32}.get(dtype.kind, dtypes.int32)
+
+
+def to_numpy(dtype: DType) -> np.dtype[Any]:
+    """The NumPy dtype with the same bits."""
+    if dtype is dtypes.bfloat16:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype.name)
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """Our dtype for a NumPy dtype of either byte order."""
+    if dtype.name not in _BY_NAME:
+        raise DTypeError(f"a tensor holds numbers or bools, not NumPy's {dtype}")
+    return _BY_NAME[dtype.name]
+
+
+def as_scalar(value: Scalar, dtype: DType) -> Scalar:
+    """The Python scalar nearest to `value` that `dtype` holds. Integers wrap round."""
+    if dtype is dtypes.index:
+        return int(value)
+    if dtype.kind == "bool":
+        return bool(value)
+    if dtype.kind == "float":
+        with np.errstate(over="ignore"):
+            return float(to_numpy(dtype).type(float(value)))
+    if isinstance(value, float) and not math.isfinite(value):
+        raise DTypeError(f"{value} does not fit {dtype}")
+    return (int(value) - int(dtype.min)) % (1 << 8 * dtype.itemsize) + int(dtype.min)

@@ -1,0 +1,129 @@
+"""The operations of the graph. Each comment gives a node's sources, then its `arg`."""
+
+import enum
+from enum import auto
+
+
+class Ops(enum.IntEnum):
+    # Scalars, at every level.
+    CONST = auto()  # ; the value
+    VAR = auto()  # ; Symbol. An integer that is known only when the program runs
+    BIND = auto()  # VAR; its value
+    AFFINE = auto()  # *terms; (coefficients, constant). The normal form of index arithmetic
+
+    # Elementwise, at every level. Sources have one shape, or are scalars.
+    NEG = auto()
+    ABS = auto()
+    FLOOR = auto()
+    ROUND = auto()  # to the nearest even
+    SQRT = auto()
+    EXP = auto()
+    EXP2 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    SIN = auto()
+    COS = auto()
+    TANH = auto()
+    ERF = auto()
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    FLOORDIV = auto()
+    MOD = auto()  # with the sign of the divisor
+    TRUNCDIV = auto()  # integers, with a divisor that is safe; kernels only
+    REM = auto()  # with the sign of the dividend
+    POW = auto()
+    MAX = auto()  # NaN wins
+    MIN = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()
+    SHR = auto()
+    CMPLT = auto()
+    CMPLE = auto()
+    CMPEQ = auto()
+    CMPNE = auto()
+    THREEFRY = auto()  # counter, key. 32 random bits
+    WHERE = auto()
+    FMA = auto()  # a * b + c, rounded once or twice
+    CAST = auto()
+    BITCAST = auto()
+    CHECK = auto()  # index, size. The index; outside [0, size) the kernel reports an error
+
+    # Tensors that come from nothing.
+    BUFFER = auto()  # ; Stored. One value, for ever
+    EMPTY = auto()  # ; shape
+    IOTA = auto()  # ; length
+
+    # Movement.
+    RESHAPE = auto()  # x; shape
+    EXPAND = auto()  # x; shape. From axes of size 1, or from a scalar
+    PERMUTE = auto()  # x; order
+    FLIP = auto()  # x; axes
+    PAD = auto()  # x; (where x starts, shape). The rest is zero
+    SHRINK = auto()  # x; (starts, shape)
+    WINDOW = auto()  # x; Windows. Each axis now counts windows, and their insides come last
+    FOLD = auto()  # x; (Windows, shape). The adjoint of WINDOW: overlapping elements add up
+    CAT = auto()  # *parts; axis
+    UPDATE = auto()  # base, value; (starts, steps). base with a slice replaced
+
+    # Work that is not elementwise.
+    REDUCE = auto()  # x; (op, axes). The axes stay, with size 1
+    DOT = auto()  # a, b; Labels
+    GATHER = auto()  # x, index; axis. The index has the result's shape
+    SCATTER = auto()  # base, index, value; (axis, ADD or None to overwrite)
+    CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
+    EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
+    RESULT = auto()  # CUSTOM_KERNEL or EXCHANGE; (which result, shape, mesh)
+
+    # The value of the first source, with a note for one stage.
+    LEAF = auto()  # x; the tensor's token. Gradients are collected here
+    DETACH = auto()
+    CUSTOM_GRADIENT = auto()  # result, *inputs; function. Gradients go straight to the inputs
+    CONTIGUOUS = auto()  # The value is stored
+    ANYWHERE = auto()  # x. Has no device: it is copied to wherever it is used
+    RESHARD = auto()  # x; Sharding
+    PART = auto()  # x; (box, mesh of one). What one of the devices holds of x
+
+    # Per-device programs.
+    MULTI = auto()  # *one part per group of devices; (shape, Sharding)
+    PARAM = auto()  # ; (slot, shape, mesh). The part of an input on each device of the mesh
+    ON = auto()  # x; mesh. A value that had no device is computed on these
+
+    # Inside kernels, where a shape is () or the lanes of a vector.
+    POINTER = auto()  # ; (slot, shape, AddrSpace)
+    VIEW = auto()  # POINTER, offset; (shape, strides)
+    RANGE = auto()  # extent; (id, AxisType)
+    LOAD = auto()  # POINTER, index, gate?; shape. Zero where the gate is false
+    STORE = auto()  # POINTER, index, value, gate?
+    ACCUMULATE = auto()  # value; op. Over the kernel's columns, until a family writes the loops
+    SHUFFLE = auto()  # a, b; for each lane, its position in a followed by b
+    STACK = auto()  # *scalars
+    LANE = auto()  # vector; position
+    AFTER = auto()  # POINTER, *effects. The memory, once the effects have happened
+    END = auto()  # effect, RANGE. The loop, run to its end
+    GROUP = auto()  # *effects
+    SINK = auto()  # *roots
+
+    def __repr__(self) -> str:
+        return f"Ops.{self.name}"
+
+
+class AxisType(enum.Enum):
+    """What a loop promises about its iterations."""
+
+    LOOP = auto()  # they run in order
+    REDUCE = auto()  # they run in order and build up one value
+    UPCAST = auto()  # they run in order and are worth unrolling
+    GLOBAL = auto()  # they are independent, so threads may share them
+
+
+ELEMENTWISE = frozenset(op for op in Ops if Ops.NEG <= op <= Ops.CHECK)
+COMPARISONS = frozenset({Ops.CMPLT, Ops.CMPLE, Ops.CMPEQ, Ops.CMPNE})
+# These take tens of instructions per element.
+COSTLY = frozenset(op for op in Ops if Ops.SQRT <= op <= Ops.ERF) | {Ops.POW, Ops.THREEFRY}
+# Each element of the result is one element of the source, or zero.
+VIEWS = frozenset(op for op in Ops if Ops.RESHAPE <= op <= Ops.WINDOW)
+EFFECTS = frozenset({Ops.STORE, Ops.END, Ops.GROUP, Ops.SINK})

@@ -1,0 +1,139 @@
+"""The plain records that nodes carry as `arg`, and those that the stages hand to each other."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from minitensor.mesh import Box, Sharding
+
+if TYPE_CHECKING:
+    from minitensor.uop.node import Shape, UOp
+
+
+class Symbol(NamedTuple):
+    """A run-time integer and its inclusive bounds."""
+
+    name: Any
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """Names the variable that holds a device's position along one axis of a mesh."""
+
+    by_device: tuple[tuple[str, int], ...]
+
+
+class Stored(NamedTuple):
+    """A tensor in memory. In a plan, `identity` is the input's slot."""
+
+    identity: int
+    shape: Shape
+    sharding: Sharding
+
+
+class Window(NamedTuple):
+    """Windows of `size` elements, `dilation` apart, that start every `stride` along `axis`.
+
+    The axis first gets zeros `before` and `after` it; a negative count cuts elements off.
+    """
+
+    axis: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+
+class Labels(NamedTuple):
+    """A label per axis of a DOT, as in einsum. Each stands in at least two of the three."""
+
+    a: tuple[int, ...]
+    b: tuple[int, ...]
+    out: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """What the SINK of a custom kernel says about it. Its loops always run as written."""
+
+    name: str = "custom"
+    opts_to_apply: tuple[Any, ...] | None = None
+
+
+@dataclass(frozen=True)
+class CustomKernel:
+    """A user's kernel, built for each set of shapes that a device with work to do holds."""
+
+    variants: tuple[tuple[tuple[Shape, ...], Kernel], ...]
+    written: tuple[int, ...]  # the arguments that it stores into
+    gradient: Callable[..., Any] | None = None
+
+
+class Part(NamedTuple):
+    """A box of values, stored row-major on one device."""
+
+    device: str
+    box: Box
+    line: int = 0  # only parts of the same line hold values of the same tensor
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Fills each target with the values that it has in common with the sources.
+
+    The nth source of the node, and its nth result, are the parts of one group of devices.
+    """
+
+    name: str
+    sources: tuple[tuple[Part, ...], ...]
+    targets: tuple[tuple[Part, ...], ...]
+
+
+class Family(enum.Enum):
+    """The kind of loop nest that suits a kernel."""
+
+    MAP = "map"
+    ROW = "row"
+    CONTRACTION = "contraction"
+    SERIAL = "serial"
+    CUSTOM = "custom"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What one kernel computes, with nothing about how.
+
+    The stores happen for every value of the ranges that they depend on. Rows are independent
+    of each other. Columns are the ranges that each ACCUMULATE runs over or, in a serial kernel,
+    that must run in order. A custom kernel has its finished loops as its one store.
+    """
+
+    name: str
+    family: Family
+    rows: tuple[UOp, ...]
+    columns: tuple[UOp, ...]
+    stores: tuple[UOp, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled kernel: `symbol(arguments, part, parts, scratch, status)` in an object file.
+
+    The arguments are the buffers' addresses, then the variables, as 64-bit integers.
+    """
+
+    symbol: str
+    binary: bytes
+    max_parts: int  # the most pieces that the work is worth cutting into
+    parts_per_thread: int
+    scratch_bytes: int

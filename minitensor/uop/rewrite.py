@@ -1,0 +1,100 @@
+"""Walks over graphs. None recurses, because graphs get 100,000 nodes deep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from minitensor.errors import CompileError
+from minitensor.uop.node import UOp
+from minitensor.uop.pattern import PatternMatcher
+
+
+def toposort(roots: Iterable[UOp], stop: Callable[[UOp], bool] | None = None) -> list[UOp]:
+    """Every node under `roots`, sources first. Nodes that `stop` accepts count as leaves."""
+    order: list[UOp] = []
+    seen: set[UOp] = set()
+    parents: list[UOp] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.src and not (stop is not None and stop(node)):
+                    parents.append(node)
+                    pending.append(iter(node.src))
+                    break
+                order.append(node)
+        else:
+            pending.pop()
+            if parents:
+                order.append(parents.pop())
+    return order
+
+
+def consumers_of(order: Iterable[UOp]) -> dict[UOp, list[UOp]]:
+    """For each node of a sorted graph, the distinct nodes that have it as a source."""
+    consumers: dict[UOp, list[UOp]] = {}
+    for node in order:
+        consumers[node] = []
+        for source in dict.fromkeys(node.src):
+            if source in consumers:
+                consumers[source].append(node)
+    return consumers
+
+
+def substitute(roots: Iterable[UOp], replacements: Mapping[UOp, UOp]) -> tuple[UOp, ...]:
+    """The roots with all the replacements made at once. Replacements are not searched again."""
+    roots = tuple(roots)
+    new = dict(replacements)
+    for node in toposort(roots, replacements.__contains__):
+        if node not in new:
+            new[node] = node.with_src(*(new[source] for source in node.src))
+    return tuple(new[root] for root in roots)
+
+
+def graph_rewrite(
+    root: UOp,
+    matcher: PatternMatcher,
+    ctx: Any = None,
+    replacements: Mapping[UOp, UOp] | None = None,
+) -> UOp:
+    """Applies the rules, sources first and to what they return too, until none applies.
+
+    `replacements` act like rules that have matched already.
+    """
+    done: dict[UOp, UOp] = {}
+    becomes: dict[UOp, UOp] = {}  # nodes whose replacement is still being rewritten
+    stack = [root]
+    while stack:
+        node = stack[-1]
+        if node in done:
+            stack.pop()
+        elif node in becomes:
+            if becomes[node] not in done:
+                raise CompileError(f"graph_rewrite: the rules go round in a circle at {node!r}")
+            done[node] = done[becomes.pop(node)]
+        elif replacements and node in replacements:
+            becomes[node] = replacements[node]
+            stack.append(replacements[node])
+        elif waiting := [source for source in node.src if source not in done]:
+            stack.extend(reversed(waiting))
+        else:
+            replacement = node.with_src(*[done[source] for source in node.src])
+            if replacement is node:
+                replacement = matcher.rewrite(node, ctx)
+            if replacement is None:
+                done[node] = node
+            else:
+                becomes[node] = replacement
+                stack.append(replacement)
+    return done[root]
+
+
+def map_symbols(arg: Any, replace: Callable[[UOp], Any]) -> Any:
+    """An arg with each symbolic size or offset in it replaced."""
+    if isinstance(arg, UOp):
+        return replace(arg)
+    if type(arg) is tuple:
+        return tuple([item if type(item) is int else map_symbols(item, replace) for item in arg])
+    return arg

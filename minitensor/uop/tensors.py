@@ -1,0 +1,176 @@
+"""Constructors for tensor nodes. They trust their arguments, and skip work that does nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from minitensor.dtype import DType, Scalar
+from minitensor.mesh import Mesh, Sharding
+from minitensor.uop.infer import as_dim
+from minitensor.uop.node import Dim, Shape, UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Labels, Stored, Window
+
+_identities = itertools.count()
+
+
+def buffer(shape: Shape, dtype: DType, sharding: Sharding) -> UOp:
+    """A node that equals no other, to stand for a value in memory."""
+    return UOp(Ops.BUFFER, dtype, (), Stored(next(_identities), shape, sharding))
+
+
+def empty(shape: Shape, dtype: DType) -> UOp:
+    return UOp(Ops.EMPTY, dtype, (), shape)
+
+
+def full(shape: Shape, value: Scalar, dtype: DType) -> UOp:
+    return UOp.const(value, dtype).expand(shape)
+
+
+def zeros_like(x: UOp) -> UOp:
+    return full(x.shape, 0, x.dtype)
+
+
+def iota(length: Dim, dtype: DType) -> UOp:
+    return UOp(Ops.IOTA, dtype, (), length)
+
+
+def iota_along(shape: Shape, axis: int, dtype: DType) -> UOp:
+    """Each element's position along one axis."""
+    line = tuple(size if other == axis else 1 for other, size in enumerate(shape))
+    return iota(shape[axis], dtype).reshape(line).expand(shape)
+
+
+def anywhere(x: UOp) -> UOp:
+    return UOp(Ops.ANYWHERE, x.dtype, (x,))
+
+
+def reshard(x: UOp, sharding: Sharding) -> UOp:
+    # What needs no data is made where it is wanted, not moved there.
+    if x.op is Ops.ANYWHERE or (x.op is Ops.RESHARD and x.src[0].device is None):
+        x = x.src[0]
+    if x.op is Ops.BUFFER and x.arg.sharding == sharding:
+        return x
+    return UOp(Ops.RESHARD, x.dtype, (x,), sharding)
+
+
+def broadcast(x: UOp, shape: Shape) -> UOp:
+    if x.shape == shape or not x.shape:
+        return x.expand(shape)
+    return x.reshape((1,) * (len(shape) - len(x.shape)) + x.shape).expand(shape)
+
+
+def permute(x: UOp, order: Iterable[int]) -> UOp:
+    order = tuple(order)
+    if x.op is Ops.PERMUTE:
+        x, order = x.src[0], tuple(x.arg[axis] for axis in order)
+    return x if order == tuple(range(len(order))) else UOp(Ops.PERMUTE, x.dtype, (x,), order)
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def flip(x: UOp, axes: Iterable[int]) -> UOp:
+    axes = tuple(sorted(axes))
+    return UOp(Ops.FLIP, x.dtype, (x,), axes) if axes else x
+
+
+def _placed(op: Ops, x: UOp, starts: Sequence[Dim], shape: Sequence[Dim]) -> UOp:
+    sizes = tuple(map(as_dim, shape))
+    return x if sizes == x.shape else UOp(op, x.dtype, (x,), (tuple(map(as_dim, starts)), sizes))
+
+
+def pad(x: UOp, starts: Sequence[Dim], shape: Sequence[Dim]) -> UOp:
+    """Zeros of `shape`, with `x` at `starts`."""
+    return _placed(Ops.PAD, x, starts, shape)
+
+
+def shrink(x: UOp, starts: Sequence[Dim], shape: Sequence[Dim]) -> UOp:
+    """The box of `shape` at `starts`."""
+    return _placed(Ops.SHRINK, x, starts, shape)
+
+
+def narrow(x: UOp, axis: int, start: Dim, size: Dim) -> UOp:
+    starts = replaced((0,) * len(x.shape), axis, start)
+    return shrink(x, starts, replaced(x.shape, axis, size))
+
+
+def reframe(x: UOp, starts: Sequence[int], shape: Sequence[Dim]) -> UOp:
+    """The box of `shape` at `starts`, which may reach outside `x` and is zero there."""
+    inside: list[Any] = []
+    for start, size, old in zip(starts, shape, x.shape, strict=True):
+        if start == 0 and size == old:
+            inside.append((0, old, 0))
+        else:
+            first, last = min(max(start, 0), old), max(min(start + size, old), 0)  # type: ignore[type-var]
+            inside.append((first, max(last - first, 0), min(max(-start, 0), size)))
+    kept = shrink(x, [first for first, _, _ in inside], [size for _, size, _ in inside])
+    return pad(kept, [before for _, _, before in inside], shape)
+
+
+def window(x: UOp, windows: Iterable[Window]) -> UOp:
+    return UOp(Ops.WINDOW, x.dtype, (x,), tuple(windows))
+
+
+def fold(x: UOp, windows: Iterable[Window], shape: Shape) -> UOp:
+    return UOp(Ops.FOLD, x.dtype, (x,), (tuple(windows), shape))
+
+
+def strided(x: UOp, starts: Sequence[Dim], steps: Sequence[int], shape: Shape) -> UOp:
+    """`shape` elements from `starts` on, `steps` apart."""
+    spans = [(n - 1) * step + 1 if n != 0 else 0 for n, step in zip(shape, steps, strict=True)]
+    box = shrink(x, starts, spans)
+    windows = [Window(axis, 1, steps[axis]) for axis, n in enumerate(box.shape) if n != shape[axis]]
+    return window(box, windows).reshape(shape) if windows else box
+
+
+def cat(parts: Sequence[UOp], axis: int) -> UOp:
+    return parts[0] if len(parts) == 1 else UOp(Ops.CAT, parts[0].dtype, tuple(parts), axis)
+
+
+def update(base: UOp, value: UOp, starts: Sequence[Dim], steps: Sequence[int]) -> UOp:
+    return UOp(Ops.UPDATE, base.dtype, (base, value), (tuple(map(as_dim, starts)), tuple(steps)))
+
+
+def reduce(x: UOp, op: Ops, axes: Iterable[int]) -> UOp:
+    axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    return UOp(Ops.REDUCE, x.dtype, (x,), (op, axes)) if axes else x
+
+
+def identity_of(op: Ops, dtype: DType) -> UOp:
+    """The value that a reduction starts from."""
+    return UOp.const({Ops.ADD: 0, Ops.MUL: 1, Ops.MAX: dtype.min, Ops.MIN: dtype.max}[op], dtype)
+
+
+def dot(a: UOp, b: UOp, *labels: Iterable[int]) -> UOp:
+    """A contraction, given the labels of `a`, of `b` and of the result."""
+    return UOp(Ops.DOT, a.dtype, (a, b), Labels(*map(tuple, labels)))
+
+
+def gather(x: UOp, index: UOp, axis: int) -> UOp:
+    return UOp(Ops.GATHER, x.dtype, (x, index), axis)
+
+
+def scatter(base: UOp, index: UOp, value: UOp, axis: int, op: Ops | None) -> UOp:
+    return UOp(Ops.SCATTER, base.dtype, (base, index, value), (axis, op))
+
+
+def result(call: UOp, position: int, like: UOp, mesh: Mesh | None) -> UOp:
+    """One of the values that a custom kernel or an exchange leaves."""
+    return UOp(Ops.RESULT, like.dtype, (call,), (position, like.shape, mesh))
+
+
+def with_gradient(value: UOp, inputs: Sequence[UOp], rule: Callable[..., Any]) -> UOp:
+    """`value`, whose gradient is `rule(gradient, node)`: one UOp or None per input."""
+    if not any(node.needs_grad for node in inputs):
+        return value.detach()
+    return UOp(Ops.CUSTOM_GRADIENT, value.dtype, (value, *inputs), rule)
+
+
+def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
+    """A shape or an index with one entry changed."""
+    return (*items[:position], item, *items[position + 1 :])
