@@ -1,0 +1,1 @@
+"""Gradients, built on the global graph before anything is simplified or partitioned."""

@@ -1,0 +1,231 @@
+"""One gradient rule per primitive.
+
+A rule gets the gradient of a node, and the node. It returns a gradient for each source, or None
+where nothing flows. Rules build ordinary nodes, so their results can be differentiated again.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+
+from minitensor.dtype import accumulator_dtype, dtypes
+from minitensor.errors import MinitensorError
+from minitensor.mesh import Sharding
+from minitensor.uop import tensors
+from minitensor.uop.node import Dim, Shape, UOp
+from minitensor.uop.opcodes import Ops
+
+Gradients = Sequence[UOp | None]
+
+
+def chain(gradient: UOp, derivative: UOp) -> UOp:
+    """Their product, where the derivative may be infinite or NaN.
+
+    A branch of `where` that was not taken has a zero gradient and must add no NaN. The
+    derivative is masked, not the product, or second derivatives would be wrong.
+    """
+    usable = gradient.ne(0.0) | (derivative.abs() < math.inf)
+    return gradient * usable.where(derivative, 0.0)
+
+
+def sum_to(gradient: UOp, shape: Shape) -> UOp:
+    """Undoes a broadcast from `shape`."""
+    if gradient.shape == shape:
+        return gradient
+    axes = [axis for axis in range(len(gradient.shape)) if not shape or shape[axis] == 1]
+    wide = gradient.cast(accumulator_dtype(gradient.dtype))
+    return tensors.reduce(wide, Ops.ADD, axes).cast(gradient.dtype).reshape(shape)
+
+
+def _divide(g: UOp, y: UOp) -> Gradients:
+    divisor = y.src[1]
+    if divisor.op is Ops.CONST and divisor.arg != 0:
+        return g / divisor, None
+    return chain(g, 1.0 / divisor), chain(g, -y / divisor)
+
+
+def _power(g: UOp, y: UOp) -> Gradients:
+    base, exponent = y.src
+    by_base = exponent.eq(0.0).where(0.0, exponent * base ** (exponent - 1.0))
+    by_exponent = (base.eq(0.0) & (exponent >= 0.0)).where(0.0, y * base.log())
+    return chain(g, by_base), chain(g, by_exponent)
+
+
+def _extreme(g: UOp, y: UOp) -> Gradients:
+    """Equal operands share the gradient."""
+    a, b = y.src
+    share = a.eq(b).where(g * 0.5, g)
+    a_loses, b_loses = (a < b, b < a) if y.op is Ops.MAX else (b < a, a < b)
+    return a_loses.where(0.0, share), b_loses.where(0.0, share)
+
+
+def _remainder(g: UOp, y: UOp) -> Gradients:
+    a, b = y.src
+    return g, chain(g, -((a - y) / b).alu(Ops.ROUND))
+
+
+def _reduce(g: UOp, y: UOp) -> Gradients:
+    (x,), (op, axes) = y.src, y.arg
+    if op is Ops.ADD:
+        return (g.expand(x.shape),)
+    if op is Ops.MUL:
+        # The product of the others, without dividing by a zero.
+        zero = x.eq(0.0)
+        safe = zero.where(1.0, x)
+        rest = (g * tensors.reduce(safe, Ops.MUL, axes)).expand(x.shape) / safe
+        zeros = tensors.reduce(zero.cast(dtypes.int32), Ops.ADD, axes).expand(x.shape)
+        return (zeros.eq(zero.cast(dtypes.int32)).where(rest, 0.0),)
+    winner = x.eq(y.expand(x.shape))
+    winners = sum_to(winner.cast(dtypes.int32), y.shape).cast(g.dtype)
+    return (winner.where((g / winners).expand(x.shape), 0.0),)
+
+
+def _dot(g: UOp, y: UOp) -> Gradients:
+    (a, b), labels = y.src, y.arg
+    return (
+        tensors.dot(g, b, labels.out, labels.b, labels.a),
+        tensors.dot(a, g, labels.a, labels.out, labels.b),
+    )
+
+
+def _cat(g: UOp, y: UOp) -> Gradients:
+    parts = []
+    start: Dim = 0
+    for part in y.src:
+        parts.append(tensors.narrow(g, y.arg, start, part.shape[y.arg]))
+        start = start + part.shape[y.arg]
+    return parts
+
+
+def _update(g: UOp, y: UOp) -> Gradients:
+    value, (starts, steps) = y.src[1], y.arg
+    rest = tensors.update(g, tensors.zeros_like(value), starts, steps)
+    return rest, tensors.strided(g, starts, steps, value.shape)
+
+
+def _gather(g: UOp, y: UOp) -> Gradients:
+    x, index = y.src
+    wide = accumulator_dtype(g.dtype)
+    total = tensors.scatter(tensors.full(x.shape, 0, wide), index, g.cast(wide), y.arg, Ops.ADD)
+    return total.cast(g.dtype), None
+
+
+def _scatter(g: UOp, y: UOp) -> Gradients:
+    (_, index, value), (axis, op) = y.src, y.arg
+    rest = g if op is Ops.ADD else tensors.scatter(g, index, tensors.zeros_like(value), axis, None)
+    return rest, None, tensors.gather(g, index, axis)
+
+
+def _reshard(g: UOp, y: UOp) -> Gradients:
+    """A placement constrains the gradient too. The gradient then returns to the source's mesh."""
+    g = tensors.reshard(g, y.arg.settled())
+    mesh = y.src[0].device
+    if mesh is None or mesh == y.device:
+        return (g,)
+    return (tensors.reshard(g, Sharding.replicated(mesh)),)
+
+
+def _part(g: UOp, y: UOp) -> Gradients:
+    (whole,), (box, _) = y.src, y.arg
+    padded = tensors.pad(g, [start for start, _ in box], whole.shape)
+    return (
+        padded
+        if whole.device is None
+        else tensors.reshard(padded, Sharding.replicated(whole.device)),
+    )
+
+
+def _custom_gradient(g: UOp, y: UOp) -> Gradients:
+    return None, *y.arg(g, y)
+
+
+def _same(g: UOp, y: UOp) -> Gradients:
+    return (g,)
+
+
+def _flat(g: UOp, y: UOp) -> Gradients:
+    return [tensors.zeros_like(source) for source in y.src]
+
+
+def _sign(x: UOp) -> UOp:
+    return (x > 0.0).cast(x.dtype) - (x < 0.0).cast(x.dtype)
+
+
+def custom_kernel_gradients(kernel: UOp, by_result: dict[int, UOp]) -> Gradients:
+    """Asks the user's `grad_fxn`.
+
+    It gets a gradient per output, if it takes that many, or else per output that was used.
+    """
+    grad_fxn = kernel.arg.gradient
+    if grad_fxn is None:
+        raise MinitensorError("backward: a custom kernel on the way has no grad_fxn")
+    given = [
+        by_result.get(slot, tensors.zeros_like(kernel.src[slot])) for slot in kernel.arg.written
+    ]
+    try:
+        inspect.signature(grad_fxn).bind(*given, kernel)
+    except TypeError:
+        given = [by_result[slot] for slot in sorted(by_result)]
+    gradients = grad_fxn(*given, kernel)
+    if not isinstance(gradients, Sequence) or len(gradients) != len(kernel.src):
+        raise MinitensorError(
+            f"grad_fxn must return a UOp or None for each of the {len(kernel.src)} arguments"
+        )
+    for gradient, argument in zip(gradients, kernel.src, strict=True):
+        if gradient is not None and not (
+            isinstance(gradient, UOp) and gradient.shape == argument.shape
+        ):
+            raise MinitensorError(
+                f"grad_fxn must return a UOp of shape {argument.shape} or None, got {gradient!r}"
+            )
+    return gradients
+
+
+RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
+    Ops.NEG: lambda g, y: (-g,),
+    Ops.ABS: lambda g, y: (g * _sign(y.src[0]),),
+    Ops.FLOOR: _flat,
+    Ops.ROUND: _flat,
+    Ops.FLOORDIV: _flat,
+    Ops.SQRT: lambda g, y: (chain(g, 0.5 / y),),
+    Ops.EXP: lambda g, y: (chain(g, y),),
+    Ops.EXP2: lambda g, y: (chain(g, y * math.log(2)),),
+    Ops.LOG: lambda g, y: (chain(g, 1.0 / y.src[0]),),
+    Ops.LOG2: lambda g, y: (chain(g, math.log2(math.e) / y.src[0]),),
+    Ops.SIN: lambda g, y: (g * y.src[0].alu(Ops.COS),),
+    Ops.COS: lambda g, y: (-g * y.src[0].alu(Ops.SIN),),
+    Ops.TANH: lambda g, y: (g * (1.0 - y * y),),
+    Ops.ERF: lambda g, y: (g * (2 / math.sqrt(math.pi)) * (-y.src[0] * y.src[0]).exp(),),
+    Ops.ADD: lambda g, y: (g, g),
+    Ops.SUB: lambda g, y: (g, -g),
+    Ops.MUL: lambda g, y: (g * y.src[1], g * y.src[0]),
+    Ops.DIV: _divide,
+    Ops.MOD: _remainder,
+    Ops.REM: _remainder,
+    Ops.POW: _power,
+    Ops.MAX: _extreme,
+    Ops.MIN: _extreme,
+    Ops.WHERE: lambda g, y: (None, y.src[0].where(g, 0.0), y.src[0].where(0.0, g)),
+    Ops.CAST: _same,
+    Ops.RESHAPE: lambda g, y: (g.reshape(y.src[0].shape),),
+    Ops.EXPAND: _same,
+    Ops.PERMUTE: lambda g, y: (tensors.permute(g, tensors.inverse(y.arg)),),
+    Ops.FLIP: lambda g, y: (tensors.flip(g, y.arg),),
+    Ops.PAD: lambda g, y: (tensors.shrink(g, y.arg[0], y.src[0].shape),),
+    Ops.SHRINK: lambda g, y: (tensors.pad(g, y.arg[0], y.src[0].shape),),
+    Ops.WINDOW: lambda g, y: (tensors.fold(g, y.arg, y.src[0].shape),),
+    Ops.FOLD: lambda g, y: (tensors.window(g, y.arg[0]),),
+    Ops.CAT: _cat,
+    Ops.UPDATE: _update,
+    Ops.REDUCE: _reduce,
+    Ops.DOT: _dot,
+    Ops.GATHER: _gather,
+    Ops.SCATTER: _scatter,
+    Ops.LEAF: _same,
+    Ops.CONTIGUOUS: _same,
+    Ops.CUSTOM_GRADIENT: _custom_gradient,
+    Ops.RESHARD: _reshard,
+    Ops.PART: _part,
+}

@@ -1,0 +1,55 @@
+"""Lets small all-reduces that do not depend on each other travel as one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from minitensor.mesh import Shard, Sharding
+from minitensor.sharding.placement import sharding_of
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.pattern import PatternMatcher
+from minitensor.uop.rewrite import graph_rewrite, toposort
+
+# Above this, a collective's fixed cost is less than that of copying into and out of a bucket.
+_SMALL_BYTES = 64 << 10
+
+
+def _is_small_all_reduce(node: UOp) -> bool:
+    if node.op is not Ops.RESHARD or node.src[0].device is None:
+        return False
+    held, size = sharding_of(node.src[0]), node.size
+    return (
+        isinstance(size, int)
+        and 0 < size * node.dtype.itemsize <= _SMALL_BYTES
+        and node.arg == held.settled() == Sharding.replicated(held.mesh)
+        and not any(isinstance(placement, Shard) for placement in held.placements)
+    )
+
+
+def share_all_reduces(sink: UOp) -> UOp:
+    # Two all-reduces with equally many others between them and the roots are independent.
+    # Counting from the roots puts all of a step's gradients on one level.
+    levels: dict[UOp, int] = defaultdict(int)
+    buckets: dict[object, list[UOp]] = defaultdict(list)
+    for node in reversed(toposort([sink])):
+        level = levels[node]
+        if _is_small_all_reduce(node):
+            buckets[level, node.dtype, sharding_of(node.src[0])].append(node)
+            level += 1
+        for source in node.src:
+            levels[source] = max(levels[source], level)
+
+    replacements = {}
+    for members in buckets.values():
+        if len(members) > 1:
+            joined = tensors.cat([member.src[0].flatten() for member in members], 0)
+            reduced, start = tensors.reshard(joined, members[0].arg), 0
+            for member in members:
+                piece = tensors.narrow(reduced, 0, start, member.size)
+                replacements[member] = piece.reshape(member.shape)
+                start += int(member.size)  # type: ignore[arg-type]
+    return (
+        graph_rewrite(sink, PatternMatcher([]), replacements=replacements) if replacements else sink
+    )

@@ -1,0 +1,76 @@
+"""Groups of devices that hold parts of the same shapes, and so run the same kernels.
+
+Even shards make one group however many devices there are, which keeps compile time flat.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from minitensor.dtype import dtypes
+from minitensor.mesh import Mesh, Shard, Sharding, to_mesh
+from minitensor.sharding.placement import sharding_of
+from minitensor.uop.node import Shape, UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Coordinate, Symbol
+from minitensor.uop.rewrite import toposort
+
+
+class Group(NamedTuple):
+    devices: Mesh
+    ranks: tuple[int, ...]
+
+
+class Groups:
+    """The groups of each mesh in one graph. A MULTI has a source per group, in this order."""
+
+    def __init__(self, sink: UOp) -> None:
+        splits: dict[Mesh, set[tuple[Sharding, Shape]]] = defaultdict(set)
+        for node in toposort([sink]):
+            if node.device is not None and node.op is not Ops.CUSTOM_KERNEL:
+                found = splits[node.device]
+                if len(node.device) > 1:
+                    found.add(_split_of(node))
+        self._groups = {mesh: _group(mesh, list(found)) for mesh, found in splits.items()}
+
+    def __getitem__(self, mesh: Mesh) -> tuple[Group, ...]:
+        return self._groups[mesh]
+
+    def multi(self, like: UOp, sharding: Sharding, part: Callable[[int, Group, Shape], UOp]) -> UOp:
+        """The MULTI whose nth source is `part(n, group, local shape)`."""
+        parts = tuple(
+            part(position, group, sharding.local_shape(like.shape, group.ranks[0]))
+            for position, group in enumerate(self[sharding.mesh])
+        )
+        return UOp(Ops.MULTI, like.dtype, parts, (like.shape, sharding))
+
+
+def _split_of(node: UOp) -> tuple[Sharding, Shape]:
+    """The sharding, and of the shape only the sizes that it splits."""
+    sharding = sharding_of(node).settled()
+    split = [Shard(axis) in sharding.placements for axis in range(len(node.shape))]
+    return sharding, tuple(size if cut else 0 for size, cut in zip(node.shape, split, strict=True))
+
+
+def _group(mesh: Mesh, splits: Sequence[tuple[Sharding, Shape]]) -> tuple[Group, ...]:
+    uneven = [split for split in splits if not _is_even(*split)]
+    ranks: dict[object, list[int]] = defaultdict(list)
+    for rank in range(len(mesh)):
+        ranks[tuple(sharding.local_shape(shape, rank) for sharding, shape in uneven)].append(rank)
+    return tuple(
+        Group(to_mesh([mesh.devices[rank] for rank in members]), tuple(members))
+        for members in ranks.values()
+    )
+
+
+def _is_even(sharding: Sharding, shape: Shape) -> bool:
+    # The first device holds the most and the last the least.
+    return sharding.local_shape(shape, 0) == sharding.local_shape(shape, len(sharding.mesh) - 1)
+
+
+def coordinate(mesh: Mesh, axis: int) -> UOp:
+    """A device's position along a mesh axis, as a variable that each device binds for itself."""
+    positions = tuple((name, mesh.coordinates(r)[axis]) for r, name in enumerate(mesh.devices))
+    return UOp(Ops.VAR, dtypes.index, (), Symbol(Coordinate(positions), 0, mesh.shape[axis] - 1))

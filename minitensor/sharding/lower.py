@@ -1,0 +1,140 @@
+"""Moves MULTI outwards until only per-device work and collectives remain."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from minitensor.mesh import Partial, Shard, Sharding
+from minitensor.sharding import collectives
+from minitensor.sharding.groups import Group, Groups, coordinate
+from minitensor.sharding.placement import sharding_of
+from minitensor.sharding.reshard import COMPUTING
+from minitensor.sharding.rules import R
+from minitensor.uop import tensors
+from minitensor.uop.node import Dim, Shape, UOp, as_index
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.pattern import PatternMatcher, UPat
+from minitensor.uop.rewrite import graph_rewrite
+
+
+def buffer_per_device(ctx: Groups, stored: UOp) -> UOp:
+    def part(position: int, group: Group, shape: Shape) -> UOp:
+        return UOp(Ops.PARAM, stored.dtype, (), (stored.arg.identity, shape, group.devices))
+
+    return ctx.multi(stored, stored.arg.sharding, part)
+
+
+def source_per_device(ctx: Groups, node: UOp) -> UOp | None:
+    """Every device makes a value that needs no data for itself."""
+    if node.src[0].device is not None:
+        return None
+    return ctx.multi(
+        node, node.arg, lambda _, group, shape: UOp(Ops.ON, node.dtype, node.src, group.devices)
+    )
+
+
+def compute_per_device(ctx: Groups, node: UOp) -> UOp | None:
+    """The sources fit a row of the rule table, so each device applies the op to its own parts."""
+    if not any(source.op is Ops.MULTI for source in node.src):
+        return None
+
+    def part(position: int, group: Group, shape: Shape) -> UOp:
+        sources = tuple(x.src[position] if x.op is Ops.MULTI else x for x in node.src)
+        if node.op in (Ops.RESHAPE, Ops.EXPAND):
+            return UOp(node.op, node.dtype, sources, shape)
+        if node.op in (Ops.PAD, Ops.SHRINK, Ops.FOLD):
+            return UOp(node.op, node.dtype, sources, (node.arg[0], shape))
+        return UOp(node.op, node.dtype, sources, node.arg)
+
+    return ctx.multi(node, sharding_of(node), part)
+
+
+def kernel_per_device(ctx: Groups, result: UOp, kernel: UOp) -> UOp | None:
+    """Each device runs the variant for its shapes. One without a variant has nothing to write."""
+    if kernel.src[0].op is not Ops.MULTI:
+        return None
+    slot = result.arg[0]
+
+    def part(position: int, group: Group, shape: Shape) -> UOp:
+        arguments = tuple(argument.src[position] for argument in kernel.src)
+        shapes = tuple(argument.shape for argument in arguments)
+        variants = tuple(variant for variant in kernel.arg.variants if variant[0] == shapes)
+        if not variants:
+            return arguments[slot]
+        local = dataclasses.replace(kernel.arg, variants=variants)
+        call = UOp(Ops.CUSTOM_KERNEL, kernel.dtype, arguments, local)
+        return tensors.result(call, slot, arguments[slot], group.devices)
+
+    return ctx.multi(result, kernel.src[slot].arg[1], part)
+
+
+def finish_reduction(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
+    held, wanted = multi.arg[1], node.arg
+    for axis, placement in enumerate(held.placements):
+        if isinstance(placement, Partial) and wanted.placements[axis] != placement:
+            return collectives.reduce_parts(ctx, multi, wanted, axis)
+    return None
+
+
+def _changed_axes(held: Sharding, wanted: Sharding) -> list[int]:
+    before, after = (zip(s.placements, s.chunks, strict=True) for s in (held, wanted))
+    return [axis for axis, (a, b) in enumerate(zip(before, after, strict=True)) if a != b]
+
+
+def begin_sum(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
+    """A copied value is a sum to which the first device brings everything."""
+    held, wanted = multi.arg[1], node.arg
+    if held.mesh != wanted.mesh:
+        return None
+    axes = [a for a in _changed_axes(held, wanted) if isinstance(wanted.placements[a], Partial)]
+    if not axes:
+        return None
+    first = sum((coordinate(held.mesh, axis) for axis in axes), start=as_index(0)).eq(0)
+    return ctx.multi(node, wanted, lambda position, *_: first.where(multi.src[position], 0))
+
+
+def slice_locally(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
+    """A device that holds a copy takes its shard from that, at an offset of its own."""
+    held, wanted = multi.arg[1], node.arg
+    if held.mesh != wanted.mesh:
+        return None
+    starts: list[Dim] = [0] * len(node.shape)
+    for axis in _changed_axes(held, wanted):
+        placement = wanted.placements[axis]
+        nests = isinstance(placement, Shard) and placement not in held.placements[axis:]
+        if held.placements[axis] != R or not nests:
+            return None
+        starts[placement.dim] += coordinate(held.mesh, axis) * wanted.chunks[axis]
+    return ctx.multi(
+        node, wanted, lambda position, _, shape: tensors.shrink(multi.src[position], starts, shape)
+    )
+
+
+def move_between_devices(ctx: Groups, node: UOp, multi: UOp) -> UOp:
+    return collectives.redistribute(ctx, multi, node.arg)
+
+
+def take_part(ctx: Groups, node: UOp, multi: UOp) -> UOp:
+    return collectives.fetch(ctx, multi, node)
+
+
+_reshard = UPat(Ops.RESHARD, src=(UPat(Ops.MULTI, name="multi"),), name="node")
+_result = UPat(Ops.RESULT, src=(UPat(Ops.CUSTOM_KERNEL, name="kernel"),), name="result")
+
+lower_multi = PatternMatcher(
+    [
+        (UPat(Ops.BUFFER, name="stored"), buffer_per_device),
+        (UPat(Ops.RESHARD, name="node"), source_per_device),
+        (UPat(COMPUTING, name="node"), compute_per_device),
+        (_result, kernel_per_device),
+        (_reshard, finish_reduction),
+        (_reshard, begin_sum),
+        (_reshard, slice_locally),
+        (_reshard, move_between_devices),
+        (UPat(Ops.PART, src=(UPat(Ops.MULTI, name="multi"),), name="node"), take_part),
+    ]
+)
+
+
+def lower_to_devices(sink: UOp) -> UOp:
+    return graph_rewrite(sink, lower_multi, Groups(sink))

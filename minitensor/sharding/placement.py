@@ -1,0 +1,146 @@
+"""The placement pass: picks a row of the rule table for each node, and so its sharding.
+
+A node's choice depends only on the node, so it is remembered for as long as the node lives.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minitensor.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding
+from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
+from minitensor.uop.node import UOp, capacity
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.rewrite import toposort
+
+
+class Choice(NamedTuple):
+    inputs: tuple[Sharding, ...]  # what the sources must be resharded to
+    output: Sharding
+
+
+_TRANSPARENT = (Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT)
+_SOURCES = (Ops.BUFFER, Ops.RESHARD, Ops.MULTI)
+_LOCAL = 1e-6  # what a conversion costs that sends nothing: only enough to break ties
+
+_choices: weakref.WeakKeyDictionary[UOp, Choice] = weakref.WeakKeyDictionary()
+
+
+def sharding_of(node: UOp) -> Sharding:
+    """How a node that has devices is laid out on them."""
+    return choice_of(node).output
+
+
+def choice_of(node: UOp) -> Choice:
+    if node not in _choices:
+        for pending in toposort([node], lambda n: n in _choices or _is_given(n)):
+            if pending.device is not None and pending not in _choices:
+                _choices[pending] = _choose(pending, pending.device)
+    return _choices[node]
+
+
+def _is_given(node: UOp) -> bool:
+    """Whether the node's sharding is known without looking at its sources."""
+    return node.op in _SOURCES or node.device is None or _is_alone(node.device)
+
+
+def _is_alone(mesh: Mesh) -> bool:
+    return len(mesh) == 1 and not mesh.names
+
+
+def _choose(node: UOp, mesh: Mesh) -> Choice:
+    copied = Sharding.replicated(mesh)
+    if node.op in _SOURCES:
+        return Choice((), node.arg if node.op is Ops.RESHARD else node.arg[-1])
+    if _is_given(node):
+        return Choice((copied,) * len(node.src), copied)
+    if node.op is Ops.RESULT:
+        return Choice((), _choices[node.src[0]].inputs[node.arg[0]])
+    held = tuple(_choices[x].output if x.device == mesh else copied for x in node.src)
+    if node.op in (*_TRANSPARENT, Ops.CUSTOM_KERNEL):
+        return Choice(held, held[0])
+    if all(sharding == copied for sharding in held):
+        return Choice(held, copied)
+    return cheapest(node.src, held, [Row((R,) * len(held), R), *rows_of(node)], node)
+
+
+def cheapest(
+    sources: Sequence[UOp], held: Sequence[Sharding], rows: Sequence[Row], node: UOp | None = None
+) -> Choice:
+    """For each mesh axis in turn, the row that the sources reach with the fewest bytes sent.
+
+    Without a `node`, the rows are a custom kernel's: each argument gets its shortest chunks.
+    """
+    mesh = held[0].mesh
+    choice = Choice((Sharding.replicated(mesh),) * len(sources), Sharding.replicated(mesh))
+    for axis in range(len(mesh.shape)):
+        # Parts that add up along one axis cannot also be compared along another.
+        pending = {p for p in choice.output.placements if isinstance(p, Partial)}
+        usable = [r for r in rows if not isinstance(r.output, Partial) or pending <= {r.output}]
+        options = [(_extended(choice, row, axis, sources, held, node), row) for row in usable]
+        choice = min(options, key=lambda o: _cost(*o, axis, sources, held, node))[0]
+    return choice
+
+
+def _extended(
+    choice: Choice,
+    row: Row,
+    axis: int,
+    sources: Sequence[UOp],
+    held: Sequence[Sharding],
+    node: UOp | None,
+) -> Choice:
+    """`choice` with `row` on one more mesh axis."""
+    wanted = list(zip(choice.inputs, row.inputs, sources, strict=True))
+    if node is None:
+        return Choice(tuple(s.placed(axis, p, x.shape) for s, p, x in wanted), choice.output)
+    # All split operands share one chunk length: that of the first which is split so already.
+    kept = (
+        h.chunks[axis] for h, p in zip(held, row.inputs, strict=True) if h.placements[axis] == p
+    )
+    chunk = next((length for length in kept if length), 0)
+    chunk = max(s.placed(axis, p, x.shape, chunk).chunks[axis] for s, p, x in wanted)
+    chunk = math.ceil(chunk / row.scale.denominator) * row.scale.denominator
+    inputs = tuple(s.placed(axis, p, x.shape, chunk) for s, p, x in wanted)
+    return Choice(
+        inputs, choice.output.placed(axis, row.output, node.shape, int(chunk * row.scale))
+    )
+
+
+def _cost(
+    choice: Choice,
+    row: Row,
+    axis: int,
+    sources: Sequence[UOp],
+    held: Sequence[Sharding],
+    node: UOp | None,
+) -> float:
+    devices = choice.output.mesh.shape[axis]
+    cost = 0.0
+    partial_size = 0
+    for x, have, want in zip(sources, held, choice.inputs, strict=True):
+        before, after = have.placements[axis], want.placements[axis]
+        partial_size += capacity(x.shape) if isinstance(before, Partial) else 0
+        if (before, have.chunks[axis]) != (after, want.chunks[axis]):
+            sent = 0 if after == SUM and is_zero(x) else _traffic(before, after, devices)
+            cost += _LOCAL + sent * capacity(x.shape) * x.dtype.itemsize
+    if node is not None and isinstance(row.output, Partial):
+        # Putting off a reduction must not make it larger, nor change what it gives.
+        grows = partial_size and capacity(node.shape) > partial_size
+        cost += math.inf if grows or not row.exact else _LOCAL / 2
+    return cost
+
+
+def _traffic(before: Placement, after: Placement, devices: int) -> float:
+    """Bytes sent in all, per byte of the tensor."""
+    if isinstance(after, Partial):
+        # It sends nothing itself, but costs a whole all-reduce later.
+        return _traffic(before, R, devices) + 2 * devices
+    if isinstance(before, Replicate):
+        return 0
+    if isinstance(before, Shard):
+        return (devices - 1) / (devices if isinstance(after, Shard) else 1)
+    return (devices - 1) * (1 if isinstance(after, Shard) else 2)

@@ -1,0 +1,122 @@
+"""Makes the placement pass explicit in the graph.
+
+Afterwards every tensor has devices, every source is laid out as its consumer's row needs, and
+every RESHARD is one elementary step.
+"""
+
+from __future__ import annotations
+
+from minitensor.config import DEBUG
+from minitensor.counters import log
+from minitensor.dtype import dtypes
+from minitensor.mesh import Mesh, Partial, Shard, Sharding
+from minitensor.sharding.placement import choice_of, sharding_of
+from minitensor.sharding.rules import R
+from minitensor.uop import tensors
+from minitensor.uop.node import Shape, UOp
+from minitensor.uop.opcodes import COMPARISONS, ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.pattern import PatternMatcher, UPat
+from minitensor.uop.rewrite import graph_rewrite, toposort
+
+# For each mesh, what the nodes that had no device became there.
+Pinned = dict[Mesh, dict[UOp, UOp]]
+
+
+def is_immediate(node: UOp) -> bool:
+    """Whether a node is a scalar that every kernel has without any memory."""
+    operand = node.src[0] if node.op in COMPARISONS else node
+    symbolic = operand.dtype is dtypes.index and node.device is None
+    return symbolic or node.op in (Ops.CONST, Ops.VAR)
+
+
+def _pin(ctx: Pinned, root: UOp, mesh: Mesh) -> UOp:
+    """A value that has no device, computed by each device of `mesh` for itself."""
+    done = ctx.setdefault(mesh, {})
+    copied = Sharding.replicated(mesh)
+    for node in toposort([root], lambda n: n in done or is_immediate(n) or n.op is Ops.ANYWHERE):
+        if node in done:
+            continue
+        if is_immediate(node) or node.op is Ops.ANYWHERE or not node.src:
+            done[node] = tensors.reshard(node, copied)
+        else:
+            keeps_scalars = node.op in ELEMENTWISE and not all(map(is_immediate, node.src))
+            sources = (x if keeps_scalars and is_immediate(x) else done[x] for x in node.src)
+            done[node] = UOp(node.op, node.dtype, tuple(sources), node.arg)
+    return done[root]
+
+
+def fit_sources(node: UOp) -> UOp | None:
+    """Puts a RESHARD before each source that is not where the node's row needs it."""
+    if node.device is None:
+        return None
+    choice = choice_of(node)
+    sources = []
+    for source, wanted in zip(node.src, choice.inputs, strict=True):
+        inline = node.op in ELEMENTWISE and is_immediate(source) and wanted == wanted.settled()
+        if not inline and (source.device is None or sharding_of(source) != wanted):
+            if DEBUG >= 1 and source.device is not None:
+                _explain(node, sharding_of(source), wanted, choice.output)
+            source = UOp(Ops.RESHARD, source.dtype, (source,), wanted)
+        sources.append(source)
+    return node.with_src(*sources)
+
+
+def _explain(node: UOp, held: Sharding, wanted: Sharding, output: Sharding) -> None:
+    axes = zip(held.placements, wanted.placements, output.placements, strict=False)
+    if any(isinstance(before, Shard) and after == out == R for before, after, out in axes):
+        shapes = ", ".join(str(source.shape) for source in node.src)
+        log(f"sharding: {node.op.name} of {shapes} has no rule for {held}, so it is replicated")
+
+
+def _next_step(held: Sharding, wanted: Sharding, shape: Shape) -> Sharding:
+    """The first elementary step of a resharding: finish a reduction, move, or begin a sum."""
+    same_mesh = held.mesh == wanted.mesh
+    for axis, before in enumerate(held.placements):
+        after = wanted.placements[axis] if same_mesh else R
+        if isinstance(before, Partial) and before != after:
+            if isinstance(after, Shard) and after not in held.placements[axis + 1 :]:
+                return held.placed(axis, after, shape, wanted.chunks[axis])
+            return held.placed(axis, R, shape)
+    moved = wanted
+    for axis, after in enumerate(wanted.placements):
+        if isinstance(after, Partial) and not (same_mesh and held.placements[axis] == after):
+            moved = moved.placed(axis, R, shape)
+    return wanted if moved == held else moved
+
+
+def split_reshard(ctx: Pinned, node: UOp, source: UOp) -> UOp | None:
+    if source.device is None:
+        pinned = _pin(ctx, source, node.arg.mesh)
+        return None if pinned is node else node.with_src(pinned)
+    held = sharding_of(source)
+    if held == node.arg:
+        return source
+    step = _next_step(held, node.arg, node.shape)
+    return None if step == node.arg else node.with_src(node.rebuilt(node.src, step))
+
+
+def settle_sources(node: UOp) -> UOp:
+    """What the user gets is never partial."""
+    return node.with_src(*map(_settled, node.src))
+
+
+def _settled(root: UOp) -> UOp:
+    sharding = sharding_of(root)
+    settled = sharding.settled()
+    return root if sharding == settled else UOp(Ops.RESHARD, root.dtype, (root,), settled)
+
+
+COMPUTING = ELEMENTWISE | VIEWS | {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
+COMPUTING |= {Ops.CONTIGUOUS}
+
+_insert = PatternMatcher(
+    [
+        (UPat((*COMPUTING, Ops.CUSTOM_KERNEL), name="node"), fit_sources),
+        (UPat(Ops.RESHARD, src=(UPat(name="source"),), name="node"), split_reshard),
+        (UPat((Ops.SINK, Ops.PART), name="node"), settle_sources),
+    ]
+)
+
+
+def insert_reshards(sink: UOp) -> UOp:
+    return graph_rewrite(sink, _insert, {})

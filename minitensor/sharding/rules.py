@@ -1,0 +1,176 @@
+"""The rule table: for each primitive, the placements under which it needs no communication.
+
+Rows are written for a single mesh axis; several axes are the product of that. The row in which
+everything is replicated is always valid and is not listed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+from minitensor.mesh import Partial, Placement, Replicate, Shard
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import ELEMENTWISE, Ops
+
+R = Replicate()
+SUM = Partial("sum")
+PARTIALS = {
+    Ops.ADD: SUM,
+    Ops.MAX: Partial("max"),
+    Ops.MIN: Partial("min"),
+    Ops.MUL: Partial("prod"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    inputs: tuple[Placement, ...]
+    output: Placement
+    scale: Fraction = Fraction(1)  # the output's chunk length over the inputs'
+    # False where the row holds for real numbers only: a zero part times infinity is NaN.
+    exact: bool = True
+
+
+def _along(node: UOp, axes: Iterable[int]) -> Iterator[Row]:
+    """Rows that split all operands and the result alike. Scalars are copied."""
+    for axis in axes:
+        yield Row(tuple(Shard(axis) if x.shape else R for x in node.src), Shard(axis))
+
+
+def _untouched(node: UOp, touched: Iterable[int]) -> Iterator[Row]:
+    skipped = set(touched)
+    rank = min(len(node.shape), len(node.src[0].shape))
+    return _along(node, (axis for axis in range(rank) if axis not in skipped))
+
+
+def _resized(node: UOp, source: UOp) -> list[int]:
+    return [axis for axis, size in enumerate(source.shape) if size != node.shape[axis]]
+
+
+def _linear(node: UOp, partials: Iterable[Partial] = PARTIALS.values()) -> Iterator[Row]:
+    """Rows for an op that commutes with reducing the parts."""
+    return (Row((partial,) * len(node.src), partial) for partial in partials)
+
+
+def _scaling(node: UOp, sides: Iterable[int]) -> Iterator[Row]:
+    """Rows for an op that is linear in each of `sides` while the other operand is copied."""
+    for side in sides:
+        factor = node.src[1 - side]
+        tame = factor.op is Ops.CONST and math.isfinite(factor.arg) and factor.arg != 0
+        yield Row((R, SUM) if side else (SUM, R), SUM, exact=tame or node.dtype.kind != "float")
+
+
+def _elementwise(node: UOp) -> Iterator[Row]:
+    yield from _along(node, range(len(node.shape)))
+    if node.op in (Ops.ADD, Ops.SUB, Ops.NEG):
+        yield from _linear(node, [SUM])
+    elif node.op in (Ops.MAX, Ops.MIN):
+        yield from _linear(node, [PARTIALS[node.op]])
+    elif node.op in (Ops.MUL, Ops.DIV):
+        yield from _scaling(node, (0, 1) if node.op is Ops.MUL else (0,))
+    elif node.op is Ops.WHERE:
+        yield Row((R, SUM, SUM), SUM)
+    elif node.op is Ops.CAST:
+        # Any other cast loses something, and would lose it from each part separately.
+        before, after = node.src[0].dtype, node.dtype
+        if before.kind == after.kind == "float" and after.itemsize > before.itemsize:
+            yield from _linear(node, [SUM])
+
+
+def _reshape(node: UOp) -> Iterator[Row]:
+    """A split survives if it becomes the outermost part of an axis. The chunk is scaled."""
+    old, new = node.src[0].shape, node.shape
+    for axis, size in enumerate(old):
+        outside = math.prod(old[:axis])  # type: ignore[arg-type]
+        matches = [to for to in range(len(new)) if math.prod(new[:to]) == outside]  # type: ignore[arg-type]
+        if matches and node.size != 0:
+            to = matches[0] if size == 1 else matches[-1]
+            inner_old, inner_new = math.prod(old[axis + 1 :]), math.prod(new[to + 1 :])  # type: ignore[arg-type]
+            if size == new[to]:
+                yield Row((Shard(axis),), Shard(to))
+            elif isinstance(inner_old, int) and isinstance(inner_new, int):
+                yield Row((Shard(axis),), Shard(to), Fraction(inner_old, inner_new))
+    yield from _linear(node)
+
+
+def _permute(node: UOp) -> Iterator[Row]:
+    yield from (Row((Shard(axis),), Shard(to)) for to, axis in enumerate(node.arg))
+    yield from _linear(node)
+
+
+def _moves(
+    touched: Callable[[UOp], Iterable[int]], adds: bool = False
+) -> Callable[[UOp], Iterable[Row]]:
+    """Rules for movement along some axes. One that adds zeros or elements passes only sums."""
+    return lambda node: [
+        *_untouched(node, touched(node)),
+        *_linear(node, [SUM] if adds else PARTIALS.values()),
+    ]
+
+
+def _reduce(node: UOp) -> Iterator[Row]:
+    op, axes = node.arg
+    yield from _untouched(node, axes)
+    yield from (Row((Shard(axis),), PARTIALS[op]) for axis in axes)
+    yield from _linear(node, [PARTIALS[op]])
+
+
+def _dot(node: UOp) -> Iterator[Row]:
+    labels = node.arg
+    for label in dict.fromkeys(labels.out + labels.a):
+        a, b, out = (Shard(side.index(label)) if label in side else R for side in labels)
+        yield Row((a, b), out if label in labels.out else SUM)
+    yield from _scaling(node, (0, 1))
+
+
+def _gather(node: UOp) -> Iterator[Row]:
+    yield Row((R, Shard(node.arg)), Shard(node.arg))
+    yield from _untouched(node, [node.arg])
+    yield Row((SUM, R), SUM)
+
+
+def _scatter(node: UOp) -> Iterator[Row]:
+    axis, op = node.arg
+    yield from _untouched(node, [axis])
+    yield Row((SUM, R, SUM), SUM)
+    if op is Ops.ADD:
+        yield Row((SUM, Shard(axis), Shard(axis)), SUM)
+
+
+_TABLE: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    Ops.RESHAPE: _reshape,
+    Ops.PERMUTE: _permute,
+    Ops.CONTIGUOUS: _moves(lambda node: ()),
+    Ops.FLIP: _moves(lambda node: node.arg),
+    Ops.CAT: _moves(lambda node: [node.arg]),
+    Ops.EXPAND: _moves(lambda node: _resized(node, node.src[0])),
+    Ops.SHRINK: _moves(lambda node: _resized(node, node.src[0])),
+    Ops.UPDATE: _moves(lambda node: _resized(node, node.src[1])),
+    Ops.WINDOW: _moves(lambda node: [window.axis for window in node.arg]),
+    Ops.PAD: _moves(lambda node: _resized(node, node.src[0]), adds=True),
+    Ops.FOLD: _moves(lambda node: [window.axis for window in node.arg[0]], adds=True),
+    Ops.REDUCE: _reduce,
+    Ops.DOT: _dot,
+    Ops.GATHER: _gather,
+    Ops.SCATTER: _scatter,
+}
+
+
+def is_zero(node: UOp) -> bool:
+    """Zeros are a partial sum of themselves, so they fit any row that needs one."""
+    value = node.src[0] if node.op is Ops.EXPAND else node
+    return value.op is Ops.CONST and value.arg == 0
+
+
+def rows_of(node: UOp) -> list[Row]:
+    """The node's rows. An axis whose size is symbolic is never split."""
+
+    def splits_known_sizes(row: Row) -> bool:
+        pairs = zip((*node.src, node), (*row.inputs, row.output), strict=True)
+        return all(isinstance(x.shape[p.dim], int) for x, p in pairs if isinstance(p, Shard))
+
+    return [row for row in _TABLE[node.op](node) if splits_known_sizes(row)]
