@@ -1,0 +1,124 @@
+"""Analyses a kernel's loop counters, and reshapes them so that its accesses are plain strides."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from minitensor.uop.index import ZERO, terms_of
+from minitensor.uop.infer import as_dim
+from minitensor.uop.node import Dim, UOp, capacity
+from minitensor.uop.opcodes import COSTLY, ELEMENTWISE, Ops
+from minitensor.uop.records import Family, Kernel
+from minitensor.uop.rewrite import substitute, toposort
+
+
+def extent(counter: UOp) -> Dim:
+    return as_dim(counter.src[0])
+
+
+def count(counters: Iterable[UOp]) -> int:
+    """The most iterations that these loops make together."""
+    return capacity([counter.src[0] for counter in counters])
+
+
+def counters_in(*expressions: UOp) -> set[UOp]:
+    return {node for node in toposort(expressions) if node.op is Ops.RANGE}
+
+
+def accesses(*expressions: UOp) -> list[UOp]:
+    return [node for node in toposort(expressions) if node.op in (Ops.LOAD, Ops.STORE)]
+
+
+def stride(access: UOp, counter: UOp) -> int | None:
+    """How far a load or store moves when the counter steps; None if that varies."""
+    terms = terms_of(access.src[1])[0]
+    others = [term for term in terms if term.op is not Ops.RANGE]
+    return None if others and counter in counters_in(*others) else terms.get(counter, 0)
+
+
+def by_stride(counters: Iterable[UOp], among: Sequence[UOp]) -> list[UOp]:
+    """The counters from outermost to innermost in memory. Earlier accesses decide first."""
+
+    def strides(counter: UOp) -> list[int]:
+        return [abs(stride(access, counter) or 0) for access in among]
+
+    return sorted(counters, key=strides, reverse=True)
+
+
+def instructions(nodes: Iterable[UOp]) -> int:
+    """Roughly what the arithmetic among these nodes costs."""
+    return sum(16 if node.op in COSTLY else 1 for node in nodes if node.op in ELEMENTWISE)
+
+
+def operations(kernel: Kernel) -> int:
+    """The arithmetic that a kernel does, for `GlobalCounters`. A multiply-add counts two."""
+    loops: dict[UOp, frozenset[UOp]] = {}
+    total = 0
+    for node in toposort(kernel.stores):
+        inside = frozenset().union(*(loops[source] for source in node.src))
+        if node.op is Ops.ACCUMULATE:
+            total += len(node.src) * count(kernel.rows + kernel.columns)
+            inside -= set(kernel.columns)
+        elif node.op is Ops.END:
+            inside -= {node.src[1]}
+        elif node.op in ELEMENTWISE and node.dtype.name != "index":
+            total += count(inside)
+        loops[node] = inside | {node} if node.op is Ops.RANGE else inside
+    return total
+
+
+def normalise(kernel: Kernel) -> Kernel:
+    """Splits counters that are divided, then merges those that always step together."""
+    for change in (_split_one, _merge_two):
+        while (changed := change(kernel)) is not None:
+            kernel = changed
+    return kernel
+
+
+def _fresh(kernel: Kernel, size: int, nth: int = 0) -> UOp:
+    return UOp.range(size, max(c.arg[0] for c in kernel.rows + kernel.columns) + 1 + nth)
+
+
+def _replaced(kernel: Kernel, changes: dict[UOp, tuple[UOp, list[UOp]]]) -> Kernel:
+    """`changes` gives, for a counter, its new value and the counters that take its place."""
+    rows, columns = (
+        tuple(new for old in loops for new in (changes[old][1] if old in changes else [old]))
+        for loops in (kernel.rows, kernel.columns)
+    )
+    stores = substitute(kernel.stores, {old: value for old, (value, _) in changes.items()})
+    return dataclasses.replace(kernel, rows=rows, columns=columns, stores=stores)
+
+
+def _split_one(kernel: Kernel) -> Kernel | None:
+    for node in toposort(kernel.stores):
+        divides = node.op in (Ops.FLOORDIV, Ops.MOD) and node.dtype.name == "index"
+        if divides and node.src[1].op is Ops.CONST:
+            terms = terms_of(node.src[0])[0]
+            for counter in (c for c in kernel.rows + kernel.columns if c in terms):
+                inner, rest = divmod(node.src[1].arg, abs(terms[counter]))
+                size = extent(counter)
+                if not rest and isinstance(size, int) and 1 < inner < size and size % inner == 0:
+                    high, low = _fresh(kernel, size // inner), _fresh(kernel, inner, 1)
+                    return _replaced(kernel, {counter: (high * inner + low, [high, low])})
+    return None
+
+
+def _merge_two(kernel: Kernel) -> Kernel | None:
+    # For each counter, its coefficient in every sum. Any other use is a sum of its own.
+    uses: dict[UOp, dict[object, int]] = defaultdict(dict)
+    for node in toposort(kernel.stores):
+        for position, source in enumerate(node.src):
+            if source.op is Ops.RANGE:
+                in_sum = node.op is Ops.AFFINE
+                uses[source][node if in_sum else source] = node.arg[0][position] if in_sum else 1
+    ordered = kernel.family is Family.SERIAL
+    for loops in (kernel.rows, () if ordered else kernel.columns):
+        known = [counter for counter in loops if isinstance(extent(counter), int)]
+        for outer, inner in itertools.permutations(known, 2):
+            if uses[outer] == {use: k * count([inner]) for use, k in uses[inner].items()}:
+                both = _fresh(kernel, count([outer, inner]))
+                return _replaced(kernel, {outer: (ZERO, []), inner: (both, [both])})
+    return None

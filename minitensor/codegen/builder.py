@@ -1,0 +1,103 @@
+"""Writes loop UOps in program order, so that a kernel family reads like the code it makes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from minitensor.dtype import AddrSpace, DType, dtypes
+from minitensor.uop.index import FALSE, TRUE, ZERO
+from minitensor.uop.node import Dim, Shape, UOp, as_index
+from minitensor.uop.opcodes import Ops
+
+MOST_PARTS = 1 << 12
+# A kernel is called once per part, on whichever thread is free.
+PART = UOp.variable("part", 0, MOST_PARTS - 1)
+PARTS = UOp.variable("parts", 1, MOST_PARTS)
+
+
+class Loops(NamedTuple):
+    sink: UOp
+    schedule: object  # the record that shaped the loops, for DEBUG=3
+    max_parts: int = 1
+    parts_per_thread: int = 1
+
+
+def share(total: Dim) -> tuple[UOp, UOp]:
+    """Where this part's share of `total` pieces of work starts and ends."""
+    if total == 1:
+        return ZERO, as_index(1)
+    return PART * total // PARTS, (PART + 1) * total // PARTS
+
+
+class Builder:
+    """Chains each effect after the one before. Loops are generators: `for i in b.loop(n): ...`."""
+
+    def __init__(self, stores: Iterable[UOp]) -> None:
+        self._outputs = {store.src[0] for store in stores}
+        self._ids = itertools.count(1000)  # clear of the counters of the kernel's definition
+        self._before: tuple[UOp, ...] = ()  # what the next effect must follow
+        self._last: tuple[UOp, ...] = ()  # the latest effect, without the loads since
+        self._guard: tuple[UOp, ...] = ()  # the innermost open loop that may not run at all
+
+    def _advance(self, effect: UOp) -> None:
+        self._before = self._last = (effect,)
+
+    def loop(self, extent: Dim, unroll: bool = False) -> Iterator[UOp]:
+        end = as_index(extent)
+        if end.op is Ops.CONST and (unroll or end.arg <= 1):
+            yield from map(as_index, range(end.arg))
+            return
+        counter, outer_guard = UOp.range(end, next(self._ids)), self._guard
+        self._advance(UOp.group(*self._before, counter))
+        if end.vmin <= 0:
+            self._guard = self._last
+        yield counter
+        self._guard = outer_guard
+        self._advance(UOp.group(*self._before).end(counter))
+
+    def when(self, condition: UOp) -> Iterator[UOp]:
+        """A loop that runs once if `condition` holds."""
+        if condition is not FALSE:
+            yield from self.loop(1 if condition is TRUE else condition.where(as_index(1), ZERO))
+
+    def registers(self, dtype: DType, lanes: Shape) -> UOp:
+        return UOp.placeholder(lanes or (1,), dtype, next(self._ids), AddrSpace.REG)
+
+    def scratch(self, dtype: DType, size: int) -> UOp:
+        return UOp.placeholder((size,), dtype, next(self._ids), AddrSpace.LOCAL)
+
+    def load(self, pointer: UOp, index: Dim, lanes: Shape = (), gate: UOp = TRUE) -> UOp:
+        """A scalar, or `lanes` elements from a scalar index on, or those at a vector of indices."""
+        changes = pointer.arg[2] is not AddrSpace.GLOBAL or pointer in self._outputs
+        # An input's load is free to leave any loop that it does not depend on, except one that
+        # keeps it from reading out of bounds.
+        memory = pointer.after(*(self._last if changes else self._guard))
+        gates = () if gate is TRUE else (gate,)
+        position = index if isinstance(index, UOp) else as_index(index)
+        value = UOp(Ops.LOAD, pointer.dtype, (memory, position, *gates), lanes)
+        if changes:
+            self.finish(value)
+        return value
+
+    def finish(self, *values: UOp) -> None:
+        """Has the values computed before the next effect."""
+        self._before += values
+
+    def store(self, pointer: UOp, index: Dim, value: UOp, gate: UOp = TRUE) -> None:
+        gates = () if gate is TRUE else (gate,)
+        position = index if isinstance(index, UOp) else as_index(index)
+        sources = (pointer.after(*self._before), position, value, *gates)
+        self._advance(UOp(Ops.STORE, dtypes.void, sources))
+
+    def sink(self) -> UOp:
+        return UOp.sink(*self._last)
+
+
+def shuffle(a: UOp, b: UOp, lanes: Iterable[int]) -> UOp:
+    return UOp(Ops.SHUFFLE, a.dtype, (a, b), tuple(lanes))
+
+
+def lane(vector: UOp, position: int) -> UOp:
+    return UOp(Ops.LANE, vector.dtype, (vector,), position)

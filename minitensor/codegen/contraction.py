@@ -1,0 +1,254 @@
+"""The contraction family: matrix products, convolutions and all their gradients.
+
+Vectors run along an axis that belongs to one operand. That operand is packed into panels that
+stay in cache. Scalars of the other are broadcast through its own index expression, which is why
+a convolution needs no buffer of windows. A tile of results builds up in registers, and the
+epilogue runs over it while it is still in the first-level cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from minitensor.codegen.axes import count, extent
+from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, share, shuffle
+from minitensor.codegen.nest import Nest, one_vector
+from minitensor.codegen.point import Point
+from minitensor.codegen.tiling import PACKED_ROWS, PACKED_TILES, Roles, Tiling
+from minitensor.helpers import ceildiv
+from minitensor.uop.index import ZERO, unflatten
+from minitensor.uop.node import Dim, UOp, as_index
+from minitensor.uop.records import Kernel
+
+_PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
+
+
+def lower(kernel: Kernel, tiling: Tiling) -> Loops:
+    writer = _Writer(kernel, tiling)
+    writer.write()
+    worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
+    return Loops(writer.builder.sink(), tiling, max(1, min(worth, MOST_PARTS, writer.all_tiles)))
+
+
+def _total(counters: Sequence[UOp]) -> Dim:
+    return math.prod(map(extent, counters))  # type: ignore[type-var]
+
+
+def _at(counters: Sequence[UOp], flat: UOp) -> dict[UOp, UOp]:
+    """The counters' values at a position in their flattened loops."""
+    return dict(zip(counters, unflatten(flat, [extent(c) for c in counters]), strict=True))
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One batch entry and a run of panels, which are packed together."""
+
+    point: Point
+    first_panel: UOp
+    panels: UOp
+
+
+class _Writer:
+    """Rows are counted through all of the scalar operand's own axes, `tiling.rows` to a tile.
+
+    Vectors are counted through the vector operand's own axes, `tiling.vectors` to a panel. Past
+    the end, the last row or vector is repeated, so the inner loop is the same for every tile.
+    """
+
+    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
+        self.kernel, self.tiling, self.roles = kernel, tiling, Roles.of(kernel, tiling.vector_axis)
+        self.builder = builder = Builder(kernel.stores)
+        roles, dtype, lanes = self.roles, self.roles.product.dtype, tiling.lanes
+        self.depth = Nest(
+            roles.summed, tiling.depth, roles.summed[-1], lanes if tiling.transposes else 1
+        )
+        self.width = tiling.vectors * lanes
+        self.per_line = ceildiv(extent(roles.axis), lanes)  # vectors along the vector axis itself
+        self.vectors = as_index(self.per_line * _total(roles.across[:-1]))
+        self.rows = as_index(_total(roles.down))
+        self.tiles = ceildiv(count(roles.down), tiling.rows)
+        self.blocks = ceildiv(ceildiv(self.vectors.vmax, tiling.vectors), tiling.block_panels)
+        self.all_tiles = count(roles.batch) * self.blocks * self.tiles
+
+        # A transposed tail writes up to a vector's worth of positions past the depth.
+        self.panel_size = (self.depth.size + lanes) * self.width
+        self.panels = builder.scratch(dtype, tiling.block_panels * self.panel_size)
+        self.tile_size = (self.depth.size + 2) * PACKED_ROWS  # uneven, to spread over cache sets
+        self.scalars = builder.scratch(dtype, PACKED_TILES * self.tile_size)
+        # With several blocks of depth, every tile of a run keeps its sums until the last.
+        self.run = tiling.run_tiles if self.depth.blocks > 1 else self.tiles
+        self.line_size = tiling.block_panels * self.width
+        waiting = self.run if self.depth.blocks > 1 else 1
+        self.sums = builder.scratch(dtype, waiting * tiling.rows * self.line_size)
+
+    def write(self) -> None:
+        for block, first, end in self._runs():
+            for deep in self.builder.loop(self.depth.blocks):
+                self._pack_vectors(block, deep)
+                for tile, packed_at in self._tiles(block, deep, first, end):
+                    at = (tile - first) * self.tiling.rows * self.line_size
+                    at = at if self.depth.blocks > 1 else ZERO
+                    for panel in self.builder.loop(block.panels):
+                        self._multiply(block, deep, tile, packed_at, panel, at)
+                    for _ in self.builder.when(deep >= self.depth.blocks - 1):
+                        self._epilogue(block, tile, at)
+
+    def _runs(self) -> Iterator[tuple[_Block, UOp, UOp]]:
+        """This part's tiles, as runs within one block. Any number of parts gets equal shares."""
+        builder, tiling, batch = self.builder, self.tiling, self.roles.batch
+        low, high = share(self.all_tiles)
+        per_block = ceildiv(self.tiles, self.run)
+        first, last = (
+            tile // self.tiles * per_block + tile % self.tiles // self.run
+            for tile in (low, (high - 1).maximum(0))
+        )
+        for step in builder.loop(last + 1 - first):
+            column, run = (first + step) // per_block, (first + step) % per_block
+            entry, block = column // self.blocks, column % self.blocks
+            where = unflatten(entry, [count([counter]) for counter in batch])
+            point = Point(builder, dict(zip(batch, where, strict=True)))
+            left = ceildiv(self.vectors, tiling.vectors) - block * tiling.block_panels
+            start = (low - column * self.tiles).maximum(run * self.run)
+            end = (high - column * self.tiles).minimum((run + 1) * self.run)
+            end = end.minimum(ceildiv(self.rows, tiling.rows))
+            exists = start < end
+            for counter, at in zip(batch, where, strict=True):
+                exists = (
+                    exists if isinstance(extent(counter), int) else exists & (at < extent(counter))
+                )
+            for _ in builder.when(exists):
+                panels = left.minimum(tiling.block_panels)
+                yield _Block(point, block * tiling.block_panels, panels), start, end
+
+    def _tiles(self, block: _Block, deep: UOp, first: UOp, end: UOp) -> Iterator[tuple[UOp, UOp]]:
+        """Each tile, and where its scalars are packed if they are."""
+        if not self.tiling.packs_scalars:
+            yield from ((first + tile, ZERO) for tile in self.builder.loop(end - first))
+            return
+        for group in self.builder.loop(ceildiv(end - first, PACKED_TILES)):
+            start = first + group * PACKED_TILES
+            tiles = (end - start).minimum(PACKED_TILES)
+            self._pack_scalars(block, deep, start, tiles)
+            yield from ((start + tile, tile * self.tile_size) for tile in self.builder.loop(tiles))
+
+    def _vector_start(self, point: Point, number: UOp) -> Point:
+        """The point at which the vector with this number starts."""
+        axis, outer, lanes = self.roles.axis, self.roles.across[:-1], self.tiling.lanes
+        if not outer:
+            return point.knowing({axis: number * lanes})
+        line = _at(outer, number // self.per_line)
+        return point.knowing({**line, axis: number % self.per_line * lanes})
+
+    def _vectors_at(self, point: Point, number: UOp, at_once: int) -> Iterator[Point]:
+        axis, lanes = self.roles.axis, self.tiling.lanes * at_once
+        is_whole = isinstance(extent(axis), int) and count([axis]) % lanes == 0
+        return one_vector(self._vector_start(point, number), axis, lanes, is_whole)
+
+    def _at_once(self) -> int:
+        """How many vectors in a row are always neighbours, both in a panel and in the tensor."""
+        return (
+            math.gcd(self.per_line, self.tiling.vectors, 2) if isinstance(self.per_line, int) else 1
+        )
+
+    def _pack_vectors(self, block: _Block, deep: UOp) -> None:
+        builder, tiling, operand = self.builder, self.tiling, self.roles.vector_operand
+        at_once = 1 if tiling.transposes else self._at_once()
+        per_panel = tiling.vectors // at_once
+
+        def slots() -> Iterator[tuple[UOp, UOp]]:
+            for slot in builder.loop(block.panels * per_panel):
+                number = block.first_panel * tiling.vectors + slot * at_once
+                at = slot // per_panel * self.panel_size + slot % per_panel * at_once * tiling.lanes
+                yield number.minimum(self.vectors - at_once), at
+
+        if not tiling.transposes:
+            for point, position in self.depth.visit(block.point, deep, vectors=False):
+                for number, at in slots():
+                    for vector in self._vectors_at(point, number, at_once):
+                        value = vector.values([operand])[0].expand(vector.shape)
+                        builder.store(self.panels, at + position * self.width, value)
+            return
+
+        # The operand runs along the summed axis: load a square that way, and transpose it.
+        axis = self.roles.axis
+        for number, at in slots():
+            start = self._vector_start(block.point, number)
+            lines = [(start.known[axis] + n).minimum(extent(axis) - 1) for n in range(tiling.lanes)]
+            for point, position in self.depth.visit(start, deep):
+                square = [point.knowing({axis: line}).values([operand])[0] for line in lines]
+                for n, value in enumerate(_transposed(square)):
+                    builder.store(self.panels, at + (position + n) * self.width, value)
+
+    def _pack_scalars(self, block: _Block, deep: UOp, first: UOp, tiles: UOp) -> None:
+        (axis,) = self.roles.down
+        for point, position in self.depth.visit(block.point, deep, vectors=False):
+            for tile in self.builder.loop(tiles):
+                start = point.knowing({axis: (first + tile) * self.tiling.rows})
+                for vector in one_vector(start, axis, PACKED_ROWS, is_whole=False):
+                    value = vector.values([self.roles.scalar_operand])[0].expand(vector.shape)
+                    self.builder.store(
+                        self.scalars, tile * self.tile_size + position * PACKED_ROWS, value
+                    )
+
+    def _multiply(
+        self, block: _Block, deep: UOp, tile: UOp, packed_at: UOp, panel: UOp, sums_at: UOp
+    ) -> None:
+        """One register tile, over one block of depth."""
+        builder, tiling, roles = self.builder, self.tiling, self.roles
+        dtype, shape = roles.product.dtype, (tiling.lanes,)
+        cells = [(row, vector) for row in range(tiling.rows) for vector in range(tiling.vectors)]
+        registers = {cell: builder.registers(dtype, shape) for cell in cells}
+        for register in registers.values():
+            builder.store(register, 0, UOp.const(0, dtype).expand(shape))
+
+        rows = [tile * tiling.rows + row for row in range(tiling.rows)]
+        if (self.rows % tiling.rows).vmax > 0:
+            rows = [row.minimum(self.rows - 1) for row in rows]
+        places = [_at(roles.down, row) for row in rows]
+        for point, position in self.depth.visit(block.point, deep, vectors=False, unroll=True):
+            line = panel * self.panel_size + position * self.width
+            vectors = [
+                builder.load(self.panels, line + n * tiling.lanes, shape)
+                for n in range(tiling.vectors)
+            ]
+            for row, place in enumerate(places):
+                if tiling.packs_scalars:
+                    scalar = builder.load(self.scalars, packed_at + position * PACKED_ROWS + row)
+                else:
+                    scalar = point.knowing(place).values([roles.scalar_operand])[0]
+                for n, vector in enumerate(vectors):
+                    total = builder.load(registers[row, n], 0, shape)
+                    builder.store(registers[row, n], 0, vector.fma(scalar, total))
+
+        for (row, n), register in registers.items():
+            at = sums_at + row * self.line_size + panel * self.width + n * tiling.lanes
+            total = builder.load(register, 0, shape)
+            if self.depth.blocks > 1:
+                total = total + (deep > 0).where(builder.load(self.sums, at, shape), 0)
+            builder.store(self.sums, at, total)
+
+    def _epilogue(self, block: _Block, tile: UOp, sums_at: UOp) -> None:
+        builder, tiling = self.builder, self.tiling
+        at_once = self._at_once() if tiling.stores_vectors else 1
+        first = block.first_panel * tiling.vectors
+        vectors = (self.vectors - first).minimum(tiling.block_panels * tiling.vectors)
+        for row in builder.loop((self.rows - tile * tiling.rows).minimum(tiling.rows)):
+            start = block.point.knowing(_at(self.roles.down, tile * tiling.rows + row))
+            for step in builder.loop(vectors // at_once):
+                at = sums_at + row * self.line_size + step * at_once * tiling.lanes
+                for point in self._vectors_at(start, first + step * at_once, at_once):
+                    total = builder.load(self.sums, at, point.shape)
+                    point.knowing({self.roles.product: total}).store(self.kernel.stores)
+
+
+def _transposed(square: list[UOp]) -> list[UOp]:
+    """Interleaving the two halves, as many times as the side has bits, transposes a square."""
+    side, half = len(square), len(square) // 2
+    orders = [[start + n // 2 + n % 2 * side for n in range(side)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        square = [
+            shuffle(square[n], square[n + half], order) for n in range(half) for order in orders
+        ]
+    return square

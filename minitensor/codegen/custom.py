@@ -1,0 +1,67 @@
+"""Prepares a user's own loops. They run as written, except that threads share a GLOBAL loop."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from minitensor.codegen.builder import MOST_PARTS, Loops, share
+from minitensor.dtype import AddrSpace
+from minitensor.uop.node import UOp, upper
+from minitensor.uop.opcodes import AxisType, Ops
+from minitensor.uop.records import Kernel
+from minitensor.uop.rewrite import substitute, toposort
+
+
+def lower(kernel: Kernel, optimise: bool) -> Loops:
+    sink = one_end_per_loop(kernel.stores[0])
+    loop = _shareable(sink) if optimise else None
+    if loop is None:
+        return Loops(sink, "as written")
+    body, counter = loop.src
+    first, end = share(counter.src[0])
+    own = counter.with_src(end - first)
+    shared = _with_counter(body, counter, own, first + own).end(own)
+    parts = max(1, min(MOST_PARTS, upper(counter.src[0])))
+    return Loops(substitute([sink], {loop: shared})[0], "as written, on threads", parts)
+
+
+def _with_counter(body: UOp, old: UOp, new: UOp, value: UOp) -> UOp:
+    """`body` in the loop `new`: orderings follow the loop, and arithmetic uses `value`."""
+    done = {old: value}
+    for node in toposort([body], lambda node: node is old):
+        if node is not old:
+            orders = node.op in (Ops.AFTER, Ops.GROUP, Ops.END)
+            done[node] = node.with_src(*(new if orders and x is old else done[x] for x in node.src))
+    return done[body]
+
+
+def one_end_per_loop(sink: UOp) -> UOp:
+    """Where a counter is ended twice, makes one loop of the two, or two if one follows the other."""
+    while True:
+        ends: dict[UOp, list[UOp]] = defaultdict(list)
+        for node in toposort([sink]):
+            if node.op is Ops.END:
+                ends[node.src[1]].append(node)
+        twice = next((found for found in ends.values() if len(found) > 1), None)
+        if twice is None:
+            return sink
+        first, second = twice[:2]
+        counter = first.src[1]
+        if first in toposort([second]):
+            other = counter.rebuilt(counter.src, (max(c.arg[0] for c in ends) + 1, counter.arg[1]))
+            changes = {first: substitute([first], {counter: other})[0]}
+        else:
+            changes = dict.fromkeys(twice[:2], UOp.group(first.src[0], second.src[0]).end(counter))
+        (sink,) = substitute([sink], changes)
+
+
+def _shareable(sink: UOp) -> UOp | None:
+    """The END of an outermost GLOBAL loop, if every store to an argument depends on its counter."""
+    loop = sink
+    while loop.op in (Ops.SINK, Ops.GROUP) and len(loop.src) == 1:
+        loop = loop.src[0]
+    if loop.op is not Ops.END or loop.src[1].arg[1] is not AxisType.GLOBAL:
+        return None
+    stores = [node for node in toposort([loop]) if node.op is Ops.STORE]
+    shared = (store for store in stores if store.src[0].pointer.arg[2] is AddrSpace.GLOBAL)
+    return loop if all(loop.src[1] in toposort([store]) for store in shared) else None

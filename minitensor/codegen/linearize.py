@@ -1,0 +1,51 @@
+"""Puts a kernel's nodes in a line. Each goes into the outermost loop that it can be in."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from minitensor.errors import CompileError
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.rewrite import toposort
+
+
+def linearize(sink: UOp) -> list[UOp]:
+    """The nodes in order of execution. A RANGE opens its loop and the END closes it."""
+    order = toposort([sink])
+    inside: dict[UOp, frozenset[UOp]] = {}  # the loops that must be open around a node
+    around: dict[UOp, frozenset[UOp]] = {}  # the same for each loop
+    for node in order:
+        loops: frozenset[UOp] = frozenset()
+        for source in node.src:
+            if not inside[source] <= loops:
+                loops = loops | inside[source] if loops else inside[source]
+        if node.op is Ops.RANGE:
+            loops |= {node}
+        elif node.op is Ops.END:
+            loops = around[node.src[1]] = loops - {node.src[1]}
+        inside[node] = loops
+    if inside[sink]:
+        ids = sorted(counter.arg[0] for counter in inside[sink])
+        raise CompileError(f"the loops with the ids {ids} are used outside their end()")
+
+    depths: dict[UOp, int] = {}
+    for counter in reversed(around):  # an outer loop ends after its inner ones
+        if not around[counter] <= depths.keys():
+            raise CompileError(f"the loop with the id {counter.arg[0]} overlaps another")
+        depths[counter] = 1 + max((depths[outer] for outer in around[counter]), default=0)
+
+    bodies: dict[UOp | None, list[UOp]] = defaultdict(list)
+    for node in order:
+        if node.op is not Ops.RANGE:
+            bodies[max(inside[node], key=depths.__getitem__, default=None)].append(node)
+
+    def emit(loop: UOp | None) -> Iterator[UOp]:
+        for node in bodies[loop]:
+            if node.op is Ops.END:
+                yield node.src[1]
+                yield from emit(node.src[1])
+            yield node
+
+    return list(emit(None))

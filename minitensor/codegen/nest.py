@@ -1,0 +1,87 @@
+"""A nest of loops cut into blocks: for threads to share, for a cache, or for an accurate sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from minitensor.codegen.axes import count, extent
+from minitensor.codegen.point import Point, lanes_below
+from minitensor.helpers import ceildiv, round_up
+from minitensor.uop.index import ZERO, both, unflatten
+from minitensor.uop.node import Dim, UOp, as_index
+
+_UNROLLED = 4  # inner loops are written out while they make at most this many iterations in all
+
+
+class Nest:
+    """Loops from outermost to innermost, in blocks of at most about `limit` iterations.
+
+    A block has all of some inner loops, a chunk of the next, and one value of each outer one.
+    A chunk of `vector_axis` is a multiple of `lanes`.
+    """
+
+    def __init__(
+        self, counters: Sequence[UOp], limit: int, vector_axis: UOp | None = None, lanes: int = 1
+    ) -> None:
+        self._counters, self._axis, self._lanes = list(counters), vector_axis, lanes
+        self._chunks: list[int] = []  # how much of each loop a block has
+        self.size = 1
+        whole = True
+        for counter in reversed(counters):
+            size, unit = count([counter]), lanes if counter is vector_axis else 1
+            fits = max(unit, limit // self.size // unit * unit) if whole else unit
+            chunk = min(size, round_up(ceildiv(size, ceildiv(size, fits)), unit))
+            whole = whole and chunk == size
+            self._chunks.insert(0, chunk)
+            self.size *= chunk
+        self._grid = [ceildiv(count([c]), n) for c, n in zip(counters, self._chunks, strict=True)]
+        self.blocks = math.prod(self._grid)
+
+    def visit(
+        self, point: Point, block: UOp, vectors: bool = True, unroll: bool = False
+    ) -> Iterator[tuple[Point, UOp]]:
+        """Each point of one block, and its position in the block."""
+        cells = unflatten(block, self._grid)
+
+        def descend(point: Point, depth: int, position: UOp) -> Iterator[tuple[Point, UOp]]:
+            if depth == len(self._counters):
+                yield point, position
+                return
+            counter, chunk = self._counters[depth], self._chunks[depth]
+            start = cells[depth] * chunk if self._grid[depth] > 1 else ZERO
+            # Where chunks divide the loop evenly, the length is plainly the chunk.
+            even = isinstance(extent(counter), int) and count([counter]) % chunk == 0
+            length = as_index(chunk) if even else (counter.src[0] - start).minimum(chunk)
+            if vectors and counter is self._axis:
+                steps = sweep(point, counter, length, self._lanes)
+            else:
+                inside = math.prod(self._chunks[depth:])
+                loop = point.builder.loop(length, unroll and inside <= _UNROLLED)
+                steps = ((point, at) for at in loop)
+            for inner, at in steps:
+                here = inner.knowing({counter: start + at})
+                yield from descend(here, depth + 1, position * chunk + at)
+
+        return descend(point, 0, ZERO)
+
+
+def sweep(point: Point, axis: UOp, length: Dim, lanes: int) -> Iterator[tuple[Point, UOp]]:
+    """Covers `length` values of a counter with whole vectors, then with one that is masked."""
+    total = as_index(length).maximum(0)
+    for step in point.builder.loop(total // lanes):
+        yield point.across(axis, lanes), step * lanes
+    for _ in point.builder.when(total % lanes > 0):
+        yield point.across(axis, lanes, lanes_below(total % lanes, lanes)), total // lanes * lanes
+
+
+def one_vector(point: Point, axis: UOp, lanes: int, is_whole: bool) -> Iterator[Point]:
+    """The vector from the counter's value on, masked only when it passes the counter's end."""
+    left = axis.src[0] - point.known[axis]
+    if is_whole:
+        yield point.across(axis, lanes)
+        return
+    for _ in point.builder.when(left >= lanes):
+        yield point.across(axis, lanes)
+    for _ in point.builder.when(both(left < lanes, left > 0)):
+        yield point.across(axis, lanes, lanes_below(left, lanes))

@@ -1,0 +1,20 @@
+"""From per-device work to kernels: what is stored, what is fused, in which order, and where."""
+
+from minitensor.schedule.fuse import fuse
+from minitensor.schedule.kernels import steps_of
+from minitensor.schedule.layout import choose_layouts
+from minitensor.schedule.memory import plan_memory
+from minitensor.schedule.order import order_steps
+from minitensor.schedule.prepare import prepare
+from minitensor.schedule.stages import find_stages
+from minitensor.schedule.steps import Schedule
+from minitensor.uop.node import UOp
+
+
+def create_schedule(sink: UOp) -> Schedule:
+    """Schedules a partitioned graph, whose roots are each a MULTI."""
+    roots = prepare(sink)
+    outputs = {part for root in roots for part in root}
+    stages = find_stages([part for root in roots for part in root])
+    steps = steps_of(fuse(stages), choose_layouts(stages), outputs)
+    return plan_memory(order_steps(steps, outputs), roots)

@@ -1,0 +1,144 @@
+"""Turns a tensor node into the expression for one of its elements.
+
+Movement ops vanish here: they only change the index at which their source is read.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Container
+
+from minitensor.dtype import dtypes
+from minitensor.helpers import ceildiv
+from minitensor.uop import tensors
+from minitensor.uop.index import FALSE, TRUE, ZERO, both, flatten, unflatten
+from minitensor.uop.node import Shape, UOp, as_index
+from minitensor.uop.opcodes import ELEMENTWISE, Ops
+from minitensor.uop.records import Window
+
+Index = tuple[UOp, ...]
+# Gives the element of a stored value at an index. Where the gate is false, the index may be out
+# of range and the result is not used.
+Reader = Callable[[UOp, Index, UOp], UOp]
+
+
+class Elements:
+    """Builds expressions that reach down to stored values, and no further."""
+
+    def __init__(self, stored: Container[UOp], read: Reader) -> None:
+        self._stored, self._read = stored, read
+        self._known: dict[tuple[UOp, Index, UOp], UOp] = {}
+
+    def at(self, node: UOp, index: Index, gate: UOp = TRUE) -> UOp:
+        if node.device is None:
+            return node
+        key = (node, index, gate) if node.shape else (node, (), TRUE)
+        if key not in self._known:
+            self._known[key] = (self._read if node in self._stored else self.compute)(*key)
+        return self._known[key]
+
+    def compute(self, node: UOp, index: Index, gate: UOp = TRUE) -> UOp:
+        """Like `at`, but looks inside `node` even if it is stored."""
+        source = node.src[0]
+        if node.op in ELEMENTWISE:
+            return node.with_src(*[self.at(operand, index, gate) for operand in node.src])
+        if node.op is Ops.ON:
+            if source.op is Ops.IOTA:
+                return index[0].cast(node.dtype)
+            return UOp.const(0, node.dtype) if source.op is Ops.EMPTY else source
+        if node.op is Ops.GATHER:
+            found = self.at(node.src[1], index, gate).cast(dtypes.index)
+            return self.at(source, tensors.replaced(index, node.arg, found), gate)
+        if node.op is Ops.PAD:
+            moved = tuple(at - start for at, start in zip(index, node.arg[0], strict=True))
+            return self._or_zero(source, moved, _inside(moved, source.shape), gate)
+        if node.op is Ops.FOLD:
+            taps = _folded(node, index)
+            terms = [
+                self._or_zero(source, at, _inside(at, source.shape, on), gate) for at, on in taps
+            ]
+            return functools.reduce(UOp.__add__, terms)
+        return self.at(source, _moved(node, index), gate)
+
+    def _or_zero(self, node: UOp, index: Index, valid: UOp, gate: UOp) -> UOp:
+        if valid is FALSE:
+            return UOp.const(0, node.dtype)
+        value = self.at(node, index, both(gate, valid))
+        return value if valid is TRUE else valid.where(value, UOp.const(0, node.dtype))
+
+
+def _inside(index: Index, shape: Shape, valid: UOp = TRUE) -> UOp:
+    for at, size in zip(index, shape, strict=True):
+        if not (at.op is Ops.RANGE and at.src[0] is as_index(size)):
+            valid = both(both(valid, at >= 0), at < size)
+    return valid
+
+
+def _moved(node: UOp, index: Index) -> Index:
+    """Where in its source a view's element lies."""
+    old = node.src[0].shape
+    if node.op is Ops.RESHAPE:
+        return _reshaped(index, node.shape, old)
+    if node.op is Ops.EXPAND:
+        return tuple(ZERO if size == 1 else at for at, size in zip(index, old, strict=False))
+    if node.op is Ops.PERMUTE:
+        return tuple(index[axis] for axis in tensors.inverse(node.arg))
+    if node.op is Ops.FLIP:
+        return tuple(old[a] - 1 - at if a in node.arg else at for a, at in enumerate(index))
+    if node.op is Ops.SHRINK:
+        return tuple(at + start for at, start in zip(index, node.arg[0], strict=True))
+    if node.op is Ops.WINDOW:
+        moved = list(index[: len(old)])
+        for window, tap in zip(node.arg, index[len(old) :], strict=True):
+            moved[window.axis] = moved[window.axis] * window.stride + tap * window.dilation
+        return tuple(moved)
+    return index  # CONTIGUOUS
+
+
+@functools.lru_cache(maxsize=4096)
+def _reshaped(index: Index, shape: Shape, old: Shape) -> Index:
+    """Converts each run of axes that merges or splits on its own, which keeps indices simple."""
+    ours = [axis for axis, size in enumerate(shape) if size != 1]
+    theirs = [axis for axis, size in enumerate(old) if size != 1]
+    moved = [ZERO] * len(old)
+    while ours and theirs:
+        # The shortest runs of equal size. Failing that, all that is left.
+        lengths = itertools.product(range(1, len(ours) + 1), range(1, len(theirs) + 1))
+        ours_taken, theirs_taken = next(
+            (i, j)
+            for i, j in lengths
+            if (i, j) == (len(ours), len(theirs))
+            or math.prod(shape[a] for a in ours[:i]) == math.prod(old[a] for a in theirs[:j])  # type: ignore[misc]
+        )
+        run, ours = ours[:ours_taken], ours[ours_taken:]
+        targets, theirs = theirs[:theirs_taken], theirs[theirs_taken:]
+        flat = flatten([index[axis] for axis in run], [shape[axis] for axis in run])
+        for axis, at in zip(targets, unflatten(flat, [old[axis] for axis in targets]), strict=True):
+            moved[axis] = at
+    return tuple(moved)
+
+
+def _folded(node: UOp, index: Index) -> list[tuple[Index, UOp]]:
+    """The elements of a FOLD's source that may add into `index`, each with its condition."""
+    windows = node.arg[0]
+    taps = []
+    for choice in itertools.product(*(_taps(window, index[window.axis]) for window in windows)):
+        moved, valid = list(index), TRUE
+        for window, (position, tap, hits) in zip(windows, choice, strict=True):
+            moved[window.axis] = position
+            moved.append(tap)
+            valid = both(valid, hits)
+        taps.append((tuple(moved), valid))
+    return taps
+
+
+def _taps(window: Window, at: UOp) -> list[tuple[UOp, UOp, UOp]]:
+    """Along one axis: which window, which element of it, and whether that lands on `at`."""
+    at, stride = at + window.before, window.stride
+    if window.dilation == 1:
+        overlaps = range(ceildiv(window.size, stride))
+        return [(at // stride - back, at % stride + back * stride, TRUE) for back in overlaps]
+    starts = [at - tap * window.dilation for tap in range(window.size)]
+    return [(s // stride, as_index(tap), (s % stride).eq(0)) for tap, s in enumerate(starts)]

@@ -1,0 +1,230 @@
+"""Fuses stages into kernels.
+
+Two groups of stages fuse if the loops of one, the guest, can be written in terms of the other's,
+so that each element that passes between them is used in the iteration that computes it. That one
+test gives epilogues, prologues, kernels with several outputs and rows with several passes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from minitensor.config import NOOPT
+from minitensor.schedule.elements import Index
+from minitensor.schedule.stages import Read, Stage, Stages
+from minitensor.schedule.storing import SEEDED
+from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
+from minitensor.uop.node import UOp, capacity
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Family
+from minitensor.uop.rewrite import substitute, toposort
+
+_MOST_STAGES = 12
+_MOST_READS = 48
+
+
+@dataclass(eq=False)
+class Group:
+    """The stages of one kernel, or one call. Each stage's counters are given in the group's."""
+
+    family: Family
+    rows: Index = ()
+    columns: Index = ()
+    members: dict[Stage, Index] = field(default_factory=dict)
+    call: UOp | None = None
+    position: int = 0  # in the order of the graph
+    sources: set[Group] = field(default_factory=set)
+    users: set[Group] = field(default_factory=set)
+    # Bit sets of positions: the group's own, and those of everything that must run before it.
+    bits: int = 0
+    ancestors: int = 0
+
+    def translate(self, stage: Stage, position: UOp) -> UOp:
+        """An expression in a member's counters, in the group's."""
+        if self.members[stage] == stage.counters:
+            return position
+        pairs = zip(stage.counters, self.members[stage], strict=True)
+        return substitute([position], {old: new for old, new in pairs if old is not ZERO})[0]
+
+    def position_defined(self, stage: Stage) -> UOp:
+        return position_of(stage.own_index(self.members[stage]), stage.node.shape)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    groups: list[Group]
+    stored: set[UOp]
+
+
+def fuse(stages: Stages) -> Fusion:
+    fuser = _Fuser()
+    for position, work in enumerate(stages.work):
+        fuser.add(work, position)
+    groups = sorted(set(fuser.group_of.values()), key=lambda group: group.position)
+    return Fusion(groups, stages.stored)
+
+
+class _Fuser:
+    def __init__(self) -> None:
+        self.group_of: dict[UOp, Group] = {}
+        self._stage_of: dict[UOp, Stage] = {}
+        self._reducers: dict[UOp, list[tuple[Stage, Read]]] = defaultdict(list)
+
+    def add(self, work: Stage | UOp, position: int) -> None:
+        if isinstance(work, UOp):
+            self._insert(work, Group(Family.CUSTOM, call=work), work.src, position)
+            return
+        group = Group(work.family, work.rows, work.columns, {work: work.counters})
+        seed = work.node.src[:1] if work.node.op in SEEDED else ()
+        self._insert(work.node, group, (*(read.source for read in work.reads), *seed), position)
+        if work.node.op in (*SEEDED, Ops.CHECK) or NOOPT:
+            return
+        self._stage_of[work.node] = work
+        for read in sorted(work.reads, key=lambda read: -capacity(read.source.shape)):
+            if _is_one_to_one(read.position, read.source) and not read.gated:
+                for other, other_position in self._partners(work, read):
+                    self._link(work, read.position, other, other_position, read.source)
+
+    def _insert(self, node: UOp, group: Group, sources: Iterable[UOp], position: int) -> None:
+        group.position, group.bits = position, 1 << position
+        for source in sources:
+            made_by = self.group_of.get(source.src[0] if source.op is Ops.RESULT else source)
+            if made_by is not None:
+                group.sources.add(made_by)
+                made_by.users.add(group)
+                group.ancestors |= made_by.bits | made_by.ancestors
+        self.group_of[node] = group
+
+    def _partners(self, stage: Stage, read: Read) -> Iterator[tuple[Stage, UOp]]:
+        """The stage that makes what is read, then other reductions that read all of it too."""
+        if (producer := self._stage_of.get(read.source)) is not None:
+            yield producer, position_of(producer.own_index(producer.counters), read.source.shape)
+        if stage.family is Family.ROW and capacity(read.source.shape) > _count(stage.rows):
+            for sibling, its_read in self._reducers[read.source][-2:]:
+                yield sibling, its_read.position
+            self._reducers[read.source].append((stage, read))
+
+    def _link(self, stage: Stage, here: UOp, other: Stage, there: UOp, shared: UOp) -> None:
+        """Fuses two stages' groups, if it can. `here` and `there` are one element of `shared`."""
+        ours, theirs = self.group_of[stage.node], self.group_of[other.node]
+        if ours is theirs or _is_too_large(ours, theirs) or _has_detour(ours, theirs):
+            return
+        sides = [(theirs, theirs.translate(other, there)), (ours, ours.translate(stage, here))]
+        for (host, host_at), (guest, guest_at) in (sides, sides[::-1]):
+            solved = _solve(host, host_at, guest, guest_at, shared)
+            if solved is not None:
+                joined = dict(host.members)
+                for member, counters in guest.members.items():
+                    joined[member] = substitute(counters, solved)
+                if _reads_agree(Group(host.family, members=joined)):
+                    host.members = joined
+                    self._absorb(host, guest)
+                    return
+
+    def _absorb(self, host: Group, guest: Group) -> None:
+        for member in guest.members:
+            self.group_of[member.node] = host
+        for source in guest.sources:
+            source.users = (source.users - {guest}) | {host}
+        for user in guest.users:
+            user.sources = (user.sources - {guest}) | {host}
+        host.sources = (host.sources | guest.sources) - {host, guest}
+        host.users = (host.users | guest.users) - {host, guest}
+        host.position = min(host.position, guest.position)
+        host.bits |= guest.bits
+        host.ancestors |= guest.ancestors
+        before, pending = host.bits | host.ancestors, list(host.users)
+        while pending:
+            user = pending.pop()
+            if before & ~user.ancestors:
+                user.ancestors |= before
+                pending.extend(user.users)
+
+
+def _count(counters: Iterable[UOp]) -> int:
+    return capacity([counter.src[0] for counter in counters])
+
+
+def _is_too_large(a: Group, b: Group) -> bool:
+    stages = [*a.members, *b.members]
+    return len(stages) > _MOST_STAGES or sum(len(stage.reads) for stage in stages) > _MOST_READS
+
+
+def _has_detour(a: Group, b: Group) -> bool:
+    """Whether a third group must run between the two, which could then not be one kernel."""
+    return any(
+        between is not first and between.ancestors & first.bits
+        for first, second in ((a, b), (b, a))
+        for between in second.sources
+    )
+
+
+def _is_one_to_one(position: UOp, tensor: UOp) -> bool:
+    """Whether the counters in `position` visit each element of the tensor exactly once."""
+    terms, constant = terms_of(position)
+    covered = 1
+    for counter, stride in sorted(terms.items(), key=lambda term: term[1]):
+        if counter.op is not Ops.RANGE or stride != covered:
+            return False
+        covered *= _count([counter])
+    symbolic = {size for size in tensor.shape if isinstance(size, UOp)}
+    counted = {counter.src[0] for counter in terms if counter.src[0].op is not Ops.CONST}
+    return constant == 0 and covered == capacity(tensor.shape) and symbolic == counted
+
+
+def _counters_in(expressions: Iterable[UOp]) -> set[UOp]:
+    return {node for node in toposort(expressions) if node.op is Ops.RANGE}
+
+
+def _solve(
+    host: Group, host_at: UOp, guest: Group, guest_at: UOp, shared: UOp
+) -> dict[UOp, UOp] | None:
+    """The guest's counters in terms of the host's, so that each of its iterations runs once."""
+    fits = guest.family is Family.MAP or guest.family is host.family is Family.ROW
+    if not fits or not _is_one_to_one(guest_at, shared):
+        return None
+    strides = terms_of(guest_at)[0]
+    solved = {c: host_at // stride % _count([c]) for c, stride in strides.items()}
+    # Counters that the shared value does not depend on can only be the host's columns.
+    rest = [counter for counter in (*guest.rows, *guest.columns) if counter not in strides]
+    if rest:
+        if _count(rest) != _count(host.columns) or _counters_in([host_at]) & set(host.columns):
+            return None
+        flat = flatten(host.columns, [column.src[0] for column in host.columns])
+        solved.update(zip(rest, unflatten(flat, [c.src[0] for c in rest]), strict=True))
+
+    def covers(counters: Index, hosts: Index) -> bool:
+        images = [solved[counter] for counter in counters]
+        # A symbolic extent must meet its like: equal bounds do not make equal sizes.
+        symbolic = [{c for c in side if c.src[0].op is not Ops.CONST} for side in (counters, hosts)]
+        alike = all(solved[c] in symbolic[1] and solved[c].src[0] is c.src[0] for c in symbolic[0])
+        return (
+            _count(counters) == _count(hosts)
+            and _counters_in(images) <= set(hosts)
+            and alike
+            and len(symbolic[0]) == len(symbolic[1])
+        )
+
+    if guest.family is Family.ROW:
+        return (
+            solved
+            if covers(guest.rows, host.rows) and covers(guest.columns, host.columns)
+            else None
+        )
+    whole_rows = host.family is Family.ROW and covers(guest.rows, host.rows + host.columns)
+    return solved if whole_rows or covers(guest.rows, host.rows) else None
+
+
+def _reads_agree(group: Group) -> bool:
+    """Whether each member reads of another just the element that the same iteration defines."""
+    defined = {stage.node: stage for stage in group.members}
+    return all(
+        stage.family is not Family.CONTRACTION
+        and not read.gated
+        and group.translate(stage, read.position) is group.position_defined(defined[read.source])
+        for stage in group.members
+        for read in stage.reads
+        if read.source in defined
+    )

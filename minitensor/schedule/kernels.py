@@ -1,0 +1,171 @@
+"""Writes each fused group as a step: a kernel over flat buffers, or an exchange."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from minitensor.dtype import dtypes
+from minitensor.mesh import to_mesh
+from minitensor.schedule.elements import Elements, Index
+from minitensor.schedule.fuse import Fusion, Group
+from minitensor.schedule.layout import Layouts
+from minitensor.schedule.prepare import is_unset
+from minitensor.schedule.stages import Stage
+from minitensor.schedule.steps import Step
+from minitensor.schedule.storing import SEEDED
+from minitensor.uop import tensors
+from minitensor.uop.index import TRUE, offset_of
+from minitensor.uop.node import UOp, capacity, upper
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Family, Kernel
+from minitensor.uop.rewrite import substitute, toposort
+
+
+def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list[Step]:
+    needed = set(outputs)  # values that must reach memory
+    for group in fusion.groups:
+        inside = {stage.node for stage in group.members}
+        needed.update(group.call.src if group.call is not None else ())
+        for stage in group.members:
+            needed.update(read.source for read in stage.reads if read.source not in inside)
+            needed.update(stage.node.src[:1] if stage.node.op in SEEDED else ())
+
+    results = {
+        (value.src[0], value.arg[0]): value for value in fusion.stored if value.op is Ops.RESULT
+    }
+    steps = []
+    for group in fusion.groups:
+        if group.call is None:
+            # A stage is not needed if all that it was stored for turned out to be padding.
+            if stages := [stage for stage in group.members if stage.node in needed]:
+                steps.append(_KernelWriter(group, fusion.stored, layouts).step(stages))
+        elif group.call.op is Ops.EXCHANGE:
+            steps.append(_exchange_step(group.call, results))
+        else:
+            steps.append(_custom_step(group.call))
+    return steps
+
+
+def _exchange_step(call: UOp, results: dict[tuple[UOp, int], UOp]) -> Step:
+    targets = []
+    for position, parts in enumerate(call.arg.targets):
+        shape = tuple(size for _, size in parts[0].box)
+        devices = to_mesh([part.device for part in parts])
+        unread = UOp(Ops.RESULT, call.dtype, (call,), (position, shape, devices))
+        targets.append(results.get((call, position), unread))
+    return Step(call.arg, (*call.src, *targets), tuple(targets))
+
+
+def _custom_step(call: UOp) -> Step:
+    kernel = call.arg.variants[0][1]
+    arguments, seeds = list(call.src), {}
+    for slot in call.arg.written:
+        arguments[slot] = tensors.result(call, slot, call.src[slot], call.device)
+        seeds[arguments[slot]] = call.src[slot]
+    return _kernel_step(kernel, arguments, list(seeds), seeds, {})
+
+
+def _kernel_step(
+    kernel: Kernel,
+    arguments: Sequence[UOp],
+    writes: Sequence[UOp],
+    seeds: dict[UOp, UOp],
+    may_overwrite: dict[UOp, tuple[UOp, ...]],
+) -> Step:
+    """Numbers the kernel's variables, so that kernels that differ only in those are equal."""
+    roots = (*kernel.rows, *kernel.columns, *kernel.stores)
+    nodes = toposort(roots)
+    variables = tuple(node for node in nodes if node.op is Ops.VAR)
+    if variables:
+        numbered = {
+            variable: variable.rebuilt((), variable.arg._replace(name=len(arguments) + position))
+            for position, variable in enumerate(variables)
+        }
+        roots = substitute(roots, numbered)
+        rows, loops = len(kernel.rows), len(kernel.rows) + len(kernel.columns)
+        kernel = Kernel(kernel.name, kernel.family, roots[:rows], roots[rows:loops], roots[loops:])
+
+    seeds = {output: seed for output, seed in seeds.items() if not is_unset(seed)}
+    for output, seed in seeds.items():
+        if seed not in arguments and list(seeds.values()).count(seed) == 1:
+            may_overwrite[output] = (seed,)
+    checks = any(node.op is Ops.CHECK for node in nodes)
+    return Step(kernel, tuple(arguments), tuple(writes), variables, seeds, may_overwrite, checks)
+
+
+class _KernelWriter:
+    def __init__(self, group: Group, stored: set[UOp], layouts: Layouts) -> None:
+        self._group, self._layouts = group, layouts
+        self._members = {stage.node: stage for stage in group.members}
+        self._elements = Elements(stored, self._read)
+        self._pointers: dict[UOp, UOp] = {}
+        self._offsets_read: dict[UOp, set[UOp]] = defaultdict(set)
+
+    def _pointer(self, value: UOp) -> UOp:
+        if value not in self._pointers:
+            slot = len(self._pointers)
+            self._pointers[value] = UOp.placeholder((capacity(value.shape),), value.dtype, slot)
+        return self._pointers[value]
+
+    def _define(self, stage: Stage) -> tuple[Index, UOp]:
+        index, value = stage.define(self._elements, self._group.members[stage])
+        if self._group.family is Family.ROW and value.op is not Ops.ACCUMULATE:
+            # It was worth storing, so a row with several passes should keep it between them.
+            value = value.contiguous()
+        return index, value
+
+    def _read(self, source: UOp, index: Index, gate: UOp) -> UOp:
+        if source in self._members:
+            return self._define(self._members[source])[1]
+        offset = offset_of(index, self._layouts.strides(source))
+        self._offsets_read[source].add(offset)
+        gates = () if gate is TRUE else (gate,)
+        return UOp(Ops.LOAD, source.dtype, (self._pointer(source), offset, *gates), ())
+
+    def step(self, stages: Sequence[Stage]) -> Step:
+        group, writes = self._group, [stage.node for stage in stages]
+        pointers = [self._pointer(node) for node in writes]
+        stores = []
+        for stage, pointer in zip(stages, pointers, strict=True):
+            index, value = self._define(stage)
+            offset = offset_of(index, self._layouts.strides(stage.node))
+            if stage.node.op is Ops.SCATTER and stage.node.arg[1] is not None:
+                value = UOp(Ops.LOAD, value.dtype, (pointer, offset), ()).alu(
+                    stage.node.arg[1], value
+                )
+            stores.append(UOp(Ops.STORE, dtypes.void, (pointer, offset, value)))
+
+        seeds = {node: node.src[0] for node in writes if node.op in SEEDED}
+        may_overwrite = {}
+        if not seeds and _stores_last(group):
+            for node, store in zip(writes, stores, strict=True):
+                may_overwrite[node] = self._read_only_at(store.src[1], node)
+        kernel = Kernel(_name(group), group.family, group.rows, group.columns, tuple(stores))
+        return _kernel_step(kernel, list(self._pointers), writes, seeds, may_overwrite)
+
+    def _read_only_at(self, offset: UOp, output: UOp) -> tuple[UOp, ...]:
+        """The inputs of which each element is read just before the same one is written."""
+        return tuple(
+            source
+            for source, offsets in self._offsets_read.items()
+            if offsets == {offset}
+            and source.dtype.itemsize == output.dtype.itemsize
+            and capacity(source.shape) == capacity(output.shape)
+        )
+
+
+def _stores_last(group: Group) -> bool:
+    """Whether a row is stored only once all of it has been read."""
+    if group.family is not Family.ROW:
+        return True
+    rows = capacity([row.src[0] for row in group.rows])
+    return all(capacity(stage.node.shape) == rows for stage in group.members)
+
+
+def _name(group: Group) -> str:
+    rows, columns = (
+        "x".join(str(upper(counter.src[0])) for counter in counters)
+        for counters in (group.rows, group.columns)
+    )
+    return f"{group.family.value}_{rows or 1}" + (f"_over_{columns}" if columns else "")

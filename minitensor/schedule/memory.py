@@ -1,0 +1,101 @@
+"""The memory plan: which values take over another's memory, and where temporaries lie.
+
+Temporaries share one arena per device, by lifetime.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from minitensor.helpers import round_up
+from minitensor.schedule.steps import Place, Region, Schedule, Step, devices_of, nbytes
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class _Chain:
+    """Values that follow each other in the same memory, from step `first` to step `last`."""
+
+    values: list[UOp]
+    first: int
+    last: int
+    donor: int | None = None  # the input that the first value could overwrite
+
+
+def plan_memory(steps: Sequence[Step], roots: Sequence[Sequence[UOp]]) -> Schedule:
+    output_of = {part: position for position, root in enumerate(roots) for part in root}
+    chains = _chains(steps, output_of)
+
+    places = {}
+    temporaries = []
+    for chain in dict.fromkeys(chains.values()):
+        first, last = chain.values[0], chain.values[-1]
+        if first.op is Ops.PARAM:
+            places[first] = Place(Region.INPUT, first.arg[0])
+        elif last in output_of:
+            places.update(dict.fromkeys(chain.values, Place(Region.OUTPUT, output_of[last])))
+        else:
+            temporaries.append(chain)
+
+    arena_bytes: dict[str, int] = defaultdict(int)
+    for chain, (start, end) in _pack(temporaries).items():
+        places.update(dict.fromkeys(chain.values, Place(Region.ARENA, start)))
+        for device in devices_of(chain.values[0]):
+            arena_bytes[device] = max(arena_bytes[device], end)
+
+    donors: dict[int, int] = {}
+    for position, root in enumerate(roots):
+        offered = {chains[part].donor if part in chains else None for part in root if nbytes(part)}
+        donor = offered.pop() if len(offered) == 1 else None
+        if donor is not None and donor not in donors.values():
+            donors[position] = donor
+    return Schedule(tuple(steps), places, dict(arena_bytes), donors)
+
+
+def _chains(steps: Sequence[Step], output_of: dict[UOp, int]) -> dict[UOp, _Chain]:
+    last_read = {value: at for at, step in enumerate(steps) for value in step.reads}
+    last_check = max((at for at, step in enumerate(steps) if step.checks), default=-1)
+    chains: dict[UOp, _Chain] = {}
+    for at, step in enumerate(steps):
+        for value in step.reads:
+            chains.setdefault(value, _Chain([value], at, at)).last = at
+        free = {value for value in step.reads if last_read[value] == at and value not in output_of}
+        # Outputs choose first, because only they can use an input's memory.
+        for value in sorted(step.writes, key=lambda value: value not in output_of):
+            victims = [victim for victim in step.may_overwrite.get(value, ()) if victim in free]
+            inputs = [victim for victim in victims if victim.op is Ops.PARAM and at > last_check]
+            temporaries = [victim for victim in victims if victim.op is not Ops.PARAM]
+            if inputs and (value in output_of or not temporaries):
+                free.remove(inputs[0])
+                chains[value] = _Chain([value], at, at, donor=inputs[0].arg[0])
+            elif temporaries:
+                free.remove(temporaries[0])
+                chains[value] = chains[temporaries[0]]
+                chains[value].values.append(value)
+            else:
+                chains[value] = _Chain([value], at, at)
+    return chains
+
+
+def _pack(chains: Sequence[_Chain]) -> dict[_Chain, tuple[int, int]]:
+    """Gives each chain, in order of birth, the lowest gap that is large enough."""
+    spans: dict[_Chain, tuple[int, int]] = {}
+    alive: list[_Chain] = []  # by offset
+    for chain in sorted(chains, key=lambda chain: chain.first):
+        alive = [other for other in alive if other.last >= chain.first]
+        devices = set(devices_of(chain.values[0]))
+        start, size = 0, round_up(nbytes(chain.values[0]), _ALIGNMENT)
+        for other in alive:
+            if not devices.isdisjoint(devices_of(other.values[0])):
+                if start + size <= spans[other][0]:
+                    break
+                start = max(start, spans[other][1])
+        spans[chain] = (start, start + size)
+        bisect.insort(alive, chain, key=spans.__getitem__)
+    return spans

@@ -1,0 +1,73 @@
+"""Orders steps so that few bytes are alive at once and inputs can be updated in place."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from minitensor.schedule.steps import Step, nbytes
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+
+
+def order_steps(steps: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
+    """Among the steps that are ready, prefers in turn:
+
+    1. what a check of indices needs, so that bad input is found before anything is overwritten;
+    2. steps that do not wait for another reader of an input that they could overwrite;
+    3. steps that read more temporary memory than they write;
+    4. the order of the graph.
+    """
+    writer = {value: step for step in steps for value in step.writes}
+    readers: dict[UOp, list[Step]] = defaultdict(list)
+    needs: dict[Step, set[Step]] = {}
+    for step in steps:
+        needs[step] = {writer[value] for value in step.reads if value in writer}
+        for value in step.reads:
+            readers[value].append(step)
+    urgent = _with_ancestors([step for step in steps if step.checks], needs)
+
+    yields_to: dict[Step, set[Step]] = defaultdict(set)
+    wakes: dict[Step, list[Step]] = defaultdict(list)
+    for step in steps:
+        for output, victims in step.may_overwrite.items():
+            if output in outputs or output in step.seeds:
+                inputs = (victim for victim in victims if victim.op is Ops.PARAM)
+                yields_to[step].update(r for v in inputs for r in readers[v] if r is not step)
+        for earlier in needs[step] | yields_to[step]:
+            wakes[earlier].append(step)
+
+    def grows(step: Step) -> bool:
+        made = sum(nbytes(value) for value in step.writes if value not in outputs)
+        return 2 * made > sum(nbytes(value) for value in step.reads if value in writer)
+
+    position = {step: at for at, step in enumerate(steps)}
+    ready: list[tuple[bool, bool, bool, int]] = []
+
+    def offer(step: Step) -> None:
+        if not needs[step]:
+            key = (step not in urgent, bool(yields_to[step]), grows(step), position[step])
+            heapq.heappush(ready, key)
+
+    for step in steps:
+        offer(step)
+    done: dict[Step, None] = {}
+    while ready:
+        step = steps[heapq.heappop(ready)[-1]]
+        if step not in done:
+            done[step] = None
+            for later in wakes[step]:
+                needs[later].discard(step)
+                yields_to[later].discard(step)
+                offer(later)
+    return list(done)
+
+
+def _with_ancestors(pending: list[Step], needs: dict[Step, set[Step]]) -> set[Step]:
+    found = set(pending)
+    while pending:
+        new = needs[pending.pop()] - found
+        found |= new
+        pending.extend(new)
+    return found

@@ -1,0 +1,199 @@
+"""Rewrites per-device work into the forms that the kernel families are good at."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from minitensor.schedule import split
+from minitensor.uop import tensors
+from minitensor.uop.node import Dim, UOp, capacity
+from minitensor.uop.opcodes import ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.pattern import PatternMatcher, UPat
+from minitensor.uop.records import Window
+from minitensor.uop.rewrite import graph_rewrite
+
+
+def is_unset(node: UOp) -> bool:
+    """Whether a value is memory that holds nothing yet."""
+    return node.op is Ops.ON and node.src[0].op is Ops.EMPTY
+
+
+def _unset_like(node: UOp) -> UOp:
+    return UOp(Ops.ON, node.dtype, (tensors.empty(node.shape, node.dtype),), node.device)
+
+
+def _filled_like(node: UOp, value: UOp) -> UOp:
+    return UOp(Ops.ON, node.dtype, (value,), node.device).expand(node.shape)
+
+
+def without_elements(node: UOp) -> UOp | None:
+    """Removes tensors with no elements, so that no later pass meets one."""
+    if 0 in node.shape:
+        return _unset_like(node)
+    if not any(0 in source.shape for source in node.src):
+        return None
+    if node.op is Ops.CAT:
+        return tensors.cat([part for part in node.src if 0 not in part.shape], node.arg)
+    if node.op in (Ops.UPDATE, Ops.SCATTER):
+        return node.src[0]
+    op = node.arg[0] if node.op is Ops.REDUCE else Ops.ADD
+    return _filled_like(node, tensors.identity_of(op, node.dtype))
+
+
+def view_of_nothing(node: UOp, source: UOp) -> UOp | None:
+    return _unset_like(node) if is_unset(source) else None
+
+
+def cat_as_writes(cat: UOp) -> UOp:
+    """Each part is written straight into its slice, by the kernel that computes it."""
+    joined, rank = _unset_like(cat), len(cat.shape)
+    start: Dim = 0
+    for part in cat.src:
+        starts = tensors.replaced((0,) * rank, cat.arg, start)
+        joined = tensors.update(joined, part, starts, (1,) * rank)
+        start = start + part.shape[cat.arg]
+    return joined
+
+
+def pad_before_window(node: UOp, source: UOp) -> UOp | None:
+    if not any(window.before or window.after for window in node.arg):
+        return None
+    starts, shape = [0] * len(source.shape), list(source.shape)
+    for window in node.arg:
+        starts[window.axis] = -window.before
+        shape[window.axis] += window.before + window.after
+    bare = (window._replace(before=0, after=0) for window in node.arg)
+    return tensors.window(tensors.reframe(source, starts, shape), bare)
+
+
+def dot_without_reuse(dot: UOp) -> UOp | None:
+    """If no element of one operand is used twice, tiles gain nothing: multiply, then sum."""
+    labels = dot.arg
+    sizes = dict(zip(labels.a + labels.b, dot.src[0].shape + dot.src[1].shape, strict=True))
+    summed = [label for label in labels.a if label not in labels.out]
+    free = ([label for label in labels.out if label not in side] for side in (labels.a, labels.b))
+    if all(capacity([sizes[label] for label in group]) > 1 for group in (summed, *free)):
+        return None
+    order = [*labels.out, *summed]
+
+    def spread(operand: UOp, own: tuple[int, ...]) -> UOp:
+        sorted_axes = tensors.permute(operand, (own.index(k) for k in order if k in own))
+        aligned = sorted_axes.reshape(tuple(sizes[k] if k in own else 1 for k in order))
+        return aligned.expand(tuple(sizes[k] for k in order))
+
+    product = spread(dot.src[0], labels.a) * spread(dot.src[1], labels.b)
+    total = tensors.reduce(product, Ops.ADD, range(len(labels.out), len(order)))
+    return total.reshape(dot.shape)
+
+
+def fold_of_sum(fold: UOp, a: UOp, b: UOp) -> UOp | None:
+    """Brings each DOT of a sum next to the FOLD, as when two convolutions share an input."""
+    return fold.with_src(a) + fold.with_src(b) if Ops.DOT in (a.op, b.op) else None
+
+
+def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
+    """A convolution's input gradient, as one convolution per stride phase.
+
+    This needs no buffer of windows and multiplies no inserted zeros.
+    """
+    (windows, shape), labels = fold.arg, dot.arg
+    positions = [labels.out[window.axis] for window in windows]
+    taps = labels.out[len(shape) :]
+    if any(k in labels.b for k in positions) or any(k in labels.a for k in taps):
+        return None
+    if not all(isinstance(shape[window.axis], int) for window in windows):
+        return None
+
+    phases = {}
+    for phase in itertools.product(*(range(min(w.stride, shape[w.axis])) for w in windows)):
+        signal, weight = dot.src
+        slid = []
+        for window, offset, position, tap in zip(windows, phase, positions, taps, strict=True):
+            signal_axis, weight_axis = labels.a.index(position), labels.b.index(tap)
+            reach = offset + window.before
+            used = [
+                k for k in range(window.size) if (reach - k * window.dilation) % window.stride == 0
+            ]
+            if not used:
+                break
+            common = math.gcd(window.stride, window.dilation)
+            zeros, ones = (0,) * len(weight.shape), (1,) * len(weight.shape)
+            weight = tensors.strided(
+                weight,
+                tensors.replaced(zeros, weight_axis, used[0]),
+                tensors.replaced(ones, weight_axis, window.stride // common),
+                tensors.replaced(weight.shape, weight_axis, len(used)),
+            )
+            weight = tensors.flip(weight, [weight_axis])
+            before = (used[-1] * window.dilation - reach) // window.stride
+            turned = Window(signal_axis, len(used), 1, window.dilation // common, before)
+            outputs = len(range(offset, shape[window.axis], window.stride))
+            after = outputs + turned.span - 1 - before - signal.shape[signal_axis]
+            slid.append(turned._replace(after=after))
+        else:
+            windowed = tensors.window(signal, slid)
+            phases[phase] = tensors.dot(
+                windowed, weight, labels.a + taps, labels.b, labels.out[: len(shape)]
+            )
+
+    count = math.prod(min(window.stride, shape[window.axis]) for window in windows)
+    if count == len(phases) == 1:
+        return next(iter(phases.values()))
+    whole = (
+        _unset_like(fold) if count == len(phases) else _filled_like(fold, UOp.const(0, fold.dtype))
+    )
+    for phase, part in phases.items():
+        starts, steps = [0] * len(shape), [1] * len(shape)
+        for window, offset in zip(windows, phase, strict=True):
+            starts[window.axis], steps[window.axis] = offset, window.stride
+        whole = tensors.update(whole, part, starts, steps)
+    return whole
+
+
+def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
+    return source if source.shape == node.shape else None
+
+
+_source = (UPat(name="source"),)
+_computing = ELEMENTWISE | VIEWS | {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
+_sum = UPat(Ops.ADD, src=(UPat(name="a"), UPat(name="b")))
+
+_forms = PatternMatcher(
+    [
+        (UPat((*_computing, Ops.CONTIGUOUS), name="node"), without_elements),
+        (UPat(VIEWS - {Ops.PAD, Ops.WINDOW}, src=_source, name="node"), view_of_nothing),
+        (UPat(Ops.CAT, name="cat"), cat_as_writes),
+        (UPat(Ops.FOLD, src=(_sum,), name="fold"), fold_of_sum),
+        (UPat(Ops.FOLD, src=(UPat(Ops.DOT, name="dot"),), name="fold"), fold_of_dot),
+        (UPat(Ops.WINDOW, src=_source, name="node"), pad_before_window),
+        (UPat(Ops.REDUCE, src=_source, name="node"), reduce_nothing),
+        (UPat(Ops.CONTIGUOUS, src=(UPat(Ops.PARAM, name="stored"),)), lambda stored: stored),
+    ]
+)
+
+# These come second, because they would hide a DOT from its FOLD.
+_reductions = PatternMatcher(
+    [
+        (UPat(Ops.DOT, name="dot"), dot_without_reuse),
+        (UPat(Ops.DOT, name="dot"), split.split_dot),
+        (UPat(Ops.REDUCE, name="node"), split.split_reduce),
+    ]
+)
+
+
+def prepare(sink: UOp) -> list[list[UOp]]:
+    """The parts of each root, rewritten. No two are the same node, and none is an input."""
+    sink = graph_rewrite(graph_rewrite(sink, _forms), _reductions, set())
+    claimed: set[UOp] = set()
+
+    def own(part: UOp) -> UOp:
+        # Row-major memory is the same in any shape, so a last reshape needs no kernel.
+        while part.op is Ops.RESHAPE and isinstance(part.size, int):
+            part = part.src[0]
+        while part in claimed or part.op is Ops.PARAM:
+            part = UOp(Ops.CONTIGUOUS, part.dtype, (part,))
+        claimed.add(part)
+        return part
+
+    return [[own(part) for part in root.src] for root in sink.src]

@@ -1,0 +1,79 @@
+"""Splits long reductions with few outputs in two, so that threads can share the first half.
+
+The number of pieces depends on the shapes alone. Results are the same for any thread count.
+"""
+
+from __future__ import annotations
+
+from minitensor.dtype import dtypes
+from minitensor.helpers import ceildiv
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp, capacity
+from minitensor.uop.opcodes import Ops
+
+_WORTH_THREADS = 1 << 15  # elements
+_MOST_PIECES = 32
+
+
+def _pieces(size: object, most: int) -> int:
+    """The largest divisor of a size that is at most `most`; 1 for a symbolic size."""
+    return max(n for n in range(1, most + 1) if size % n == 0) if isinstance(size, int) else 1
+
+
+def _cut(x: UOp, axis: int, pieces: int) -> UOp:
+    return x.reshape((*x.shape[:axis], pieces, x.shape[axis] // pieces, *x.shape[axis + 1 :]))
+
+
+def split_reduce(ctx: set[UOp], node: UOp) -> UOp | None:
+    """`ctx` holds the first halves, which must not be split again."""
+    (source,), (op, axes) = node.src, node.arg
+    outputs, inputs = capacity(node.shape), capacity(source.shape)
+    # Where kept axes lie inside reduced ones, vectors run across outputs and use them up.
+    across = capacity(node.shape[axes[0] :]) > 1
+    few = outputs <= (1024 if across else 8) and inputs // outputs >= 256
+    if node in ctx or not few or inputs < _WORTH_THREADS:
+        return None
+
+    most = min(_MOST_PIECES, inputs // outputs // 32)
+    axis = next((axis for axis in axes if _pieces(source.shape[axis], most) >= 4), None)
+    if axis is None:
+        axis = max(axes, key=lambda axis: capacity([source.shape[axis]]))
+        size = source.shape[axis]
+        if not isinstance(size, int) or size < 8 * most:
+            return None
+        shape = tensors.replaced(source.shape, axis, ceildiv(size, most) * most)
+        source = tensors.pad(source, (0,) * len(shape), shape)
+        if op is not Ops.ADD:
+            counter = UOp(
+                Ops.ON, dtypes.int64, (tensors.iota(shape[axis], dtypes.int64),), node.device
+            )
+            line = counter.reshape(tuple(n if a == axis else 1 for a, n in enumerate(shape)))
+            source = (line.expand(shape) < size).where(source, tensors.identity_of(op, node.dtype))
+    pieces = _cut(source, axis, _pieces(source.shape[axis], most))
+    first = tensors.reduce(pieces, op, (other + (other >= axis) for other in axes))
+    ctx.add(first)
+    return tensors.reduce(first, op, [axis]).reshape(node.shape)
+
+
+def split_dot(ctx: set[UOp], dot: UOp) -> UOp | None:
+    """For weight gradients: otherwise every thread would read and pack all of one operand."""
+    (a, b), labels = dot.src, dot.arg
+    summed = [axis for axis, label in enumerate(labels.a) if label not in labels.out]
+    depth, outputs = capacity([a.shape[axis] for axis in summed]), capacity(dot.shape)
+    if dot in ctx or outputs > 1 << 16 or depth < 4096:
+        return None
+    most = min(_MOST_PIECES // 2, depth // 1024)
+    axis = next((axis for axis in summed if _pieces(a.shape[axis], most) >= 2), None)
+    if axis is None:
+        return None
+    pieces, new = _pieces(a.shape[axis], most), max(labels.a + labels.b) + 1
+    b_axis = labels.b.index(labels.a[axis])
+    first = tensors.dot(
+        _cut(a, axis, pieces),
+        _cut(b, b_axis, pieces),
+        (*labels.a[:axis], new, *labels.a[axis:]),
+        (*labels.b[:b_axis], new, *labels.b[b_axis:]),
+        (new, *labels.out),
+    )
+    ctx.add(first)
+    return tensors.reduce(first, Ops.ADD, [0]).reshape(dot.shape)

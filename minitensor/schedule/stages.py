@@ -1,0 +1,134 @@
+"""A stage is the definition of one stored value: its loops, and the elements that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minitensor.dtype import dtypes
+from minitensor.schedule.elements import Elements, Index
+from minitensor.schedule.prepare import is_unset
+from minitensor.schedule.storing import CALLS, SEEDED, choose_stored
+from minitensor.uop import tensors
+from minitensor.uop.index import TRUE, ZERO, position_of
+from minitensor.uop.node import Shape, UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Family
+from minitensor.uop.rewrite import toposort
+
+_FAMILIES = {Ops.REDUCE: Family.ROW, Ops.DOT: Family.CONTRACTION, Ops.SCATTER: Family.SERIAL}
+
+
+class Read(NamedTuple):
+    source: UOp
+    at: Index
+    gated: bool
+
+    @property
+    def position(self) -> UOp:
+        return position_of(self.at, self.source.shape)
+
+
+@dataclass(eq=False)
+class Stage:
+    node: UOp
+    # A counter per axis of the result, then per contracted label; zero for an axis of size 1.
+    # A REDUCE counts over its source, and a write over the values that it writes.
+    counters: Index
+    columns: Index  # the counters that are reduced over, or that must run in order
+    reads: list[Read] = field(default_factory=list)
+
+    @property
+    def family(self) -> Family:
+        return _FAMILIES.get(self.node.op, Family.MAP)
+
+    @property
+    def rows(self) -> Index:
+        return tuple(c for c in self.counters if c is not ZERO and c not in self.columns)
+
+    def own_index(self, counters: Index) -> Index:
+        """Which element is defined at these values of the counters. Not for writes."""
+        pairs = zip(counters, self.node.shape, strict=False)
+        return tuple(ZERO if size == 1 else at for at, size in pairs)
+
+    def define(self, elements: Elements, counters: Index) -> tuple[Index, UOp]:
+        """The index of the element that these values of the counters give, and its value."""
+        node = self.node
+        if node.op is Ops.UPDATE:
+            index = tuple(s + at * step for at, s, step in zip(counters, *node.arg, strict=True))
+            return index, elements.at(node.src[1], counters)
+        if node.op is Ops.SCATTER:
+            target = elements.at(node.src[1], counters).cast(dtypes.index)
+            index = tensors.replaced(counters, node.arg[0], target)
+            return index, elements.at(node.src[2], counters)
+        if node.op is Ops.REDUCE:
+            term = elements.at(node.src[0], counters)
+            value = UOp(Ops.ACCUMULATE, node.dtype, (term,), node.arg[0])
+        elif node.op is Ops.DOT:
+            by_label = dict(zip(_all_labels(node), counters, strict=True))
+            a, b = (
+                elements.at(operand, tuple(by_label[label] for label in labels))
+                for operand, labels in zip(node.src, node.arg, strict=False)
+            )
+            value = UOp(Ops.ACCUMULATE, node.dtype, (a, b), Ops.ADD)
+        else:
+            value = elements.compute(node, counters)
+        return self.own_index(counters), value
+
+
+@dataclass(frozen=True)
+class Stages:
+    work: list[Stage | UOp]  # stages and calls, sources first
+    stored: set[UOp]
+    row_major: set[UOp]  # values whose layout someone outside the scheduler relies on
+
+
+def _all_labels(dot: UOp) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(dot.arg.out + dot.arg.a))
+
+
+def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
+    """The extent of each counter, and which of them are columns."""
+    if node.op is Ops.REDUCE:
+        return node.src[0].shape, node.arg[1]
+    if node.op in SEEDED:
+        return node.src[1].shape, [node.arg[0]] if node.op is Ops.SCATTER else []
+    if node.op is Ops.DOT:
+        sizes = dict(zip(node.arg.a, node.src[0].shape, strict=True))
+        summed = tuple(sizes[label] for label in _all_labels(node)[len(node.shape) :])
+        return node.shape + summed, range(len(node.shape), len(node.shape) + len(summed))
+    return node.shape, []
+
+
+def _stage(node: UOp, stored: set[UOp]) -> Stage:
+    extents, columns = _loops_of(node)
+    counters = tuple(ZERO if n == 1 else UOp.range(n, axis) for axis, n in enumerate(extents))
+    stage = Stage(node, counters, tuple(counters[a] for a in columns if counters[a] is not ZERO))
+
+    def note(source: UOp, index: Index, gate: UOp) -> UOp:
+        stage.reads.append(Read(source, index, gate is not TRUE))
+        return UOp.placeholder((1,), source.dtype, len(stage.reads))[0]
+
+    stage.define(Elements(stored, note), counters)
+    return stage
+
+
+def find_stages(roots: Sequence[UOp]) -> Stages:
+    order = toposort(roots, lambda node: node.op is Ops.ON)
+    order = [node for node in order if node.device is not None or node.op in CALLS]
+    stored = choose_stored(order, roots)
+    work: list[Stage | UOp] = []
+    row_major = set(roots)
+    for node in order:
+        if node.op in CALLS:
+            work.append(node)
+            row_major.update(node.src)
+        elif node.op in SEEDED:
+            row_major.update((node, node.src[0]))
+        elif node.op is Ops.CONTIGUOUS:
+            row_major.add(node)
+        given = node.op in (Ops.PARAM, Ops.RESULT) or is_unset(node) or 0 in node.shape
+        if node in stored and not given:
+            work.append(_stage(node, stored))
+    return Stages(work, stored, row_major)

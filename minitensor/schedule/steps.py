@@ -1,0 +1,62 @@
+"""What the scheduler hands on: steps in order, and the place of every value in memory."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minitensor.uop.node import UOp, capacity
+from minitensor.uop.records import Exchange, Kernel
+
+
+@dataclass(eq=False)
+class Step:
+    """A kernel that runs on each device of a group, or an exchange between devices.
+
+    A value is named by the node that computes it.
+    """
+
+    call: Kernel | Exchange
+    arguments: tuple[UOp, ...]  # a kernel's buffers; an exchange's sources, then its targets
+    writes: tuple[UOp, ...]
+    variables: tuple[UOp, ...] = ()
+    # Outputs that must hold a copy of another value when the step begins.
+    seeds: dict[UOp, UOp] = field(default_factory=dict)
+    # For an output, the values whose memory it may have if nothing later needs them.
+    may_overwrite: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)
+    checks: bool = False  # whether it can report an index that is out of range
+
+    @property
+    def reads(self) -> tuple[UOp, ...]:
+        inputs = (value for value in self.arguments if value not in self.writes)
+        return tuple(dict.fromkeys((*inputs, *self.seeds.values())))
+
+
+class Region(enum.Enum):
+    INPUT = enum.auto()
+    OUTPUT = enum.auto()
+    ARENA = enum.auto()
+
+
+class Place(NamedTuple):
+    region: Region
+    at: int  # which input or output, or the byte offset in the device's arena
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: tuple[Step, ...]
+    places: dict[UOp, Place]
+    arena_bytes: dict[str, int]
+    # For an output, the input whose memory it can have if nothing else will read that again.
+    # The steps are right either way, and none up to the last that checks writes to such memory.
+    donors: dict[int, int]
+
+
+def nbytes(value: UOp) -> int:
+    return capacity(value.shape) * value.dtype.itemsize
+
+
+def devices_of(value: UOp) -> tuple[str, ...]:
+    return () if value.device is None else value.device.devices

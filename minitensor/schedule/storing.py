@@ -1,0 +1,133 @@
+"""Decides which values get a definition of their own. The rest are inlined where they are used.
+
+Reductions, writes and what leaves the graph always do. So does a value that would otherwise be
+computed more than once, unless that is about as cheap as loading it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minitensor.uop.node import UOp, capacity
+from minitensor.uop.opcodes import COSTLY, ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.rewrite import toposort
+
+CALLS = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
+SEEDED = (Ops.UPDATE, Ops.SCATTER)
+_ALWAYS = {*SEEDED, Ops.PARAM, Ops.RESULT, Ops.CONTIGUOUS, Ops.REDUCE, Ops.DOT, Ops.CHECK}
+
+_MOST_NODES = 128  # per definition; this also bounds a kernel's arguments and our recursion
+_CHEAP_OPS = 8
+_CHEAP_NODES = 32
+
+# How often the elements of a value would be computed, if not once for one definition.
+_SHARED = "once by each of a few users"
+_REUSED = "many times"
+
+
+class _Cone(NamedTuple):
+    """What inlining a value costs."""
+
+    nodes: frozenset[UOp]
+    loads: frozenset[UOp]
+
+
+def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
+    stored = set(roots)
+    for node in order:
+        if node.op in _ALWAYS:
+            stored.add(node)
+        if node.op in CALLS:
+            stored.update(node.src)
+        elif node.op in SEEDED:
+            stored.add(node.src[0])
+        elif node.op is Ops.DOT:
+            stored.update(map(_behind_strides, node.src))
+
+    repeated = _find_repeated(order, stored)
+    cones: dict[UOp, _Cone | None] = {}
+    for node in order:
+        if node not in stored and node.op not in CALLS:
+            cones[node] = _cone(node, cones)
+            if node in repeated and not _is_cheap(node, cones[node], repeated[node]):
+                stored.add(node)
+        if node in stored:
+            cones[node] = _Cone(frozenset(), frozenset([node]))
+
+    # A slice that is computed from the tensor that it goes into is finished first. The write can
+    # then happen in place, at a cost in proportion to the slice.
+    for node in order:
+        if node.op is Ops.UPDATE and node.src[0] in toposort(node.src[1:], stored.__contains__):
+            stored.add(node.src[1])
+    return stored
+
+
+def _behind_strides(node: UOp) -> UOp:
+    """A contraction reads each element many times, so it should meet no test of bounds."""
+    while node.op in VIEWS and node.op is not Ops.PAD:
+        node = node.src[0]
+    return node
+
+
+def _find_repeated(order: Sequence[UOp], stored: set[UOp]) -> dict[UOp, str]:
+    """Values that more than one use would compute. Also stores some, to keep definitions small."""
+    # A use is the definition that needs the value, then the views on the way there.
+    uses: dict[UOp, tuple[UOp, ...] | str] = {}
+    repeated: dict[UOp, str] = {}
+    sizes: Counter[UOp] = Counter()
+    for node in reversed(order):
+        use = uses.get(node, (node,))
+        if isinstance(use, str):
+            # A view passes the question on to its source. A slice does not: that may be smaller.
+            sizes[node] += 1
+            if node.op not in VIEWS or node.op is Ops.SHRINK or sizes[node] > _MOST_NODES:
+                repeated[node], use = use, (node,)
+        else:
+            sizes[use[0]] += 1
+            if sizes[use[0]] > _MOST_NODES:
+                stored.add(node)
+        if node in stored:
+            use = (node,)
+        for position, source in enumerate(node.src):
+            if _reuses(node, position):
+                passed: tuple[UOp, ...] | str = _REUSED
+            elif isinstance(use, str):
+                passed = use
+                sizes[source] = max(sizes[source], sizes[node])
+            else:
+                passed = use if node.op in ELEMENTWISE else (*use, node)
+            if (earlier := uses.setdefault(source, passed)) != passed:
+                uses[source] = _REUSED if _REUSED in (earlier, passed) else _SHARED
+    return repeated
+
+
+def _reuses(node: UOp, position: int) -> bool:
+    if node.op is Ops.WINDOW:
+        return any(window.span > window.stride for window in node.arg)
+    if node.op in ELEMENTWISE:
+        return node.src[position].shape != node.shape
+    return node.op is Ops.EXPAND or (node.op is Ops.GATHER and position == 0)
+
+
+def _cone(node: UOp, cones: dict[UOp, _Cone | None]) -> _Cone | None:
+    """None once the cone is too large to be cheap."""
+    nodes, loads = frozenset([node]), frozenset[UOp]()
+    for source in node.src:
+        if source.device is not None:
+            if (cone := cones[source]) is None:
+                return None
+            nodes, loads = nodes | cone.nodes, loads | cone.loads
+    return _Cone(nodes, loads) if len(nodes) <= _CHEAP_NODES else None
+
+
+def _is_cheap(node: UOp, cone: _Cone | None, how: str) -> bool:
+    if cone is None or any(inner.op in COSTLY for inner in cone.nodes):
+        return False
+    ops = sum(inner.op not in VIEWS and inner.op is not Ops.ON for inner in cone.nodes)
+    if how == _REUSED and cone.loads:
+        return ops == 0
+    size = capacity(node.shape)
+    loaded = sum(min(size, capacity(load.shape)) for load in cone.loads)
+    return ops <= _CHEAP_OPS and loaded < 2 * size
