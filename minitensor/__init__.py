@@ -1,0 +1,36 @@
+"""A lazy tensor framework that compiles whole training steps for CPUs, and shards any program."""
+
+from minitensor import errors, nn, parallel
+from minitensor.config import Context, getenv
+from minitensor.counters import GlobalCounters
+from minitensor.download import fetch
+from minitensor.dtype import dtypes
+from minitensor.jit import TinyJit
+from minitensor.mesh import Mesh, Partial, Replicate, Shard
+from minitensor.runtime.device import Device
+from minitensor.tensor import Tensor
+from minitensor.uop.node import UOp
+
+Variable = UOp.variable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Context",
+    "Device",
+    "GlobalCounters",
+    "Mesh",
+    "Partial",
+    "Replicate",
+    "Shard",
+    "Tensor",
+    "TinyJit",
+    "UOp",
+    "Variable",
+    "dtypes",
+    "errors",
+    "fetch",
+    "getenv",
+    "nn",
+    "parallel",
+]

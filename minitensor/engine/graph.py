@@ -1,0 +1,122 @@
+"""Separates a graph's structure from its data, so that one plan serves every step of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minitensor.engine.values import NOTES, bare, computed
+from minitensor.errors import ShapeError
+from minitensor.mesh import Sharding, to_mesh
+from minitensor.uop.infer import as_dim
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Stored
+from minitensor.uop.rewrite import map_symbols, substitute, toposort
+
+_SIZED = {
+    Ops.RESHAPE,
+    Ops.EXPAND,
+    Ops.PAD,
+    Ops.SHRINK,
+    Ops.FOLD,
+    Ops.UPDATE,
+    Ops.IOTA,
+    Ops.EMPTY,
+    Ops.PART,
+}
+
+# A node without its identity: op, dtype, arg, and the positions of its sources. A scalar stands
+# for itself.
+Entry = tuple[Any, ...] | UOp
+
+
+class Result(NamedTuple):
+    """Where the value of a root is after a run."""
+
+    is_input: bool
+    position: int
+
+
+class Graph:
+    """What has to be computed for some roots.
+
+    `structure` is equal for graphs that differ only in their inputs and their variables' values.
+    """
+
+    def __init__(self, roots: Sequence[UOp]) -> None:
+        self.inputs: list[UOp] = []  # computed nodes
+        self.variables: dict[UOp, UOp] = {}  # for each BIND, the numbered VAR that replaces it
+        self._entries: list[Entry] = []
+        self._slots: dict[int, int] = {}
+        positions: dict[UOp, int] = {}
+        for node in toposort(roots, lambda node: node.op is Ops.BIND or node in computed):
+            if node in computed:
+                positions[node] = self._input(node)
+            elif node.op in NOTES:
+                positions[node] = positions[node.src[0]]
+            else:
+                positions[node] = self._add(self._entry(node, positions))
+
+        outputs: dict[int, int] = {}
+        self.results = []
+        for root in roots:
+            value = bare(root)
+            position = positions[value.src[0] if value.op is Ops.ANYWHERE else root]
+            if root.device is None and value.op is not Ops.ANYWHERE:
+                home = Sharding.replicated(to_mesh(None))
+                position = self._add((Ops.RESHARD, root.dtype, home, (position,)))
+            if position in self._slots:
+                self.results.append(Result(True, self._slots[position]))
+            else:
+                self.results.append(Result(False, outputs.setdefault(position, len(outputs))))
+        self.structure = (tuple(self._entries), tuple(outputs))
+
+    def _add(self, entry: Entry) -> int:
+        self._entries.append(entry)
+        return len(self._entries) - 1
+
+    def _input(self, node: UOp) -> int:
+        shape, dtype, sharding = computed[node].spec
+        position = self._add((Ops.BUFFER, dtype, Stored(len(self.inputs), shape, sharding), ()))
+        self._slots[position] = len(self.inputs)
+        self.inputs.append(node)
+        if shape == node.shape:
+            return position
+        in_use = map_symbols(((0,) * len(shape), node.shape), self._unbound)
+        return self._add((Ops.SHRINK, dtype, in_use, (position,)))
+
+    def _entry(self, node: UOp, positions: dict[UOp, int]) -> Entry:
+        if node.op is Ops.CONST:
+            return node
+        if node.op in (Ops.BIND, Ops.VAR):
+            return self._unbound(node)
+        arg = map_symbols(node.arg, self._unbound) if node.op in _SIZED else node.arg
+        if node.op is Ops.CUSTOM_KERNEL:
+            arg = dataclasses.replace(arg, gradient=None)
+        return node.op, node.dtype, arg, tuple([positions[source] for source in node.src])
+
+    def _unbound(self, symbol: UOp) -> Any:
+        for node in toposort([symbol], lambda node: node.op is Ops.BIND):
+            if node.op is Ops.VAR:
+                raise ShapeError(f"the Variable {node!r} has no value; give it one with bind()")
+            if node.op is Ops.BIND and node not in self.variables:
+                variable = node.src[0]
+                numbered = variable.arg._replace(name=len(self.variables))
+                self.variables[node] = variable.rebuilt((), numbered)
+        return as_dim(substitute([symbol], self.variables)[0])
+
+
+def build(structure: tuple[tuple[Entry, ...], tuple[int, ...]]) -> UOp:
+    """The SINK of the graph that has this structure, with numbered inputs and variables."""
+    entries, outputs = structure
+    nodes: list[UOp] = []
+    for entry in entries:
+        if isinstance(entry, UOp):
+            nodes.append(entry)
+        else:
+            op, dtype, arg, positions = entry
+            sources = tuple(nodes[position] for position in positions)
+            nodes.append(UOp(op, dtype, sources, arg))
+    return UOp.sink(*(nodes[position] for position in outputs))

@@ -1,0 +1,3 @@
+"""tinygrad's import path for `TinyJit`."""
+
+from minitensor.jit import TinyJit as TinyJit

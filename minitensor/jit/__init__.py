@@ -1,0 +1,163 @@
+"""`TinyJit`: records what a function computes, then replays it in one native call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from minitensor.config import DEFAULT_FLOAT, JIT, NO_GRAD, TRAINING
+from minitensor.engine.plan import settings
+from minitensor.helpers import LruCache
+from minitensor.jit.recording import Recording
+from minitensor.jit.structure import flatten
+from minitensor.jit.trace import Trace
+from minitensor.mesh import device_name
+from minitensor.runtime.allocator import LOCK
+from minitensor.tensor import Tensor
+from minitensor.tensor.cell import realize, state
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.rewrite import substitute, toposort
+
+__all__ = ["TinyJit"]
+
+T = TypeVar("T")
+
+_MOST_KEYS = 32
+_MOST_RECORDINGS = 8  # per key
+_TRACES_BEFORE_WARNING = 8  # in a row
+
+
+@dataclass
+class _Recordings:
+    """Those for one key. They differ in the state of the tensors that the function captures."""
+
+    called_before: bool = False
+    kept: list[Recording] = field(default_factory=list)
+
+
+class TinyJit(Generic[T]):
+    """Wraps a function or a method so that repeated calls skip its Python code.
+
+    The first call with given shapes and Python arguments may set things up, the second is
+    recorded, and later ones are replayed. Like every tracing JIT, it cannot see a changed Python
+    global or attribute: pass what changes as an argument, or keep it in a tensor.
+
+    >>> @TinyJit
+    ... def scale(x, factor):
+    ...     return x * factor
+    >>> [scale(Tensor([float(n)]), 2).item() for n in range(4)]
+    [0.0, 2.0, 4.0, 6.0]
+    """
+
+    def __init__(self, fxn: Callable[..., T]) -> None:
+        functools.update_wrapper(self, fxn, updated=())
+        self.fxn = fxn
+        self._by_instance: dict[int, TinyJit[T]] = {}
+        self._recordings: LruCache[object, _Recordings] = LruCache(_MOST_KEYS)
+        self._traces = 0
+        self._last_arguments: dict[str, Any] = {}
+
+    def reset(self) -> None:
+        """Drops the recordings."""
+        self._recordings.clear()
+        self._traces = 0
+        for bound in self._by_instance.values():
+            bound.reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a model must record for its own weights.
+        return TinyJit, (self.fxn,)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        if id(instance) not in self._by_instance and type(instance).__weakrefoffset__:
+            self._by_instance[id(instance)] = TinyJit(self.fxn)
+            weakref.finalize(instance, self._by_instance.pop, id(instance))
+        return types.MethodType(self._by_instance.get(id(instance), self), instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T:
+        if not JIT or state.recorder is not None:
+            return self.fxn(*args, **kwargs)
+        leaves: list[Any] = []
+        structure = flatten((args, kwargs), leaves)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        given, forms = _variables([leaf for leaf in leaves if isinstance(leaf, UOp)])
+        with LOCK:
+            realize([tensor._own for tensor in tensors])
+            kinds = tuple([(x.uop.shape, x.uop.dtype) for x in tensors])
+            mode = (
+                TRAINING.value,
+                NO_GRAD.value,
+                DEFAULT_FLOAT.value,
+                device_name(None),
+                settings(),
+            )
+            recordings = self._recordings.get((structure, kinds, forms, mode), _Recordings)
+            for recording in recordings.kept:
+                if (found := recording.find(tensors)) is not None:
+                    self._traces = 0
+                    return recording.replay(found, given)  # type: ignore[no-any-return]
+
+            trace = Trace()
+            recording, found = trace.record(self.fxn, structure, leaves, given)
+            if recordings.called_before and not trace.left_behind:
+                recordings.kept = [recording, *recordings.kept][:_MOST_RECORDINGS]
+            recordings.called_before = True
+            self._count_trace(args, kwargs, trace.left_behind)
+            del trace
+            return recording.replay(found, given)  # type: ignore[no-any-return]
+
+    def _count_trace(self, args: Sequence[Any], kwargs: dict[str, Any], left_behind: bool) -> None:
+        """Warns once a function has had to be recorded on every one of many calls."""
+        self._traces += 1
+        if self._traces not in (_TRACES_BEFORE_WARNING - 1, _TRACES_BEFORE_WARNING):
+            return
+        names = [*_parameter_names(self.fxn), *(f"number {n + 1}" for n in range(len(args)))]
+        named = {**dict(zip(names, args, strict=False)), **kwargs}
+        before, self._last_arguments = (
+            self._last_arguments,
+            {k: _summary(x) for k, x in named.items()},
+        )
+        if self._traces < _TRACES_BEFORE_WARNING:
+            return
+        if changed := [
+            name for name, now in self._last_arguments.items() if before.get(name) != now
+        ]:
+            cause = f"the argument {changed[0]} keeps changing. Pass it as a Tensor or a Variable of one shape"
+        elif left_behind:
+            cause = "it stores a new tensor outside itself. Return that, or write into one with assign()"
+        else:
+            cause = "a tensor that it captures is replaced or reshaped. Write into it with assign()"
+        name = getattr(self.fxn, "__name__", "a function")
+        warnings.warn(f"TinyJit records {name} again on every call, because {cause}.", stacklevel=3)
+
+
+def _variables(expressions: Sequence[UOp]) -> tuple[list[UOp], tuple[UOp, ...]]:
+    """The bound variables in the arguments, and the arguments with those numbered instead."""
+    if not expressions:
+        return [], ()
+    given = [node for node in toposort(expressions) if node.op is Ops.BIND]
+    numbered = {b: b.src[0].rebuilt((), b.src[0].arg._replace(name=n)) for n, b in enumerate(given)}
+    return given, substitute(expressions, numbered)
+
+
+def _parameter_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _summary(argument: Any) -> object:
+    leaves: list[Any] = []
+    structure = flatten(argument, leaves)
+    return structure, [(x.shape, x.dtype, x.device) for x in leaves if isinstance(x, Tensor)]

@@ -1,0 +1,95 @@
+"""Finds the tensors in a model, and loads values into them."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from minitensor.errors import CheckpointError
+from minitensor.jit import TinyJit
+from minitensor.tensor import Tensor
+
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, TinyJit)
+
+
+def _walk(obj: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(obj, Tensor):
+        yield prefix.removesuffix("."), obj
+        return
+    if id(obj) in ancestors or (ancestors and isinstance(obj, _OPAQUE)):
+        return
+    children: Any
+    if isinstance(obj, Mapping):
+        children = obj.items()
+    elif isinstance(obj, list | tuple):
+        children = zip(getattr(obj, "_fields", range(len(obj))), obj, strict=True)
+    else:
+        slots = (name for kind in type(obj).__mro__ for name in vars(kind).get("__slots__", ()))
+        filled = {name: getattr(obj, name, None) for name in slots if not name.startswith("__")}
+        children = {**filled, **getattr(obj, "__dict__", {})}.items()
+    for name, child in children:
+        yield from _walk(child, f"{prefix}{name}.", ancestors | {id(obj)})
+
+
+def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
+    """The live tensors in attributes, lists and dicts, by their dotted path.
+
+    >>> list(get_state_dict({"layers": [nn.Linear(2, 3)]}))
+    ['layers.0.weight', 'layers.0.bias']
+    """
+    return dict(_walk(obj, prefix, frozenset()))
+
+
+def get_parameters(obj: Any) -> list[Tensor]:
+    """The tensors of `get_state_dict`, frozen ones included, each once."""
+    return list(dict.fromkeys(get_state_dict(obj).values()))
+
+
+def load_state_dict(
+    model: Any,
+    state_dict: dict[str, Any],
+    strict: bool = True,
+    verbose: bool = True,
+    consume: bool = False,
+    realize: bool = True,
+) -> list[Tensor]:
+    """Writes tensors or arrays into the model's tensors, which keep their dtype and placement.
+
+    With `strict`, each of them needs a value; extra values are ignored. After an error the model
+    is as it was. `consume` removes what was loaded from `state_dict`. Nothing is printed,
+    whatever `verbose` is. Returns the tensors that were written.
+    """
+    targets = get_state_dict(model)
+    # A tensor that is shared between layers needs a value under only one of its names.
+    covered = {id(tensor) for key, tensor in targets.items() if key in state_dict}
+    if strict and (
+        missing := [key for key, tensor in targets.items() if id(tensor) not in covered]
+    ):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise CheckpointError(f"load_state_dict: no value for {missing[0]!r}{more}")
+    values = {}
+    for key in (key for key in targets if key in state_dict):
+        value, target = state_dict[key], targets[key]
+        if not isinstance(value, Tensor | np.ndarray | np.generic):
+            raise CheckpointError(
+                f"load_state_dict: {key!r} is a {type(value).__name__}, not a tensor"
+            )
+        # Counters are stored as scalars by some and with shape (1,) by others.
+        if value.shape != target.shape and {value.shape, target.shape} != {(), (1,)}:
+            raise CheckpointError(
+                f"load_state_dict: {key!r} has shape {value.shape}, but the model needs {target.shape}"
+            )
+        # Taken now, in case the values are the model's own tensors in another order.
+        values[key] = (
+            value.detach() if isinstance(value, Tensor) else Tensor(value, target.uop.device)
+        )
+    loaded = [targets[key].assign(value) for key, value in values.items()]
+    if consume:
+        for key in values:
+            del state_dict[key]
+    if realize and loaded:
+        Tensor.realize(*loaded)
+    return loaded

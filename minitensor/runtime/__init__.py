@@ -1,0 +1,1 @@
+"""Devices, their memory, the thread pool, the compiler and its cache."""

@@ -1,0 +1,44 @@
+"""`Device`: the default device, and a handle for each one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from minitensor.config import DEV
+from minitensor.mesh import device_name
+from minitensor.runtime.allocator import LOCK
+
+
+@dataclass(frozen=True)
+class DeviceHandle:
+    device: str
+
+    def synchronize(self) -> None:
+        """Waits for the work in flight. A host device's own calls return only when it is done."""
+        with LOCK:
+            pass
+
+
+class _Devices:
+    @property
+    def DEFAULT(self) -> str:
+        """Where tensors go unless told otherwise. It can be assigned."""
+        return device_name(None)
+
+    @DEFAULT.setter
+    def DEFAULT(self, name: str) -> None:
+        DEV.value = device_name(name)
+
+    def __getitem__(self, name: str) -> DeviceHandle:
+        return DeviceHandle(device_name(name))
+
+    def canonicalize(self, name: str | None) -> str:
+        """The one spelling of a device's name.
+
+        >>> Device.canonicalize("cpu:0")
+        'CPU'
+        """
+        return device_name(name)
+
+
+Device = _Devices()

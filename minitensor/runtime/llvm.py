@@ -1,0 +1,121 @@
+"""Compiles LLVM IR to object code with llvmlite, and loads it into this process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from minitensor.errors import CompileError, DeviceError
+from minitensor.target import TARGETS, Target
+
+# For each instruction set: its architecture, and LLVM's name for a processor that has just that.
+_PROCESSORS = {
+    "avx512": ("x86", "x86-64-v4"),
+    "avx2": ("x86", "x86-64-v3"),
+    "neon": ("arm", "generic"),
+}
+_TRIPLES = {"x86": "x86_64-unknown-linux-gnu", "arm": "aarch64-unknown-linux-gnu"}
+_FEATURES = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    "avx2": ("avx2", "fma"),
+}
+
+
+@functools.cache
+def _binding() -> Any:
+    import llvmlite.binding as binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def _host_architecture() -> str:
+    machine = _binding().get_process_triple().partition("-")[0]
+    return {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}.get(machine, "other")
+
+
+@functools.cache
+def runnable_targets() -> list[str]:
+    """The instruction sets that this processor has, the best first."""
+    if _host_architecture() != "x86":
+        return ["neon", "generic"] if _host_architecture() == "arm" else ["generic"]
+    has = _binding().get_host_cpu_features()
+    return [*(name for name, needs in _FEATURES.items() if all(map(has.get, needs))), "generic"]
+
+
+def _with_host_cache(target: Target) -> Target:
+    with contextlib.suppress(OSError, ValueError):
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        # A cache larger than this is shared between cores.
+        size = min(max(int(text.strip().removesuffix("K")) << 10, 128 << 10), 1 << 20)
+        return dataclasses.replace(target, l2_bytes=size)
+    return target
+
+
+class Compiler:
+    """Compiles for one instruction set. For the host's best, it also tunes for the host."""
+
+    def __init__(self, name: str) -> None:
+        binding = _binding()
+        if name not in TARGETS:
+            raise DeviceError(f"CPU_TARGET={name}: the instruction sets are {', '.join(TARGETS)}")
+        self.target = _with_host_cache(TARGETS[name])
+        self.architecture, processor = _PROCESSORS.get(name, (_host_architecture(), ""))
+        features = ""
+        if name == runnable_targets()[0]:
+            processor = binding.get_host_cpu_name()
+            with contextlib.suppress(RuntimeError):  # not every system lists them
+                features = binding.get_host_cpu_features().flatten()
+        native = self.architecture == _host_architecture()
+        self._triple = binding.get_process_triple() if native else _TRIPLES[self.architecture]
+        self._machine = binding.Target.from_triple(self._triple).create_target_machine(
+            cpu=processor, features=features, opt=2, reloc="pic", codemodel="small", jit=True
+        )
+        self.identity = (self._triple, processor, features, self.target, binding.llvm_version_info)
+
+    def compile(self, text: str) -> bytes:
+        return bytes(self._emit(text, self._machine.emit_object))
+
+    def assembly(self, text: str) -> str:
+        return str(self._emit(text, self._machine.emit_assembly))
+
+    def _emit(self, text: str, emit: Any) -> Any:
+        binding = _binding()
+        try:
+            module = binding.parse_assembly(text, binding.create_context())
+            module.triple, module.data_layout = self._triple, str(self._machine.target_data)
+            module.verify()
+        except RuntimeError as error:
+            raise CompileError(f"LLVM rejects a kernel: {error}") from error
+        # The loops arrive vectorised and hoisted, so one pass is enough: it puts accumulators in
+        # registers. The whole -O2 pipeline is several times slower and leaks in llvmlite.
+        options = binding.create_pipeline_tuning_options(speed_level=2)
+        with module, binding.create_pass_builder(self._machine, options) as builder:
+            with binding.create_new_module_pass_manager() as passes:
+                passes.add_sroa_pass()
+                passes.run(module, builder)
+            return emit(module)
+
+
+@functools.cache
+def compiler_for(name: str) -> Compiler:
+    """The compiler for an instruction set, or for the host's best if `name` is empty."""
+    return Compiler(name.lower()) if name else compiler_for(runnable_targets()[0])
+
+
+class Library:
+    """Object code in executable memory, which is freed with this object."""
+
+    def __init__(self, binary: bytes) -> None:
+        binding = _binding()
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(binary))
+        self._engine.finalize_object()
+
+    def address(self, symbol: str) -> int:
+        return int(self._engine.get_function_address(symbol))

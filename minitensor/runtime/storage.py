@@ -1,0 +1,82 @@
+"""A tensor's memory on all of its devices, and the way in from and out to NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.dtype import DType, to_numpy
+from minitensor.errors import DeviceError
+from minitensor.mesh import Sharding
+from minitensor.runtime.allocator import Block
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    sharding: Sharding
+
+
+@functools.lru_cache(maxsize=4096)
+def part_bytes(spec: Spec) -> tuple[int, ...]:
+    """The bytes on each device of the mesh."""
+    shapes = (
+        spec.sharding.local_shape(spec.shape, rank) for rank in range(len(spec.sharding.mesh))
+    )
+    return tuple(math.prod(shape) * spec.dtype.itemsize for shape in shapes)
+
+
+def allocate(spec: Spec, counted: bool = True) -> tuple[Block, ...]:
+    parts = zip(spec.sharding.mesh.devices, part_bytes(spec), strict=True)
+    return tuple([Block(device, size, counted) for device, size in parts])
+
+
+class Storage:
+    """Each device's part, row-major, in the order of the mesh."""
+
+    __slots__ = ("__weakref__", "blocks", "spec")
+
+    def __init__(self, spec: Spec, blocks: tuple[Block, ...]) -> None:
+        self.spec, self.blocks = spec, blocks
+
+    @staticmethod
+    def holding(array: NDArray[Any], dtype: DType, sharding: Sharding) -> Storage:
+        """A copy of an array, converted to `dtype`."""
+        spec = Spec(array.shape, dtype, sharding)
+        storage = Storage(spec, allocate(spec))
+        for rank, block in enumerate(storage.blocks):
+            if block.address:
+                with np.errstate(all="ignore"):
+                    np.copyto(storage._view(rank), array[storage._where(rank)], casting="unsafe")
+        return storage
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the whole tensor."""
+        if not self.blocks[0].address:
+            raise DeviceError("a NULL device counts work and holds no values, so it cannot be read")
+        array = np.empty(self.spec.shape, to_numpy(self.spec.dtype))
+        holders = {
+            self.spec.sharding.box(self.spec.shape, r): r for r in range(len(self.blocks))[::-1]
+        }
+        for rank in holders.values():
+            array[self._where(rank)] = self._view(rank)
+        return array
+
+    def _where(self, rank: int) -> tuple[Any, ...]:
+        box = self.spec.sharding.box(self.spec.shape, rank)
+        return (*(slice(start, start + size) for start, size in box), ...)
+
+    def _view(self, rank: int) -> NDArray[Any]:
+        block = self.blocks[rank]
+        memory = _AnyMemory.from_address(block.address)
+        shape = self.spec.sharding.local_shape(self.spec.shape, rank)
+        return np.ndarray(shape, to_numpy(self.spec.dtype), memory)
+
+
+# One type for every size, because ctypes keeps each array type that it has made.
+_AnyMemory = ctypes.c_char * (1 << 56)

@@ -1,0 +1,320 @@
+"""What a tensor is: how it is made from data, inspected, read and written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.config import NO_GRAD, TRAINING, Context
+from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
+from minitensor.engine.values import bare, node_for, storage_of
+from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
+from minitensor.helpers import user_line
+from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
+from minitensor.runtime.allocator import LOCK
+from minitensor.runtime.storage import Storage
+from minitensor.sharding.placement import sharding_of
+from minitensor.tensor.cell import Cell, at_home, realize, state
+from minitensor.tensor.data import as_array, as_axis, broadcast_shape
+from minitensor.uop import tensors
+from minitensor.uop.node import Dim, Shape, UOp
+
+
+class _TensorType(type):
+    @property
+    def training(cls) -> bool:
+        """Whether this thread is in training mode. It can be assigned."""
+        return bool(TRAINING)
+
+    @training.setter
+    def training(cls, mode: bool) -> None:
+        TRAINING.value = int(bool(mode))
+
+
+class Core(metaclass=_TensorType):
+    __array_ufunc__ = None  # a NumPy array on the left defers to our reflected operators
+
+    _own: Cell
+    # For `x[i]`: writes a value to that place in `x`.
+    _write_back: Callable[[Any], None] | None = None
+
+    def __init__(
+        self,
+        data: Any,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        wanted = None if dtype is None else to_dtype(dtype)
+        if isinstance(data, Core | UOp):
+            uop = data.uop.detach() if isinstance(data, Core) else data
+            uop = uop.cast(
+                wanted or (dtypes.default_int if uop.dtype is dtypes.index else uop.dtype)
+            )
+            if device is not None and (
+                uop.device is None or uop.device.devices != to_mesh(device).devices
+            ):
+                uop = tensors.reshard(uop, Sharding.replicated(to_mesh(device)))
+        else:
+            storage = Storage.holding(*as_array(data, wanted), Sharding.replicated(to_mesh(device)))
+            # A lone number is data, so that changing it compiles nothing, but it has no device.
+            uop = node_for(storage, anywhere=device is None and isinstance(data, int | float))
+        self._own = Cell(uop)
+        if requires_grad is not None:
+            self._own.set_requires_grad(bool(requires_grad))
+
+    @property
+    def _cell(self) -> Cell:
+        if state.recorder is not None:
+            state.recorder.touched(self, self._own)
+        return self._own
+
+    @classmethod
+    def _of(cls, cell: Cell) -> Self:
+        tensor = object.__new__(cls)
+        tensor._own = cell
+        return tensor
+
+    def _result(self, uop: UOp, *others: Any) -> Self:
+        """The tensor for a node that was computed from this one and the tensors among `others`."""
+        parents = [self._own, *(other._own for other in others if isinstance(other, Core))]
+        frozen = all(parent.requires_grad is False for parent in parents)
+        cell = Cell(uop.detach() if uop.needs_grad and NO_GRAD else uop, False if frozen else None)
+        cell.follow(parents)
+        return self._of(cell)
+
+    def _as_tensor(self, name: str, value: Any) -> Self:
+        """An operand that is a tensor, a list or an array. Data goes to this tensor's devices."""
+        if isinstance(value, Core):
+            return value  # type: ignore[return-value]
+        if not isinstance(
+            value, list | tuple | range | np.ndarray | np.generic | int | float | UOp
+        ):
+            raise DTypeError(f"{name}: cannot use {value!r:.60} as a tensor")
+        return type(self)(value, self.uop.device)
+
+    # Inspection. None of this computes anything.
+
+    @property
+    def uop(self) -> UOp:
+        """The node that stands for this tensor's present value."""
+        return self._cell.uop
+
+    @property
+    def shape(self) -> Shape:
+        return self.uop.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.uop.dtype
+
+    @property
+    def device(self) -> str | tuple[str, ...]:
+        """The device's name, or a tuple of names."""
+        return describe(self.uop.device or to_mesh(None))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Dim | Shape:
+        return self.shape if dim is None else (*self.shape, 1)[as_axis("size", dim, self.shape)]
+
+    def numel(self) -> Dim:
+        return self.uop.numel()
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def nbytes(self) -> Dim:
+        return self.numel() * self.element_size()
+
+    def is_floating_point(self) -> bool:
+        return dtypes.is_float(self.dtype)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("len: a scalar tensor has no length")
+        size = self.shape[0]
+        return size if isinstance(size, int) else size.val
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        where = f"device={self.device!r}"
+        if isinstance(self.device, tuple):
+            where += f", placement=({sharding_of(self.uop).settled()})"
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, {where})"
+
+    # Reading.
+
+    def realize(self, *others: Core) -> Self:
+        """Computes these tensors now, together. One that had no device gets the default."""
+        cells = [tensor._cell for tensor in (self, *others)]
+        for cell in cells:
+            cell.uop = at_home(cell.uop)
+        realize(cells)
+        return self
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the values. bfloat16 comes out as float32.
+
+        >>> (Tensor([1, 2]) * 2).numpy()
+        array([2, 4], dtype=int32)
+        """
+        if state.recorder is not None:
+            raise JitError(
+                f"{user_line()}: a tensor's value is read inside a jitted function, which a replay "
+                "could not repeat. Return the tensor and read it outside."
+            )
+        with LOCK:
+            realize([self._own])
+            storage = storage_of(self._own.uop)
+            array = storage.numpy()  # type: ignore[union-attr]
+        if array.shape != self.shape:
+            array = array[
+                tuple(slice(n if isinstance(n, int) else n.val) for n in self.shape)
+            ].copy()
+        return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ShapeError("a tensor cannot be viewed as an array without a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The value of a tensor with one element, as a Python scalar."""
+        if self.numel() != 1 and state.recorder is None:
+            raise ShapeError(f"item: needs one element, but the shape is {self.shape}")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    # Writing.
+
+    def _fitted(self, name: str, value: Any, shape: Shape) -> UOp:
+        """`value` with this tensor's dtype and devices, broadcast to `shape`."""
+        if isinstance(value, int | float | np.generic) and shape not in ((), (1,)):
+            return tensors.full(
+                shape, value.item() if isinstance(value, np.generic) else value, self.dtype
+            )
+        is_data = not isinstance(value, Core | UOp)
+        tensor = (
+            type(self)(value, self.uop.device, self.dtype)
+            if is_data
+            else self._as_tensor(name, value)
+        )
+        uop = tensor.uop.cast(self.dtype)
+        while len(uop.shape) > len(shape) and uop.shape[0] == 1:
+            uop = uop.reshape(uop.shape[1:])
+        if broadcast_shape(name, shape, uop.shape) != shape:
+            raise ShapeError(f"{name}: cannot write shape {tensor.shape} into shape {shape}")
+        mesh = self.uop.device
+        if mesh is not None and uop.device is not None and uop.device.devices != mesh.devices:
+            uop = tensors.reshard(uop, Sharding.replicated(mesh))
+        return tensors.broadcast(uop, shape)
+
+    def _placed_like_self(self, value: UOp) -> UOp:
+        if self.uop.device is None:
+            return value
+        sharding = sharding_of(self.uop).settled()
+        if value.device is not None and sharding_of(value) == sharding:
+            return value
+        return tensors.reshard(value if value.needs_grad else bare(value), sharding)
+
+    def _keep_requires_grad(self) -> None:
+        """A tensor that has a gradient through its history keeps one when the history goes."""
+        if self.uop.needs_grad and not self._own.spent:
+            self._own.set_requires_grad(True)
+
+    def assign(self, x: Any) -> Self:
+        """Stores a value, without its history. The shape, dtype and placement stay.
+
+        >>> x = Tensor([1, 2, 3])
+        >>> x.assign(x.flip(0)).tolist()
+        [3, 2, 1]
+        """
+        value = self._placed_like_self(self._fitted("assign", x, self.shape).detach())
+        if self._write_back is not None:
+            self._write_back(self._result(value))
+        self._keep_requires_grad()
+        self._cell.write(value)
+        return self
+
+    def replace(self, x: Core) -> Self:
+        """Takes the value, dtype and placement of a tensor of the same shape, without its history."""
+        value = self._as_tensor("replace", x).uop
+        if value.shape != self.shape:
+            raise ShapeError(f"replace: cannot replace shape {self.shape} with {value.shape}")
+        if self.uop.needs_grad and not dtypes.is_float(value.dtype):
+            raise DTypeError(f"replace: a tensor that requires a gradient cannot be {value.dtype}")
+        self._keep_requires_grad()
+        self._cell.write(value)
+        self._write_back = None
+        return self
+
+    def _write_in_place(self, value: UOp) -> None:
+        """`+=` and slice writes, which are differentiable unless this is a leaf."""
+        self._cell.write(self._placed_like_self(value), keep_history=not NO_GRAD)
+        self._write_back = None
+
+    # Control.
+
+    def contiguous(self) -> Self:
+        """The same value. It is stored, instead of being fused into what uses it."""
+        return self._result(self.uop.contiguous())
+
+    def detach(self) -> Self:
+        """The present value without its history. Later writes to this tensor do not reach it."""
+        return self._of(Cell(bare(self.uop).detach(), False))
+
+    def clone(self) -> Self:
+        """The same value in a tensor that can be written on its own. Gradients flow back."""
+        return self._result(self.uop)
+
+    def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Any:
+        """Passes this tensor through each function in turn."""
+        return functools.reduce(lambda x, function: function(x), ll, self)
+
+    @staticmethod
+    def train(mode: bool = True) -> AbstractContextManager[None]:
+        """Training mode for this thread, as a `with` block or a decorator."""
+        return Context(TRAINING=int(bool(mode)))
+
+    @staticmethod
+    def no_grad() -> AbstractContextManager[None]:
+        """Results have no history, as a `with` block or a decorator."""
+        return Context(NO_GRAD=1)
+
+
+def check_devices(name: str, *nodes: UOp) -> None:
+    mesh = None
+    for node in nodes:
+        if mesh is None:
+            mesh = node.device
+        elif (
+            node.device is not None
+            and node.device is not mesh
+            and node.device.devices != mesh.devices
+        ):
+            most, other = sorted((mesh, node.device), key=len, reverse=True)
+            raise DeviceError(
+                f"{name}: one operand is on {describe(most)!r} and the other on "
+                f"{describe(other)!r}. Copy it with .to({describe(most)!r})."
+            )

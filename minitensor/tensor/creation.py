@@ -1,0 +1,131 @@
+"""Tensors that are made from no data. Without `device=`, they go where they are used."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from minitensor.dtype import DType, DTypeLike, Scalar, dtypes, scalar_dtype, to_dtype
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.mesh import DeviceLike
+from minitensor.tensor.activations import Activations
+from minitensor.tensor.data import as_shape
+from minitensor.uop import tensors
+from minitensor.uop.node import Dim, UOp
+
+
+def float_or(dtype: DTypeLike | None) -> DType:
+    return dtypes.default_float if dtype is None else to_dtype(dtype)
+
+
+class Creation(Activations):
+    @classmethod
+    def empty(
+        cls,
+        *shape: Any,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """A tensor whose values are unspecified."""
+        uop = tensors.empty(as_shape("empty", shape), float_or(dtype))
+        return cls(uop, device, requires_grad=requires_grad)
+
+    @classmethod
+    def full(
+        cls,
+        shape: Any,
+        fill_value: Scalar,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+        if not isinstance(value, int | float):
+            raise DTypeError(f"full: the value must be a number, got {value!r:.60}")
+        wanted = scalar_dtype(value) if dtype is None else to_dtype(dtype)
+        return cls(
+            tensors.full(as_shape("full", [shape]), value, wanted), device, None, requires_grad
+        )
+
+    @classmethod
+    def zeros(cls, *shape: Any, **kwargs: Any) -> Self:
+        return cls.full(as_shape("zeros", shape), 0.0, **kwargs)
+
+    @classmethod
+    def ones(cls, *shape: Any, **kwargs: Any) -> Self:
+        return cls.full(as_shape("ones", shape), 1.0, **kwargs)
+
+    def _like(self, make: Any, *args: Any, **kwargs: Any) -> Self:
+        """`make(shape, ...)` with this tensor's dtype and placement, unless others are given."""
+        requires_grad = kwargs.pop("requires_grad", None)
+        made: Self = make(
+            self.shape, *args, **{**kwargs, "dtype": kwargs.get("dtype") or self.dtype}
+        )
+        uop = self._placed_like_self(made.uop) if kwargs.get("device") is None else made.uop
+        return type(self)(uop, requires_grad=requires_grad)
+
+    def empty_like(self, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        return self._like(self.empty, dtype=dtype, **kwargs)
+
+    def full_like(self, fill_value: Scalar, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        return self._like(self.full, fill_value, dtype=dtype, **kwargs)
+
+    def zeros_like(self, **kwargs: Any) -> Self:
+        return self.full_like(0, **kwargs)
+
+    def ones_like(self, **kwargs: Any) -> Self:
+        return self.full_like(1, **kwargs)
+
+    @classmethod
+    def arange(
+        cls,
+        start: Any,
+        stop: Any = None,
+        step: Any = 1,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """Values from `start`, `step` apart, that stay short of `stop`.
+
+        >>> Tensor.arange(5, 0, -2).tolist()
+        [5, 3, 1]
+        """
+        start, stop = (0, start) if stop is None else (start, stop)
+        start, stop, step = (
+            x.item() if isinstance(x, np.generic) else x for x in (start, stop, step)
+        )
+        fractional = any(isinstance(x, float) for x in (start, stop, step))
+        if step == 0 or (fractional and not math.isfinite((stop - start) / step)):
+            raise ShapeError(f"arange: cannot count from {start} to {stop} in steps of {step}")
+        steps: Dim = math.ceil((stop - start) / step) if fractional else -((start - stop) // step)
+        length = as_shape(
+            "arange", [steps.maximum(0) if isinstance(steps, UOp) else max(steps, 0)]
+        )[0]
+        wanted = to_dtype(dtype) if dtype is not None else scalar_dtype(0.0 if fractional else 0)
+        # Counted in a wide type, so that each value is rounded once.
+        wide = dtypes.float64 if fractional else dtypes.int64
+        offset = start.cast(wide) if isinstance(start, UOp) else start
+        plain = start == 0 and step == 1
+        uop = tensors.iota(length, wanted) if plain else tensors.iota(length, wide) * step + offset
+        if (
+            dtypes.is_int(wanted)
+            and isinstance(length, int)
+            and length
+            and not isinstance(start, UOp)
+        ):
+            ends = (start, start + (length - 1) * step)
+            if not wanted.min <= min(ends) <= max(ends) <= wanted.max:
+                raise DTypeError(f"arange: the values from {start} to {stop} do not fit {wanted}")
+        return cls(uop.cast(wanted), device, requires_grad=requires_grad)
+
+    @classmethod
+    def eye(
+        cls, n: int, m: int | None = None, dtype: DTypeLike | None = None, **kwargs: Any
+    ) -> Self:
+        shape = as_shape("eye", [n, n if m is None else m])
+        row, column = (tensors.iota_along(shape, axis, dtypes.int32) for axis in (0, 1))
+        return cls(row.eq(column).cast(float_or(dtype)), **kwargs)

@@ -1,0 +1,111 @@
+"""Reads the Python and NumPy values that users pass: data, shapes, axes and numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.dtype import DType, dtypes, from_numpy, scalar_dtype, to_numpy
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.uop.infer import as_dim
+from minitensor.uop.node import Dim, Shape, UOp
+
+
+def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
+    """The data as an array, and the dtype that it is to be stored in."""
+    if isinstance(data, bytes | bytearray):
+        dtype = dtype or dtypes.uint8
+        if len(data) % dtype.itemsize:
+            raise ShapeError(f"Tensor: {len(data)} bytes are no whole number of {dtype}")
+        return np.frombuffer(data, to_numpy(dtype)), dtype
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ShapeError("Tensor: the rows of a nested list differ in length") from error
+    if array.dtype.kind in "OSU":
+        raise DTypeError(f"Tensor: needs numbers or bools of at most 64 bits, got {data!r:.60}")
+    own = from_numpy(array.dtype)
+    if isinstance(data, list | tuple | range) or type(data) in (bool, int, float):
+        own = scalar_dtype({"bool": False, "float": 0.0}.get(own.kind, 0))
+        target = dtype or own
+        whole = array.dtype.kind in "iu" and dtypes.is_int(target) and array.size
+        if whole and dtype is None and not target.min <= array.min() <= array.max() <= target.max:
+            raise DTypeError(f"Tensor: the values do not fit {target}; pass dtype=dtypes.int64")
+    return array, dtype or own
+
+
+def as_size(name: str, size: Any) -> Dim:
+    if isinstance(size, UOp) and size.dtype is dtypes.index:
+        return as_dim(size)
+    try:
+        return operator.index(size)
+    except TypeError:
+        raise ShapeError(f"{name}: a size or an axis is an integer, not {size!r}") from None
+
+
+def unpacked(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Accepts both `f(1, 2)` and `f((1, 2))`."""
+    if len(arguments) == 1 and isinstance(arguments[0], tuple | list):
+        return tuple(arguments[0])
+    return tuple(arguments)
+
+
+def as_shape(name: str, arguments: Sequence[Any]) -> Shape:
+    shape = tuple(as_size(name, size) for size in unpacked(arguments))
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise ShapeError(f"{name}: the shape {shape} has a negative size")
+    return shape
+
+
+def as_axis(name: str, axis: Any, shape: Shape, extra: int = 0) -> int:
+    """An axis counted from the front. A scalar counts as having one; `extra` allows for new ones."""
+    rank = max(len(shape) + extra, 1)
+    position = as_size(name, axis)
+    if not isinstance(position, int) or not -rank <= position < rank:
+        raise ShapeError(f"{name}: a tensor of shape {shape} has no axis {axis}")
+    return position % rank
+
+
+def as_axes(name: str, axes: int | Sequence[int] | None, shape: Shape) -> tuple[int, ...]:
+    """Distinct axes; all of them for None."""
+    if axes is None:
+        return tuple(range(len(shape)))
+    found = tuple(as_axis(name, axis, shape) for axis in unpacked([axes]))
+    if len(set(found)) != len(found):
+        raise ShapeError(f"{name}: the axes {axes} name one twice")
+    return found if shape else ()
+
+
+def per_axis(name: str, value: int | Sequence[int], count: int, least: int = 1) -> tuple[int, ...]:
+    """One integer, or one for each of `count` axes."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,) * count
+    if len(values) != count or not all(
+        isinstance(v, int | np.integer) and v >= least for v in values
+    ):
+        raise ShapeError(f"{name}: needs 1 or {count} integers of at least {least}, got {value}")
+    return tuple(map(int, values))
+
+
+def static(name: str, size: Dim) -> int:
+    if isinstance(size, UOp):
+        raise ShapeError(f"{name}: needs a size that is known, not the symbolic {size!r}")
+    return size
+
+
+def broadcast_shape(name: str, *shapes: Shape) -> Shape:
+    if len(distinct := set(shapes) - {()}) <= 1:
+        return distinct.pop() if distinct else ()
+    rank = max(map(len, shapes))
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            raise ShapeError(
+                f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast"
+            )
+        result.append(others.pop() if others else 1)
+    return tuple(result)

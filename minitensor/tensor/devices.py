@@ -1,0 +1,110 @@
+"""Moving tensors between devices, and splitting them across several."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from minitensor.engine.values import bare
+from minitensor.errors import ShapeError, ShardingError
+from minitensor.mesh import DeviceLike, Placement, Replicate, Shard, Sharding, to_mesh
+from minitensor.sharding.placement import sharding_of
+from minitensor.tensor.cell import at_home
+from minitensor.tensor.data import as_axis
+from minitensor.tensor.gradients import Gradients
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+
+
+class Devices(Gradients):
+    def _sharding(self) -> Sharding:
+        return sharding_of(at_home(self.uop)).settled()
+
+    def _split(
+        self, devices: DeviceLike, axis: int | None, named: dict[str, int | None]
+    ) -> Sharding:
+        mesh = to_mesh(devices)
+        if unknown := [name for name in named if name not in mesh.names]:
+            raise ShardingError(f"shard: {mesh} has no axis named {unknown[0]!r}")
+        if named and axis is not None:
+            raise ShardingError("shard: give axis= or the names of mesh axes, not both")
+        placements: list[Placement] = []
+        for dim in [named.get(name) for name in mesh.names] if named else [axis] * len(mesh.shape):
+            if dim is None:
+                placements.append(Replicate())
+                continue
+            try:
+                dim = as_axis("shard", dim, self.shape)
+            except ShapeError as error:
+                raise ShardingError(str(error)) from None
+            if not self.shape or not isinstance(self.shape[dim], int):
+                raise ShardingError(f"shard: axis {dim} of shape {self.shape} has no known size")
+            placements.append(Shard(dim) if len(mesh) > 1 or mesh.names else Replicate())
+        return Sharding.even(mesh, placements, self.shape)
+
+    def _moved(self, sharding: Sharding) -> Self:
+        value = self.uop
+        if value.device is None or sharding_of(value) != sharding:
+            value = tensors.reshard(value if value.needs_grad else bare(value), sharding)
+        return self._result(value)
+
+    def _move(self, sharding: Sharding) -> Self:
+        if self.uop.device is None or sharding_of(self.uop) != sharding:
+            self.replace(self.detach()._moved(sharding))
+            if self.grad is not None:
+                self.grad = self.grad._moved(sharding)
+        self._write_back = None
+        return self
+
+    def shard(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:
+        """The tensor split along `axis` over the devices, or copied to each if that is None.
+
+        On a `Mesh`, name the tensor axis that each mesh axis splits: `x.shard(mesh, dp=0)`.
+        Sizes need not divide evenly. Gradients flow back to this tensor.
+
+        >>> x = Tensor([1.0, 2.0, 9.0]).shard(("LLVM:0", "LLVM:1"), axis=0)
+        >>> [part.tolist() for part in x.shards], x.mean().item()
+        ([[1.0, 2.0], [9.0]], 4.0)
+        """
+        return self._moved(self._split(devices, axis, axes))
+
+    def shard_(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:
+        """`shard`, in place. This is the one for parameters."""
+        return self._move(self._split(devices, axis, axes))
+
+    def to(self, device: DeviceLike) -> Self:
+        """The whole tensor on a device, or a copy on each of several."""
+        return self.shard(device)
+
+    def to_(self, device: DeviceLike) -> Self:
+        """`to`, in place."""
+        return self.shard_(device)
+
+    def shard_like(self, y: Self) -> Self:
+        """The tensor on the devices of `y`, split along the same axes."""
+        sharding = y._sharding()
+        if y.shape != self.shape:
+            dims = [p.dim for p in sharding.placements if isinstance(p, Shard)]
+            if any(dim >= self.ndim or not isinstance(self.shape[dim], int) for dim in dims):
+                raise ShardingError(
+                    f"shard_like: shape {self.shape} cannot be placed as {sharding}"
+                )
+            sharding = Sharding.even(sharding.mesh, sharding.placements, self.shape)
+        return self._moved(sharding)
+
+    @property
+    def placement(self) -> tuple[Placement, ...]:
+        """`Shard(axis)` or `Replicate()` for each axis of the mesh."""
+        return self._sharding().placements
+
+    @property
+    def shards(self) -> tuple[Self, ...]:
+        """The part that each device holds, as a tensor on that device."""
+        sharding = self._sharding()
+        whole = self._moved(sharding).uop
+        return tuple(
+            self._result(
+                UOp(Ops.PART, self.dtype, (whole,), (sharding.box(self.shape, rank), to_mesh(name)))
+            )
+            for rank, name in enumerate(sharding.mesh.devices)
+        )

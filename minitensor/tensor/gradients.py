@@ -1,0 +1,157 @@
+"""Asking for gradients, and getting them."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from typing import Any, Self
+
+from minitensor.autodiff.backward import leaf_gradients
+from minitensor.dtype import DType
+from minitensor.engine.values import node_for
+from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
+from minitensor.helpers import user_line
+from minitensor.mesh import Sharding, to_mesh
+from minitensor.runtime.storage import Storage
+from minitensor.sharding.placement import sharding_of
+from minitensor.tensor.cell import Cell, state
+from minitensor.tensor.core import Core
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+
+
+def history_outside_jit() -> None:
+    """The token of a LEAF that stands for a history which a recording cannot see."""
+
+
+class Gradients(Core):
+    @property
+    def requires_grad(self) -> bool | None:
+        """True, False for frozen, or None for undecided, which an optimizer turns into True."""
+        cell = self._cell
+        return True if cell.uop.needs_grad else cell.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool | None) -> None:
+        self._cell.set_requires_grad(None if wanted is None else bool(wanted))
+        self._write_back = None
+
+    def requires_grad_(self, requires_grad: bool | None = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def is_param(self) -> bool:
+        """Whether an optimizer would train this tensor."""
+        return self.requires_grad is not False
+
+    @is_param.setter
+    def is_param(self, is_param: bool) -> None:
+        self.is_param_(is_param)
+
+    def is_param_(self, is_param: bool = True) -> Self:
+        return (
+            self
+            if bool(is_param) == self.is_param
+            else self.requires_grad_(None if is_param else False)
+        )
+
+    @property
+    def grad(self) -> Self | None:
+        """What `backward()` has added up so far. It can be assigned."""
+        cell = self._cell
+        if state.recorder is not None:
+            state.recorder.grad_touched(cell, writing=False)
+        return cell.grad  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, value: Self | None) -> None:
+        if value is not None and not isinstance(value, Core):
+            raise DTypeError(f"grad: needs a tensor or None, got {value!r:.60}")
+        if value is not None and value.shape != self.shape:
+            raise ShapeError(f"grad: shape {value.shape} for a tensor of shape {self.shape}")
+        cell = self._cell
+        if state.recorder is not None:
+            state.recorder.grad_touched(cell, writing=True)
+        cell.grad = value
+
+    def _gradients(self, name: str, gradient: Any, tokens: Any = None) -> dict[Any, UOp]:
+        if not self.uop.needs_grad:
+            raise MinitensorError(
+                f"{name}: nothing that this tensor was computed from requires a gradient. Make the "
+                "inputs with requires_grad=True or give them to an optimizer first. History is "
+                "also absent under no_grad, from TinyJit's outputs, and once a backward() from "
+                "here has been computed."
+            )
+        if gradient is None and self.numel() != 1:
+            raise ShapeError(f"{name}: the shape is {self.shape}; reduce it or pass gradient=")
+        seed = tensors.full(self.shape, 1, self.dtype)
+        seed = seed if gradient is None else self._fitted(name, gradient, self.shape)
+        found = leaf_gradients(self.uop, seed, tokens)
+        if tokens is None and history_outside_jit in found:
+            raise JitError(
+                f"{user_line()}: {name} reaches a tensor whose history lies outside the jitted "
+                "function. Compute it inside, or detach() it."
+            )
+        return found
+
+    def backward(self, gradient: Self | None = None) -> Self:
+        """Adds this tensor's gradient to `.grad` of each leaf that requires one.
+
+        >>> x = Tensor([1.0, 2.0], requires_grad=True)
+        >>> (x * x).sum().backward().item(), x.grad.tolist()
+        (5.0, [2.0, 4.0])
+        """
+        for token, flow in self._gradients("backward", gradient).items():
+            cell = token()
+            if cell is not None and cell.requires_grad and cell.uop.shape == flow.shape:
+                leaf = self._of(cell)
+                total = leaf._placed_like_self(flow.detach().cast(leaf.dtype))
+                if leaf.grad is not None:
+                    earlier = leaf._fitted("backward", leaf.grad, leaf.shape).detach()
+                    total = leaf._placed_like_self(earlier) + total
+                leaf.grad = self._of(Cell(total, False))
+                cell.grad._own.compute_soon()
+        if not self._own.is_leaf:
+            self._own.spent = True
+            self._own.compute_soon()
+        return self
+
+    def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
+        """The gradient for each target, with a history, so that it can be differentiated again.
+
+        >>> x = Tensor(3.0, requires_grad=True)
+        >>> (x * x * x).gradient(x)[0].gradient(x)[0].item()
+        18.0
+        """
+        if not all(isinstance(target, Core) and target._cell.requires_grad for target in targets):
+            raise MinitensorError(
+                "gradient: mark each target with requires_grad_() before using it"
+            )
+        tokens = [weakref.ref(target._own) for target in targets]
+        found = self._gradients("gradient", gradient, set(tokens)) if self.uop.needs_grad else {}
+        return [
+            self._result(target._placed_like_self(found.get(token, tensors.zeros_like(target.uop))))
+            for target, token in zip(targets, tokens, strict=True)
+        ]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = self.detach().requires_grad_(self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __copy__(self) -> Self:
+        return self.__deepcopy__({})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        sharding = None if self.uop.device is None else sharding_of(self.uop).settled()
+        return self._restored, (self.numpy(), self.dtype, sharding, self.requires_grad, self.grad)
+
+    @classmethod
+    def _restored(
+        cls, values: Any, dtype: DType, sharding: Sharding | None, requires_grad: Any, grad: Any
+    ) -> Self:
+        storage = Storage.holding(values, dtype, sharding or Sharding.replicated(to_mesh(None)))
+        tensor = cls(node_for(storage, anywhere=sharding is None), requires_grad=requires_grad)
+        tensor.grad = grad
+        return tensor

@@ -1,0 +1,256 @@
+"""NumPy's indexing, for reading and for writing, and the ops that take a tensor of positions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from minitensor.dtype import dtypes
+from minitensor.errors import DTypeError, IndexingError, ShapeError
+from minitensor.tensor.core import Core, check_devices
+from minitensor.tensor.data import as_axis, broadcast_shape, static
+from minitensor.tensor.reduce import Reductions
+from minitensor.uop import tensors
+from minitensor.uop.infer import as_dim
+from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
+from minitensor.uop.opcodes import Ops
+
+
+def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
+    """An index that the kernel tests against `size`. With `wraps`, -1 is the last position."""
+    if index.op is Ops.EXPAND:  # test each value once
+        return checked(name, index.src[0], size, wraps).expand(index.shape)
+    if not dtypes.is_int(index.dtype):
+        raise DTypeError(f"{name}: positions must be integers, got {index.dtype}")
+    if size == 0 and index.size != 0:
+        raise IndexingError(f"{name}: an axis of size 0 has no position to take")
+    narrow = upper(size) < 1 << 31 and index.dtype.max < 1 << 31
+    index = index.cast(dtypes.int32 if narrow else dtypes.int64)
+    limit = size.cast(index.dtype) if isinstance(size, UOp) else UOp.const(size, index.dtype)
+    return ((index < 0).where(index + limit, index) if wraps else index).alu(Ops.CHECK, limit)
+
+
+@dataclass
+class _Selection:
+    """An index, taken apart: first a strided box, then tensors of positions within that."""
+
+    starts: list[Dim] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    sizes: list[Dim] = field(default_factory=list)
+    flipped: list[int] = field(default_factory=list)
+    shape: list[Dim] = field(default_factory=list)  # of the box, with axes added and dropped
+    picks: dict[int, UOp] = field(default_factory=dict)  # by axis of that shape
+    picked_at: int = 0  # where the axes of the positions go in the result
+
+    def take(self, start: Dim, size: Dim, step: int = 1) -> None:
+        self.starts.append(start)
+        self.sizes.append(size)
+        self.steps.append(step)
+
+    def box(self, x: UOp) -> UOp:
+        box = tensors.strided(x, self.starts, self.steps, tuple(self.sizes))
+        return tensors.flip(box, self.flipped).reshape(tuple(self.shape))
+
+    def with_box(self, x: UOp, box: UOp) -> UOp:
+        box = tensors.flip(box.reshape(tuple(self.sizes)), self.flipped)
+        return box if box.shape == x.shape else tensors.update(x, box, self.starts, self.steps)
+
+
+class _Picking:
+    """A box as a table with a row per combination of picked positions, and the rows to take."""
+
+    def __init__(self, selection: _Selection) -> None:
+        picks, shape = selection.picks, selection.shape
+        self.order = [*picks, *(axis for axis in range(len(shape)) if axis not in picks)]
+        self.permuted = tuple(shape[axis] for axis in self.order)
+        rest = self.permuted[len(picks) :]
+        self.table = (_product(self.permuted[: len(picks)]), *rest)
+        try:
+            lead = broadcast_shape("index", *(index.shape for index in picks.values()))
+        except ShapeError as error:
+            raise IndexingError(str(error)) from None
+        wide = dtypes.int64 if upper(self.table[0]) >= 1 << 31 else dtypes.int32
+        row = None
+        for axis, index in picks.items():
+            size = shape[axis]
+            part = tensors.broadcast(checked("index", index, size, wraps=True).cast(wide), lead)
+            row = (
+                part
+                if row is None
+                else row * (size.cast(wide) if isinstance(size, UOp) else size) + part
+            )
+        count = _product(lead)
+        self.rows = row.reshape((count,) + (1,) * len(rest)).expand((count, *rest))  # type: ignore[union-attr]
+        self.taken = (*lead, *rest)
+        others, at = list(range(len(lead), len(self.taken))), selection.picked_at
+        self.result_order = [*others[:at], *range(len(lead)), *others[at:]]
+
+    def as_table(self, box: UOp) -> UOp:
+        return tensors.permute(box, self.order).reshape(self.table)
+
+
+def _product(shape: Shape) -> Dim:
+    return as_dim(math.prod(shape))  # type: ignore[arg-type]
+
+
+def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
+    """The lowest position, the count and the step."""
+    bounds = (item.start, item.stop, item.step)
+    if (
+        not all(n is None or isinstance(n, int | np.integer | UOp) for n in bounds)
+        or item.step == 0
+    ):
+        raise IndexingError(f"index: {item} needs integers, and a step that is not zero")
+    if isinstance(size, int) and not any(isinstance(n, UOp) for n in bounds):
+        taken = range(*item.indices(size))
+        return (min(taken[0], taken[-1]) if taken else 0), len(taken), taken.step
+    if item.step not in (None, 1):
+        raise IndexingError(f"index: the symbolic slice {item} must have a step of 1")
+    start, stop = (
+        default if n is None else size + n if not isinstance(n, UOp) and n < 0 else n
+        for n, default in ((item.start, 0), (item.stop, size))
+    )
+    if not isinstance(stop, UOp):
+        stop = as_index(size).minimum(stop)
+    _require_within(start, stop, size)
+    return as_dim(start), as_dim(stop - start), 1
+
+
+def _require_within(start: Dim, stop: Dim, size: Dim) -> None:
+    """A replay cannot test a variable's value again, so its bounds must prove the slice safe."""
+    if (
+        as_index(start).vmin < 0
+        or as_index(stop).vmax > upper(size)
+        or as_index(stop - start).vmin < 0
+    ):
+        raise IndexingError(f"index: {start!r}:{stop!r} may lie outside an axis of size {size!r}")
+
+
+class Indexing(Reductions):
+    def _index_items(self, key: Any) -> list[Any]:
+        """The items of an index, with `...` written out and arrays as nodes."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        for at, item in enumerate(items):
+            if isinstance(item, list | tuple | range | np.ndarray):
+                array = np.asarray(item)
+                item = type(self)(array if array.size else array.astype(np.int32), self.uop.device)
+            if isinstance(item, Core) and dtypes.is_int(item.dtype):
+                check_devices("index", self.uop, item.uop)
+                items[at] = item.uop
+            elif isinstance(item, bool) or not (
+                item is None or item is ... or isinstance(item, int | np.integer | slice | UOp)
+            ):
+                raise IndexingError(
+                    f"index: cannot index with {item!r:.80}; for a mask use where()"
+                )
+        used = sum(item is not None and item is not ... for item in items)
+        dots = [at for at, item in enumerate(items) if item is ...]
+        if used > self.ndim or len(dots) > 1:
+            raise IndexingError(f"index: too many indices for shape {self.shape}")
+        at = dots[0] if dots else len(items)
+        return [*items[:at], *[slice(None)] * (self.ndim - used), *items[at + 1 :]]
+
+    def _select(self, key: Any) -> _Selection:
+        selection, sizes, pickers = _Selection(), iter(self.shape), []
+        for at, item in enumerate(self._index_items(key)):
+            if item is None:
+                selection.shape.append(1)
+                continue
+            size = next(sizes)
+            if isinstance(item, slice):
+                start, count, step = _slice(item, size)
+                selection.flipped += [len(selection.starts)] if step < 0 else []
+                selection.take(start, count, abs(step))
+                selection.shape.append(count)
+                continue
+            pickers.append((at, len(selection.shape)))
+            if isinstance(item, UOp) and item.dtype is not dtypes.index:
+                selection.take(0, size)
+                selection.picks[len(selection.shape)] = item
+                selection.shape.append(size)
+                continue
+            position = item if isinstance(item, UOp) else int(item) + (size if item < 0 else 0)
+            if isinstance(position, int) and not 0 <= position < upper(size):
+                raise IndexingError(f"index: {item} is out of range for an axis of size {size}")
+            _require_within(position, position + 1, size)
+            selection.take(position, 1)
+        # As in NumPy: the picked axes stay in place if they are neighbours, else they come first.
+        if pickers and pickers[-1][0] - pickers[0][0] == len(pickers) - 1:
+            selection.picked_at = pickers[0][1]
+        return selection
+
+    def __getitem__(self, key: Any) -> Self:
+        """Integers, slices, None, `...` and integer tensors or lists, as in NumPy.
+
+        >>> Tensor.arange(12).reshape(3, 4)[[2, 0], ::-2].tolist()
+        [[11, 9], [3, 1]]
+        """
+        selection = self._select(key)
+        value = selection.box(self.uop)
+        if selection.picks:
+            picking = _Picking(selection)
+            taken = tensors.gather(picking.as_table(value), picking.rows, 0)
+            value = tensors.permute(taken.reshape(picking.taken), picking.result_order)
+        view = self._result(value)
+        view._write_back = functools.partial(self._assign_at, key)
+        return view
+
+    def _written(self, key: Any, value: Any) -> UOp:
+        selection = self._select(key)
+        if not selection.picks:
+            return selection.with_box(
+                self.uop, self._fitted("index", value, tuple(selection.shape))
+            )
+        picking = _Picking(selection)
+        given = self._fitted("index", value, tuple(picking.taken[a] for a in picking.result_order))
+        rows = tensors.permute(given, tensors.inverse(picking.result_order)).reshape(
+            picking.rows.shape
+        )
+        table = tensors.scatter(
+            picking.as_table(selection.box(self.uop)), picking.rows, rows, 0, None
+        )
+        box = tensors.permute(table.reshape(picking.permuted), tensors.inverse(picking.order))
+        return selection.with_box(self.uop, box)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Writes into this tensor. Tensors that were made from it before keep their values."""
+        self._write_in_place(self._written(key, value))
+
+    def _assign_at(self, key: Any, value: Self) -> None:
+        if self._write_back is None and not self._cell.is_leaf:
+            self[key] = value
+        else:
+            self.assign(self._result(self._written(key, value)))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[at] for at in range(len(self)))
+
+    def gather(self, dim: int, index: Self) -> Self:
+        """Along `dim`, the elements at the positions in `index`, whose shape the result has."""
+        axis, picks = as_axis("gather", dim, self.shape), self._as_tensor("gather", index).uop
+        wanted = tensors.replaced(picks.shape, axis, self.shape[axis]) if self.shape else ()
+        pairs = zip(wanted, self.shape, strict=False)
+        if (
+            not self.shape
+            or len(picks.shape) != self.ndim
+            or any(upper(a) > upper(b) for a, b in pairs)
+        ):
+            raise ShapeError(f"gather: an index of shape {picks.shape} does not fit {self.shape}")
+        check_devices("gather", self.uop, picks)
+        source = tensors.shrink(self.uop, (0,) * self.ndim, wanted)
+        return self._result(
+            tensors.gather(source, checked("gather", picks, self.shape[axis]), axis)
+        )
+
+    def one_hot(self, num_classes: int) -> Self:
+        """A new last axis that is 1 at each element's value and 0 elsewhere."""
+        shape = (*self.shape, static("one_hot", num_classes))
+        labels = checked("one_hot", self.uop, num_classes).reshape((*self.shape, 1)).expand(shape)
+        return self._result(
+            labels.eq(tensors.iota_along(shape, self.ndim, labels.dtype)).cast(dtypes.int32)
+        )

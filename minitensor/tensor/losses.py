@@ -1,0 +1,120 @@
+"""Losses. `reduction` is "mean", "sum" or "none"."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from minitensor.dtype import dtypes
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.core import check_devices
+from minitensor.tensor.indexing import checked
+from minitensor.tensor.layers import Layers
+from minitensor.uop import tensors
+
+
+class Losses(Layers):
+    def _reduced(self, name: str, reduction: str, weights: Self | None = None) -> Self:
+        if reduction not in ("mean", "sum", "none"):
+            raise DTypeError(f"{name}: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
+        if reduction == "mean":
+            return self.mean() if weights is None else self.sum() / weights.sum()
+        return self.sum() if reduction == "sum" else self
+
+    def _class_axis(self, name: str) -> int:
+        if not self.shape:
+            raise ShapeError(f"{name}: a scalar has no axis of classes")
+        return min(1, self.ndim - 1)
+
+    def _label_loss(
+        self,
+        name: str,
+        labels: Self,
+        axis: int,
+        ignore_index: int | None,
+        reduction: str,
+        smoothing: float = 0.0,
+        weight: Self | None = None,
+    ) -> Self:
+        """Minus these log-probabilities at the labels."""
+        labels = self._as_tensor(name, labels)
+        if labels.shape != self.shape[:axis] + self.shape[axis + 1 :]:
+            raise ShapeError(f"{name}: labels of shape {labels.shape} do not fit {self.shape}")
+        if not 0 <= smoothing <= 1:
+            raise ShapeError(f"{name}: label_smoothing={smoothing} is not from 0 to 1")
+        check_devices(name, self.uop, labels.uop)
+        counts = (
+            labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels != ignore_index
+        )
+        safe = labels._result(checked(name, counts.where(labels, 0).uop, self.shape[axis]))
+        # A comparison instead of a gather: it fuses with the softmax, and so does its gradient.
+        classes = labels._result(tensors.iota_along(self.shape, axis, safe.dtype))
+        losses = -(safe.unsqueeze(axis) == classes).where(self, 0).sum(axis)
+        if smoothing:
+            losses = losses * (1 - smoothing) - self.mean(axis) * smoothing
+        if weight is None:
+            return counts.where(losses, 0)._reduced(name, reduction, counts)
+        if weight.shape != (self.shape[axis],):
+            raise ShapeError(f"{name}: weights of shape {weight.shape} do not fit {self.shape}")
+        weights = counts.where(weight[safe], 0)
+        return counts.where(losses * weights, 0)._reduced(name, reduction, weights)
+
+    def nll_loss(
+        self,
+        Y: Self,
+        weight: Self | None = None,
+        ignore_index: int | None = None,
+        reduction: str = "mean",
+    ) -> Self:
+        """Negative log-likelihood, from log-probabilities with the classes on axis 1."""
+        axis = self._class_axis("nll_loss")
+        return self._label_loss("nll_loss", Y, axis, ignore_index, reduction, weight=weight)
+
+    def cross_entropy(
+        self,
+        Y: Self,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+    ) -> Self:
+        """Cross-entropy from logits with the classes on axis 1. `Y` is labels or probabilities.
+
+        >>> round(Tensor([[0.0, 0.0]]).cross_entropy(Tensor([1])).item(), 4)
+        0.6931
+        """
+        name = "cross_entropy"
+        axis, Y = self._class_axis(name), self._as_tensor(name, Y)
+        logs = self.log_softmax(axis)
+        if Y.shape != self.shape:
+            return logs._label_loss(name, Y, axis, ignore_index, reduction, label_smoothing)
+        wanted = Y * (1.0 - label_smoothing) + label_smoothing / self.shape[axis]
+        return (-(logs * wanted).sum(axis))._reduced(name, reduction)
+
+    def sparse_categorical_crossentropy(
+        self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
+    ) -> Self:
+        """Cross-entropy from logits with the classes on the last axis, and integer labels."""
+        name = "sparse_categorical_crossentropy"
+        axis = max(self._class_axis(name), self.ndim - 1)
+        return self.log_softmax()._label_loss(
+            name, Y, axis, ignore_index, reduction, label_smoothing
+        )
+
+    def _targets(self, name: str, Y: Self) -> Self:
+        Y = self._as_tensor(name, Y)
+        if Y.shape != self.shape:
+            raise ShapeError(f"{name}: targets of shape {Y.shape} do not fit {self.shape}")
+        return Y if Y.is_floating_point() else Y * 1.0
+
+    def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
+        """Binary cross-entropy from probabilities. As in PyTorch, logarithms stop at -100."""
+        Y = self._targets("binary_crossentropy", Y)
+        yes, no = (p.log().clamp(-100) for p in (self, 1 - self))
+        return (-Y * yes - (1 - Y) * no)._reduced("binary_crossentropy", reduction)
+
+    def binary_crossentropy_logits(
+        self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
+    ) -> Self:
+        name = "binary_crossentropy_logits"
+        Y = self._targets(name, Y)
+        positive = Y if pos_weight is None else Y * pos_weight
+        return (positive * (-self).softplus() + (1 - Y) * self.softplus())._reduced(name, reduction)

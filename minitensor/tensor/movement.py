@@ -1,0 +1,286 @@
+"""Ops that rearrange elements. Most cost nothing: they only change how a kernel indexes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+from minitensor.dtype import Scalar, dtypes, promote
+from minitensor.errors import ShapeError
+from minitensor.helpers import ceildiv
+from minitensor.tensor.core import check_devices
+from minitensor.tensor.data import as_axes, as_axis, as_shape, as_size, static, unpacked
+from minitensor.tensor.devices import Devices
+from minitensor.uop import tensors
+from minitensor.uop.infer import as_dim
+from minitensor.uop.node import Dim, UOp, as_index
+from minitensor.uop.records import Window
+
+
+class Movement(Devices):
+    def reshape(self, *shape: Any) -> Self:
+        """The same elements in another shape. One size may be -1, and None keeps an axis's size.
+
+        >>> Tensor.arange(6).reshape(2, -1).tolist()
+        [[0, 1, 2], [3, 4, 5]]
+        """
+        sizes = self._sizes("reshape", unpacked(shape), keep=(None,))
+        if sizes.count(-1) > 1:
+            raise ShapeError(f"reshape: only one size of {sizes} can be -1")
+        return self._result(self.uop.reshape(sizes))
+
+    view = reshape
+
+    def _sizes(
+        self, name: str, sizes: Sequence[Any], keep: tuple[Any, ...], new: int = 0
+    ) -> tuple[Dim, ...]:
+        """Sizes, in which those in `keep` stand for this tensor's, after `new` leading axes."""
+        own = dict(enumerate(self.shape, new))
+        return tuple(
+            own[axis] if size in keep and axis in own else as_size(name, size)
+            for axis, size in enumerate(sizes)
+        )
+
+    def expand(self, *shape: Any) -> Self:
+        """Repeats axes of size 1, and new leading ones, without a copy. -1 keeps a size."""
+        given = unpacked(shape)
+        new = len(given) - self.ndim
+        sizes = as_shape("expand", [self._sizes("expand", given, (None, -1), new)])
+        if new < 0 or any(
+            old not in (1, n) for old, n in zip(self.shape, sizes[new:], strict=True)
+        ):
+            raise ShapeError(f"expand: cannot make {self.shape} into {sizes}")
+        return self._result(tensors.broadcast(self.uop, sizes))
+
+    def permute(self, *order: Any) -> Self:
+        axes = as_axes("permute", unpacked(order), self.shape)
+        if len(axes) != self.ndim:
+            raise ShapeError(f"permute: {unpacked(order)} is no order of the axes of {self.shape}")
+        return self._result(tensors.permute(self.uop, axes))
+
+    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+        a, b = (as_axis("transpose", dim, self.shape) for dim in (dim0, dim1))
+        return self.permute([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
+
+    @property
+    def T(self) -> Self:
+        """The first two axes swapped."""
+        return self.transpose() if self.ndim > 1 else self.clone()
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        first, last = (as_axis("flatten", dim, self.shape) for dim in (start_dim, end_dim))
+        if first > last:
+            raise ShapeError(f"flatten: axis {start_dim} comes after axis {end_dim}")
+        merged = as_dim(functools.reduce(lambda a, b: a * b, self.shape[first : last + 1], 1))
+        return self.reshape((*self.shape[:first], merged, *self.shape[last + 1 :]))
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        axis = as_axis("unflatten", dim, self.shape)
+        return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
+
+    def squeeze(self, dim: int | None = None) -> Self:
+        axes = as_axes("squeeze", dim, self.shape)
+        return self.reshape([n for axis, n in enumerate(self.shape) if axis not in axes or n != 1])
+
+    def unsqueeze(self, dim: int) -> Self:
+        axis = as_axis("unsqueeze", dim, self.shape, extra=1)
+        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def flip(self, *axis: Any) -> Self:
+        return self._result(tensors.flip(self.uop, as_axes("flip", unpacked(axis), self.shape)))
+
+    def _narrow(self, axis: int, start: Dim, size: Dim) -> Self:
+        return self._result(tensors.narrow(self.uop, axis, start, size))
+
+    def shrink(self, arg: Sequence[tuple[Dim, Dim] | None]) -> Self:
+        """The box from `start` to `end` along each axis. None keeps an axis whole."""
+        if len(arg) != self.ndim:
+            raise ShapeError(f"shrink: {len(arg)} ranges for shape {self.shape}")
+        starts, sizes = [], []
+        for bounds, size in zip(arg, self.shape, strict=True):
+            start, end = (0, size) if bounds is None else (as_size("shrink", n) for n in bounds)
+            if not 0 <= _value(start) <= _value(end) <= _value(size):
+                raise ShapeError(f"shrink: {tuple(arg)} does not lie within shape {self.shape}")
+            starts.append(start)
+            sizes.append(end - start)
+        return self._result(tensors.shrink(self.uop, starts, sizes))
+
+    def pad(self, padding: Sequence[Any], mode: str = "constant", value: Scalar = 0.0) -> Self:
+        """Pads with `value`, or by `"reflect"`, `"replicate"` or `"circular"`.
+
+        `padding` is a (before, after) pair or None per axis, or flat as in PyTorch: before and
+        after for the last axis, then for the one before it. A negative amount cuts off.
+
+        >>> Tensor([1, 2, 3]).pad((2, -1), value=9).tolist()
+        [9, 9, 1, 2]
+        """
+        pairs = self._pad_pairs(padding)
+        if mode != "constant":
+            return functools.reduce(
+                lambda x, axis: x._pad_from_self(axis, *pairs[axis], mode), range(self.ndim), self
+            )
+        shape = [
+            as_dim(before + n + after) for n, (before, after) in zip(self.shape, pairs, strict=True)
+        ]
+        if any(_value(size) < 0 for size in shape):
+            raise ShapeError(f"pad: {tuple(padding)} cuts off more than shape {self.shape} has")
+
+        def padded(x: UOp) -> UOp:
+            return tensors.reframe(x, [-before for before, _ in pairs], shape)
+
+        if value == 0 or (tuple(shape) == self.shape and not any(before for before, _ in pairs)):
+            return self._result(padded(self.uop))
+        inside = padded(tensors.full(self.shape, True, dtypes.bool))
+        return self._result(inside.where(padded(self.uop), UOp.const(value, self.dtype)))
+
+    def _pad_pairs(self, padding: Sequence[Any]) -> list[tuple[Any, Any]]:
+        if any(pair is None or isinstance(pair, tuple | list) for pair in padding):
+            pairs = [(0, 0) if pair is None else tuple(pair) for pair in padding]
+        else:
+            pairs = [tuple(padding[at : at + 2]) for at in range(0, len(padding), 2)][::-1]
+            pairs = [(0, 0)] * (self.ndim - len(pairs)) + pairs
+        if len(pairs) != self.ndim or any(len(pair) != 2 for pair in pairs):
+            raise ShapeError(f"pad: {tuple(padding)} does not fit shape {self.shape}")
+        return [(as_size("pad", before), as_size("pad", after)) for before, after in pairs]
+
+    def _pad_from_self(self, axis: int, before: int, after: int, mode: str) -> Self:
+        size = static("pad", self.shape[axis])
+        most = {
+            "reflect": size - 1,
+            "circular": size,
+            "replicate": max(before, after) if size else 0,
+        }
+        if mode not in most:
+            raise ShapeError(f"pad: the modes are constant, {', '.join(most)}, not {mode!r}")
+        if (before or after) and not 0 <= min(before, after) <= max(before, after) <= most[mode]:
+            raise ShapeError(f"pad: cannot pad size {size} by {(before, after)} in mode {mode!r}")
+
+        def edge(amount: int, at_end: bool) -> Self:
+            if mode == "circular":
+                return self._narrow(axis, 0 if at_end else size - amount, amount)
+            if mode == "reflect":
+                return self._narrow(axis, size - 1 - amount if at_end else 1, amount).flip(axis)
+            last = self._narrow(axis, size - 1 if at_end else 0, 1)
+            return last.expand(tensors.replaced(self.shape, axis, amount))
+
+        parts = [
+            *([edge(before, False)] if before else []),
+            self,
+            *([edge(after, True)] if after else []),
+        ]
+        return parts[0].cat(*parts[1:], dim=axis)
+
+    def cat(self, *args: Self, dim: int = 0) -> Self:
+        """This tensor and the others, joined along an axis that they have."""
+        parts = _all_tensors(self, args)
+        first = parts[0]
+        axis = as_axis("cat", dim, first.shape)
+        rest = {tensors.replaced(part.shape, axis, part.ndim) for part in parts}
+        if len(rest) > 1 or not first.shape:
+            shapes = ", ".join(str(part.shape) for part in parts)
+            raise ShapeError(f"cat: the shapes {shapes} do not join along axis {dim}")
+        dtype = functools.reduce(promote, (part.dtype for part in parts))
+        nodes = [part.uop.cast(dtype) for part in parts]
+        check_devices("cat", *nodes)
+        return first._result(tensors.cat(nodes, axis), *parts)
+
+    def stack(self, *args: Self, dim: int = 0) -> Self:
+        """This tensor and the others, joined along a new axis."""
+        parts = _all_tensors(self, args)
+        if len({part.shape for part in parts}) > 1:
+            raise ShapeError(f"stack: the shapes {', '.join(str(p.shape) for p in parts)} differ")
+        first, *rest = (part.unsqueeze(dim) for part in parts)
+        return first.cat(*rest, dim=dim)
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        """Pieces of the given sizes, or of one size, of which the last may be shorter."""
+        axis = as_axis("split", dim, self.shape)
+        total = static("split", self.shape[axis]) if self.shape else -1
+        if isinstance(sizes, int) and sizes > 0:
+            sizes = [min(sizes, total - start) for start in range(0, max(total, 1), sizes)]
+        if isinstance(sizes, int) or sum(sizes) != total or min(sizes, default=0) < 0:
+            raise ShapeError(f"split: cannot cut axis {dim} of {self.shape} into {sizes}")
+        starts = itertools.accumulate(sizes, initial=0)
+        return tuple(self._narrow(axis, start, n) for start, n in zip(starts, sizes, strict=False))
+
+    def chunk(self, chunks: int, dim: int = 0) -> list[Self]:
+        """At most `chunks` pieces of equal size, of which the last may be shorter."""
+        if chunks < 1:
+            raise ShapeError(f"chunk: needs at least one chunk, got {chunks}")
+        return list(self.split(max(1, ceildiv(self.size(dim), chunks)), dim))
+
+    def repeat(self, *repeats: Any) -> Self:
+        """The whole tensor, tiled so many times along each axis."""
+        counts = as_shape("repeat", repeats)
+        if len(counts) < self.ndim:
+            raise ShapeError(f"repeat: {len(counts)} counts for shape {self.shape}")
+        pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape, strict=True))
+        spread = self.reshape([n for _, size in pairs for n in (1, size)])
+        return spread.expand([n for pair in pairs for n in pair]).reshape([a * b for a, b in pairs])
+
+    def repeat_interleave(self, repeats: int, dim: int | None = None) -> Self:
+        """Each element along an axis, `repeats` times in a row."""
+        if dim is None:
+            return self.flatten().repeat_interleave(repeats, 0)
+        axis = as_axis("repeat_interleave", dim, self.shape)
+        spread = self.unsqueeze(axis + 1)
+        return spread.expand(tensors.replaced(spread.shape, axis + 1, repeats)).flatten(
+            axis, axis + 1
+        )
+
+    def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Self:
+        """Shifts elements along axes. Those that fall off the end come back at the start."""
+        if dims is None:
+            return self.flatten().roll(shifts, 0).reshape(self.shape)
+        amounts, axes = (
+            unpacked([shifts]),
+            [as_axis("roll", d, self.shape) for d in unpacked([dims])],
+        )
+        if len(amounts) != len(axes):
+            raise ShapeError(f"roll: {len(amounts)} shifts for {len(axes)} axes")
+        rolled = self.clone()
+        for amount, axis in zip(amounts, axes, strict=True):
+            size = static("roll", self.shape[axis])
+            if size and amount % size:
+                head, tail = rolled.split([size - amount % size, amount % size], axis)
+                rolled = tail.cat(head, dim=axis)
+        return rolled
+
+    def unfold(self, dim: int, size: int, step: int) -> Self:
+        """Windows of `size` along an axis, every `step`. Their insides are a new last axis."""
+        axis = as_axis("unfold", dim, self.shape)
+        if not self.shape or step < 1 or not 1 <= size <= static("unfold", self.shape[axis]):
+            raise ShapeError(
+                f"unfold: no windows of {size} every {step} on axis {dim} of {self.shape}"
+            )
+        return self._result(tensors.window(self.uop, [Window(axis, size, step)]))
+
+    def _triangle(self, name: str, diagonal: Dim, upper: bool) -> Self:
+        if self.ndim < 2:
+            raise ShapeError(f"{name}: needs at least two axes, got shape {self.shape}")
+        row, column = (tensors.iota_along(self.shape, self.ndim - n, dtypes.int32) for n in (2, 1))
+        edge = row + (diagonal.cast(dtypes.int32) if isinstance(diagonal, UOp) else diagonal)
+        kept = column >= edge if upper else column <= edge
+        return self._result(kept.where(self.uop, UOp.const(0, self.dtype)))
+
+    def tril(self, diagonal: Dim = 0) -> Self:
+        """Zeroes everything above a diagonal of the last two axes."""
+        return self._triangle("tril", diagonal, upper=False)
+
+    def triu(self, diagonal: Dim = 0) -> Self:
+        """Zeroes everything below a diagonal of the last two axes."""
+        return self._triangle("triu", diagonal, upper=True)
+
+
+def _value(size: Dim) -> int:
+    return as_index(size).val
+
+
+def _all_tensors(first: Any, rest: Sequence[Any]) -> list[Any]:
+    """Accepts `a.cat(b)`, `Tensor.cat(a, b)` and `Tensor.cat([a, b])`."""
+    parts = [*unpacked([first]), *unpacked(rest)]
+    if not parts or not all(isinstance(part, Movement) for part in parts):
+        raise ShapeError("cat and stack need one or more tensors; the axis goes in dim=")
+    return parts

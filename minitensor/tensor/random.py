@@ -1,0 +1,179 @@
+"""Random tensors.
+
+An element is a function of the seed, the number of the call and its own index in the whole
+tensor. So it does not depend on when it is read, or on how the tensor is split across devices.
+"""
+
+from __future__ import annotations
+
+import math
+import secrets
+from typing import Any, Self
+
+from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.runtime.allocator import LOCK
+from minitensor.tensor.cell import state
+from minitensor.tensor.creation import Creation, float_or
+from minitensor.tensor.data import as_shape
+from minitensor.uop import tensors
+from minitensor.uop.node import Shape, UOp, capacity
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Symbol
+
+_MASK = (1 << 64) - 1
+# A variable, because as a constant the key would repeat under the JIT and defeat every cache.
+_KEY = UOp(Ops.VAR, dtypes.uint64, (), Symbol("key", -(1 << 63), (1 << 63) - 1))
+_PRECISION = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24}
+
+
+def _scrambled(x: int) -> int:
+    """SplitMix64's one-to-one mixing of 64 bits."""
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
+class Generator:
+    """Hands out a key per call."""
+
+    def __init__(self) -> None:
+        self.seed(secrets.randbits(64))
+
+    def seed(self, seed: int) -> None:
+        self.state = _scrambled(seed & _MASK)
+
+    def key(self) -> int:
+        with LOCK:
+            self.state = (self.state + 0x9E3779B97F4A7C15) & _MASK
+            return _scrambled(self.state) - (1 << 63)
+
+
+generator = Generator()
+
+
+def _bits(shape: Shape) -> UOp:
+    key = _KEY.bind(generator.key())
+    if state.recorder is not None:
+        state.recorder.drew(key)
+    size = tensors.empty(shape, dtypes.uint32).size
+    return UOp(Ops.THREEFRY, dtypes.uint32, (tensors.iota(size, dtypes.uint64).reshape(shape), key))
+
+
+def _wide_bits(shape: Shape) -> UOp:
+    return _bits(shape).cast(dtypes.uint64) << 32 | _bits(shape).cast(dtypes.uint64)
+
+
+def _unit(name: str, shape: Shape, dtype: DType) -> UOp:
+    """Uniform in [0, 1): as many bits as the dtype holds exactly, so 1 never comes out."""
+    if dtype.kind != "float":
+        raise DTypeError(f"{name}: needs a floating-point dtype, got {dtype}")
+    if dtype is dtypes.float64:
+        return (_wide_bits(shape) >> 11).cast(dtypes.int64).cast(dtype) * 2.0**-53
+    whole = (_bits(shape) >> 32 - _PRECISION[dtype]).cast(dtypes.int32)
+    return (whole.cast(dtypes.float32) * 2.0 ** -_PRECISION[dtype]).cast(dtype)
+
+
+def _fan_in(shape: Shape) -> int:
+    return max(capacity(shape[1:]), 1)
+
+
+class Random(Creation):
+    @staticmethod
+    def manual_seed(seed: int = 0) -> None:
+        """Starts the random numbers afresh."""
+        generator.seed(int(seed))
+        if state.recorder is not None:
+            state.recorder.drew(int(seed))
+
+    @classmethod
+    def rand(cls, *shape: Any, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        """Uniform in [0, 1)."""
+        return cls(_unit("rand", as_shape("rand", shape), float_or(dtype)), **kwargs)
+
+    @classmethod
+    def uniform(
+        cls,
+        *shape: Any,
+        low: float = 0.0,
+        high: float = 1.0,
+        dtype: DTypeLike | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        if low > high:
+            raise ShapeError(f"uniform: low={low} is above high={high}")
+        wanted = float_or(dtype)
+        unit = _unit(
+            "uniform",
+            as_shape("uniform", shape),
+            wanted if wanted.kind == "float" else dtypes.float32,
+        )
+        return cls((unit * float(high - low) + float(low)).cast(wanted), **kwargs)
+
+    @classmethod
+    def normal(
+        cls,
+        *shape: Any,
+        mean: float = 0.0,
+        std: float = 1.0,
+        dtype: DTypeLike | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        sizes, wanted = as_shape("normal", shape), float_or(dtype)
+        wide = wanted if wanted is dtypes.float64 else dtypes.float32
+        # Box and Muller's transform.
+        radius = ((1.0 - _unit("normal", sizes, wide)).log() * -2.0).sqrt()
+        value = radius * (_unit("normal", sizes, wide) * (2 * math.pi)).alu(Ops.COS)
+        value = value if (mean, std) == (0, 1) else value * float(std) + float(mean)
+        return cls(value.cast(wanted), **kwargs)
+
+    @classmethod
+    def randn(cls, *shape: Any, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        """Standard normal."""
+        return cls.normal(*shape, dtype=dtype, **kwargs)
+
+    @classmethod
+    def randint(
+        cls,
+        *shape: Any,
+        low: int = 0,
+        high: int = 10,
+        dtype: DTypeLike = dtypes.int32,
+        **kwargs: Any,
+    ) -> Self:
+        """Uniform integers from `low` up to, and not including, `high`."""
+        wanted = to_dtype(dtype)
+        if not dtypes.is_int(wanted) or not wanted.min <= low < high <= wanted.max + 1:
+            raise DTypeError(f"randint: [{low}, {high}) is no range of integers in {wanted}")
+        # With 64 bits, the bias of the remainder is far below what a sample can show.
+        bits = _wide_bits(as_shape("randint", shape))
+        drawn = bits if high - low > _MASK else bits % int(high - low)
+        return cls((drawn + int(low)).cast(wanted), **kwargs)
+
+    def rand_like(self, **kwargs: Any) -> Self:
+        return self._like(self.rand, **kwargs)
+
+    def randn_like(self, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        return self._like(self.randn, dtype=dtype, **kwargs)
+
+    @classmethod
+    def scaled_uniform(cls, *shape: Any, **kwargs: Any) -> Self:
+        """Uniform within plus or minus one over the root of the element count."""
+        bound = max(capacity(as_shape("scaled_uniform", shape)), 1) ** -0.5
+        return cls.uniform(*shape, low=-bound, high=bound, **kwargs)
+
+    @classmethod
+    def glorot_uniform(cls, *shape: Any, **kwargs: Any) -> Self:
+        sizes = as_shape("glorot_uniform", shape)
+        bound = math.sqrt(6 / (capacity(sizes[:1]) + _fan_in(sizes)))
+        return cls.uniform(*shape, low=-bound, high=bound, **kwargs)
+
+    @classmethod
+    def kaiming_uniform(cls, *shape: Any, a: float = 0.01, **kwargs: Any) -> Self:
+        bound = math.sqrt(6 / (1 + a * a) / _fan_in(as_shape("kaiming_uniform", shape)))
+        return cls.uniform(*shape, low=-bound, high=bound, **kwargs)
+
+    @classmethod
+    def kaiming_normal(cls, *shape: Any, a: float = 0.01, **kwargs: Any) -> Self:
+        std = math.sqrt(2 / (1 + a * a) / _fan_in(as_shape("kaiming_normal", shape)))
+        return cls.normal(*shape, std=std, **kwargs)

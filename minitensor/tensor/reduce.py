@@ -1,0 +1,184 @@
+"""Reductions, and the normalisations that are built on them."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Self
+
+from minitensor.autodiff.rules import sum_to
+from minitensor.dtype import DType, DTypeLike, accumulator_dtype, dtypes, to_dtype
+from minitensor.errors import ShapeError
+from minitensor.tensor.data import as_axes, as_axis
+from minitensor.tensor.elementwise import floating
+from minitensor.tensor.random import Random
+from minitensor.uop import tensors
+from minitensor.uop.infer import as_dim
+from minitensor.uop.node import Dim, UOp
+from minitensor.uop.opcodes import Ops
+
+Axes = int | Sequence[int] | None
+
+
+def wide_float(dtype: DType) -> DType:
+    """The dtype that statistics of `dtype` are computed in."""
+    return accumulator_dtype(floating(dtype))
+
+
+def _mean_like(x: UOp, kept: UOp) -> UOp:
+    """The mean over the axes that `kept` has reduced, in the shape of `x` again."""
+    sizes = (size for size, left in zip(x.shape, kept.shape, strict=True) if left != size)
+    return (sum_to(x, kept.shape) / math.prod(sizes)).expand(x.shape)  # type: ignore[arg-type]
+
+
+def _softmax_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
+    return y * (g - sum_to(g * y, y.src[2].shape).expand(y.shape)), None
+
+
+def _log_softmax_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
+    return g - y.exp() * sum_to(g, y.src[2].shape).expand(y.shape), None
+
+
+def _standardize_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
+    scale = y.src[2]
+    return (g - _mean_like(g, scale) - y * _mean_like(g * y, scale)) * scale.expand(y.shape), None
+
+
+def first_position(hit: UOp, axes: Sequence[int]) -> UOp:
+    """Where along `axes`, counted row-major through them, `hit` is first true."""
+    return tensors.reduce(hit.where(positions(hit, axes), dtypes.int32.max), Ops.MIN, axes)
+
+
+def positions(x: UOp, axes: Sequence[int]) -> UOp:
+    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    return tensors.iota(as_dim(math.prod(shape)), dtypes.int32).reshape(shape).expand(x.shape)  # type: ignore[arg-type]
+
+
+class Reductions(Random):
+    def _dropped(self, kept: UOp, axes: Sequence[int], keepdim: bool) -> Self:
+        shape = tuple(size for axis, size in enumerate(kept.shape) if keepdim or axis not in axes)
+        return self._result(kept.reshape(shape))
+
+    def _reduce(self, name: str, op: Ops, axis: Axes, keepdim: bool) -> Self:
+        axes = as_axes(name, axis, self.shape)
+        if op in (Ops.MAX, Ops.MIN) and any(self.shape[a] == 0 for a in axes):
+            raise ShapeError(f"{name}: shape {self.shape} has no elements along the axes {axes}")
+        return self._dropped(tensors.reduce(self.uop, op, axes), axes, keepdim)
+
+    def _count(self, name: str, axis: Axes) -> Dim:
+        return as_dim(math.prod(self.shape[a] for a in as_axes(name, axis, self.shape)))  # type: ignore[misc]
+
+    def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+        """The sum. It is accumulated in at least 32 bits, and small integers stay that wide.
+
+        >>> Tensor([[1, 2], [3, 4]]).sum(0).tolist()
+        [4, 6]
+        """
+        own = self.dtype if self.is_floating_point() else accumulator_dtype(self.dtype)
+        wanted = own if dtype is None else to_dtype(dtype)
+        wide = self.cast(wanted).cast(accumulator_dtype(wanted))
+        return wide._reduce("sum", Ops.ADD, axis, keepdim).cast(wanted)
+
+    def prod(
+        self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Self:
+        wanted = self.dtype if dtype is None else to_dtype(dtype)
+        wide = self.cast(wanted).cast(accumulator_dtype(wanted))
+        return wide._reduce("prod", Ops.MUL, axis, keepdim).cast(wanted)
+
+    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The largest value; NaN if there is one. Equal maxima share the gradient."""
+        return self._reduce("max", Ops.MAX, axis, keepdim)
+
+    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self._reduce("min", Ops.MIN, axis, keepdim)
+
+    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        axes = as_axes("any", axis, self.shape)
+        return self._dropped(tensors.reduce(self.bool().uop, Ops.MAX, axes), axes, keepdim)
+
+    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self.logical_not().any(axis, keepdim).logical_not()
+
+    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        total = self.cast(wide_float(self.dtype)).sum(axis, keepdim)
+        return (total / self._count("mean", axis)).cast(floating(self.dtype))
+
+    def var_mean(
+        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        """The variance, from deviations so that a large mean does no harm, and the mean."""
+        x = self.cast(wide_float(self.dtype))
+        squares = (x - x.mean(axis, keepdim=True)).square().sum(axis, keepdim)
+        free = self._count("var", axis) - correction
+        variance = squares / (free.maximum(0) if isinstance(free, UOp) else builtins.max(free, 0))
+        return variance.cast(floating(self.dtype)), self.mean(axis, keepdim)
+
+    def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        return self.var_mean(axis, keepdim, correction)[0]
+
+    def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        return self.var(axis, keepdim, correction).sqrt()
+
+    def _position_of(self, name: str, op: Ops, axis: int | None, keepdim: bool) -> Self:
+        axes = as_axes(name, axis if axis is None else as_axis(name, axis, self.shape), self.shape)
+        x = self.uop.detach()
+        best = self.detach()._reduce(name, op, axes, keepdim=True).uop.expand(x.shape)
+        return self._dropped(first_position(x.eq(best) | x.ne(x), axes), axes, keepdim)
+
+    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """The position of the first maximum; with no axis, in the flattened tensor."""
+        return self._position_of("argmax", Ops.MAX, axis, keepdim)
+
+    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        return self._position_of("argmin", Ops.MIN, axis, keepdim)
+
+    def _exponentials(self, name: str, axis: Axes, finite: bool) -> tuple[UOp, UOp, UOp, UOp]:
+        """The input in a wide dtype, its maximum, `exp(input - maximum)`, and the sum of those.
+
+        With `finite`, an infinite maximum counts as zero.
+        """
+        axes = as_axes(name, axis, self.shape)
+        x = self.uop.cast(wide_float(self.dtype))
+        top = tensors.reduce(x.detach(), Ops.MAX, axes)
+        top = top.abs().eq(math.inf).where(0.0, top) if finite else top
+        powers = (x - top.expand(x.shape)).exp()
+        return x, top, powers, tensors.reduce(powers, Ops.ADD, axes)
+
+    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        _, top, _, total = self._exponentials("logsumexp", axis, finite=True)
+        value = (top + total.log()).cast(floating(self.dtype))
+        return self._dropped(value, as_axes("logsumexp", axis, self.shape), keepdim)
+
+    def softmax(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
+        """Exponentials that sum to 1 along an axis.
+
+        >>> Tensor([1e4, 0.0, float("-inf")]).softmax().tolist()
+        [1.0, 0.0, 0.0]
+        """
+        return (self if dtype is None else self.cast(dtype))._softmax(axis, empty_rows=False)
+
+    def _softmax(self, axis: int, empty_rows: bool) -> Self:
+        """With `empty_rows`, a row that is all minus infinity gives zeros instead of NaN."""
+        x, top, powers, total = self._exponentials("softmax", axis, finite=empty_rows)
+        scale = total.eq(0.0).where(0.0, 1.0 / total) if empty_rows else 1.0 / total
+        value = tensors.with_gradient(powers * scale.expand(x.shape), [x, top], _softmax_gradient)
+        return self._result(value.cast(floating(self.dtype)))
+
+    def log_softmax(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
+        source = self if dtype is None else self.cast(dtype)
+        x, top, _, total = source._exponentials("log_softmax", axis, finite=False)
+        value = x - top.expand(x.shape) - total.log().expand(x.shape)
+        value = tensors.with_gradient(value, [x, top], _log_softmax_gradient)
+        return self._result(value.cast(floating(source.dtype)))
+
+    def _standardize(self, axes: Axes, eps: float) -> tuple[Self, Self, Self]:
+        """Zero mean and unit variance over some axes; also that mean and biased variance."""
+        x = self.cast(wide_float(self.dtype))
+        variance, mean = x.var_mean(axes, keepdim=True, correction=0)
+        scale = (variance + eps).rsqrt()
+        value = tensors.with_gradient(
+            ((x - mean) * scale).uop, [x.uop, scale.uop], _standardize_gradient
+        )
+        return self._result(value.cast(floating(self.dtype))), mean, variance
