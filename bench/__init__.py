@@ -1,0 +1,1 @@
+"""Times minitensor beside other frameworks. Run `python -m bench --help`."""

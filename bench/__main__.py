@@ -1,0 +1,117 @@
+"""Times minitensor beside PyTorch, torch.compile, JAX and tinygrad, and prints the ratios.
+
+Each runs in its own process. They take turns in every round, so a noisy moment hits them all.
+A result is timed only after it has matched PyTorch's.
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import statistics
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench import worker, workloads
+
+PEERS = ["PyTorch", "torch.compile", "JAX", "tinygrad"]
+TOLERANCE = 1e-4  # relative, in norm; ten times that for the losses after updates
+PAUSE_SECONDS = 0.25  # for the last contender's threads to stop spinning
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    import llvmlite.binding
+
+    core = llvmlite.binding.get_host_cpu_name()
+    return f"{names[0] if names else platform.processor()} ({core}), {os.cpu_count()} cores"
+
+
+def ask(pipe: Connection, request: Any) -> Any:
+    pipe.send(request)
+    return pipe.recv()
+
+
+def mismatch(name: str, results: list[np.ndarray], reference: list[np.ndarray]) -> str | None:
+    for call, (result, expected) in enumerate(zip(results, reference, strict=True)):
+        if result.shape != expected.shape:
+            return f"call {call} has the shape {result.shape}"
+        error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
+        if not error <= TOLERANCE * (10 if call and name in workloads.STEPS else 1):
+            return f"call {call} is off by {error:.1e}"
+    return None
+
+
+def measure(name: str, pipes: dict[str, Connection], rounds: int, seconds: float) -> dict[str, float]:
+    """The median over the rounds of each contender's median time."""
+    results = {contender: ask(pipe, name) for contender, pipe in pipes.items()}
+    if isinstance(results["PyTorch"], Exception):
+        sys.exit(f"the reference failed on {name}: {results['PyTorch']}")
+    times: dict[str, list[float]] = {}
+    for contender, result in results.items():
+        problem = result if isinstance(result, Exception) else mismatch(name, result, results["PyTorch"])
+        if problem is None:
+            times[contender] = []
+        elif contender in PEERS:
+            print(f"{contender} is left out of {name}: {problem}", file=sys.stderr)
+        else:
+            sys.exit(f"{contender} failed on {name}: {problem}")
+    for _ in range(rounds):
+        for contender, samples in times.items():
+            time.sleep(PAUSE_SECONDS)
+            samples.append(ask(pipes[contender], seconds))
+    return {contender: statistics.median(samples) for contender, samples in times.items()}
+
+
+def row(name: str, times: dict[str, float], peers: list[str]) -> list[str]:
+    ours = times["minitensor"]
+
+    def cell(contender: str) -> str:
+        seconds = times.get(contender)
+        return "-" if seconds is None else f"{seconds * 1e3:.2f} ({seconds / ours:.2f})"
+
+    fastest = min(times[peer] for peer in peers if peer in times)
+    return [name, f"{ours * 1e3:.2f}", *map(cell, peers), f"{fastest / ours:.2f}", cell("2 devices")]
+
+
+def main() -> None:
+    everything = [*workloads.OPS, *workloads.STEPS]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(everything))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5, help="per contender and round")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(everything):
+        parser.error(f"no workload {unknown.pop()}")
+
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would slow the peers down
+        os.environ.pop(name, None)
+    peers = list(dict.fromkeys(["PyTorch", *args.peers]))
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for contender in ("minitensor", "2 devices", *peers):
+        pipes[contender], theirs = context.Pipe()
+        context.Process(target=worker.serve, args=(contender, theirs)).start()
+        theirs.close()
+    try:
+        print(f"{processor()}. Milliseconds, and in brackets that time over minitensor's.\n")
+        header = ["Workload", "minitensor", *peers, "Fastest peer / ours", "On 2 devices"]
+        print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+        for name in args.names or everything:
+            taking = {c: p for c, p in pipes.items() if c != "2 devices" or name in workloads.STEPS}
+            times = measure(name, taking, args.rounds, args.seconds)
+            print(f"| {' | '.join(row(name, times, peers))} |", flush=True)
+    finally:
+        for pipe in pipes.values():
+            pipe.send(None)
+
+
+if __name__ == "__main__":
+    main()
