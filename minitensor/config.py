@@ -115,6 +115,12 @@ def Context(**settings: Any) -> Iterator[None]:
             known[key].value = value
 
 
+class _ThreadState(threading.local):
+    recorder: Any = None  # what TinyJit has tensors report to, while it records in this thread
+
+
+this_thread = _ThreadState()
+
 DEBUG = ContextVar("DEBUG", 0)
 DEV = ContextVar("DEV", "")
 NOOPT = ContextVar("NOOPT", 0)

@@ -114,7 +114,9 @@ class _DTypes:
 dtypes = _DTypes()
 DTypeLike: TypeAlias = DType | str
 
-_BY_NAME = {name: dtype for name, dtype in vars(_DTypes).items() if dtype in dtypes.all}
+_BY_NAME: dict[str, DType] = {
+    name: dtype for name, dtype in vars(_DTypes).items() if dtype in dtypes.all
+}
 
 
 def to_dtype(dtype: DTypeLike) -> DType:
@@ -168,7 +170,8 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
     if dtype is dtypes.bfloat16:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return brain_float
     return np.dtype(dtype.name)
 
 

@@ -71,7 +71,7 @@ class Mesh:
     def __reduce__(self) -> tuple[Any, ...]:
         # String hashes differ between processes, so a copy must compute its own.
         axes = dict(zip(self.names, self.shape, strict=False))
-        return functools.partial(Mesh, **axes), (self.devices,)
+        return functools.partial(Mesh, self.devices, **axes), ()
 
     def __len__(self) -> int:
         return len(self.devices)

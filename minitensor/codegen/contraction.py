@@ -19,7 +19,7 @@ from minitensor.codegen.point import Point
 from minitensor.codegen.tiling import PACKED_ROWS, PACKED_TILES, Roles, Tiling
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import ZERO, unflatten
-from minitensor.uop.node import Dim, UOp, as_index
+from minitensor.uop.node import Dim, UOp, as_index, volume
 from minitensor.uop.records import Kernel
 
 _PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
@@ -33,7 +33,7 @@ def lower(kernel: Kernel, tiling: Tiling) -> Loops:
 
 
 def _total(counters: Sequence[UOp]) -> Dim:
-    return math.prod(map(extent, counters))  # type: ignore[type-var]
+    return volume(map(extent, counters))
 
 
 def _at(counters: Sequence[UOp], flat: UOp) -> dict[UOp, UOp]:

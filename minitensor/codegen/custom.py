@@ -36,7 +36,7 @@ def _with_counter(body: UOp, old: UOp, new: UOp, value: UOp) -> UOp:
 
 
 def one_end_per_loop(sink: UOp) -> UOp:
-    """Where a counter is ended twice, makes one loop of the two, or two if one follows the other."""
+    """Two ENDs of one counter become one loop, or two if one of them follows the other."""
     while True:
         ends: dict[UOp, list[UOp]] = defaultdict(list)
         for node in toposort([sink]):

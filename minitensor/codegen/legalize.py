@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from minitensor.codegen import maths
 from minitensor.dtype import dtypes
@@ -12,7 +13,7 @@ from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import graph_rewrite, toposort
 
 _HALVES = (dtypes.float16, dtypes.bfloat16)
-_FUNCTIONS = {
+_FUNCTIONS: dict[Ops, Callable[..., UOp]] = {
     Ops.EXP: maths.exp,
     Ops.EXP2: maths.exp2,
     Ops.LOG: maths.log,

@@ -82,6 +82,10 @@ def _suffix(kind: str) -> str:
     )
 
 
+def _masked(access: str, kind: str, pointer: str) -> str:
+    return f"masked.{access}.{_suffix(kind)}.{_suffix(pointer)}"
+
+
 def _literal(value: Any, dtype: DType) -> str:
     if dtype.kind != "float":
         return str(value).lower()
@@ -245,7 +249,7 @@ class _Printer:
         gate = node.src[2] if len(node.src) > 2 else None
         if pointer != "ptr" or (gate is not None and gate.shape):
             mask = _type(dtypes.bool, node.shape)
-            name = f"masked.{'load' if pointer == 'ptr' else 'gather'}.{_suffix(kind)}.{_suffix(pointer)}"
+            name = _masked("load" if pointer == "ptr" else "gather", kind, pointer)
             lanes = "splat (i1 true)" if gate is None else self.value(gate, node.shape)
             value = self.call(
                 name,
@@ -276,7 +280,7 @@ class _Printer:
         if pointer == "ptr" and len(node.src) == 3:
             self.body.append(f"  store {kind} {value}, ptr {address}, align {size}")
             return ""
-        name = f"masked.{'store' if pointer == 'ptr' else 'scatter'}.{_suffix(kind)}.{_suffix(pointer)}"
+        name = _masked("store" if pointer == "ptr" else "scatter", kind, pointer)
         lanes = self.value(node.src[3], data.shape) if len(node.src) > 3 else "splat (i1 true)"
         mask = _type(dtypes.bool, data.shape)
         return self.call(

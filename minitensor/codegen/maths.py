@@ -12,8 +12,6 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-import numpy as np
-
 from minitensor.dtype import DType, dtypes
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -194,19 +192,48 @@ def cos(x: UOp) -> UOp:
     return _sine(x, 0.25)
 
 
-def _fitted(x: UOp, function: Callable[[float], float], low: float, high: float, terms: int) -> UOp:
-    """The polynomial that meets `function` at the Chebyshev points of `[low, high]`."""
-    chebyshev = np.polynomial.chebyshev
+@functools.cache
+def _interpolant(
+    function: Callable[[float], float], low: float, high: float, degree: int
+) -> list[float]:
+    """The polynomial that meets `function` at the Chebyshev points, in powers of `x - middle`."""
     middle, radius = (low + high) / 2, (high - low) / 2
-    series = chebyshev.chebinterpolate(np.vectorize(lambda t: function(middle + radius * t)), terms)
-    return _polynomial(x.fma(1 / radius, -middle / radius), chebyshev.cheb2poly(series).tolist())
+    angles = (math.pi * (k + 0.5) / (degree + 1) for k in range(degree + 1))
+    points = [middle + radius * math.cos(angle) for angle in angles]
+    # Newton's divided differences, in exact arithmetic.
+    offsets = [Fraction(point) - Fraction(middle) for point in points]
+    table = [Fraction(function(point)) for point in points]
+    for order in range(1, degree + 1):
+        for k in range(degree, order - 1, -1):
+            table[k] = (table[k] - table[k - 1]) / (offsets[k] - offsets[k - order])
+    powers = [table[-1]]
+    for offset, difference in zip(offsets[-2::-1], table[-2::-1], strict=True):
+        powers = [
+            a - offset * b
+            for a, b in zip([difference, *powers], [*powers, Fraction()], strict=True)
+        ]
+    return [float(coefficient) for coefficient in powers]
+
+
+def _fitted(
+    x: UOp, function: Callable[[float], float], low: float, high: float, degree: int
+) -> UOp:
+    return _polynomial(x - (low + high) / 2, _interpolant(function, low, high, degree))
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _scaled_erfc(inverse: float) -> float:
+    return math.erfc(1 / inverse) * math.exp((1 / inverse) ** 2)
 
 
 def erf(x: UOp) -> UOp:
     near_terms, far_terms = _FORMATS[x.dtype].erf_terms
-    near = x * _fitted(x * x, lambda z: math.erf(z**0.5) / z**0.5, 0, 1, near_terms)
+    near = x * _fitted(x * x, _erf_over_x, 0, 1, near_terms)
     size = (x.abs() > 6.0).where(6.0, x.abs())
-    scaled = _fitted(1.0 / size, lambda t: math.erfc(1 / t) * math.exp(t**-2), 1 / 6, 1, far_terms)
+    scaled = _fitted(1.0 / size, _scaled_erfc, 1 / 6, 1, far_terms)
     return (size < 1.0).where(near, _with_sign_of(1.0 - exp(-size * size) * scaled, x))
 
 

@@ -10,7 +10,7 @@ from minitensor.engine.values import NOTES, bare, computed
 from minitensor.errors import ShapeError
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import UOp
+from minitensor.uop.node import Dim, UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Stored
 from minitensor.uop.rewrite import map_symbols, substitute, toposort
@@ -91,13 +91,16 @@ class Graph:
         if node.op is Ops.CONST:
             return node
         if node.op in (Ops.BIND, Ops.VAR):
-            return self._unbound(node)
+            return self._renumbered(node)
         arg = map_symbols(node.arg, self._unbound) if node.op in _SIZED else node.arg
         if node.op is Ops.CUSTOM_KERNEL:
             arg = dataclasses.replace(arg, gradient=None)
         return node.op, node.dtype, arg, tuple([positions[source] for source in node.src])
 
-    def _unbound(self, symbol: UOp) -> Any:
+    def _unbound(self, size: UOp) -> Dim:
+        return as_dim(self._renumbered(size))
+
+    def _renumbered(self, symbol: UOp) -> UOp:
         for node in toposort([symbol], lambda node: node.op is Ops.BIND):
             if node.op is Ops.VAR:
                 raise ShapeError(f"the Variable {node!r} has no value; give it one with bind()")
@@ -105,7 +108,7 @@ class Graph:
                 variable = node.src[0]
                 numbered = variable.arg._replace(name=len(self.variables))
                 self.variables[node] = variable.rebuilt((), numbered)
-        return as_dim(substitute([symbol], self.variables)[0])
+        return substitute([symbol], self.variables)[0]
 
 
 def build(structure: tuple[tuple[Entry, ...], tuple[int, ...]]) -> UOp:

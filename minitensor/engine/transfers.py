@@ -38,7 +38,7 @@ class Copy(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def transfers(exchange: Exchange) -> list[Transfer]:
-    """Each value is fetched once: from the device itself if it has it, else from a holder in turn."""
+    """Each value is fetched once: from the device itself if it can, else from holders in turn."""
     holders: dict[int, dict[Box, dict[str, End]]] = defaultdict(lambda: defaultdict(dict))
     for argument, parts in enumerate(exchange.sources):
         for part in parts:

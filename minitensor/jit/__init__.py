@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from minitensor.config import DEFAULT_FLOAT, JIT, NO_GRAD, TRAINING
+from minitensor.config import DEFAULT_FLOAT, JIT, NO_GRAD, TRAINING, this_thread
 from minitensor.engine.plan import settings
 from minitensor.helpers import LruCache
 from minitensor.jit.recording import Recording
@@ -20,7 +20,7 @@ from minitensor.jit.trace import Trace
 from minitensor.mesh import device_name
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import realize, state
+from minitensor.tensor.cell import realize
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort
@@ -84,7 +84,7 @@ class TinyJit(Generic[T]):
         return types.MethodType(self._by_instance.get(id(instance), self), instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> T:
-        if not JIT or state.recorder is not None:
+        if not JIT or this_thread.recorder is not None:
             return self.fxn(*args, **kwargs)
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
@@ -131,9 +131,9 @@ class TinyJit(Generic[T]):
         if changed := [
             name for name, now in self._last_arguments.items() if before.get(name) != now
         ]:
-            cause = f"the argument {changed[0]} keeps changing. Pass it as a Tensor or a Variable of one shape"
+            cause = f"the argument {changed[0]} keeps changing. Pass it as a Tensor of one shape"
         elif left_behind:
-            cause = "it stores a new tensor outside itself. Return that, or write into one with assign()"
+            cause = "it stores a new tensor outside itself. Return that, or use assign()"
         else:
             cause = "a tensor that it captures is replaced or reshaped. Write into it with assign()"
         name = getattr(self.fxn, "__name__", "a function")

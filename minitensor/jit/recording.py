@@ -98,6 +98,7 @@ class Recording:
         for source in self.sources:
             cell = None
             for path in source.paths:
+                reached: Cell | None
                 if isinstance(path, Argument):
                     reached = arguments[path.position]._own
                 elif isinstance(path, GradOf):
@@ -150,7 +151,9 @@ class Recording:
         self._outputs = [
             (spec, self.plan.donors.get(at)) for at, spec in enumerate(self.plan.outputs)
         ]
-        made = [value for source in self.sources for value in (source.new_value, source.new_grad)]
+        made: list[object] = [
+            value for source in self.sources for value in (source.new_value, source.new_grad)
+        ]
         made += [*self.returned, *(value for _, value in self.strays)]
         results = [value.result for value in made if isinstance(value, Value)]
         self._passed_on = {self.inputs[at] for is_input, at in results if is_input}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,13 +27,13 @@ class Plain:
     """Any other value. It equals another only if a function could not tell the two apart."""
 
     def __init__(self, value: Any, hold: bool) -> None:
-        self._key: Hashable
+        self._key: object
         self._value, self._reference = value, None
         if isinstance(value, float | complex | slice | np.generic):
             self._key = (type(value), repr(value))  # tells 0.0 from -0.0, and NaN equals NaN
         elif isinstance(value, set):
             self._key = frozenset(value)
-        elif type(value).__hash__ not in (None, object.__hash__) and _is_hashable(value):
+        elif _hashes_by_value(value):
             self._key = (type(value), value)
         else:
             self._key = (id(value), _settings_of(value))
@@ -54,12 +54,11 @@ class Plain:
         return self._reference is None or self.value is other.value
 
 
-def _is_hashable(value: Any) -> bool:
+def _hashes_by_value(value: Any) -> bool:
     try:
-        hash(value)
+        return hash(value) != object.__hash__(value)
     except TypeError:
         return False
-    return True
 
 
 def _settings_of(value: Any) -> tuple[Any, ...]:

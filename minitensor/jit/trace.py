@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.config import TRAINING
+from minitensor.config import TRAINING, this_thread
 from minitensor.engine.graph import Graph
 from minitensor.engine.plan import plan_for
 from minitensor.engine.values import bare, computed, node_for
@@ -17,7 +17,7 @@ from minitensor.jit.recording import Argument, GradOf, Path, Recording, Signatur
 from minitensor.jit.structure import flatten, unflatten
 from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import Cell, state
+from minitensor.tensor.cell import Cell
 from minitensor.tensor.gradients import history_outside_jit
 from minitensor.tensor.random import generator
 from minitensor.uop.node import UOp
@@ -79,11 +79,11 @@ class Trace:
 
     def _reach(self, cell: Cell, path: Path) -> None:
         if cell not in self._outside:
-            recorder, state.recorder = state.recorder, None
+            recorder, this_thread.recorder = this_thread.recorder, None
             try:
                 signature, storage = Signature.of(cell)
             finally:
-                state.recorder = recorder
+                this_thread.recorder = recorder
             before = (cell.uop, cell.requires_grad, cell.grad, cell.spent)
             # A node of its own, even if two tensors share their memory just now.
             stand_in = node_for(storage, signature.shape, signature.anywhere)
@@ -107,13 +107,13 @@ class Trace:
     ) -> tuple[Recording, list[tuple[Cell, Storage]]]:
         """The recording, and its sources. Every tensor from outside is left as it was."""
         random_state, training = generator.state, TRAINING.value
-        state.recorder = self
+        this_thread.recorder = self
         try:
             result_structure, results = self._call(function, structure, leaves)
-            state.recorder = None
+            this_thread.recorder = None
             recording = self._finish(result_structure, results, given)
         finally:
-            state.recorder = None
+            this_thread.recorder = None
             generator.state, TRAINING.value = random_state, training
             for cell, outside in self._outside.items():
                 cell.uop, cell.requires_grad, cell.grad, cell.spent = outside.before

@@ -41,9 +41,7 @@ def mnist(
         images = _load(name, f"{split}-images-idx3-ubyte", 3, root)
         labels = _load(name, f"{split}-labels-idx1-ubyte", 1, root)
         if len(images) != len(labels):
-            raise CheckpointError(
-                f"{name}: {split} has {len(images)} images but {len(labels)} labels"
-            )
+            raise CheckpointError(f"{name}: {len(images)} images but {len(labels)} labels")
         tensors += [Tensor(images[:, None]), Tensor(labels)]
     return tensors[0], tensors[1], tensors[2], tensors[3]
 
@@ -60,13 +58,11 @@ def _load(name: str, file: str, axes: int, root: str | Path | None) -> NDArray[A
     except MinitensorError as error:
         cached.unlink(missing_ok=True)  # a proxy's error page must not stay in the cache
         package = ", or install Debian's dataset-fashion-mnist" if name == "fashion-mnist" else ""
-        raise type(error)(
-            f"{error}. Put {file}.gz in a folder and pass it as root={package}."
-        ) from error
+        raise type(error)(f"{error}. Give the folder with {file}.gz as root{package}.") from error
 
 
 def _read_idx(path: Path, axes: int) -> NDArray[Any]:
-    """An IDX file of bytes: 0, 0, 8, the number of axes, each size in 32 big-endian bits, the data."""
+    """An IDX file: the bytes 0, 0, 8 and `axes`, each size in 32 big-endian bits, the data."""
     try:
         with open(path, "rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw

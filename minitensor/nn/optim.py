@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from minitensor.config import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, MinitensorError, ShapeError
 from minitensor.helpers import dedup
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import Cell, compute_alone, realize, state
+from minitensor.tensor.cell import Cell, compute_alone, realize
 from minitensor.uop.node import UOp
 
 Update = tuple[Tensor, Tensor]  # a tensor and its next value
@@ -45,7 +46,7 @@ class Optimizer:
 
     @property
     def lr(self) -> Tensor:
-        """The learning rate, of shape (1,), on the parameters' devices. Assigning writes into it."""
+        """The learning rate, of shape (1,), on the parameters' devices. It can be assigned."""
         return self._following(vars(self)["lr"])
 
     @lr.setter
@@ -85,8 +86,8 @@ class Optimizer:
         for kind in self._state_by_parameter():
             for at in active:  # the parameter may have been sharded since
                 kind[at]._move(self.params[at]._sharding())
-        if state.recorder is None:
-            # The state starts as zeros. With those in memory, the first step's plan is every step's.
+        if this_thread.recorder is None:
+            # With the state's first zeros in memory, the first step's plan is every step's.
             compute_alone(kind[at]._own for kind in self._state_by_parameter() for at in active)
         with Tensor.no_grad():
             return self._updates(active) if active else []

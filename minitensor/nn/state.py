@@ -80,7 +80,7 @@ def load_state_dict(
         # Counters are stored as scalars by some and with shape (1,) by others.
         if value.shape != target.shape and {value.shape, target.shape} != {(), (1,)}:
             raise CheckpointError(
-                f"load_state_dict: {key!r} has shape {value.shape}, but the model needs {target.shape}"
+                f"load_state_dict: {key!r} has shape {value.shape}, the model {target.shape}"
             )
         # Taken now, in case the values are the model's own tensors in another order.
         values[key] = (

@@ -60,7 +60,7 @@ def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[Sha
         raise ShardingError("sharding_rules: fn must return a tensor or a tuple of tensors")
 
     outputs = [x.uop for x in results]
-    choices = [[R, *map(Shard, range(len(x.shape))), SUM] for x in inputs]
+    choices: list[list[Placement]] = [[R, *map(Shard, range(len(x.shape))), SUM] for x in inputs]
     found = dict(_search(toposort(outputs), inputs, choices, outputs))
     return [
         ShardingRule(given, placed if results is result else placed[0])
@@ -75,7 +75,7 @@ def _search(
     choices: Sequence[Sequence[Placement]],
     outputs: Sequence[UOp],
 ) -> Iterator[tuple[tuple[Placement, ...], tuple[Placement, ...]]]:
-    """Tries the inputs' placements one input at a time, and gives a branch up at the first misfit."""
+    """Tries placements one input at a time, and gives a branch up at the first misfit."""
     options = dict(zip(inputs, choices, strict=True))
     rows = {node: rows_of(node) for node in order if node.op not in _NO_ROWS and node.src}
     branches: list[tuple[int, dict[UOp, Placement]]] = [(0, {})]

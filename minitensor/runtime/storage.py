@@ -73,7 +73,7 @@ class Storage:
 
     def _view(self, rank: int) -> NDArray[Any]:
         block = self.blocks[rank]
-        memory = _AnyMemory.from_address(block.address)
+        memory = memoryview(_AnyMemory.from_address(block.address))
         shape = self.spec.sharding.local_shape(self.spec.shape, rank)
         return np.ndarray(shape, to_numpy(self.spec.dtype), memory)
 

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Container
 
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv
 from minitensor.uop import tensors
 from minitensor.uop.index import FALSE, TRUE, ZERO, both, flatten, unflatten
-from minitensor.uop.node import Shape, UOp, as_index
+from minitensor.uop.node import Shape, UOp, as_index, volume
 from minitensor.uop.opcodes import ELEMENTWISE, Ops
 from minitensor.uop.records import Window
 
@@ -30,6 +29,9 @@ class Elements:
     def __init__(self, stored: Container[UOp], read: Reader) -> None:
         self._stored, self._read = stored, read
         self._known: dict[tuple[UOp, Index, UOp], UOp] = {}
+
+    def __len__(self) -> int:
+        return len(self._known)
 
     def at(self, node: UOp, index: Index, gate: UOp = TRUE) -> UOp:
         if node.device is None:
@@ -110,7 +112,7 @@ def _reshaped(index: Index, shape: Shape, old: Shape) -> Index:
             (i, j)
             for i, j in lengths
             if (i, j) == (len(ours), len(theirs))
-            or math.prod(shape[a] for a in ours[:i]) == math.prod(old[a] for a in theirs[:j])  # type: ignore[misc]
+            or volume(shape[a] for a in ours[:i]) == volume(old[a] for a in theirs[:j])
         )
         run, ours = ours[:ours_taken], ours[ours_taken:]
         targets, theirs = theirs[:theirs_taken], theirs[theirs_taken:]

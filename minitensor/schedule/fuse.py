@@ -21,7 +21,8 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Family
 from minitensor.uop.rewrite import substitute, toposort
 
-_MOST_STAGES = 12
+# Per kernel. More would compile slowly, and run out of registers.
+_MOST_NODES = 256
 _MOST_READS = 48
 
 
@@ -149,7 +150,8 @@ def _count(counters: Iterable[UOp]) -> int:
 
 def _is_too_large(a: Group, b: Group) -> bool:
     stages = [*a.members, *b.members]
-    return len(stages) > _MOST_STAGES or sum(len(stage.reads) for stage in stages) > _MOST_READS
+    nodes, reads = sum(stage.size for stage in stages), sum(len(stage.reads) for stage in stages)
+    return nodes > _MOST_NODES or reads > _MOST_READS
 
 
 def _has_detour(a: Group, b: Group) -> bool:

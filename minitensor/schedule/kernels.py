@@ -97,7 +97,7 @@ def _kernel_step(
 class _KernelWriter:
     def __init__(self, group: Group, stored: set[UOp], layouts: Layouts) -> None:
         self._group, self._layouts = group, layouts
-        self._members = {stage.node: stage for stage in group.members}
+        self._defined: dict[UOp, tuple[Index, UOp]] = {}
         self._elements = Elements(stored, self._read)
         self._pointers: dict[UOp, UOp] = {}
         self._offsets_read: dict[UOp, set[UOp]] = defaultdict(set)
@@ -116,8 +116,8 @@ class _KernelWriter:
         return index, value
 
     def _read(self, source: UOp, index: Index, gate: UOp) -> UOp:
-        if source in self._members:
-            return self._define(self._members[source])[1]
+        if source in self._defined:
+            return self._defined[source][1]
         offset = offset_of(index, self._layouts.strides(source))
         self._offsets_read[source].add(offset)
         gates = () if gate is TRUE else (gate,)
@@ -126,9 +126,11 @@ class _KernelWriter:
     def step(self, stages: Sequence[Stage]) -> Step:
         group, writes = self._group, [stage.node for stage in stages]
         pointers = [self._pointer(node) for node in writes]
+        for stage in sorted(group.members, key=lambda stage: stage.position):
+            self._defined[stage.node] = self._define(stage)
         stores = []
         for stage, pointer in zip(stages, pointers, strict=True):
-            index, value = self._define(stage)
+            index, value = self._defined[stage.node]
             offset = offset_of(index, self._layouts.strides(stage.node))
             if stage.node.op is Ops.SCATTER and stage.node.arg[1] is not None:
                 value = UOp(Ops.LOAD, value.dtype, (pointer, offset), ()).alu(

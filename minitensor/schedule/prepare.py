@@ -8,7 +8,7 @@ import math
 from minitensor.schedule import split
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity
-from minitensor.uop.opcodes import ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.records import Window
 from minitensor.uop.rewrite import graph_rewrite
@@ -156,12 +156,11 @@ def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
 
 
 _source = (UPat(name="source"),)
-_computing = ELEMENTWISE | VIEWS | {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
 _sum = UPat(Ops.ADD, src=(UPat(name="a"), UPat(name="b")))
 
 _forms = PatternMatcher(
     [
-        (UPat((*_computing, Ops.CONTIGUOUS), name="node"), without_elements),
+        (UPat(COMPUTING, name="node"), without_elements),
         (UPat(VIEWS - {Ops.PAD, Ops.WINDOW}, src=_source, name="node"), view_of_nothing),
         (UPat(Ops.CAT, name="cat"), cat_as_writes),
         (UPat(Ops.FOLD, src=(_sum,), name="fold"), fold_of_sum),

@@ -33,11 +33,13 @@ class Read(NamedTuple):
 @dataclass(eq=False)
 class Stage:
     node: UOp
+    position: int  # in the order of the graph
     # A counter per axis of the result, then per contracted label; zero for an axis of size 1.
     # A REDUCE counts over its source, and a write over the values that it writes.
     counters: Index
     columns: Index  # the counters that are reduced over, or that must run in order
     reads: list[Read] = field(default_factory=list)
+    size: int = 0  # the nodes that are inlined
 
     @property
     def family(self) -> Family:
@@ -101,16 +103,20 @@ def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
     return node.shape, []
 
 
-def _stage(node: UOp, stored: set[UOp]) -> Stage:
+def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
     extents, columns = _loops_of(node)
     counters = tuple(ZERO if n == 1 else UOp.range(n, axis) for axis, n in enumerate(extents))
-    stage = Stage(node, counters, tuple(counters[a] for a in columns if counters[a] is not ZERO))
+    stage = Stage(
+        node, position, counters, tuple(counters[a] for a in columns if counters[a] is not ZERO)
+    )
 
     def note(source: UOp, index: Index, gate: UOp) -> UOp:
         stage.reads.append(Read(source, index, gate is not TRUE))
         return UOp.placeholder((1,), source.dtype, len(stage.reads))[0]
 
-    stage.define(Elements(stored, note), counters)
+    elements = Elements(stored, note)
+    stage.define(elements, counters)
+    stage.size = len(elements)
     return stage
 
 
@@ -130,5 +136,5 @@ def find_stages(roots: Sequence[UOp]) -> Stages:
             row_major.add(node)
         given = node.op in (Ops.PARAM, Ops.RESULT) or is_unset(node) or 0 in node.shape
         if node in stored and not given:
-            work.append(_stage(node, stored))
+            work.append(_stage(node, len(work), stored))
     return Stages(work, stored, row_major)

@@ -18,7 +18,7 @@ CALLS = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
 SEEDED = (Ops.UPDATE, Ops.SCATTER)
 _ALWAYS = {*SEEDED, Ops.PARAM, Ops.RESULT, Ops.CONTIGUOUS, Ops.REDUCE, Ops.DOT, Ops.CHECK}
 
-_MOST_NODES = 128  # per definition; this also bounds a kernel's arguments and our recursion
+_MOST_NODES = 64  # per definition; this also bounds a kernel's arguments and our recursion
 _CHEAP_OPS = 8
 _CHEAP_NODES = 32
 

@@ -8,11 +8,10 @@ from minitensor.mesh import Partial, Shard, Sharding
 from minitensor.sharding import collectives
 from minitensor.sharding.groups import Group, Groups, coordinate
 from minitensor.sharding.placement import sharding_of
-from minitensor.sharding.reshard import COMPUTING
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp, as_index
-from minitensor.uop.opcodes import Ops
+from minitensor.uop.opcodes import COMPUTING, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import graph_rewrite
 
@@ -53,7 +52,7 @@ def kernel_per_device(ctx: Groups, result: UOp, kernel: UOp) -> UOp | None:
     """Each device runs the variant for its shapes. One without a variant has nothing to write."""
     if kernel.src[0].op is not Ops.MULTI:
         return None
-    slot = result.arg[0]
+    slot: int = result.arg[0]
 
     def part(position: int, group: Group, shape: Shape) -> UOp:
         arguments = tuple(argument.src[position] for argument in kernel.src)

@@ -80,8 +80,11 @@ def cheapest(
         # Parts that add up along one axis cannot also be compared along another.
         pending = {p for p in choice.output.placements if isinstance(p, Partial)}
         usable = [r for r in rows if not isinstance(r.output, Partial) or pending <= {r.output}]
+        if node is not None and not any(isinstance(h.placements[axis], Shard) for h in held):
+            # A split that no operand has would save half an all-reduce now, and clash later.
+            usable = [r for r in usable if not any(isinstance(p, Shard) for p in r.inputs)]
         options = [(_extended(choice, row, axis, sources, held, node), row) for row in usable]
-        choice = min(options, key=lambda o: _cost(*o, axis, sources, held, node))[0]
+        choice = min(options, key=lambda o: _cost(o[0], o[1], axis, sources, held, node))[0]
     return choice
 
 

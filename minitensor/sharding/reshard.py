@@ -14,7 +14,7 @@ from minitensor.sharding.placement import choice_of, sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp
-from minitensor.uop.opcodes import COMPARISONS, ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.opcodes import COMPARISONS, COMPUTING, ELEMENTWISE, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import graph_rewrite, toposort
 
@@ -105,9 +105,6 @@ def _settled(root: UOp) -> UOp:
     settled = sharding.settled()
     return root if sharding == settled else UOp(Ops.RESHARD, root.dtype, (root,), settled)
 
-
-COMPUTING = ELEMENTWISE | VIEWS | {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
-COMPUTING |= {Ops.CONTIGUOUS}
 
 _insert = PatternMatcher(
     [

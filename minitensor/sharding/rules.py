@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from minitensor.mesh import Partial, Placement, Replicate, Shard
-from minitensor.uop.node import UOp
+from minitensor.uop.node import UOp, volume
 from minitensor.uop.opcodes import ELEMENTWISE, Ops
 
 R = Replicate()
@@ -84,11 +84,11 @@ def _reshape(node: UOp) -> Iterator[Row]:
     """A split survives if it becomes the outermost part of an axis. The chunk is scaled."""
     old, new = node.src[0].shape, node.shape
     for axis, size in enumerate(old):
-        outside = math.prod(old[:axis])  # type: ignore[arg-type]
-        matches = [to for to in range(len(new)) if math.prod(new[:to]) == outside]  # type: ignore[arg-type]
+        outside = volume(old[:axis])
+        matches = [to for to in range(len(new)) if volume(new[:to]) == outside]
         if matches and node.size != 0:
             to = matches[0] if size == 1 else matches[-1]
-            inner_old, inner_new = math.prod(old[axis + 1 :]), math.prod(new[to + 1 :])  # type: ignore[arg-type]
+            inner_old, inner_new = volume(old[axis + 1 :]), volume(new[to + 1 :])
             if size == new[to]:
                 yield Row((Shard(axis),), Shard(to))
             elif isinstance(inner_old, int) and isinstance(inner_new, int):

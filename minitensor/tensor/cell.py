@@ -9,8 +9,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
+from minitensor.config import this_thread
 from minitensor.engine.realize import compute
 from minitensor.engine.values import Holder, bare, computed, node_for, storage_of
 from minitensor.errors import DTypeError
@@ -25,23 +26,13 @@ from minitensor.uop.rewrite import toposort
 _OLDEST_UNREAD = 8
 
 
-class Recorder(Protocol):
-    """What `TinyJit` is told while it records."""
-
-    def created(self, cell: Cell) -> None: ...
-    def touched(self, tensor: Any, cell: Cell) -> None: ...
-    def grad_touched(self, cell: Cell, writing: bool) -> None: ...
-    def drew(self, key: UOp | int) -> None: ...
-
-
-class _ThreadState(threading.local):
+class _Pending(threading.local):
     def __init__(self) -> None:
-        self.recorder: Recorder | None = None
-        self.pending: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
+        self.cells: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
         self.reads = 0
 
 
-state = _ThreadState()
+_pending = _Pending()
 # Parameters whose first value has not been computed yet.
 _unborn: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
 
@@ -55,9 +46,9 @@ class Cell(Holder):
         self.requires_grad = requires_grad
         self.grad: Any = None
         self.spent = False  # backward() has started here, so the history may go
-        self.born, self.age = state.reads, 0
-        if state.recorder is not None:
-            state.recorder.created(self)
+        self.born, self.age = _pending.reads, 0
+        if this_thread.recorder is not None:
+            this_thread.recorder.created(self)
 
     def follow(self, parents: Iterable[Cell]) -> None:
         """Keeps a chain such as `average = 0.9 * average + ...` from growing for ever unread."""
@@ -68,8 +59,8 @@ class Cell(Holder):
             self.compute_soon()
 
     def compute_soon(self) -> None:
-        if state.recorder is None:
-            state.pending[self] = None
+        if this_thread.recorder is None:
+            _pending.cells[self] = None
 
     @property
     def is_leaf(self) -> bool:
@@ -81,7 +72,7 @@ class Cell(Holder):
         if wanted and self.requires_grad is not True:
             self.uop = self._leaf(self.uop)
             if (
-                state.recorder is None
+                this_thread.recorder is None
                 and storage_of(self.uop) is None
                 and self.uop.src[0].needs_grad is False
             ):
@@ -131,13 +122,13 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
     `writes` are made too, all of them or, if the computation fails, none. The dict is emptied.
     """
     writes = {} if writes is None else writes
-    if state.recorder is not None:
+    if this_thread.recorder is not None:
         while writes:
             Cell.write(*writes.popitem())
         return
-    wanted = dict.fromkeys((*cells, *state.pending))
-    state.pending.clear()
-    state.reads += 1
+    wanted = dict.fromkeys((*cells, *_pending.cells))
+    _pending.cells.clear()
+    _pending.reads += 1
     if _unborn:
         compute_alone(_unborn_under([*(cell.uop for cell in wanted), *writes.values()]))
     compute_alone([cell for cell in wanted if cell not in writes], writes)

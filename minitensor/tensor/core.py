@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.config import NO_GRAD, TRAINING, Context
+from minitensor.config import NO_GRAD, TRAINING, Context, this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import bare, node_for, storage_of
 from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
@@ -19,7 +19,7 @@ from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import Cell, at_home, realize, state
+from minitensor.tensor.cell import Cell, at_home, realize
 from minitensor.tensor.data import as_array, as_axis, broadcast_shape
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
@@ -70,8 +70,8 @@ class Core(metaclass=_TensorType):
 
     @property
     def _cell(self) -> Cell:
-        if state.recorder is not None:
-            state.recorder.touched(self, self._own)
+        if this_thread.recorder is not None:
+            this_thread.recorder.touched(self, self._own)
         return self._own
 
     @classmethod
@@ -156,7 +156,7 @@ class Core(metaclass=_TensorType):
 
     def realize(self, *others: Core) -> Self:
         """Computes these tensors now, together. One that had no device gets the default."""
-        cells = [tensor._cell for tensor in (self, *others)]
+        cells = [self._cell, *(tensor._cell for tensor in others)]
         for cell in cells:
             cell.uop = at_home(cell.uop)
         realize(cells)
@@ -168,7 +168,7 @@ class Core(metaclass=_TensorType):
         >>> (Tensor([1, 2]) * 2).numpy()
         array([2, 4], dtype=int32)
         """
-        if state.recorder is not None:
+        if this_thread.recorder is not None:
             raise JitError(
                 f"{user_line()}: a tensor's value is read inside a jitted function, which a replay "
                 "could not repeat. Return the tensor and read it outside."
@@ -193,7 +193,7 @@ class Core(metaclass=_TensorType):
 
     def item(self) -> Any:
         """The value of a tensor with one element, as a Python scalar."""
-        if self.numel() != 1 and state.recorder is None:
+        if self.numel() != 1 and this_thread.recorder is None:
             raise ShapeError(f"item: needs one element, but the shape is {self.shape}")
         return self.numpy().item()
 
@@ -258,7 +258,7 @@ class Core(metaclass=_TensorType):
         return self
 
     def replace(self, x: Core) -> Self:
-        """Takes the value, dtype and placement of a tensor of the same shape, without its history."""
+        """Takes the value, dtype and placement of a tensor of this shape, without history."""
         value = self._as_tensor("replace", x).uop
         if value.shape != self.shape:
             raise ShapeError(f"replace: cannot replace shape {self.shape} with {value.shape}")

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.dtype import DType, dtypes, from_numpy, scalar_dtype, to_numpy
-from minitensor.errors import DTypeError, ShapeError
+from minitensor.errors import DTypeError, IndexingError, ShapeError
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, Shape, UOp
+from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
 
 
 def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
@@ -62,7 +62,7 @@ def as_shape(name: str, arguments: Sequence[Any]) -> Shape:
 
 
 def as_axis(name: str, axis: Any, shape: Shape, extra: int = 0) -> int:
-    """An axis counted from the front. A scalar counts as having one; `extra` allows for new ones."""
+    """An axis counted from the front. A scalar has one; `extra` allows for new ones."""
     rank = max(len(shape) + extra, 1)
     position = as_size(name, axis)
     if not isinstance(position, int) or not -rank <= position < rank:
@@ -82,7 +82,7 @@ def as_axes(name: str, axes: int | Sequence[int] | None, shape: Shape) -> tuple[
 
 def per_axis(name: str, value: int | Sequence[int], count: int, least: int = 1) -> tuple[int, ...]:
     """One integer, or one for each of `count` axes."""
-    values = tuple(value) if isinstance(value, tuple | list) else (value,) * count
+    values: tuple[Any, ...] = tuple(value) if isinstance(value, tuple | list) else (value,) * count
     if len(values) != count or not all(
         isinstance(v, int | np.integer) and v >= least for v in values
     ):
@@ -94,6 +94,13 @@ def static(name: str, size: Dim) -> int:
     if isinstance(size, UOp):
         raise ShapeError(f"{name}: needs a size that is known, not the symbolic {size!r}")
     return size
+
+
+def require_within(name: str, start: Dim, stop: Dim, size: Dim) -> None:
+    """A replay cannot test a variable's value again, so its bounds must prove a slice safe."""
+    first, count = as_index(start), as_index(stop - start)
+    if first.vmin < 0 or count.vmin < 0 or upper(stop) > upper(size):
+        raise IndexingError(f"{name}: {start!r}:{stop!r} does not stay within a size of {size!r}")
 
 
 def broadcast_shape(name: str, *shapes: Shape) -> Shape:

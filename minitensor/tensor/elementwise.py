@@ -310,7 +310,7 @@ class Elementwise(Movement):
     clip = clamp
 
     def lerp(self, end: Any, weight: Any) -> Self:
-        return self + self.sub(end, reverse=True) * weight
+        return self.add(self.sub(end, reverse=True).mul(weight))
 
     # Operators.
 

@@ -7,6 +7,7 @@ import weakref
 from typing import Any, Self
 
 from minitensor.autodiff.backward import leaf_gradients
+from minitensor.config import this_thread
 from minitensor.dtype import DType
 from minitensor.engine.values import node_for
 from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
@@ -14,7 +15,7 @@ from minitensor.helpers import user_line
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import Cell, state
+from minitensor.tensor.cell import Cell
 from minitensor.tensor.core import Core
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -60,8 +61,8 @@ class Gradients(Core):
     def grad(self) -> Self | None:
         """What `backward()` has added up so far. It can be assigned."""
         cell = self._cell
-        if state.recorder is not None:
-            state.recorder.grad_touched(cell, writing=False)
+        if this_thread.recorder is not None:
+            this_thread.recorder.grad_touched(cell, writing=False)
         return cell.grad  # type: ignore[no-any-return]
 
     @grad.setter
@@ -71,8 +72,8 @@ class Gradients(Core):
         if value is not None and value.shape != self.shape:
             raise ShapeError(f"grad: shape {value.shape} for a tensor of shape {self.shape}")
         cell = self._cell
-        if state.recorder is not None:
-            state.recorder.grad_touched(cell, writing=True)
+        if this_thread.recorder is not None:
+            this_thread.recorder.grad_touched(cell, writing=True)
         cell.grad = value
 
     def _gradients(self, name: str, gradient: Any, tokens: Any = None) -> dict[Any, UOp]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -13,11 +12,11 @@ import numpy as np
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from minitensor.tensor.core import Core, check_devices
-from minitensor.tensor.data import as_axis, broadcast_shape, static
+from minitensor.tensor.data import as_axis, broadcast_shape, require_within, static
 from minitensor.tensor.reduce import Reductions
 from minitensor.uop import tensors
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
+from minitensor.uop.node import Dim, UOp, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
 
 
@@ -69,7 +68,7 @@ class _Picking:
         self.order = [*picks, *(axis for axis in range(len(shape)) if axis not in picks)]
         self.permuted = tuple(shape[axis] for axis in self.order)
         rest = self.permuted[len(picks) :]
-        self.table = (_product(self.permuted[: len(picks)]), *rest)
+        self.table = (volume(self.permuted[: len(picks)]), *rest)
         try:
             lead = broadcast_shape("index", *(index.shape for index in picks.values()))
         except ShapeError as error:
@@ -84,7 +83,7 @@ class _Picking:
                 if row is None
                 else row * (size.cast(wide) if isinstance(size, UOp) else size) + part
             )
-        count = _product(lead)
+        count = volume(lead)
         self.rows = row.reshape((count,) + (1,) * len(rest)).expand((count, *rest))  # type: ignore[union-attr]
         self.taken = (*lead, *rest)
         others, at = list(range(len(lead), len(self.taken))), selection.picked_at
@@ -92,10 +91,6 @@ class _Picking:
 
     def as_table(self, box: UOp) -> UOp:
         return tensors.permute(box, self.order).reshape(self.table)
-
-
-def _product(shape: Shape) -> Dim:
-    return as_dim(math.prod(shape))  # type: ignore[arg-type]
 
 
 def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
@@ -117,18 +112,8 @@ def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     )
     if not isinstance(stop, UOp):
         stop = as_index(size).minimum(stop)
-    _require_within(start, stop, size)
+    require_within("index", start, stop, size)
     return as_dim(start), as_dim(stop - start), 1
-
-
-def _require_within(start: Dim, stop: Dim, size: Dim) -> None:
-    """A replay cannot test a variable's value again, so its bounds must prove the slice safe."""
-    if (
-        as_index(start).vmin < 0
-        or as_index(stop).vmax > upper(size)
-        or as_index(stop - start).vmin < 0
-    ):
-        raise IndexingError(f"index: {start!r}:{stop!r} may lie outside an axis of size {size!r}")
 
 
 class Indexing(Reductions):
@@ -177,7 +162,7 @@ class Indexing(Reductions):
             position = item if isinstance(item, UOp) else int(item) + (size if item < 0 else 0)
             if isinstance(position, int) and not 0 <= position < upper(size):
                 raise IndexingError(f"index: {item} is out of range for an axis of size {size}")
-            _require_within(position, position + 1, size)
+            require_within("index", position, position + 1, size)
             selection.take(position, 1)
         # As in NumPy: the picked axes stay in place if they are neighbours, else they come first.
         if pickers and pickers[-1][0] - pickers[0][0] == len(pickers) - 1:

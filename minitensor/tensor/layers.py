@@ -92,7 +92,7 @@ class Layers(Linear):
         )
         if all(w.before == w.after == 0 for w in slid) or (count_include_pad and asked == slid):
             return (totals / math.prod(w.size for w in slid)).cast(floating(self.dtype))
-        # Count what each window covers: the tensor, and the padding that was asked for if so wished.
+        # Count what each window covers of the tensor and, if wished, of the padding asked for.
         counted = [w if count_include_pad else w._replace(before=0, after=0) for w in asked]
         ones = tensors.full(
             tuple(c.before + self.shape[c.axis] + c.after for c in counted), 1, totals.dtype
@@ -149,7 +149,7 @@ class Layers(Linear):
         A bool mask is true where a key may be seen. A query that sees no key gives zeros. With
         `enable_gqa`, groups of heads share a key and a value.
         """
-        asked = f"scaled_dot_product_attention: query {self.shape}, key {key.shape}, value {value.shape}"
+        asked = f"attention: query {self.shape}, key {key.shape}, value {value.shape}"
         if min(self.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
             raise ShapeError(f"{asked}: too few axes")
         if self.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:

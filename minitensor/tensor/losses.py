@@ -43,7 +43,7 @@ class Losses(Layers):
             raise ShapeError(f"{name}: label_smoothing={smoothing} is not from 0 to 1")
         check_devices(name, self.uop, labels.uop)
         counts = (
-            labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels != ignore_index
+            labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels.ne(ignore_index)
         )
         safe = labels._result(checked(name, counts.where(labels, 0).uop, self.shape[axis]))
         # A comparison instead of a gather: it fuses with the softmax, and so does its gradient.
@@ -108,8 +108,8 @@ class Losses(Layers):
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
         """Binary cross-entropy from probabilities. As in PyTorch, logarithms stop at -100."""
         Y = self._targets("binary_crossentropy", Y)
-        yes, no = (p.log().clamp(-100) for p in (self, 1 - self))
-        return (-Y * yes - (1 - Y) * no)._reduced("binary_crossentropy", reduction)
+        yes, no = (p.log().clamp(-100) for p in (self, -self + 1))
+        return (-Y * yes - (-Y + 1) * no)._reduced("binary_crossentropy", reduction)
 
     def binary_crossentropy_logits(
         self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
@@ -117,4 +117,6 @@ class Losses(Layers):
         name = "binary_crossentropy_logits"
         Y = self._targets(name, Y)
         positive = Y if pos_weight is None else Y * pos_weight
-        return (positive * (-self).softplus() + (1 - Y) * self.softplus())._reduced(name, reduction)
+        return (positive * (-self).softplus() + (-Y + 1) * self.softplus())._reduced(
+            name, reduction
+        )

@@ -11,11 +11,19 @@ from minitensor.dtype import Scalar, dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.helpers import ceildiv
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import as_axes, as_axis, as_shape, as_size, static, unpacked
+from minitensor.tensor.data import (
+    as_axes,
+    as_axis,
+    as_shape,
+    as_size,
+    require_within,
+    static,
+    unpacked,
+)
 from minitensor.tensor.devices import Devices
 from minitensor.uop import tensors
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp, as_index
+from minitensor.uop.node import Dim, UOp, as_index, volume
 from minitensor.uop.records import Window
 
 
@@ -73,7 +81,7 @@ class Movement(Devices):
         first, last = (as_axis("flatten", dim, self.shape) for dim in (start_dim, end_dim))
         if first > last:
             raise ShapeError(f"flatten: axis {start_dim} comes after axis {end_dim}")
-        merged = as_dim(functools.reduce(lambda a, b: a * b, self.shape[first : last + 1], 1))
+        merged = volume(self.shape[first : last + 1])
         return self.reshape((*self.shape[:first], merged, *self.shape[last + 1 :]))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
@@ -101,8 +109,7 @@ class Movement(Devices):
         starts, sizes = [], []
         for bounds, size in zip(arg, self.shape, strict=True):
             start, end = (0, size) if bounds is None else (as_size("shrink", n) for n in bounds)
-            if not 0 <= _value(start) <= _value(end) <= _value(size):
-                raise ShapeError(f"shrink: {tuple(arg)} does not lie within shape {self.shape}")
+            require_within("shrink", start, end, size)
             starts.append(start)
             sizes.append(end - start)
         return self._result(tensors.shrink(self.uop, starts, sizes))
@@ -124,7 +131,7 @@ class Movement(Devices):
         shape = [
             as_dim(before + n + after) for n, (before, after) in zip(self.shape, pairs, strict=True)
         ]
-        if any(_value(size) < 0 for size in shape):
+        if any(as_index(size).vmin < 0 for size in shape):
             raise ShapeError(f"pad: {tuple(padding)} cuts off more than shape {self.shape} has")
 
         def padded(x: UOp) -> UOp:
@@ -157,7 +164,7 @@ class Movement(Devices):
         if (before or after) and not 0 <= min(before, after) <= max(before, after) <= most[mode]:
             raise ShapeError(f"pad: cannot pad size {size} by {(before, after)} in mode {mode!r}")
 
-        def edge(amount: int, at_end: bool) -> Self:
+        def edge(amount: int, at_end: bool) -> Any:
             if mode == "circular":
                 return self._narrow(axis, 0 if at_end else size - amount, amount)
             if mode == "reflect":
@@ -174,7 +181,7 @@ class Movement(Devices):
 
     def cat(self, *args: Self, dim: int = 0) -> Self:
         """This tensor and the others, joined along an axis that they have."""
-        parts = _all_tensors(self, args)
+        parts: list[Self] = _all_tensors(self, args)
         first = parts[0]
         axis = as_axis("cat", dim, first.shape)
         rest = {tensors.replaced(part.shape, axis, part.ndim) for part in parts}
@@ -188,7 +195,7 @@ class Movement(Devices):
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
         """This tensor and the others, joined along a new axis."""
-        parts = _all_tensors(self, args)
+        parts: list[Self] = _all_tensors(self, args)
         if len({part.shape for part in parts}) > 1:
             raise ShapeError(f"stack: the shapes {', '.join(str(p.shape) for p in parts)} differ")
         first, *rest = (part.unsqueeze(dim) for part in parts)
@@ -272,10 +279,6 @@ class Movement(Devices):
     def triu(self, diagonal: Dim = 0) -> Self:
         """Zeroes everything below a diagonal of the last two axes."""
         return self._triangle("triu", diagonal, upper=True)
-
-
-def _value(size: Dim) -> int:
-    return as_index(size).val
 
 
 def _all_tensors(first: Any, rest: Sequence[Any]) -> list[Any]:

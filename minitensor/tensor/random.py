@@ -10,14 +10,14 @@ import math
 import secrets
 from typing import Any, Self
 
+from minitensor.config import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.runtime.allocator import LOCK
-from minitensor.tensor.cell import state
 from minitensor.tensor.creation import Creation, float_or
 from minitensor.tensor.data import as_shape
 from minitensor.uop import tensors
-from minitensor.uop.node import Shape, UOp, capacity
+from minitensor.uop.node import Shape, UOp, capacity, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Symbol
 
@@ -54,10 +54,13 @@ generator = Generator()
 
 def _bits(shape: Shape) -> UOp:
     key = _KEY.bind(generator.key())
-    if state.recorder is not None:
-        state.recorder.drew(key)
-    size = tensors.empty(shape, dtypes.uint32).size
-    return UOp(Ops.THREEFRY, dtypes.uint32, (tensors.iota(size, dtypes.uint64).reshape(shape), key))
+    if this_thread.recorder is not None:
+        this_thread.recorder.drew(key)
+    return UOp(
+        Ops.THREEFRY,
+        dtypes.uint32,
+        (tensors.iota(volume(shape), dtypes.uint64).reshape(shape), key),
+    )
 
 
 def _wide_bits(shape: Shape) -> UOp:
@@ -83,8 +86,8 @@ class Random(Creation):
     def manual_seed(seed: int = 0) -> None:
         """Starts the random numbers afresh."""
         generator.seed(int(seed))
-        if state.recorder is not None:
-            state.recorder.drew(int(seed))
+        if this_thread.recorder is not None:
+            this_thread.recorder.drew(int(seed))
 
     @classmethod
     def rand(cls, *shape: Any, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:

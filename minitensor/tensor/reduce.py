@@ -14,8 +14,7 @@ from minitensor.tensor.data import as_axes, as_axis
 from minitensor.tensor.elementwise import floating
 from minitensor.tensor.random import Random
 from minitensor.uop import tensors
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp
+from minitensor.uop.node import Dim, UOp, volume
 from minitensor.uop.opcodes import Ops
 
 Axes = int | Sequence[int] | None
@@ -29,7 +28,7 @@ def wide_float(dtype: DType) -> DType:
 def _mean_like(x: UOp, kept: UOp) -> UOp:
     """The mean over the axes that `kept` has reduced, in the shape of `x` again."""
     sizes = (size for size, left in zip(x.shape, kept.shape, strict=True) if left != size)
-    return (sum_to(x, kept.shape) / math.prod(sizes)).expand(x.shape)  # type: ignore[arg-type]
+    return (sum_to(x, kept.shape) / volume(sizes)).expand(x.shape)
 
 
 def _softmax_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
@@ -52,7 +51,7 @@ def first_position(hit: UOp, axes: Sequence[int]) -> UOp:
 
 def positions(x: UOp, axes: Sequence[int]) -> UOp:
     shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
-    return tensors.iota(as_dim(math.prod(shape)), dtypes.int32).reshape(shape).expand(x.shape)  # type: ignore[arg-type]
+    return tensors.iota(volume(shape), dtypes.int32).reshape(shape).expand(x.shape)
 
 
 class Reductions(Random):
@@ -67,7 +66,7 @@ class Reductions(Random):
         return self._dropped(tensors.reduce(self.uop, op, axes), axes, keepdim)
 
     def _count(self, name: str, axis: Axes) -> Dim:
-        return as_dim(math.prod(self.shape[a] for a in as_axes(name, axis, self.shape)))  # type: ignore[misc]
+        return volume(self.shape[a] for a in as_axes(name, axis, self.shape))
 
     def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
         """The sum. It is accumulated in at least 32 bits, and small integers stay that wide.

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, TypeAlias, Union
 
 import numpy as np
 
+from minitensor.config import this_thread
 from minitensor.dtype import AddrSpace, DType, Scalar, as_scalar, dtypes, promote, scalar_dtype
-from minitensor.errors import DTypeError, IndexingError, ShapeError, ShardingError
+from minitensor.errors import DTypeError, IndexingError, JitError, ShapeError, ShardingError
 from minitensor.mesh import Mesh, Shard, Sharding
 from minitensor.uop import infer
 from minitensor.uop.opcodes import COMPARISONS, Ops
@@ -138,6 +139,11 @@ class UOp:
     @property
     def val(self) -> int:
         """The value of an expression of bound variables."""
+        if self.op is Ops.BIND and this_thread.recorder is not None:
+            raise JitError(
+                f"the value of {self!r} is read inside a jitted function, so a replay would keep "
+                "it. Use the Variable itself, not its val."
+            )
         if self.op in (Ops.CONST, Ops.BIND):
             return int(self.arg)
         if not self.src or self.op not in SIMPLIFYING:
@@ -235,7 +241,7 @@ class UOp:
     # Shapes, of tensors and of a kernel's placeholders.
 
     def numel(self) -> Dim:
-        return infer.as_dim(math.prod(self.shape))  # type: ignore[arg-type]
+        return volume(self.shape)
 
     @property
     def size(self) -> Dim:
@@ -249,7 +255,7 @@ class UOp:
         if sizes == self.shape:
             return self
         negative = any(isinstance(size, int) and size < 0 for size in sizes)
-        if negative or infer.as_dim(math.prod(sizes)) != self.size:
+        if negative or volume(sizes) != self.size:
             raise ShapeError(f"reshape: cannot make {self.shape} into {sizes}")
         if self.op in (Ops.POINTER, Ops.VIEW, Ops.AFTER):
             offset, strides = self._layout()
@@ -388,6 +394,11 @@ def as_index(value: Dim) -> UOp:
 def upper(size: Dim) -> int:
     """The greatest value of a size."""
     return size if isinstance(size, int) else size.vmax
+
+
+def volume(shape: Iterable[Dim]) -> Dim:
+    """The number of elements."""
+    return infer.as_dim(math.prod(shape))
 
 
 def capacity(shape: Sequence[Dim]) -> int:

@@ -126,4 +126,7 @@ COMPARISONS = frozenset({Ops.CMPLT, Ops.CMPLE, Ops.CMPEQ, Ops.CMPNE})
 COSTLY = frozenset(op for op in Ops if Ops.SQRT <= op <= Ops.ERF) | {Ops.POW, Ops.THREEFRY}
 # Each element of the result is one element of the source, or zero.
 VIEWS = frozenset(op for op in Ops if Ops.RESHAPE <= op <= Ops.WINDOW)
+# The primitives that make one tensor from others on the same devices.
+COMPUTING = (ELEMENTWISE - {Ops.TRUNCDIV}) | VIEWS | {Ops.CONTIGUOUS}
+COMPUTING |= {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
 EFFECTS = frozenset({Ops.STORE, Ops.END, Ops.GROUP, Ops.SINK})

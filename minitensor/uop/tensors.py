@@ -106,7 +106,7 @@ def reframe(x: UOp, starts: Sequence[int], shape: Sequence[Dim]) -> UOp:
         if start == 0 and size == old:
             inside.append((0, old, 0))
         else:
-            first, last = min(max(start, 0), old), max(min(start + size, old), 0)  # type: ignore[type-var]
+            first, last = min(max(start, 0), old), max(min(start + size, old), 0)
             inside.append((first, max(last - first, 0), min(max(-start, 0), size)))
     kept = shrink(x, [first for first, _, _ in inside], [size for _, size, _ in inside])
     return pad(kept, [before for _, _, before in inside], shape)

@@ -8,13 +8,13 @@ from minitensor.config import VERIFY
 from minitensor.dtype import dtypes
 from minitensor.errors import CompileError
 from minitensor.uop.node import UOp, as_index
-from minitensor.uop.opcodes import COMPARISONS, COSTLY, ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.opcodes import COMPARISONS, COMPUTING, COSTLY, ELEMENTWISE, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import toposort
 
 _SCALAR = frozenset({Ops.CONST, Ops.VAR, Ops.AFFINE, Ops.SINK}) | ELEMENTWISE
-_TENSOR = _SCALAR | VIEWS | {op for op in Ops if Ops.FOLD <= op <= Ops.RESULT}
-_TENSOR |= {Ops.EMPTY, Ops.IOTA, Ops.CONTIGUOUS}
+_TENSOR = (_SCALAR - ELEMENTWISE) | COMPUTING | {Ops.EMPTY, Ops.IOTA}
+_TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT}
 _KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
 _LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
 _UNPRINTABLE = (COSTLY - {Ops.SQRT}) | {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
