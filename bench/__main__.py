@@ -49,14 +49,18 @@ def mismatch(name: str, results: list[np.ndarray], reference: list[np.ndarray]) 
     return None
 
 
-def measure(name: str, pipes: dict[str, Connection], rounds: int, seconds: float) -> dict[str, float]:
+def measure(
+    name: str, pipes: dict[str, Connection], rounds: int, seconds: float
+) -> dict[str, float]:
     """The median over the rounds of each contender's median time."""
     results = {contender: ask(pipe, name) for contender, pipe in pipes.items()}
     if isinstance(results["PyTorch"], Exception):
         sys.exit(f"the reference failed on {name}: {results['PyTorch']}")
     times: dict[str, list[float]] = {}
     for contender, result in results.items():
-        problem = result if isinstance(result, Exception) else mismatch(name, result, results["PyTorch"])
+        problem = (
+            result if isinstance(result, Exception) else mismatch(name, result, results["PyTorch"])
+        )
         if problem is None:
             times[contender] = []
         elif contender in PEERS:
@@ -78,7 +82,13 @@ def row(name: str, times: dict[str, float], peers: list[str]) -> list[str]:
         return "-" if seconds is None else f"{seconds * 1e3:.2f} ({seconds / ours:.2f})"
 
     fastest = min(times[peer] for peer in peers if peer in times)
-    return [name, f"{ours * 1e3:.2f}", *map(cell, peers), f"{fastest / ours:.2f}", cell("2 devices")]
+    return [
+        name,
+        f"{ours * 1e3:.2f}",
+        *map(cell, peers),
+        f"{fastest / ours:.2f}",
+        cell("2 devices"),
+    ]
 
 
 def main() -> None:

@@ -49,7 +49,9 @@ def cnn(w: Weights, x: jax.Array) -> jax.Array:
     x = x.transpose(0, 2, 3, 1)  # channels last, as JAX prefers
     for at in (1, 2):
         layout = ("NHWC", "OIHW", "NHWC")
-        x = jax.lax.conv_general_dilated(x, w[f"conv{at}.weight"], (1, 1), "SAME", None, None, layout)
+        x = jax.lax.conv_general_dilated(
+            x, w[f"conv{at}.weight"], (1, 1), "SAME", None, None, layout
+        )
         x = jax.nn.relu(_norm(w, f"norm{at}", x + w[f"conv{at}.bias"], (0, 1, 2)))
         x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
     return _linear(w, "head", x.transpose(0, 3, 1, 2).reshape(len(x), -1))

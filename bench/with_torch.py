@@ -42,7 +42,9 @@ def gpt(w: Weights, tokens: torch.Tensor, size: dict[str, int] = workloads.GPT) 
     (batch, length), width = tokens.shape, size["width"]
     x = F.embedding(tokens, w["tokens.weight"]) + w["positions.weight"][:length]
     for key in (f"blocks.{at}" for at in range(size["layers"])):
-        qkv = F.linear(F.layer_norm(x, (width,), *_pair(w, f"{key}.norm1")), *_pair(w, f"{key}.qkv"))
+        qkv = F.linear(
+            F.layer_norm(x, (width,), *_pair(w, f"{key}.norm1")), *_pair(w, f"{key}.qkv")
+        )
         q, k, v = qkv.view(batch, length, size["heads"], 3, -1).transpose(1, 2).unbind(3)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
         x = x + F.linear(attended.reshape(batch, length, width), *_pair(w, f"{key}.out"))
@@ -90,5 +92,7 @@ def prepare(name: str, compiled: bool = False) -> Callable[[], Any]:
     if name in OPS:
         function = torch.compile(OPS[name]) if compiled else OPS[name]
     else:
-        function = training_step({"mlp": mlp, "cnn": cnn, "gpt": gpt}[name], weights(name), compiled)
+        function = training_step(
+            {"mlp": mlp, "cnn": cnn, "gpt": gpt}[name], weights(name), compiled
+        )
     return lambda: function(*inputs)

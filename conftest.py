@@ -1,0 +1,25 @@
+"""Settings for the tests and the doctests."""
+
+import os
+import tempfile
+
+import pytest
+
+import minitensor
+from minitensor import config
+
+config.VERIFY.value = 1
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_cache():
+    """The tests compile everything themselves, and leave the user's cache alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        config.MINITENSOR_CACHE.value = os.environ["MINITENSOR_CACHE"] = folder
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded(doctest_namespace):
+    minitensor.Tensor.manual_seed(0)
+    doctest_namespace.update({name: getattr(minitensor, name) for name in minitensor.__all__})

@@ -1,0 +1,197 @@
+"""Random programs over every op, for the property tests."""
+
+import random
+
+import numpy as np
+
+from minitensor import Tensor
+
+SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 17)
+STEPS = []
+
+
+def step(function):
+    """Registers `function(rng, x, new)`, where `new(*shape)` makes another input."""
+    STEPS.append(function)
+    return function
+
+
+def _axis(rng, x):
+    return rng.randrange(x.ndim)
+
+
+@step
+def unary(rng, x, new):
+    name = rng.choice(["tanh", "sin", "cos", "erf", "sigmoid", "gelu", "softplus", "neg", "silu"])
+    return getattr(x, name)()
+
+
+@step
+def positive_only(rng, x, new):
+    return getattr(x.square() + 1, rng.choice(["sqrt", "log", "log2", "reciprocal"]))()
+
+
+@step
+def binary(rng, x, new):
+    y = new(*(rng.choice([1, n, n]) for n in x.shape[rng.randrange(x.ndim + 1) :]))
+    results = [x + y, y - x, x * y, x / (y.abs() + 1), x.maximum(y), (y > 0).where(x, y.exp())]
+    return rng.choice([*results, (y.abs() + 1) ** x.tanh()])
+
+
+@step
+def with_itself(rng, x, new):
+    return x * x.flip(_axis(rng, x)).tanh() + x
+
+
+@step
+def casts(rng, x, new):
+    return x.double().sum(_axis(rng, x), keepdim=True).float() + (new(*x.shape) * 3).int().sum()
+
+
+@step
+def reduce(rng, x, new):
+    axes = rng.sample(range(x.ndim), rng.randint(1, x.ndim))
+    name = rng.choice(["sum", "sum", "mean", "max", "min", "logsumexp", "prod"])
+    x = x.tanh() / 4 + 1 if name == "prod" else x
+    return getattr(x, name)(axes, keepdim=rng.random() < 0.5)
+
+
+@step
+def normalise(rng, x, new):
+    axis = _axis(rng, x)
+    return rng.choice([x.softmax(axis), x.log_softmax(axis), x.layernorm(axis, eps=0.5)])
+
+
+@step
+def reshape(rng, x, new):
+    sizes, left = [], x.numel()
+    for _ in range(rng.randrange(4)):
+        sizes.append(rng.choice([n for n in range(1, left + 1) if left % n == 0]))
+        left //= sizes[-1]
+    return x.reshape(*sizes, left)
+
+
+@step
+def permute(rng, x, new):
+    return x.permute(rng.sample(range(x.ndim), x.ndim))
+
+
+@step
+def expand(rng, x, new):
+    grown = x.unsqueeze(axis := rng.randrange(x.ndim + 1))
+    return grown.expand([3 if at == axis else -1 for at in range(grown.ndim)])
+
+
+def _slices(rng, x):
+    starts = [rng.randrange(n) for n in x.shape]
+    return tuple(rng.choice([slice(None), slice(s, None, rng.choice([1, 2, -1]))]) for s in starts)
+
+
+@step
+def slicing(rng, x, new):
+    return x[_slices(rng, x)]
+
+
+@step
+def slice_write(rng, x, new):
+    key, written = _slices(rng, x), x * 1
+    written[key] = new(*x[key].shape) + (x[key] if rng.random() < 0.5 else 0)
+    return written
+
+
+@step
+def pad(rng, x, new):
+    amounts = [rng.choice([None, (rng.randrange(3), rng.randrange(3))]) for _ in x.shape]
+    return x.pad(amounts, value=rng.choice([0, 1.5]))
+
+
+@step
+def cat(rng, x, new):
+    axis = _axis(rng, x)
+    other = new(*(rng.choice(SIZES) if at == axis else n for at, n in enumerate(x.shape)))
+    return x.cat(other, dim=axis).roll(1, axis)
+
+
+@step
+def unfold(rng, x, new):
+    axis = _axis(rng, x)
+    return x.unfold(axis, rng.randint(1, min(3, x.shape[axis])), rng.randint(1, 3))
+
+
+@step
+def matmul(rng, x, new):
+    weight = new(*x.shape[:-2][: rng.choice([0, 9])], x.shape[-1], rng.choice(SIZES))
+    return x @ weight / 2
+
+
+@step
+def convolve(rng, x, new):
+    image = x.reshape(x.shape[0], 1, -1, x.shape[-1] if x.ndim > 1 else 1)
+    image = image.conv2d(new(3, 1, 2, 3), new(3), stride=rng.randint(1, 2), padding=2) / 2
+    return rng.choice([image, image.avg_pool2d(), (image + new(*image.shape)).max_pool2d()])
+
+
+@step
+def attend(rng, x, new):
+    x = x if x.ndim > 1 else x.unsqueeze(0)
+    return x.scaled_dot_product_attention(new(*x.shape), x, is_causal=rng.random() < 0.5)
+
+
+def _positions(rng, new, size, *shape):
+    return (new(*shape).detach().abs() * 1000).int() % size
+
+
+@step
+def gather(rng, x, new):
+    axis = _axis(rng, x)
+    shape = [rng.choice(SIZES) if at == axis else n for at, n in enumerate(x.shape)]
+    return x.gather(axis, _positions(rng, new, x.shape[axis], *shape))
+
+
+@step
+def pick_and_put(rng, x, new):
+    rows, written = _positions(rng, new, x.shape[0], rng.choice(SIZES)), x * 1
+    written[rows] = 2.0
+    return x[rows].sum(0) + written
+
+
+@step
+def loss(rng, x, new):
+    labels = _positions(rng, new, x.shape[-1], *x.shape[:-1])
+    return x.sparse_categorical_crossentropy(labels, reduction=rng.choice(["none", "mean"]))
+
+
+@step
+def without_data(rng, x, new):
+    x = x + Tensor.arange(x.shape[-1]) / 9 + Tensor.rand(x.shape)
+    return x.tril(rng.randint(-1, 1)) if x.ndim > 1 else x.contiguous()
+
+
+def run(seed, place=lambda tensor: tensor, length=6):
+    """A program's result, then each input's gradient. `place` moves inputs and intermediates."""
+    rng, data, inputs = random.Random(seed), np.random.default_rng(seed), []
+    Tensor.manual_seed(seed)
+
+    def new(*shape):
+        inputs.append(place(Tensor(data.standard_normal(shape).astype(np.float32))).detach())
+        return inputs[-1].requires_grad_()
+
+    x = new(*(rng.choice(SIZES) for _ in range(rng.randint(1, 3))))
+    for _ in range(length):
+        x = rng.choice(STEPS)(rng, x if x.shape else x.reshape(1), new)
+        while x.ndim > 4 or x.numel() > 3000:
+            x = x.mean(rng.randrange(x.ndim))
+        if rng.random() < 0.15:
+            x = place(x)
+    (x * new(*x.shape).detach()).sum().backward()
+    for tensor in inputs:
+        assert tensor.grad is None or tensor.grad.placement == tensor.placement
+    results = [x, *(tensor.grad for tensor in inputs if tensor.grad is not None)]
+    Tensor.realize(*results)
+    return [tensor.numpy() for tensor in results]
+
+
+def assert_same(actual, expected):
+    scale = max(1.0, *(np.abs(array).max() for array in expected))
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4 * scale)

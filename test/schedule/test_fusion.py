@@ -1,0 +1,56 @@
+"""Fusion changes no value, and gives the kernels that one would write by hand."""
+
+import os
+
+import pytest
+
+from minitensor import Context, GlobalCounters, Tensor, nn
+from test import programs
+from test.common import counted, normal
+
+
+@pytest.mark.parametrize("seed", range(1000, 1000 + int(os.environ.get("PROGRAMS", 80))))
+def test_random_programs_match_plain_loops(seed):
+    with Context(NOOPT=1):
+        expected = programs.run(seed, length=8)
+    programs.assert_same(programs.run(seed, length=8), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x: [(x * x + 1).gelu() * x.sigmoid()], 1),
+        (lambda x: [x.softmax()], 1),
+        (lambda x: [(x + x.T).layernorm() * 2], 1),
+        (lambda x: [(x @ x + x[0]).relu().T], 1),
+        (lambda x: [x.sum(1), x.square().sum(1)], 1),
+        (lambda x: [(y := x.exp()), y * 2], 1),
+        (lambda x: [x.reshape(1, 4, 32, 32).conv2d(x[:8, :36].reshape(8, 4, 3, 3)).relu()], 1),
+        (lambda x: [x.scaled_dot_product_attention(x, x, is_causal=True)], 3),
+    ],
+)
+def test_kernel_counts(function, kernels):
+    assert counted("kernel_count", *function(Tensor(normal(64, 64)))) == kernels
+
+
+def test_a_convolution_and_its_gradients_are_three_contractions(capsys):
+    x, w = (Tensor(normal(*shape), requires_grad=True) for shape in [(2, 8, 9, 9), (16, 8, 3, 3)])
+    with Context(DEBUG=3):
+        x.conv2d(w, padding=1).tanh().sum().backward().realize()
+    assert capsys.readouterr().err.count("Tiling(") == 3
+
+
+def test_an_embedding_costs_the_rows_that_it_reads():
+    table = nn.Embedding(10_000, 32)
+    table.weight.realize()
+    assert counted("global_mem", table(Tensor([1, 2, 3]))) < 2000
+
+
+def test_temporaries_share_memory_by_lifetime():
+    x = w = Tensor(normal(128, 128))
+    for _ in range(20):
+        x = (x @ w).tanh()
+    GlobalCounters.reset()
+    before = GlobalCounters.mem_used_per_device["LLVM"]
+    x.realize()
+    assert GlobalCounters.mem_peak_per_device["LLVM"] - before <= 3 * w.nbytes()

@@ -1,0 +1,186 @@
+"""Right answers at the edges of floating-point and integer arithmetic."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from minitensor import Context, Tensor, dtypes, nn
+from minitensor.errors import DTypeError, IndexingError, ShapeError
+from test.common import close, normal
+
+nan, inf = math.nan, math.inf
+
+
+def test_the_branch_not_taken_adds_no_nan(make):
+    x = make([-1.0, 4.0], requires_grad=True)
+    (x > 0).where(x.sqrt(), 3 * x).sum().backward()
+    assert x.grad.tolist() == [3, 0.25]
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "softplus", "gelu", "square"])
+def test_activations_far_from_zero(name):
+    values = [-1e4, -100.0, -3.0, 0.0, 100.0, 1e4]
+    x, reference = Tensor(values, requires_grad=True), torch.tensor(values, requires_grad=True)
+    theirs = {"gelu": lambda x: F.gelu(x, approximate="tanh"), "softplus": F.softplus}
+    result, expected = getattr(x, name)(), theirs.get(name, getattr(torch, name, None))(reference)
+    result.sum().backward(), expected.sum().backward()
+    np.testing.assert_allclose(result.numpy(), expected.detach(), rtol=1e-4, atol=1e-30)
+    np.testing.assert_allclose(x.grad.numpy(), reference.grad, rtol=1e-4, atol=1e-30)
+
+
+def test_nan_is_never_folded_away(make):
+    x, big, zero = make([1.0, nan, 2.0]), make([inf]), make([0.0])
+    results = [
+        x.max(),
+        x.min(),
+        x.maximum(5)[1],
+        x.relu()[1],
+        x.clamp(0, 1)[1],
+        big * 0,
+        zero / zero,
+        big - big,
+    ]
+    assert all(math.isnan(result.item()) for result in results)
+
+
+def test_softmax_and_attention_with_minus_infinity(make):
+    assert make([1e4, 0, -inf]).softmax().tolist() == [1, 0, 0]
+    q, k, v = (make(normal(2, 4, seed=n), requires_grad=True) for n in range(3))
+    out = q.scaled_dot_product_attention(k, v, make([[False, False], [True, True]]))
+    assert out.numpy()[0].tolist() == [0] * 4
+    out.sum().backward()
+    assert q.grad.numpy()[0].tolist() == [0] * 4
+    assert all(np.isfinite(x.grad.numpy()).all() for x in (q, k, v))
+
+
+def test_products_are_not_fused_into_differences():
+    a, twin, b = Tensor(normal(100)), Tensor(normal(100)), Tensor(normal(100, seed=1))
+    assert not (a * b - twin * b).numpy().any()
+
+
+@pytest.mark.parametrize("noopt", [0, 1])
+def test_long_sums_stay_accurate(make, noopt):
+    with Context(NOOPT=noopt):
+        assert make(np.full(1_000_000, 0.1, np.float32)).sum().item() == pytest.approx(
+            1e5, rel=1e-5
+        )
+        assert make(np.ones(4096, np.float16)).sum().item() == 4096
+
+
+def test_variance_beside_a_large_mean(make):
+    x = make([10_000.0, 10_001.0, 10_002.0])
+    assert x.var().item() == 1
+    close(x.layernorm(), np.array([-1, 0, 1]) / math.sqrt(2 / 3 + 1e-5))
+
+
+def test_adam_on_float16_weights_stays_finite():
+    w = Tensor([1.0], dtype="float16")
+    optimizer = nn.optim.Adam([w], 0.01)
+    w.grad = Tensor([1e-4], dtype="float16")
+    optimizer.step()
+    assert (w.dtype, w.item()) == (dtypes.float16, pytest.approx(0.99, abs=1e-3))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"])
+def test_integer_arithmetic_matches_numpy(dtype):
+    limits = np.iinfo(dtype)
+    edges = np.array(
+        [n for n in (limits.min, -7, -2, -1, 0, 1, 2, 7, 70, limits.max) if n >= limits.min], dtype
+    )
+    a, b = (grid.flatten() for grid in np.meshgrid(edges, edges))
+    for op in ("add", "sub", "mul", "floordiv", "mod", "lt", "xor", "lshift", "rshift"):
+        with np.errstate(all="ignore"):
+            expected = getattr(a, f"__{op}__")(b)
+        np.testing.assert_array_equal(
+            getattr(Tensor(a), f"__{op}__")(Tensor(b)).numpy(), expected, op
+        )
+    np.testing.assert_array_equal((Tensor(a) ** Tensor(b % 9)).numpy(), a ** (b % 9))
+    square = a[:36].reshape(6, 6)
+    np.testing.assert_array_equal((Tensor(square) @ Tensor(square)).numpy(), square @ square)
+
+
+def test_division_towards_zero():
+    assert Tensor([-7, 7, -8, 1]).idiv(Tensor([2, -2, 2, 0])).tolist() == [-3, -3, -4, 0]
+
+
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_float_converts_as_in_numpy(half):
+    every = np.arange(1 << 16).astype(np.uint16).view(half)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        np.testing.assert_array_equal(Tensor(every).float().numpy(), wide)
+        between = np.concatenate([wide[:-1] / 2 + wide[1:] / 2, wide * np.float32(1.0003)])
+        expected = between.astype(half).astype(np.float32)
+    np.testing.assert_array_equal(Tensor(between).cast(np.dtype(half).name).numpy(), expected)
+
+
+def test_promotion():
+    i8, f16, flag = Tensor([1], dtype="int8"), Tensor([1], dtype="half"), Tensor([True])
+    results = [
+        i8 + 1,
+        i8 + 1.0,
+        f16 * 2.0,
+        f16 + i8,
+        i8 + i8.cast("uint8"),
+        flag + flag,
+        flag + 1,
+        i8 / i8,
+        i8.sum(),
+    ]
+    names = ["int8", "float32", "float16", "float16", "int16", "bool", "int32", "float32", "int32"]
+    assert [result.dtype.name for result in results] == names
+    assert (Tensor([255], dtype="uint8") == -1).tolist() == [False]
+    assert Tensor([np.float64(1)]).dtype is dtypes.float32
+
+
+def test_positions_past_two_to_the_31():
+    huge = Tensor.arange(3 << 30, dtype="int64").reshape(3, -1)
+    assert huge[:, -2:].tolist() == [[(n << 30) - 2, (n << 30) - 1] for n in (1, 2, 3)]
+    assert (
+        Tensor([1], dtype="uint8").expand((1 << 31) + 5).sum(dtype="int64").item() == (1 << 31) + 5
+    )
+
+
+@pytest.mark.parametrize("bad", [3, -4, 1 << 30])
+def test_an_index_out_of_range_raises_at_every_read(make, bad):
+    table, index = make(normal(3, 3)), make([0, 1, bad])
+    for result in (table[index], table.cross_entropy(index), table.gather(1, index.reshape(3, 1))):
+        for _ in range(2):
+            with pytest.raises(IndexingError):
+                result.numpy()
+
+
+def test_awkward_numpy_arrays():
+    array = normal(4, 6)
+    frozen = array.copy()
+    frozen.flags.writeable = False
+    for awkward in (array[::-1, ::2], np.asfortranarray(array), frozen, array.astype(">f4")):
+        close(Tensor(awkward) + 0, awkward)
+    with pytest.raises(ShapeError, match="differ in length"):
+        Tensor([[1], [1, 2]])
+    with pytest.raises(DTypeError, match="numbers"):
+        Tensor(["a"])
+
+
+def test_random_tensors_have_their_distributions():
+    count = 100_000
+    uniform, gaussian = Tensor.rand(count).numpy(), Tensor.normal(count, mean=2, std=3).numpy()
+    assert uniform.min() >= 0 and uniform.max() < 1
+    assert np.abs(np.sort(uniform) - np.linspace(0, 1, count)).max() < 0.007
+    assert abs(np.corrcoef(uniform[1:], uniform[:-1])[0, 1]) < 0.02
+    assert (gaussian.mean(), gaussian.std()) == (
+        pytest.approx(2, abs=0.05),
+        pytest.approx(3, abs=0.05),
+    )
+    close(np.bincount(Tensor.randint(count, low=-2, high=3).numpy() + 2), [count / 5] * 5, 0.03)
+    assert Tensor.rand(count, dtype="half").max().item() < 1
+    with Tensor.train():
+        dropped = Tensor.ones(count).dropout(0.25).numpy()
+    assert (dropped.mean(), (dropped == 0).mean()) == (
+        pytest.approx(1, abs=0.02),
+        pytest.approx(0.25, abs=0.01),
+    )
