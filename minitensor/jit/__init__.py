@@ -108,10 +108,12 @@ class TinyJit(Generic[T]):
 
             trace = Trace()
             recording, found = trace.record(self.fxn, structure, leaves, given)
-            if recordings.called_before and not trace.left_behind:
+            keeps = recordings.called_before and not trace.left_behind
+            if recordings.kept or not keeps:
+                self._count_trace(args, kwargs, trace.left_behind)
+            if keeps:
                 recordings.kept = [recording, *recordings.kept][:_MOST_RECORDINGS]
             recordings.called_before = True
-            self._count_trace(args, kwargs, trace.left_behind)
             del trace
             return recording.replay(found, given)  # type: ignore[no-any-return]
 
