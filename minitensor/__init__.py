@@ -9,6 +9,7 @@ from minitensor.jit import TinyJit
 from minitensor.mesh import Mesh, Partial, Replicate, Shard
 from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
+from minitensor.tensor.function import function
 from minitensor.uop.node import UOp
 
 Variable = UOp.variable
@@ -30,6 +31,7 @@ __all__ = [
     "dtypes",
     "errors",
     "fetch",
+    "function",
     "getenv",
     "nn",
     "parallel",

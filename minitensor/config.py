@@ -133,6 +133,7 @@ MINITENSOR_CACHE = ContextVar("MINITENSOR_CACHE", "")
 MINITENSOR_CACHE_MB = ContextVar("MINITENSOR_CACHE_MB", 1024)
 TRAINING = _ThreadVar("TRAINING", 0)
 NO_GRAD = _ThreadVar("NO_GRAD", 0)
-# tinygrad scripts set these two. They change nothing here.
+# tinygrad scripts set these. They change nothing here.
+BEAM = ContextVar("BEAM", 0)
 WINO = ContextVar("WINO", 0)
 FUSE_OPTIM = ContextVar("FUSE_OPTIM", 0)

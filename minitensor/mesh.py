@@ -60,9 +60,9 @@ class Mesh:
         self._hash = hash((self.devices, self.shape))
 
     def __eq__(self, other: object) -> bool:
+        # Names only help to write placements; a tensor lies the same way under any.
         return self is other or (
-            isinstance(other, Mesh)
-            and (self.devices, self.shape, self.names) == (other.devices, other.shape, other.names)
+            isinstance(other, Mesh) and (self.devices, self.shape) == (other.devices, other.shape)
         )
 
     def __hash__(self) -> int:

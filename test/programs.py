@@ -167,6 +167,53 @@ def without_data(rng, x, new):
     return x.tril(rng.randint(-1, 1)) if x.ndim > 1 else x.contiguous()
 
 
+@step
+def more_functions(rng, x, new):
+    bounded = getattr(x.tanh() / 2, rng.choice(["asin", "acos", "atanh", "tan", "sinh"]))()
+    return getattr(x, rng.choice(["atan", "asinh", "elu", "mish", "softsign"]))().logaddexp(bounded)
+
+
+@step
+def scan(rng, x, new):
+    axis, distinct = _axis(rng, x), x + new(*x.shape)
+    return rng.choice(
+        [x.cumsum(axis), x.tanh().cumprod(axis), x.logcumsumexp(axis), distinct.cummax(axis)[0]]
+    )
+
+
+@step
+def sort(rng, x, new):
+    axis, distinct = _axis(rng, x), x + new(*x.shape)
+    return rng.choice(
+        [distinct.sort(axis)[0], distinct.topk(rng.randint(1, x.shape[axis]), axis)[0]]
+    )
+
+
+@step
+def scatter(rng, x, new):
+    axis, how = _axis(rng, x), rng.choice(["sum", "prod", "mean", "amax", "amin"])
+    return x.scatter_reduce(axis, _positions(rng, new, x.shape[axis], *x.shape), new(*x.shape), how)
+
+
+@step
+def select(rng, x, new):
+    mask = new(*x.shape) > 0
+    return x.masked_select(mask, size=7).sum() + x[mask].sum() / 9 + x
+
+
+@step
+def resample(rng, x, new):
+    image = x.reshape(x.shape[0], 1, -1)
+    return rng.choice(
+        [image.interpolate([rng.choice(SIZES)]), image.conv_transpose2d(new(1, 2, 3), stride=2)]
+    )
+
+
+@step
+def formulas(rng, x, new):
+    return Tensor.einsum("...i,iji->j...", x, new(x.shape[-1], 3, x.shape[-1])) / 2
+
+
 def run(seed, place=lambda tensor: tensor, length=6):
     """A program's result, then each input's gradient. `place` moves inputs and intermediates."""
     rng, data, inputs = random.Random(seed), np.random.default_rng(seed), []

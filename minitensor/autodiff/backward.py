@@ -38,8 +38,10 @@ def leaf_gradients(
         else:
             gradient = gradients[node]
             if node.op is Ops.LEAF:
-                earlier = by_token.get(node.arg)
-                by_token[node.arg] = gradient if earlier is None else earlier + gradient
+                if node.arg not in by_token:
+                    by_token[node.arg] = gradient
+                elif not node.src[0].needs_grad:  # else an intermediate, under its later self
+                    by_token[node.arg] += gradient
             flows = RULES[node.op](gradient, node)
         for source, flow in zip(node.src, flows, strict=True):
             if flow is not None and source in wanted:

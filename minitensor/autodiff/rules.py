@@ -112,10 +112,39 @@ def _gather(g: UOp, y: UOp) -> Gradients:
     return total.cast(g.dtype), None
 
 
+def _scan(g: UOp, y: UOp) -> Gradients:
+    """The same scan, backwards. Running extremes are gathered, so they never come here."""
+    op, axis = y.arg
+    backwards = tensors.flip(g, [axis])
+    if op is Ops.ADD:
+        return (tensors.flip(tensors.scan(backwards, op, axis), [axis]),)
+    factors = tensors.flip(tensors.shifted(y.src[1], axis, -1), [axis])
+    total = tensors.flip(tensors.recurrence(backwards, factors, axis), [axis])
+    return total, total * tensors.shifted(y, axis, 1)
+
+
 def _scatter(g: UOp, y: UOp) -> Gradients:
-    (_, index, value), (axis, op) = y.src, y.arg
-    rest = g if op is Ops.ADD else tensors.scatter(g, index, tensors.zeros_like(value), axis, None)
-    return rest, None, tensors.gather(g, index, axis)
+    (base, index, value), (axis, op) = y.src, y.arg
+
+    def back(x: UOp) -> UOp:
+        return tensors.gather(x, index, axis)
+
+    def count(in_base: UOp, in_value: UOp) -> UOp:
+        return tensors.scatter(in_base.cast(g.dtype), index, in_value.cast(g.dtype), axis, Ops.ADD)
+
+    if op is None:
+        return tensors.scatter(g, index, tensors.zeros_like(value), axis, None), None, back(g)
+    if op is Ops.ADD:
+        return g, None, back(g)
+    if op is Ops.MUL:  # as for a product along an axis
+        safe_base, safe_value = base.eq(0.0).where(1.0, base), value.eq(0.0).where(1.0, value)
+        whole = g * tensors.scatter(safe_base, index, safe_value, axis, op)
+        zeros = count(base.eq(0.0), value.eq(0.0))
+        by_base = zeros.eq(base.eq(0.0)).where(whole / safe_base, 0.0)
+        return by_base, None, back(zeros).eq(value.eq(0.0)).where(back(whole) / safe_value, 0.0)
+    base_wins, value_wins = base.eq(y), value.eq(back(y))
+    share = g / count(base_wins, value_wins)
+    return base_wins.where(share, 0.0), None, value_wins.where(back(share), 0.0)
 
 
 def _reshard(g: UOp, y: UOp) -> Gradients:
@@ -168,15 +197,18 @@ def custom_kernel_gradients(kernel: UOp, by_result: dict[int, UOp]) -> Gradients
         inspect.signature(grad_fxn).bind(*given, kernel)
     except TypeError:
         given = [by_result[slot] for slot in sorted(by_result)]
-    gradients = grad_fxn(*given, kernel)
-    if not isinstance(gradients, Sequence) or len(gradients) != len(kernel.src):
+    return checked_gradients(grad_fxn(*given, kernel), kernel.src)
+
+
+def checked_gradients(gradients: object, arguments: Sequence[UOp]) -> Gradients:
+    """What a user's `grad_fxn` returned, if that fits the arguments."""
+    if not isinstance(gradients, Sequence) or len(gradients) != len(arguments):
         raise MinitensorError(
-            f"grad_fxn must return a UOp or None for each of the {len(kernel.src)} arguments"
+            f"grad_fxn must return a UOp or None for each of the {len(arguments)} arguments"
         )
-    for gradient, argument in zip(gradients, kernel.src, strict=True):
-        if gradient is not None and not (
-            isinstance(gradient, UOp) and gradient.shape == argument.shape
-        ):
+    for gradient, argument in zip(gradients, arguments, strict=True):
+        fits = isinstance(gradient, UOp) and gradient.shape == argument.shape
+        if gradient is not None and not fits:
             raise MinitensorError(
                 f"grad_fxn must return a UOp of shape {argument.shape} or None, got {gradient!r}"
             )
@@ -197,6 +229,7 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.SIN: lambda g, y: (g * y.src[0].alu(Ops.COS),),
     Ops.COS: lambda g, y: (-g * y.src[0].alu(Ops.SIN),),
     Ops.TANH: lambda g, y: (g * (1.0 - y * y),),
+    Ops.ATAN: lambda g, y: (g / (1.0 + y.src[0] * y.src[0]),),
     Ops.ERF: lambda g, y: (g * (2 / math.sqrt(math.pi)) * (-y.src[0] * y.src[0]).exp(),),
     Ops.ADD: lambda g, y: (g, g),
     Ops.SUB: lambda g, y: (g, -g),
@@ -222,6 +255,7 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.REDUCE: _reduce,
     Ops.DOT: _dot,
     Ops.GATHER: _gather,
+    Ops.SCAN: _scan,
     Ops.SCATTER: _scatter,
     Ops.LEAF: _same,
     Ops.CONTIGUOUS: _same,

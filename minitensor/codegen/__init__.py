@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minitensor.codegen import contraction, custom, rows
+from minitensor.codegen import contraction, custom, rows, sort
 from minitensor.codegen.axes import normalise
 from minitensor.codegen.builder import Loops
 from minitensor.codegen.legalize import legalize
@@ -16,6 +16,8 @@ def lower(kernel: Kernel, target: Target, optimise: bool) -> Loops:
     """The kernel as loops over ops that a renderer can print. Without `optimise`, plain loops."""
     if kernel.family is Family.CUSTOM:
         loops = custom.lower(kernel, optimise)
+    elif kernel.family is Family.SORT:
+        loops = sort.lower(kernel, optimise)
     elif not optimise:
         loops = rows.lower(kernel, rows.PLAIN)
     else:

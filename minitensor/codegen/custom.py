@@ -56,12 +56,17 @@ def one_end_per_loop(sink: UOp) -> UOp:
 
 
 def _shareable(sink: UOp) -> UOp | None:
-    """The END of an outermost GLOBAL loop, if every store to an argument depends on its counter."""
+    """The END of an outermost GLOBAL loop, if nothing outside it touches an output.
+
+    Each thread runs what is outside the loop again, perhaps after another has begun to write.
+    """
     loop = sink
     while loop.op in (Ops.SINK, Ops.GROUP) and len(loop.src) == 1:
         loop = loop.src[0]
     if loop.op is not Ops.END or loop.src[1].arg[1] is not AxisType.GLOBAL:
         return None
-    stores = [node for node in toposort([loop]) if node.op is Ops.STORE]
-    shared = (store for store in stores if store.src[0].pointer.arg[2] is AddrSpace.GLOBAL)
-    return loop if all(loop.src[1] in toposort([store]) for store in shared) else None
+    accesses = [node for node in toposort([loop]) if node.op in (Ops.LOAD, Ops.STORE)]
+    written = {node.src[0].pointer for node in accesses if node.op is Ops.STORE}
+    outputs = {pointer for pointer in written if pointer.arg[2] is AddrSpace.GLOBAL}
+    touching = (node for node in accesses if node.src[0].pointer in outputs)
+    return loop if all(loop.src[1] in toposort([node]) for node in touching) else None

@@ -21,6 +21,7 @@ _FUNCTIONS: dict[Ops, Callable[..., UOp]] = {
     Ops.SIN: maths.sin,
     Ops.COS: maths.cos,
     Ops.TANH: maths.tanh,
+    Ops.ATAN: maths.atan,
     Ops.ERF: maths.erf,
     Ops.POW: maths.power,
     Ops.THREEFRY: maths.threefry,

@@ -24,12 +24,13 @@ class _Format(NamedTuple):
     exp_terms: int
     log_terms: int
     sin_terms: int
+    atan_terms: int
     erf_terms: tuple[int, int]
 
 
 _FORMATS = {
-    dtypes.float32: _Format(dtypes.int32, 23, 127, 7, 4, 6, (7, 8)),
-    dtypes.float64: _Format(dtypes.int64, 52, 1023, 13, 11, 12, (13, 22)),
+    dtypes.float32: _Format(dtypes.int32, 23, 127, 7, 4, 6, 9, (7, 8)),
+    dtypes.float64: _Format(dtypes.int64, 52, 1023, 13, 11, 12, 21, (13, 22)),
 }
 
 # ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
@@ -235,6 +236,17 @@ def erf(x: UOp) -> UOp:
     size = (x.abs() > 6.0).where(6.0, x.abs())
     scaled = _fitted(1.0 / size, _scaled_erfc, 1 / 6, 1, far_terms)
     return (size < 1.0).where(near, _with_sign_of(1.0 - exp(-size * size) * scaled, x))
+
+
+def _atan_over_x(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def atan(x: UOp) -> UOp:
+    size = x.abs()
+    small = (size > 1.0).where(1.0 / size, size)
+    angle = small * _fitted(small * small, _atan_over_x, 0, 1, _FORMATS[x.dtype].atan_terms)
+    return _with_sign_of((size > 1.0).where(math.pi / 2 - angle, angle), x)
 
 
 def threefry(counter: UOp, key: UOp) -> UOp:

@@ -7,7 +7,7 @@ import weakref
 
 from minitensor.dtype import dtypes
 from minitensor.mesh import Sharding, to_mesh
-from minitensor.runtime.storage import Spec, Storage
+from minitensor.runtime.storage import Deferred, Spec, Storage
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.opcodes import Ops
@@ -37,7 +37,15 @@ def storage_of(node: UOp) -> Storage | None:
     node = bare(node)
     if node.op is Ops.SHRINK and node not in computed and _is_in_use_part(node):
         node = node.src[0]
-    return computed.get(node.src[0] if node.op is Ops.ANYWHERE else node)
+    return computed.get(bare(node.src[0]) if node.op is Ops.ANYWHERE else node)
+
+
+def moved(value: UOp, sharding: Sharding) -> UOp:
+    """A value with another sharding. If it is still in a file, each device will read its part."""
+    storage = None if value.needs_grad else computed.get(bare(value))
+    if isinstance(storage, Deferred) and storage.read is not None:
+        return node_for(Deferred(storage.spec._replace(sharding=sharding), storage.read))
+    return tensors.reshard(value, sharding)
 
 
 def _is_in_use_part(shrink: UOp) -> bool:

@@ -89,10 +89,14 @@ class TinyJit(Generic[T]):
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        given, forms = _variables([leaf for leaf in leaves if isinstance(leaf, UOp)])
+        sizes = [size for tensor in tensors for size in tensor.shape]
+        given, forms = _variables([x for x in (*leaves, *sizes) if isinstance(x, UOp)])
         with LOCK:
             realize([tensor._own for tensor in tensors])
-            kinds = tuple([(x.uop.shape, x.uop.dtype) for x in tensors])
+            kinds = (
+                *[size if isinstance(size, int) else None for size in sizes],
+                *[(x.ndim, x.dtype, x._write_back is None) for x in tensors],
+            )
             mode = (
                 TRAINING.value,
                 NO_GRAD.value,
@@ -102,12 +106,12 @@ class TinyJit(Generic[T]):
             )
             recordings = self._recordings.get((structure, kinds, forms, mode), _Recordings)
             for recording in recordings.kept:
-                if (found := recording.find(tensors)) is not None:
+                if (found := recording.find(tensors, given)) is not None:
                     self._traces = 0
                     return recording.replay(found, given)  # type: ignore[no-any-return]
 
-            trace = Trace()
-            recording, found = trace.record(self.fxn, structure, leaves, given)
+            trace = Trace(given)
+            recording, found = trace.record(self.fxn, structure, leaves)
             keeps = recordings.called_before and not trace.left_behind
             if recordings.kept or not keeps:
                 self._count_trace(args, kwargs, trace.left_behind)
@@ -137,7 +141,9 @@ class TinyJit(Generic[T]):
         elif left_behind:
             cause = "it stores a new tensor outside itself. Return that, or use assign()"
         else:
-            cause = "a tensor that it captures is replaced or reshaped. Write into it with assign()"
+            cause = (
+                f"a tensor that it captures is replaced, or it has over {_MOST_KEYS} kinds of call"
+            )
         name = getattr(self.fxn, "__name__", "a function")
         warnings.warn(f"TinyJit records {name} again on every call, because {cause}.", stacklevel=3)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from minitensor.tensor.cell import Cell, compute_alone
 from minitensor.tensor.random import generator
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Shape, UOp
-from minitensor.uop.rewrite import map_symbols, substitute
+from minitensor.uop.rewrite import substitute
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,13 @@ class GradOf:
 
 # A way to reach a tensor's cell at the time of a call. A weak reference is a captured tensor.
 Path = Argument | GradOf | weakref.ref[Cell]
+
+
+def rebound(shape: Shape, bindings: Mapping[UOp, UOp]) -> Shape:
+    """A shape in which bound variables are replaced."""
+    if not bindings:
+        return shape
+    return tuple(n if isinstance(n, int) else as_dim(substitute([n], bindings)[0]) for n in shape)
 
 
 class Signature(NamedTuple):
@@ -92,9 +99,12 @@ class Recording:
     # Cells that the function made and left behind. Only the call that recorded has them.
     strays: list[tuple[Cell, Value]] = field(default_factory=list)
 
-    def find(self, arguments: Sequence[Tensor]) -> list[tuple[Cell, Storage]] | None:
+    def find(
+        self, arguments: Sequence[Tensor], given: Sequence[UOp]
+    ) -> list[tuple[Cell, Storage]] | None:
         """The sources as they are now; None if the function might act differently on them."""
         found: list[tuple[Cell, Storage]] = []
+        as_recorded = dict(zip(given, self.given, strict=True))
         for source in self.sources:
             cell = None
             for path in source.paths:
@@ -112,6 +122,8 @@ class Recording:
             if cell is None or (source.had_no_grad and cell.grad is not None):
                 return None
             signature, storage = Signature.of(cell)
+            if as_recorded and isinstance(source.paths[0], Argument):
+                signature = signature._replace(shape=rebound(signature.shape, as_recorded))
             if signature != source.signature:
                 return None
             found.append((cell, storage))
@@ -175,8 +187,7 @@ class Recording:
             if storage is None:
                 at = value.result.position
                 storage = storages[value.result] = Storage(self.plan.outputs[at], outputs[at])
-            shape = map_symbols(value.shape, lambda size: as_dim(substitute([size], bound)[0]))
-            return node_for(storage, shape, value.anywhere)
+            return node_for(storage, rebound(value.shape, bound), value.anywhere)
 
         def tensor(value: Value) -> Tensor:
             cell = Cell(node(value), False if value.requires_grad is False else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,16 +27,17 @@ class Plain:
     """Any other value. It equals another only if a function could not tell the two apart."""
 
     def __init__(self, value: Any, hold: bool) -> None:
-        self._key: object
+        self.key: object
+        self._state: tuple[Any, ...] = ()
         self._value, self._reference = value, None
         if isinstance(value, float | complex | slice | np.generic):
-            self._key = (type(value), repr(value))  # tells 0.0 from -0.0, and NaN equals NaN
+            self.key = (type(value), repr(value))  # tells 0.0 from -0.0, and NaN equals NaN
         elif isinstance(value, set):
-            self._key = frozenset(value)
+            self.key = frozenset(value)
         elif _hashes_by_value(value):
-            self._key = (type(value), value)
+            self.key = (type(value), value)
         else:
-            self._key = (id(value), _settings_of(value))
+            self.key, self._state = id(value), _state_of(value)
             if not hold and type(value).__weakrefoffset__:
                 # A recording must not keep a model alive.
                 self._value, self._reference = None, weakref.ref(value)
@@ -46,10 +47,10 @@ class Plain:
         return self._value if self._reference is None else self._reference()
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash((self.key, self._state))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Plain) or self._key != other._key:
+        if not isinstance(other, Plain) or (self.key, self._state) != (other.key, other._state):
             return False
         return self._reference is None or self.value is other.value
 
@@ -61,15 +62,24 @@ def _hashes_by_value(value: Any) -> bool:
         return False
 
 
-def _settings_of(value: Any) -> tuple[Any, ...]:
-    """The numbers and strings in a dataclass or namespace, which may change while it stays."""
-    if not dataclasses.is_dataclass(value) and type(value).__name__ not in (
-        "Namespace",
-        "SimpleNamespace",
-    ):
-        return ()
-    fields = getattr(value, "__dict__", {}).items()
-    return tuple((name, repr(x)) for name, x in fields if isinstance(x, int | float | str | None))
+def _state_of(value: Any) -> tuple[Any, ...]:
+    """What may change in an object: which tensors it holds, and a record's plain fields."""
+    fields = (
+        enumerate(value) if isinstance(value, deque) else getattr(value, "__dict__", {}).items()
+    )
+    is_record = dataclasses.is_dataclass(value) or type(value).__name__.endswith("Namespace")
+    return tuple(
+        (name, id(x) if isinstance(x, Tensor) else repr(x))
+        for name, x in fields
+        if isinstance(x, Tensor) or (is_record and isinstance(x, int | float | str | None))
+    )
+
+
+def outline(structure: Any) -> Any:
+    """A structure without the state of the objects in it."""
+    if isinstance(structure, Nest):
+        return structure.keys, [outline(item) for item in structure.items]
+    return structure and structure.key
 
 
 def flatten(value: Any, leaves: list[Any], is_result: bool = False) -> Any:
@@ -85,6 +95,11 @@ def flatten(value: Any, leaves: list[Any], is_result: bool = False) -> Any:
         )
         items = tuple([flatten(x, leaves, is_result) for x in value.values()])
         return Nest(kind, tuple(value), items)
+    if is_result and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = tuple(field.name for field in dataclasses.fields(value))
+        return Nest(
+            type(value), names, tuple([flatten(getattr(value, n), leaves, True) for n in names])
+        )
     if isinstance(value, np.ndarray | bytearray) and not is_result:
         raise JitError("a jitted function cannot see an array change; pass Tensor(array) instead")
     return Plain(value, hold=is_result)
@@ -100,4 +115,9 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     if keys is None:
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     pairs = dict(zip(keys, values, strict=True))
+    if dataclasses.is_dataclass(kind):
+        record = object.__new__(kind)  # type: ignore[arg-type]
+        for name, value in pairs.items():
+            object.__setattr__(record, name, value)
+        return record
     return kind[0](kind[1], pairs) if isinstance(kind, tuple) else kind(pairs)

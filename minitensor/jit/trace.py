@@ -13,8 +13,18 @@ from minitensor.engine.graph import Graph
 from minitensor.engine.plan import plan_for
 from minitensor.engine.values import bare, computed, node_for
 from minitensor.errors import JitError
-from minitensor.jit.recording import Argument, GradOf, Path, Recording, Signature, Source, Value
-from minitensor.jit.structure import flatten, unflatten
+from minitensor.helpers import user_line
+from minitensor.jit.recording import (
+    Argument,
+    GradOf,
+    Path,
+    Recording,
+    Signature,
+    Source,
+    Value,
+    rebound,
+)
+from minitensor.jit.structure import flatten, outline, unflatten
 from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
@@ -22,7 +32,7 @@ from minitensor.tensor.gradients import history_outside_jit
 from minitensor.tensor.random import generator
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.rewrite import toposort
+from minitensor.uop.rewrite import substitute, toposort
 
 
 @dataclass
@@ -33,12 +43,26 @@ class _Outside:
     source: Source
     storage: Storage
     stand_in: UOp
-    before: tuple[UOp, bool | None, Any, bool]
+    before: tuple[Any, ...]
     grad_known: bool = False
 
 
+def _refuse_write_back(value: Any) -> None:
+    raise JitError(
+        f"{user_line()}: a jitted function assigns to an argument of the form x[i], which a replay "
+        "could not write back. Pass x itself, and index it inside."
+    )
+
+
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, given: Sequence[UOp]) -> None:
+        # The function gets its variables under other names, in case it also captures their like.
+        self._renamed = {
+            bound: bound.src[0]
+            .rebuilt((), bound.src[0].arg._replace(name=f"{bound.src[0]!r}'"))
+            .bind(bound.arg)
+            for bound in given
+        }
         self._outside: dict[Cell, _Outside] = {}
         self._made: weakref.WeakSet[Cell] = weakref.WeakSet()
         # The function gets its own handle on each argument. Any other handle on the same cell
@@ -71,6 +95,12 @@ class Trace:
     def drew(self, key: UOp | int) -> None:
         self._draws.append(key)
 
+    def _argument(self, tensor: Tensor, position: int) -> Tensor:
+        handle = self._handle(tensor._own, Argument(position))
+        if tensor._write_back is not None:
+            handle._write_back = _refuse_write_back
+        return handle
+
     def _handle(self, cell: Cell, path: Path) -> Tensor:
         self._reach(cell, path)
         handle = Tensor._of(cell)
@@ -84,7 +114,9 @@ class Trace:
                 signature, storage = Signature.of(cell)
             finally:
                 this_thread.recorder = recorder
-            before = (cell.uop, cell.requires_grad, cell.grad, cell.spent)
+            if isinstance(path, Argument):
+                signature = signature._replace(shape=rebound(signature.shape, self._renamed))
+            before = cell.state
             # A node of its own, even if two tensors share their memory just now.
             stand_in = node_for(storage, signature.shape, signature.anywhere)
             cell.hold(stand_in)
@@ -99,11 +131,7 @@ class Trace:
     # The call.
 
     def record(
-        self,
-        function: Callable[..., Any],
-        structure: Any,
-        leaves: Sequence[Any],
-        given: Sequence[UOp],
+        self, function: Callable[..., Any], structure: Any, leaves: Sequence[Any]
     ) -> tuple[Recording, list[tuple[Cell, Storage]]]:
         """The recording, and its sources. Every tensor from outside is left as it was."""
         random_state, training = generator.state, TRAINING.value
@@ -111,19 +139,21 @@ class Trace:
         try:
             result_structure, results = self._call(function, structure, leaves)
             this_thread.recorder = None
-            recording = self._finish(result_structure, results, given)
+            recording = self._finish(result_structure, results)
         finally:
             this_thread.recorder = None
             generator.state, TRAINING.value = random_state, training
             for cell, outside in self._outside.items():
-                cell.uop, cell.requires_grad, cell.grad, cell.spent = outside.before
+                cell.state = outside.before
         return recording, [(cell, outside.storage) for cell, outside in self._outside.items()]
 
     def _call(self, function: Callable[..., Any], structure: Any, leaves: Sequence[Any]) -> Any:
         """The structure of the result, and for each tensor in it its node and `requires_grad`."""
         positions = iter(range(len(leaves)))
         handles = [
-            self._handle(x._own, Argument(next(positions))) if isinstance(x, Tensor) else x
+            self._argument(x, next(positions))
+            if isinstance(x, Tensor)
+            else substitute([x], self._renamed)[0]
             for x in leaves
         ]
         first: dict[Cell, Tensor] = {}  # a tensor that is passed twice is one object inside too
@@ -132,8 +162,9 @@ class Trace:
         results: list[Any] = []
         result_structure = flatten(function(*args, **kwargs), results, is_result=True)
         after: list[Any] = []
-        changed = flatten((args, kwargs), after) != structure
-        if changed or list(map(id, after)) != list(map(id, handles)):
+        now = flatten((args, kwargs), after)
+        self.left_behind = now != structure  # an attribute of an argument was bound anew
+        if outline(now) != outline(structure) or list(map(id, after)) != list(map(id, handles)):
             raise JitError(
                 "a jitted function changed a container that it was given, which a replay could "
                 "not repeat. Return the new values, or write into the tensors with assign()."
@@ -142,7 +173,7 @@ class Trace:
             (x.uop, x._own.requires_grad) if isinstance(x, Tensor) else x for x in results
         ]
 
-    def _finish(self, structure: Any, results: list[Any], given: Sequence[UOp]) -> Recording:
+    def _finish(self, structure: Any, results: list[Any]) -> Recording:
         roots: list[UOp] = []
 
         def wanted(node: UOp, requires_grad: bool | None) -> tuple[int, bool | None]:
@@ -154,6 +185,11 @@ class Trace:
         for cell, outside in self._outside.items():
             outside.source.requires_grad = cell.requires_grad
             if bare(cell.uop) is not outside.stand_in:
+                if outside.source.signature.has_history:
+                    raise JitError(
+                        "a jitted function writes into a tensor whose history lies outside it, "
+                        "which would cut that history. Return the new value instead."
+                    )
                 written[cell] = wanted(cell.uop, cell.requires_grad)
             if outside.source.sets_grad and cell.grad is not None:
                 if cell.grad._own in self._outside:
@@ -181,7 +217,7 @@ class Trace:
             plan_for(graph),
             [stand_ins.get(node, computed[node]) for node in graph.inputs],
             list(graph.variables),
-            list(given),
+            list(self._renamed.values()),
             self._draws,
             structure,
             [x if isinstance(x, UOp) else value(*x) for x in returned],
@@ -199,5 +235,5 @@ class Trace:
 
         if anything_left():
             gc.collect()  # they may be held by nothing but a cycle
-        self.left_behind = anything_left()
+        self.left_behind |= anything_left()
         return list(self._made)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minitensor.config import this_thread
 from minitensor.engine.values import NOTES
 from minitensor.errors import ShardingError
 from minitensor.mesh import Partial, Placement, Shard, Sharding, to_mesh
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.tensor import Tensor
+from minitensor.tensor.cell import Cell
 from minitensor.tensor.random import generator
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -32,6 +34,28 @@ class ShardingRule:
     __repr__ = __str__
 
 
+class _Undone:
+    """Runs a function without computing, then undoes its writes and its random draws."""
+
+    def __enter__(self) -> None:
+        self._before: dict[Cell, tuple[Any, ...]] = {}
+        self._outer, self._random_state = this_thread.recorder, generator.state
+        this_thread.recorder = self
+
+    def __exit__(self, *error: object) -> None:
+        this_thread.recorder, generator.state = self._outer, self._random_state
+        for cell, state in self._before.items():
+            cell.state = state
+
+    def touched(self, tensor: Any, cell: Cell) -> None:
+        self._before.setdefault(cell, cell.state)
+
+    def _ignore(self, *event: Any, **details: Any) -> None:
+        pass
+
+    created = grad_touched = drew = _ignore
+
+
 def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[ShardingRule]:
     """The placements under which `fn` needs no communication. Only the examples' shapes are used.
 
@@ -50,16 +74,17 @@ def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[Sha
     meshes = [x.uop.device for x in example_tensors if x.uop.device is not None]
     home = Sharding.replicated(meshes[0] if meshes else to_mesh(None))
     inputs = [tensors.buffer(x.shape, x.dtype, home) for x in example_tensors]
-    random_state = generator.state
-    try:
+    with _Undone():
         result = fn(*map(Tensor, inputs))
-    finally:
-        generator.state = random_state
+        outputs = [
+            x.uop
+            for x in (result if isinstance(result, tuple | list) else [result])
+            if isinstance(x, Tensor)
+        ]
     results = result if isinstance(result, tuple | list) else [result]
     if not all(isinstance(x, Tensor) for x in results):
         raise ShardingError("sharding_rules: fn must return a tensor or a tuple of tensors")
 
-    outputs = [x.uop for x in results]
     choices: list[list[Placement]] = [[R, *map(Shard, range(len(x.shape))), SUM] for x in inputs]
     found = dict(_search(toposort(outputs), inputs, choices, outputs))
     return [

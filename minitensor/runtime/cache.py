@@ -7,12 +7,11 @@ import functools
 import hashlib
 import itertools
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from minitensor.config import MINITENSOR_CACHE_MB
-from minitensor.folders import cache_folder
+from minitensor.folders import cache_folder, replacing
 
 _WRITES_PER_TRIM = 256
 _writes = itertools.count()
@@ -57,10 +56,8 @@ def remember(key: object, make: Callable[[], bytes]) -> bytes:
             return entry[32:]
     data = make()
     with contextlib.suppress(OSError):
-        handle, temporary = tempfile.mkstemp(dir=folder)
-        with open(handle, "wb") as file:
-            file.write(checksum(data) + data)
-        os.replace(temporary, folder / name)
+        with replacing(folder / name, durable=False) as temporary:
+            temporary.write_bytes(checksum(data) + data)
         if next(_writes) % _WRITES_PER_TRIM == 0:
             trim(folder)
     return data

@@ -19,6 +19,7 @@ from minitensor.runtime.allocator import Block
 
 STAGE_WORDS = 6
 _MOST_THREADS = 1024
+_MOST_IDLE_SCRATCH = 8 << 20  # per thread; one long sort must not keep its memory for ever
 
 _PAUSE = {
     "x86": "declare void @llvm.x86.sse2.pause()\n"
@@ -99,7 +100,7 @@ class Pool:
 
     def reserve_scratch(self, size: int) -> None:
         """Gives each thread at least `size` bytes of its own."""
-        if size > self._scratch_bytes:
+        if size > self._scratch_bytes or self._scratch_bytes > max(size, _MOST_IDLE_SCRATCH):
             self._scratch, self._scratch_bytes = Block(None, size * self.count), size
             for number, thread in enumerate(self._threads):
                 thread.scratch = self._scratch.address + number * size

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from minitensor.dtype import DType, to_numpy
 from minitensor.errors import DeviceError
 from minitensor.mesh import Sharding
 from minitensor.runtime.allocator import Block
+
+# Gives the values in a box of a tensor.
+Reader = Callable[[tuple[slice, ...]], NDArray[Any]]
 
 
 class Spec(NamedTuple):
@@ -44,15 +48,22 @@ class Storage:
     def __init__(self, spec: Spec, blocks: tuple[Block, ...]) -> None:
         self.spec, self.blocks = spec, blocks
 
+    @property
+    def is_loaded(self) -> bool:
+        return True
+
     @staticmethod
     def holding(array: NDArray[Any], dtype: DType, sharding: Sharding) -> Storage:
         """A copy of an array, converted to `dtype`."""
-        spec = Spec(array.shape, dtype, sharding)
+        return Storage.read_from(array.__getitem__, Spec(array.shape, dtype, sharding))
+
+    @staticmethod
+    def read_from(read: Reader, spec: Spec) -> Storage:
         storage = Storage(spec, allocate(spec))
         for rank, block in enumerate(storage.blocks):
-            if block.address:
+            if block.address and block.nbytes:
                 with np.errstate(all="ignore"):
-                    np.copyto(storage._view(rank), array[storage._where(rank)], casting="unsafe")
+                    np.copyto(storage._view(rank), read(storage._where(rank)), casting="unsafe")
         return storage
 
     def numpy(self) -> NDArray[Any]:
@@ -67,15 +78,35 @@ class Storage:
             array[self._where(rank)] = self._view(rank)
         return array
 
-    def _where(self, rank: int) -> tuple[Any, ...]:
+    def _where(self, rank: int) -> tuple[slice, ...]:
         box = self.spec.sharding.box(self.spec.shape, rank)
-        return (*(slice(start, start + size) for start, size in box), ...)
+        return tuple(slice(start, start + size) for start, size in box)
 
     def _view(self, rank: int) -> NDArray[Any]:
         block = self.blocks[rank]
         memory = memoryview(_AnyMemory.from_address(block.address))
         shape = self.spec.sharding.local_shape(self.spec.shape, rank)
         return np.ndarray(shape, to_numpy(self.spec.dtype), memory)
+
+
+class Deferred(Storage):
+    """Values that are read when their memory is first needed. Until then, they move for free."""
+
+    __slots__ = ("read",)
+
+    def __init__(self, spec: Spec, read: Reader) -> None:
+        self.spec = spec
+        self.read: Reader | None = read
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.read is None
+
+    def __getattr__(self, name: str) -> tuple[Block, ...]:
+        if name != "blocks" or self.read is None:
+            raise AttributeError(name)
+        self.blocks, self.read = Storage.read_from(self.read, self.spec).blocks, None
+        return self.blocks
 
 
 # One type for every size, because ctypes keeps each array type that it has made.

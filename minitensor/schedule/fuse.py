@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from minitensor.config import NOOPT
 from minitensor.schedule.elements import Index
 from minitensor.schedule.stages import Read, Stage, Stages
-from minitensor.schedule.storing import SEEDED
+from minitensor.schedule.storing import IN_ORDER, SEEDED
 from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -80,7 +80,7 @@ class _Fuser:
         group = Group(work.family, work.rows, work.columns, {work: work.counters})
         seed = work.node.src[:1] if work.node.op in SEEDED else ()
         self._insert(work.node, group, (*(read.source for read in work.reads), *seed), position)
-        if work.node.op in (*SEEDED, Ops.CHECK) or NOOPT:
+        if work.node.op in (*IN_ORDER, Ops.CHECK) or NOOPT:
             return
         self._stage_of[work.node] = work
         for read in sorted(work.reads, key=lambda read: -capacity(read.source.shape)):

@@ -152,6 +152,7 @@ class _KernelWriter:
             source
             for source, offsets in self._offsets_read.items()
             if offsets == {offset}
+            and source is not output
             and source.dtype.itemsize == output.dtype.itemsize
             and capacity(source.shape) == capacity(output.shape)
         )

@@ -7,11 +7,13 @@ import math
 
 from minitensor.schedule import split
 from minitensor.uop import tensors
-from minitensor.uop.node import Dim, UOp, capacity
+from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.records import Window
 from minitensor.uop.rewrite import graph_rewrite
+
+_MOST_PHASES = 16  # each is a kernel to compile
 
 
 def is_unset(node: UOp) -> bool:
@@ -105,6 +107,10 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
     if not all(isinstance(shape[window.axis], int) for window in windows):
         return None
 
+    count = math.prod(min(window.stride, shape[window.axis]) for window in windows)
+    if count > _MOST_PHASES or all(window.span <= window.stride for window in windows):
+        return None  # windows that overlap little or not at all make a small buffer
+
     phases = {}
     for phase in itertools.product(*(range(min(w.stride, shape[w.axis])) for w in windows)):
         signal, weight = dot.src
@@ -137,7 +143,6 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
                 windowed, weight, labels.a + taps, labels.b, labels.out[: len(shape)]
             )
 
-    count = math.prod(min(window.stride, shape[window.axis]) for window in windows)
     if count == len(phases) == 1:
         return next(iter(phases.values()))
     whole = (
@@ -155,6 +160,14 @@ def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
     return source if source.shape == node.shape else None
 
 
+def along_one_element(node: UOp) -> UOp | None:
+    if node.op is Ops.SCAN:
+        return node.src[0] if node.shape[node.arg[1]] == 1 else None
+    return (
+        _filled_like(node, UOp.const(0, node.dtype)) if upper(node.shape[node.arg]) == 1 else None
+    )
+
+
 _source = (UPat(name="source"),)
 _sum = UPat(Ops.ADD, src=(UPat(name="a"), UPat(name="b")))
 
@@ -167,6 +180,7 @@ _forms = PatternMatcher(
         (UPat(Ops.FOLD, src=(UPat(Ops.DOT, name="dot"),), name="fold"), fold_of_dot),
         (UPat(Ops.WINDOW, src=_source, name="node"), pad_before_window),
         (UPat(Ops.REDUCE, src=_source, name="node"), reduce_nothing),
+        (UPat((Ops.SCAN, Ops.SORT), name="node"), along_one_element),
         (UPat(Ops.CONTIGUOUS, src=(UPat(Ops.PARAM, name="stored"),)), lambda stored: stored),
     ]
 )

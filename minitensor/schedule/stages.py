@@ -17,7 +17,13 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Family
 from minitensor.uop.rewrite import toposort
 
-_FAMILIES = {Ops.REDUCE: Family.ROW, Ops.DOT: Family.CONTRACTION, Ops.SCATTER: Family.SERIAL}
+_FAMILIES = {
+    Ops.REDUCE: Family.ROW,
+    Ops.DOT: Family.CONTRACTION,
+    Ops.SCATTER: Family.SERIAL,
+    Ops.SCAN: Family.SERIAL,
+    Ops.SORT: Family.SORT,
+}
 
 
 class Read(NamedTuple):
@@ -67,6 +73,16 @@ class Stage:
         if node.op is Ops.REDUCE:
             term = elements.at(node.src[0], counters)
             value = UOp(Ops.ACCUMULATE, node.dtype, (term,), node.arg[0])
+        elif node.op is Ops.SORT:
+            value = UOp(Ops.ACCUMULATE, node.dtype, (elements.at(node.src[0], counters),), Ops.SORT)
+        elif node.op is Ops.SCAN:
+            op, axis = node.arg
+            value, *factor = (elements.at(source, counters) for source in node.src)
+            later = counters[axis] > 0
+            last = elements.at(node, tensors.replaced(counters, axis, counters[axis] - 1), later)
+            value = later.where(
+                last.fma(factor[0], value) if factor else last.alu(op, value), value
+            )
         elif node.op is Ops.DOT:
             by_label = dict(zip(_all_labels(node), counters, strict=True))
             a, b = (
@@ -96,6 +112,8 @@ def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
         return node.src[0].shape, node.arg[1]
     if node.op in SEEDED:
         return node.src[1].shape, [node.arg[0]] if node.op is Ops.SCATTER else []
+    if node.op in (Ops.SCAN, Ops.SORT):
+        return node.shape, [node.arg if node.op is Ops.SORT else node.arg[1]]
     if node.op is Ops.DOT:
         sizes = dict(zip(node.arg.a, node.src[0].shape, strict=True))
         summed = tuple(sizes[label] for label in _all_labels(node)[len(node.shape) :])
@@ -111,7 +129,8 @@ def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
     )
 
     def note(source: UOp, index: Index, gate: UOp) -> UOp:
-        stage.reads.append(Read(source, index, gate is not TRUE))
+        if source is not node:  # a scan reads its own last result
+            stage.reads.append(Read(source, index, gate is not TRUE))
         return UOp.placeholder((1,), source.dtype, len(stage.reads))[0]
 
     elements = Elements(stored, note)

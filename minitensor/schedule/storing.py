@@ -16,7 +16,8 @@ from minitensor.uop.rewrite import toposort
 
 CALLS = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
 SEEDED = (Ops.UPDATE, Ops.SCATTER)
-_ALWAYS = {*SEEDED, Ops.PARAM, Ops.RESULT, Ops.CONTIGUOUS, Ops.REDUCE, Ops.DOT, Ops.CHECK}
+IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
+_ALWAYS = {*IN_ORDER, Ops.PARAM, Ops.RESULT, Ops.CONTIGUOUS, Ops.REDUCE, Ops.DOT, Ops.CHECK}
 
 _MOST_NODES = 64  # per definition; this also bounds a kernel's arguments and our recursion
 _CHEAP_OPS = 8

@@ -19,7 +19,12 @@ from minitensor.uop.rewrite import toposort
 
 class Choice(NamedTuple):
     inputs: tuple[Sharding, ...]  # what the sources must be resharded to
-    output: Sharding
+    computed: Sharding  # what the op then gives
+    restored: Sharding | None = None  # what that is resharded to, if it is
+
+    @property
+    def output(self) -> Sharding:
+        return self.restored or self.computed
 
 
 _TRANSPARENT = (Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT)
@@ -48,7 +53,7 @@ def _is_given(node: UOp) -> bool:
 
 
 def _is_alone(mesh: Mesh) -> bool:
-    return len(mesh) == 1 and not mesh.names
+    return mesh.shape == (1,)
 
 
 def _choose(node: UOp, mesh: Mesh) -> Choice:
@@ -64,7 +69,29 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
         return Choice(held, held[0])
     if all(sharding == copied for sharding in held):
         return Choice(held, copied)
-    return cheapest(node.src, held, [Row((R,) * len(held), R), *rows_of(node)], node)
+    choice = cheapest(node.src, held, [Row((R,) * len(held), R), *rows_of(node)], node)
+    return choice._replace(restored=_restored(node, held, choice))
+
+
+def _restored(node: UOp, held: Sequence[Sharding], choice: Choice) -> Sharding | None:
+    """An op that works across a split, such as a flip, hands its result on with that split.
+
+    So a batch stays split by examples, which is what the next op and a custom kernel expect.
+    """
+    placements = list(choice.computed.placements)
+    for axis, computed in enumerate(placements):
+        moves = [
+            (have.placements[axis], want.placements[axis], len(x.shape))
+            for x, have, want in zip(node.src, held, choice.inputs, strict=True)
+        ]
+        splits = [move for move in moves if isinstance(move[0], Shard)]
+        if splits and not isinstance(computed, Partial) and all(a != b for a, b, _ in splits):
+            before, _, rank = splits[0]
+            size = node.shape[before.dim] if rank == len(node.shape) else 0  # type: ignore[union-attr]
+            placements[axis] = before if isinstance(size, int) and size > 0 else computed
+    if tuple(placements) == choice.computed.placements:
+        return None
+    return Sharding.even(choice.computed.mesh, placements, node.shape)
 
 
 def cheapest(
@@ -78,7 +105,7 @@ def cheapest(
     choice = Choice((Sharding.replicated(mesh),) * len(sources), Sharding.replicated(mesh))
     for axis in range(len(mesh.shape)):
         # Parts that add up along one axis cannot also be compared along another.
-        pending = {p for p in choice.output.placements if isinstance(p, Partial)}
+        pending = {p for p in choice.computed.placements if isinstance(p, Partial)}
         usable = [r for r in rows if not isinstance(r.output, Partial) or pending <= {r.output}]
         if node is not None and not any(isinstance(h.placements[axis], Shard) for h in held):
             # A split that no operand has would save half an all-reduce now, and clash later.
@@ -99,7 +126,7 @@ def _extended(
     """`choice` with `row` on one more mesh axis."""
     wanted = list(zip(choice.inputs, row.inputs, sources, strict=True))
     if node is None:
-        return Choice(tuple(s.placed(axis, p, x.shape) for s, p, x in wanted), choice.output)
+        return Choice(tuple(s.placed(axis, p, x.shape) for s, p, x in wanted), choice.computed)
     # All split operands share one chunk length: that of the first which is split so already.
     kept = (
         h.chunks[axis] for h, p in zip(held, row.inputs, strict=True) if h.placements[axis] == p
@@ -109,7 +136,7 @@ def _extended(
     chunk = math.ceil(chunk / row.scale.denominator) * row.scale.denominator
     inputs = tuple(s.placed(axis, p, x.shape, chunk) for s, p, x in wanted)
     return Choice(
-        inputs, choice.output.placed(axis, row.output, node.shape, int(chunk * row.scale))
+        inputs, choice.computed.placed(axis, row.output, node.shape, int(chunk * row.scale))
     )
 
 
@@ -121,13 +148,15 @@ def _cost(
     held: Sequence[Sharding],
     node: UOp | None,
 ) -> float:
-    devices = choice.output.mesh.shape[axis]
+    devices = choice.computed.mesh.shape[axis]
     cost = 0.0
     partial_size = 0
     for x, have, want in zip(sources, held, choice.inputs, strict=True):
         before, after = have.placements[axis], want.placements[axis]
         partial_size += capacity(x.shape) if isinstance(before, Partial) else 0
         if (before, have.chunks[axis]) != (after, want.chunks[axis]):
+            if isinstance(after, Partial) and after != SUM:
+                return math.inf  # only a sum can be begun from copies
             sent = 0 if after == SUM and is_zero(x) else _traffic(before, after, devices)
             cost += _LOCAL + sent * capacity(x.shape) * x.dtype.itemsize
     if node is not None and isinstance(row.output, Partial):

@@ -55,10 +55,15 @@ def fit_sources(node: UOp) -> UOp | None:
         inline = node.op in ELEMENTWISE and is_immediate(source) and wanted == wanted.settled()
         if not inline and (source.device is None or sharding_of(source) != wanted):
             if DEBUG >= 1 and source.device is not None:
-                _explain(node, sharding_of(source), wanted, choice.output)
+                _explain(node, sharding_of(source), wanted, choice.computed)
             source = UOp(Ops.RESHARD, source.dtype, (source,), wanted)
         sources.append(source)
-    return node.with_src(*sources)
+    fitted = node.with_src(*sources)
+    return (
+        fitted
+        if choice.restored is None
+        else UOp(Ops.RESHARD, node.dtype, (fitted,), choice.restored)
+    )
 
 
 def _explain(node: UOp, held: Sharding, wanted: Sharding, output: Sharding) -> None:
@@ -91,6 +96,8 @@ def split_reshard(ctx: Pinned, node: UOp, source: UOp) -> UOp | None:
     held = sharding_of(source)
     if held == node.arg:
         return source
+    if source.op is Ops.RESHARD and source.src[0].device and sharding_of(source.src[0]) == node.arg:
+        return source.src[0]  # there and back again
     step = _next_step(held, node.arg, node.shape)
     return None if step == node.arg else node.with_src(node.rebuilt(node.src, step))
 

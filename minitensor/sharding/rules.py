@@ -30,7 +30,7 @@ class Row:
     inputs: tuple[Placement, ...]
     output: Placement
     scale: Fraction = Fraction(1)  # the output's chunk length over the inputs'
-    # False where the row holds for real numbers only: a zero part times infinity is NaN.
+    # False where the row holds for real numbers only: a part may overflow where the whole does not.
     exact: bool = True
 
 
@@ -59,7 +59,8 @@ def _scaling(node: UOp, sides: Iterable[int]) -> Iterator[Row]:
     """Rows for an op that is linear in each of `sides` while the other operand is copied."""
     for side in sides:
         factor = node.src[1 - side]
-        tame = factor.op is Ops.CONST and math.isfinite(factor.arg) and factor.arg != 0
+        size = abs(factor.arg) if factor.op is Ops.CONST else math.nan
+        tame = 1 <= size < math.inf if node.op is Ops.DIV else 0 < size <= 1
         yield Row((R, SUM) if side else (SUM, R), SUM, exact=tame or node.dtype.kind != "float")
 
 
@@ -135,9 +136,16 @@ def _gather(node: UOp) -> Iterator[Row]:
 def _scatter(node: UOp) -> Iterator[Row]:
     axis, op = node.arg
     yield from _untouched(node, [axis])
-    yield Row((SUM, R, SUM), SUM)
-    if op is Ops.ADD:
-        yield Row((SUM, Shard(axis), Shard(axis)), SUM)
+    partial = PARTIALS[op or Ops.ADD]
+    yield Row((partial, R, partial), partial)
+    if op is not None:
+        yield Row((partial, Shard(axis), Shard(axis)), partial)
+
+
+def _scan(node: UOp) -> Iterator[Row]:
+    op, axis = node.arg
+    yield from _untouched(node, [axis])
+    yield from _linear(node, [PARTIALS[op]] if op in PARTIALS else [])
 
 
 _TABLE: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
@@ -156,6 +164,8 @@ _TABLE: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
     Ops.REDUCE: _reduce,
     Ops.DOT: _dot,
     Ops.GATHER: _gather,
+    Ops.SCAN: _scan,
+    Ops.SORT: lambda node: _untouched(node, [node.arg]),
     Ops.SCATTER: _scatter,
 }
 

@@ -6,28 +6,77 @@ import math
 from typing import Self
 
 from minitensor.errors import DTypeError
-from minitensor.tensor.elementwise import Elementwise, floating
+from minitensor.tensor.functions import Functions, expm1, log1p, with_derivative
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
 
 
 def _sigmoid_gradient(g: UOp, y: UOp) -> tuple[UOp]:
     return (g * (y * (1.0 - y)),)
 
 
-class Activations(Elementwise):
+def _sigmoid(x: UOp) -> UOp:
+    return tensors.with_gradient(1.0 / (1.0 + (-x).exp()), [x], _sigmoid_gradient)
+
+
+def _softplus(x: UOp) -> UOp:
+    return with_derivative(x, x.maximum(0.0) + log1p((-x.abs()).exp()), _sigmoid(x))
+
+
+def _between(x: UOp, low: float, high: float) -> UOp:
+    """Like `clamp`, but with no gradient at the limits themselves."""
+    return (x <= low).where(low, (x >= high).where(high, x))
+
+
+class Activations(Functions):
     def relu(self) -> Self:
+        """`max(x, 0)`. NaN stays NaN."""
         return (self <= 0).where(0, self)
 
+    def relu6(self) -> Self:
+        """`relu`, capped at 6."""
+        return self.hardtanh(0, 6)
+
+    def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
+        """The values, limited to a range."""
+        return self._result(_between(self.uop, min_val, max_val))
+
+    def hardsigmoid(self, alpha: float = 1 / 6, beta: float = 0.5) -> Self:
+        """`alpha * x + beta`, limited to [0, 1]."""
+        return self._function(lambda x: _between(x * alpha + beta, 0, 1))
+
+    def hardswish(self) -> Self:
+        """`x * hardsigmoid(x)`."""
+        return self._function(lambda x: x * _between(x + 3.0, 0, 6) / 6.0)
+
     def leaky_relu(self, neg_slope: float = 0.01) -> Self:
+        """`x` above zero, and `neg_slope * x` below."""
         return (self > 0).where(self, self * neg_slope)
 
+    def elu(self, alpha: float = 1.0) -> Self:
+        """`x` above zero, and `alpha * (exp(x) - 1)` below."""
+        return self._function(lambda x: (x > 0.0).where(x, expm1(x) * alpha))
+
+    def celu(self, alpha: float = 1.0) -> Self:
+        """`x` above zero, and `alpha * (exp(x / alpha) - 1)` below."""
+        return self._function(lambda x: (x > 0.0).where(x, expm1(x / alpha) * alpha))
+
+    def selu(self, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Self:
+        """`gamma * elu(alpha)`, with the constants that keep the variance."""
+        return self.elu(alpha) * gamma
+
     def sigmoid(self) -> Self:
-        x = self.uop.cast(floating(self.dtype))
-        return self._result(tensors.with_gradient(1.0 / (1.0 + (-x).exp()), [x], _sigmoid_gradient))
+        """`1 / (1 + exp(-x))`."""
+        return self._function(_sigmoid)
+
+    def logsigmoid(self) -> Self:
+        """`log(sigmoid(x))`."""
+        return self._function(lambda x: -_softplus(-x))
 
     def silu(self) -> Self:
-        return self * self.sigmoid()
+        """`x * sigmoid(x)`."""
+        return self._function(lambda x: x * _sigmoid(x))
 
     swish = silu
 
@@ -36,30 +85,23 @@ class Activations(Elementwise):
         if approximate not in ("tanh", "none"):
             raise DTypeError(f"gelu: approximate is 'tanh' or 'none', not {approximate!r}")
         if approximate == "none":
-            return self * 0.5 * ((self * math.sqrt(0.5)).erf() + 1)
+            return self._function(lambda x: x * 0.5 * ((x * math.sqrt(0.5)).alu(Ops.ERF) + 1.0))
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and loses no digits below zero.
-        x, scale = self.cast(floating(self.dtype)), math.sqrt(8 / math.pi)
-        wide = x.float() if x.dtype.itemsize < 4 else x
-        return (wide * (wide * (wide * wide * (0.044715 * scale) + scale)).sigmoid()).cast(x.dtype)
+        scale = math.sqrt(8 / math.pi)
+        return self._function(lambda x: x * _sigmoid(x * (x * x * (0.044715 * scale) + scale)))
 
     def quick_gelu(self) -> Self:
-        return self * (self * 1.702).sigmoid()
+        """`x * sigmoid(1.702 * x)`."""
+        return self._function(lambda x: x * _sigmoid(x * 1.702))
 
     def softplus(self, beta: float = 1.0) -> Self:
-        x = self * float(beta)
-        positive = x > 0
-        small = positive.where(-x, x).exp()
-        # log(1 + small), with the rounding of that sum divided out again.
-        rounded = small + 1
-        exact = rounded.eq(1)
-        tail = exact.where(small, rounded.log() * small / exact.where(1, rounded - 1))
-        value = (positive.where(x, 0) + tail).uop
-        smooth = tensors.with_gradient(value, [x.uop, x.sigmoid().uop], _softplus_gradient)
-        return self._result(smooth) / beta
+        """`log(1 + exp(beta * x)) / beta`."""
+        return self._function(lambda x: _softplus(x * beta) / beta)
 
-    def logsigmoid(self) -> Self:
-        return -(-self.cast(floating(self.dtype))).softplus()
+    def mish(self) -> Self:
+        """`x * tanh(softplus(x))`."""
+        return self._function(lambda x: x * _softplus(x).alu(Ops.TANH))
 
-
-def _softplus_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
-    return g * y.src[2], None
+    def softsign(self) -> Self:
+        """`x / (1 + |x|)`."""
+        return self._function(lambda x: x / (x.abs() + 1.0))

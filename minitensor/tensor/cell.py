@@ -1,20 +1,21 @@
 """The mutable state behind a `Tensor`, and the rules for writing and computing it.
 
-A node stands for one value for ever; a write gives the cell another node. Writes join a list
-that the next read computes too, so an unread running statistic cannot pin old weights.
+A node stands for one value for ever; a write gives the cell another node. Writes, snapshots and
+losses join a list that the next read computes too, so that unread ones cannot pin old weights.
 """
 
 from __future__ import annotations
 
+import enum
 import threading
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from minitensor.config import this_thread
 from minitensor.engine.realize import compute
 from minitensor.engine.values import Holder, bare, computed, node_for, storage_of
-from minitensor.errors import DTypeError
+from minitensor.errors import DTypeError, IndexingError
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
 from minitensor.uop import tensors
@@ -22,13 +23,29 @@ from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
 
-# A value that builds on unread ones from this many different reads ago is computed at the next.
-_OLDEST_UNREAD = 8
+# A value that builds on unread ones from this many different reads is computed at the next.
+_OLDEST_UNREAD = 3
+# A tensor that is written this often with no read at all is computed there and then.
+_MOST_UNREAD_WRITES = 8
+_MOST_TERMS = 16
+
+
+class History(enum.IntEnum):
+    """A result's is the greatest of its operands'."""
+
+    KEPT = 0
+    SPENT = 1  # backward() has run from here, so the history goes when the value is computed
+    LOST = 2  # it has gone, and another backward() through here would be wrong
+
+
+class _Writes(NamedTuple):
+    count_so_far: int = 0
+    before: UOp | None = None  # the value that the first of them replaced
 
 
 class _Pending(threading.local):
     def __init__(self) -> None:
-        self.cells: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
+        self.cells: weakref.WeakKeyDictionary[Cell, _Writes] = weakref.WeakKeyDictionary()
         self.reads = 0
 
 
@@ -38,48 +55,72 @@ _unborn: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
 
 
 class Cell(Holder):
-    __slots__ = ("__weakref__", "age", "born", "grad", "requires_grad", "spent")
+    __slots__ = ("__weakref__", "age", "born", "grad", "history", "requires_grad", "terms")
 
     def __init__(self, uop: UOp, requires_grad: bool | None = None) -> None:
         self.uop = uop
         # What was asked for. With True the node is a LEAF, whose arg is a weak reference to us.
         self.requires_grad = requires_grad
         self.grad: Any = None
-        self.spent = False  # backward() has started here, so the history may go
-        self.born, self.age = _pending.reads, 0
+        self.history = History.KEPT
+        self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
+        self.born, self.age = _pending.reads, 0  # born is -1 once the value has been computed
         if this_thread.recorder is not None:
             this_thread.recorder.created(self)
 
-    def follow(self, parents: Iterable[Cell]) -> None:
-        """Keeps a chain such as `average = 0.9 * average + ...` from growing for ever unread."""
+    def follow(self, parents: Sequence[Cell]) -> None:
+        """Takes note of the cells that this one's value is computed from."""
         for parent in parents:
+            self.history = max(self.history, parent.history)
             if parent.born >= 0:
                 self.age = max(self.age, parent.age + (parent.born != self.born))
-        if self.age >= _OLDEST_UNREAD:
+        if self.uop.needs_grad and not self.uop.shape:
+            scalars = [
+                parent for parent in parents if not parent.uop.shape and parent.keeps_history
+            ]
+            terms = [term for x in scalars for term in (*x.terms, weakref.ref(x)) if term()]
+            self.terms = terms[-_MOST_TERMS:]
+        if self.age >= _OLDEST_UNREAD:  # as in `average = 0.9 * average + ...`, never read
             self.compute_soon()
 
     def compute_soon(self) -> None:
         if this_thread.recorder is None:
-            _pending.cells[self] = None
+            _pending.cells.setdefault(self, _Writes())
+
+    def spend(self) -> None:
+        """After backward(): a loss, and the terms that it was summed from, need no more history."""
+        for cell in (self, *(term() for term in self.terms)):
+            if cell is not None and cell.keeps_history and not cell.requires_grad:
+                cell.history = History.SPENT
+                cell.compute_soon()
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """All that a function can change, so that tracing one can be undone."""
+        return self.uop, self.requires_grad, self.grad, self.history
+
+    @state.setter
+    def state(self, state: tuple[Any, ...]) -> None:
+        self.uop, self.requires_grad, self.grad, self.history = state
 
     @property
     def is_leaf(self) -> bool:
         return self.requires_grad is True and not self.uop.src[0].needs_grad
 
+    @property
+    def keeps_history(self) -> bool:
+        return self.uop.needs_grad and self.history is History.KEPT and not self.is_leaf
+
     def set_requires_grad(self, wanted: bool | None) -> None:
         if wanted and self.uop.dtype.kind != "float":
             raise DTypeError(f"requires_grad: only floats have gradients, not {self.uop.dtype}")
-        if wanted and self.requires_grad is not True:
-            self.uop = self._leaf(self.uop)
-            if (
-                this_thread.recorder is None
-                and storage_of(self.uop) is None
-                and self.uop.src[0].needs_grad is False
-            ):
-                _unborn[self] = None
-        elif not wanted:
-            self.uop = (self.uop.src[0] if self.requires_grad else self.uop).detach()
-        self.requires_grad = wanted
+        if not wanted or self.history is not History.KEPT:
+            self.requires_grad = wanted
+            self.hold(self.uop)
+        elif not self.requires_grad:
+            self.uop, self.requires_grad = self._leaf(self.uop), True
+        if this_thread.recorder is None and self.is_leaf and storage_of(self.uop) is None:
+            _unborn[self] = None
 
     def _leaf(self, value: UOp) -> UOp:
         return UOp(Ops.LEAF, value.dtype, (at_home(value),), weakref.ref(self))
@@ -88,25 +129,28 @@ class Cell(Holder):
         """Takes a value without its history."""
         value = bare(value).detach()
         self.uop = self._leaf(value) if self.requires_grad else value
-        self.spent = False
+        self.history, self.terms = History.KEPT, ()
 
-    def write(self, value: UOp, keep_history: bool = False) -> None:
-        if keep_history and value.needs_grad and not self.is_leaf:
-            self.uop, self.spent = self._leaf(value) if self.requires_grad else value, False
+    def write(self, value: UOp, history: History | None = None) -> None:
+        """Takes a value, with its history if one is given and this is no leaf."""
+        before = self.uop
+        if history is not None and not self.is_leaf:
+            self.uop, self.history = self._leaf(value) if self.requires_grad else value, history
         else:
             self.hold(value)
         _unborn.pop(self, None)
-        if storage_of(self.uop) is None:
-            self.compute_soon()
+        if this_thread.recorder is None and storage_of(self.uop) is None:
+            so_far, first = _pending.cells.get(self, _Writes())
+            _pending.cells[self] = _Writes(so_far + 1, before if first is None else first)
+            if so_far + 1 >= _MOST_UNREAD_WRITES and not self.keeps_history:
+                del before, first, value
+                realize([])
 
     def settle(self, storage: Storage, like: UOp) -> None:
         """Points at the memory that now holds the value of the node `like`."""
+        lost = self.history is not History.KEPT
         self.hold(node_for(storage, like.shape, anywhere=like.device is None))
-        self.born, self.age = -1, 0
-
-    @property
-    def keeps_history(self) -> bool:
-        return self.uop.needs_grad and not self.spent and not self.is_leaf
+        self.history = History.LOST if lost else History.KEPT
 
 
 def at_home(value: UOp) -> UOp:
@@ -117,7 +161,7 @@ def at_home(value: UOp) -> UOp:
 
 
 def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:
-    """Computes the cells and every pending write.
+    """Computes the cells and everything that is pending.
 
     `writes` are made too, all of them or, if the computation fails, none. The dict is emptied.
     """
@@ -127,11 +171,27 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
             Cell.write(*writes.popitem())
         return
     wanted = dict.fromkeys((*cells, *_pending.cells))
-    _pending.cells.clear()
     _pending.reads += 1
-    if _unborn:
-        compute_alone(_unborn_under([*(cell.uop for cell in wanted), *writes.values()]))
-    compute_alone([cell for cell in wanted if cell not in writes], writes)
+    try:
+        if _unborn:
+            compute_alone(_unborn_under([*(cell.uop for cell in wanted), *writes.values()]))
+        compute_alone([cell for cell in wanted if cell not in writes], writes)
+    except IndexingError:
+        _undo_failing_writes()
+        raise
+    finally:
+        _pending.cells.clear()
+
+
+def _undo_failing_writes() -> None:
+    """A bad batch must not stay in a running statistic, where it would fail every later step."""
+    for cell, (_, before) in list(_pending.cells.items()):
+        nodes = () if before is None else toposort([cell.uop], computed.__contains__)
+        if before is not None and any(node.op is Ops.CHECK for node in nodes):
+            try:
+                compute_alone([cell])
+            except IndexingError:
+                cell.hold(before)
 
 
 def _unborn_under(roots: list[UOp]) -> list[Cell]:
@@ -142,18 +202,24 @@ def _unborn_under(roots: list[UOp]) -> list[Cell]:
 
 
 def compute_alone(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:
-    """Computes these cells and makes these writes, and leaves what is pending."""
+    """Computes these cells and makes these writes, and leaves the rest of what is pending."""
     values = {} if writes is None else writes
     written = set(values)
     for cell in cells:
-        if storage_of(cell.uop) is None or (cell.spent and cell.uop.needs_grad):
+        storage = storage_of(cell.uop)
+        if storage is None or not storage.is_loaded or cell.history is History.SPENT:
             values[cell] = cell.uop
+        elif not cell.keeps_history and bare(cell.uop) in computed and bare(cell.uop).src:
+            values[cell] = cell.uop  # it was computed for another tensor, and still has its graph
+        del storage
 
     def commit(storages: list[Storage]) -> None:
         for (cell, node), storage in zip(values.items(), storages, strict=True):
             if cell in written or not cell.keeps_history:
                 cell.settle(storage, node)
+            cell.born, cell.age = -1, 0
             _unborn.pop(cell, None)
+            _pending.cells.pop(cell, None)
         values.clear()
 
     if values:

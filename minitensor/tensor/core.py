@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from minitensor.config import NO_GRAD, TRAINING, Context, this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
-from minitensor.engine.values import bare, node_for, storage_of
+from minitensor.engine.values import bare, moved, node_for, storage_of
 from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
 from minitensor.helpers import user_line
 from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import Cell, at_home, realize
+from minitensor.tensor.cell import Cell, History, at_home, realize
 from minitensor.tensor.data import as_array, as_axis, broadcast_shape
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
@@ -86,6 +86,8 @@ class Core(metaclass=_TensorType):
         frozen = all(parent.requires_grad is False for parent in parents)
         cell = Cell(uop.detach() if uop.needs_grad and NO_GRAD else uop, False if frozen else None)
         cell.follow(parents)
+        if NO_GRAD or uop.dtype.kind != "float":
+            cell.history = History.KEPT
         return self._of(cell)
 
     def _as_tensor(self, name: str, value: Any) -> Self:
@@ -156,6 +158,8 @@ class Core(metaclass=_TensorType):
 
     def realize(self, *others: Core) -> Self:
         """Computes these tensors now, together. One that had no device gets the default."""
+        if not all(isinstance(tensor, Core) for tensor in others):
+            raise DTypeError(f"realize: takes tensors, as in a.realize(b, c), got {others!r:.80}")
         cells = [self._cell, *(tensor._cell for tensor in others)]
         for cell in cells:
             cell.uop = at_home(cell.uop)
@@ -168,6 +172,10 @@ class Core(metaclass=_TensorType):
         >>> (Tensor([1, 2]) * 2).numpy()
         array([2, 4], dtype=int32)
         """
+        array = self._array()
+        return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
+
+    def _array(self) -> NDArray[Any]:
         if this_thread.recorder is not None:
             raise JitError(
                 f"{user_line()}: a tensor's value is read inside a jitted function, which a replay "
@@ -181,7 +189,7 @@ class Core(metaclass=_TensorType):
             array = array[
                 tuple(slice(n if isinstance(n, int) else n.val) for n in self.shape)
             ].copy()
-        return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
+        return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -199,6 +207,9 @@ class Core(metaclass=_TensorType):
 
     def __bool__(self) -> bool:
         return bool(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __int__(self) -> int:
         return int(self.item())
@@ -236,11 +247,11 @@ class Core(metaclass=_TensorType):
         sharding = sharding_of(self.uop).settled()
         if value.device is not None and sharding_of(value) == sharding:
             return value
-        return tensors.reshard(value if value.needs_grad else bare(value), sharding)
+        return moved(value, sharding)
 
     def _keep_requires_grad(self) -> None:
         """A tensor that has a gradient through its history keeps one when the history goes."""
-        if self.uop.needs_grad and not self._own.spent:
+        if self._cell.keeps_history and self._own.requires_grad is None:
             self._own.set_requires_grad(True)
 
     def assign(self, x: Any) -> Self:
@@ -269,9 +280,14 @@ class Core(metaclass=_TensorType):
         self._write_back = None
         return self
 
-    def _write_in_place(self, value: UOp) -> None:
+    def _write_in_place(self, value: UOp, operand: Any) -> None:
         """`+=` and slice writes, which are differentiable unless this is a leaf."""
-        self._cell.write(self._placed_like_self(value), keep_history=not NO_GRAD)
+        value, history = self._placed_like_self(value), self._own.history
+        if NO_GRAD:  # the history stays as it was
+            value = tensors.with_gradient(value, [self.uop], _same_gradient)
+        elif isinstance(operand, Core):
+            history = max(history, operand._own.history)
+        self._own.write(value, history)
         self._write_back = None
 
     # Control.
@@ -280,9 +296,21 @@ class Core(metaclass=_TensorType):
         """The same value. It is stored, instead of being fused into what uses it."""
         return self._result(self.uop.contiguous())
 
+    def contiguous_backward(self) -> Self:
+        """The same value. Its gradient is stored, instead of being fused into what uses it."""
+        return self._result(tensors.with_gradient(self.uop, [self.uop], _stored_gradient))
+
     def detach(self) -> Self:
         """The present value without its history. Later writes to this tensor do not reach it."""
-        return self._of(Cell(bare(self.uop).detach(), False))
+        snapshot = Cell(bare(self.uop).detach(), False)
+        snapshot.follow([self._own])
+        snapshot.history = History.KEPT
+        if self.uop.needs_grad and not self._own.is_leaf:
+            if (storage := storage_of(self.uop)) is None:
+                snapshot.compute_soon()  # so that it does not keep the history alive
+            else:
+                snapshot.settle(storage, self.uop)
+        return self._of(snapshot)
 
     def clone(self) -> Self:
         """The same value in a tensor that can be written on its own. Gradients flow back."""
@@ -301,6 +329,14 @@ class Core(metaclass=_TensorType):
     def no_grad() -> AbstractContextManager[None]:
         """Results have no history, as a `with` block or a decorator."""
         return Context(NO_GRAD=1)
+
+
+def _same_gradient(gradient: UOp, node: UOp) -> tuple[UOp]:
+    return (gradient,)
+
+
+def _stored_gradient(gradient: UOp, node: UOp) -> tuple[UOp]:
+    return (gradient.contiguous(),)
 
 
 def check_devices(name: str, *nodes: UOp) -> None:

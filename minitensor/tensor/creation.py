@@ -41,7 +41,9 @@ class Creation(Activations):
         dtype: DTypeLike | None = None,
         device: DeviceLike = None,
         requires_grad: bool | None = None,
+        buffer: bool = True,
     ) -> Self:
+        """One value everywhere. Any tensor can be written, so `buffer` changes nothing."""
         value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
         if not isinstance(value, int | float):
             raise DTypeError(f"full: the value must be a number, got {value!r:.60}")
@@ -129,3 +131,13 @@ class Creation(Activations):
         shape = as_shape("eye", [n, n if m is None else m])
         row, column = (tensors.iota_along(shape, axis, dtypes.int32) for axis in (0, 1))
         return cls(row.eq(column).cast(float_or(dtype)), **kwargs)
+
+    @classmethod
+    def linspace(
+        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, **kwargs: Any
+    ) -> Self:
+        """`steps` evenly spaced values from `start` to `stop`, both included."""
+        (count,) = as_shape("linspace", [steps])
+        at, last = tensors.iota(count, dtypes.float64), max(steps - 1, 1)
+        values = at.eq(last).where(float(stop), at * ((stop - start) / last) + float(start))
+        return cls(values.cast(float_or(dtype)), **kwargs)

@@ -14,7 +14,7 @@ from minitensor.sharding.placement import cheapest, sharding_of
 from minitensor.sharding.rules import Row
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import static
-from minitensor.tensor.losses import Losses
+from minitensor.tensor.interop import Interop
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
@@ -23,7 +23,7 @@ from minitensor.uop.rewrite import toposort
 from minitensor.uop.verify import check
 
 
-class Custom(Losses):
+class Custom(Interop):
     def custom_kernel(
         self,
         *lst: Self,
@@ -48,7 +48,7 @@ class Custom(Losses):
         nodes = [tensor.uop for tensor in given]
         check_devices("custom_kernel", *nodes)
         mesh = UOp(Ops.CUSTOM_KERNEL, dtypes.void, tuple(nodes)).device or to_mesh(None)
-        held = [sharding_of(n) if n.device == mesh else Sharding.replicated(mesh) for n in nodes]
+        held = [_held_on(mesh, node) for node in nodes]
         placed = _placements(nodes, held, rules)
         variants, written, read = _variants(fxn, nodes, placed)
         if rules is None:
@@ -60,14 +60,22 @@ class Custom(Losses):
         )
         results = [tensor.clone() for tensor in given]
         for slot in written:
-            own = (
-                held[slot].settled()
-                if nodes[slot].device in (None, mesh)
-                else sharding_of(nodes[slot]).settled()
-            )
+            own = (held[slot] if nodes[slot].device is None else sharding_of(nodes[slot])).settled()
             value = tensors.reshard(tensors.result(call, slot, nodes[slot], mesh), own)
             results[slot] = self._result(value, *lst)
         return results
+
+
+def _held_on(mesh: Mesh, node: UOp) -> Sharding:
+    """An argument's sharding, in terms of the mesh that the kernel runs on."""
+    if node.device is None or node.device == mesh:
+        return Sharding.replicated(mesh) if node.device is None else sharding_of(node)
+    placements = set(sharding_of(node).settled().placements)
+    if len(placements) > 1:
+        raise ShardingError(
+            f"custom_kernel: arguments are split over both {mesh} and {node.device}"
+        )
+    return Sharding.even(mesh, [placements.pop()] * len(mesh.shape), node.shape)
 
 
 def _placements(

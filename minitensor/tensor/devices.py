@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Self
 
-from minitensor.engine.values import bare
+from minitensor.engine.values import moved
 from minitensor.errors import ShapeError, ShardingError
 from minitensor.mesh import DeviceLike, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.cell import at_home
 from minitensor.tensor.data import as_axis
 from minitensor.tensor.gradients import Gradients
-from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
@@ -39,13 +38,13 @@ class Devices(Gradients):
                 raise ShardingError(str(error)) from None
             if not self.shape or not isinstance(self.shape[dim], int):
                 raise ShardingError(f"shard: axis {dim} of shape {self.shape} has no known size")
-            placements.append(Shard(dim) if len(mesh) > 1 or mesh.names else Replicate())
+            placements.append(Shard(dim) if mesh.shape != (1,) else Replicate())
         return Sharding.even(mesh, placements, self.shape)
 
     def _moved(self, sharding: Sharding) -> Self:
         value = self.uop
         if value.device is None or sharding_of(value) != sharding:
-            value = tensors.reshard(value if value.needs_grad else bare(value), sharding)
+            value = moved(value, sharding)
         return self._result(value)
 
     def _move(self, sharding: Sharding) -> Self:
@@ -82,6 +81,7 @@ class Devices(Gradients):
 
     def shard_like(self, y: Self) -> Self:
         """The tensor on the devices of `y`, split along the same axes."""
+        y = self._as_tensor("shard_like", y)
         sharding = y._sharding()
         if y.shape != self.shape:
             dims = [p.dim for p in sharding.placements if isinstance(p, Shard)]

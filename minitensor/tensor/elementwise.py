@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from minitensor.dtype import DType, DTypeLike, dtypes, promote, scalar_dtype, to_dtype
+from minitensor.dtype import DType, DTypeLike, dtypes, integer_of, promote, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import Core, check_devices
-from minitensor.tensor.data import broadcast_shape
+from minitensor.tensor.data import broadcast_shape, static
 from minitensor.tensor.movement import Movement
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -40,7 +40,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
             raise ShapeError(f"{name}: cannot write shape {result.shape} into shape {self.shape}")
         if _RANK[result.dtype.kind] > _RANK[self.dtype.kind]:
             raise DTypeError(f"{name}: cannot write {result.dtype} into {self.dtype} in place")
-        self._write_in_place(result.cast(self.dtype))
+        self._write_in_place(result.cast(self.dtype), x)
         return self
 
     return apply
@@ -95,11 +95,27 @@ class Elementwise(Movement):
         return self._result(self.uop.cast(to_dtype(dtype)))
 
     def bitcast(self, dtype: DTypeLike) -> Self:
-        """The same bits as another dtype of the same size."""
+        """The same bits as another dtype. If its size differs, so does that of the last axis."""
         wanted = to_dtype(dtype)
-        if wanted.itemsize != self.dtype.itemsize or dtypes.bool in (wanted, self.dtype):
-            raise DTypeError(f"bitcast: cannot read {self.dtype} as {wanted}")
-        return self._result(self.uop.bitcast(wanted))
+        old, new = self.dtype.itemsize, wanted.itemsize
+        fits = old == new or (self.shape and static("bitcast", self.shape[-1]) * old % new == 0)
+        if not fits or (dtypes.bool in (wanted, self.dtype) and wanted is not self.dtype):
+            raise DTypeError(f"bitcast: cannot read {self.dtype} of shape {self.shape} as {wanted}")
+        if old == new:
+            return self._result(self.uop.bitcast(wanted))
+        # Little-endian: the first narrow element is the low end of a wide one.
+        ratio, wide = max(old, new) // min(old, new), integer_of(max(old, new), signed=False)
+        shape = (*self.shape[:-1], self.shape[-1] * old // max(old, new), ratio)
+        shifts = tensors.iota_along(shape, self.ndim, wide) * (8 * min(old, new))
+        bits = self.uop.bitcast(integer_of(old, signed=False)).cast(wide)
+        if old < new:
+            bits = tensors.reduce(bits.reshape(shape) << shifts, Ops.ADD, [self.ndim])
+        else:
+            bits = bits.reshape((*self.shape, 1)).expand(shape) >> shifts
+        bits = bits.cast(integer_of(new, signed=False))
+        return self._result(
+            bits.bitcast(wanted).reshape((*self.shape[:-1], self.shape[-1] * old // new))
+        )
 
     def bool(self) -> Self:
         return self.cast(dtypes.bool)

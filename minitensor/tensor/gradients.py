@@ -15,7 +15,7 @@ from minitensor.helpers import user_line
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import Cell
+from minitensor.tensor.cell import Cell, History
 from minitensor.tensor.core import Core
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -77,19 +77,25 @@ class Gradients(Core):
         cell.grad = value
 
     def _gradients(self, name: str, gradient: Any, tokens: Any = None) -> dict[Any, UOp]:
+        if self._cell.history is History.LOST:
+            raise MinitensorError(
+                f"{name}: this tensor is, or depends on, a loss whose backward() has run and been "
+                "computed, so its history is gone. Compute it again, or detach() that loss."
+            )
+        if not self.uop.needs_grad and tokens is not None:
+            return {}
         if not self.uop.needs_grad:
             raise MinitensorError(
                 f"{name}: nothing that this tensor was computed from requires a gradient. Make the "
                 "inputs with requires_grad=True or give them to an optimizer first. History is "
-                "also absent under no_grad, from TinyJit's outputs, and once a backward() from "
-                "here has been computed."
+                "also absent under no_grad and from TinyJit's outputs."
             )
         if gradient is None and self.numel() != 1:
             raise ShapeError(f"{name}: the shape is {self.shape}; reduce it or pass gradient=")
         seed = tensors.full(self.shape, 1, self.dtype)
         seed = seed if gradient is None else self._fitted(name, gradient, self.shape)
         found = leaf_gradients(self.uop, seed, tokens)
-        if tokens is None and history_outside_jit in found:
+        if history_outside_jit in found:
             raise JitError(
                 f"{user_line()}: {name} reaches a tensor whose history lies outside the jitted "
                 "function. Compute it inside, or detach() it."
@@ -113,9 +119,7 @@ class Gradients(Core):
                     total = leaf._placed_like_self(earlier) + total
                 leaf.grad = self._of(Cell(total, False))
                 cell.grad._own.compute_soon()
-        if not self._own.is_leaf:
-            self._own.spent = True
-            self._own.compute_soon()
+        self._own.spend()
         return self
 
     def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
@@ -130,7 +134,7 @@ class Gradients(Core):
                 "gradient: mark each target with requires_grad_() before using it"
             )
         tokens = [weakref.ref(target._own) for target in targets]
-        found = self._gradients("gradient", gradient, set(tokens)) if self.uop.needs_grad else {}
+        found = self._gradients("gradient", gradient, {*tokens, history_outside_jit})
         return [
             self._result(target._placed_like_self(found.get(token, tensors.zeros_like(target.uop))))
             for target, token in zip(targets, tokens, strict=True)

@@ -11,13 +11,15 @@ import numpy as np
 
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
-from minitensor.tensor.core import Core, check_devices
+from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_axis, broadcast_shape, require_within, static
-from minitensor.tensor.reduce import Reductions
+from minitensor.tensor.selection import Selection
 from minitensor.uop import tensors
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp, as_index, upper, volume
+from minitensor.uop.node import Dim, Shape, UOp, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
+
+_PLAIN_ITEMS = (int, np.integer, slice, UOp, type(None), type(...))
 
 
 def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
@@ -35,7 +37,7 @@ def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
 
 
 @dataclass
-class _Selection:
+class _Key:
     """An index, taken apart: first a strided box, then tensors of positions within that."""
 
     starts: list[Dim] = field(default_factory=list)
@@ -63,7 +65,7 @@ class _Selection:
 class _Picking:
     """A box as a table with a row per combination of picked positions, and the rows to take."""
 
-    def __init__(self, selection: _Selection) -> None:
+    def __init__(self, selection: _Key) -> None:
         picks, shape = selection.picks, selection.shape
         self.order = [*picks, *(axis for axis in range(len(shape)) if axis not in picks)]
         self.permuted = tuple(shape[axis] for axis in self.order)
@@ -116,32 +118,44 @@ def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     return as_dim(start), as_dim(stop - start), 1
 
 
-class Indexing(Reductions):
+class Indexing(Selection):
     def _index_items(self, key: Any) -> list[Any]:
-        """The items of an index, with `...` written out and arrays as nodes."""
-        items = list(key) if isinstance(key, tuple) else [key]
-        for at, item in enumerate(items):
+        """The items of an index, with `...` written out, and arrays and masks as positions."""
+        items: list[Any] = []
+        masks: dict[int, Shape] = {}  # by the first of the items that each became
+        for item in key if isinstance(key, tuple) else [key]:
             if isinstance(item, list | tuple | range | np.ndarray):
-                array = np.asarray(item)
-                item = type(self)(array if array.size else array.astype(np.int32), self.uop.device)
-            if isinstance(item, Core) and dtypes.is_int(item.dtype):
+                item = self._as_tensor("index", item)
+                item = item if item.numel() != 0 or item.dtype is dtypes.bool else item.int()
+            if isinstance(item, Indexing) and not item.is_floating_point():
                 check_devices("index", self.uop, item.uop)
-                items[at] = item.uop
-            elif isinstance(item, bool) or not (
-                item is None or item is ... or isinstance(item, int | np.integer | slice | UOp)
-            ):
-                raise IndexingError(
-                    f"index: cannot index with {item!r:.80}; for a mask use where()"
-                )
+                if item.dtype is not dtypes.bool:
+                    items.append(item.uop)
+                elif item.shape:
+                    masks[len(items)], found = item.shape, item.nonzero()
+                    items += [found[:, axis].uop for axis in range(item.ndim)]
+                else:
+                    raise IndexingError("index: a mask needs at least one axis")
+            elif type(item) is not bool and isinstance(item, _PLAIN_ITEMS):
+                items.append(item)
+            else:
+                raise IndexingError(f"index: cannot index with {item!r:.80}")
         used = sum(item is not None and item is not ... for item in items)
         dots = [at for at, item in enumerate(items) if item is ...]
         if used > self.ndim or len(dots) > 1:
             raise IndexingError(f"index: too many indices for shape {self.shape}")
         at = dots[0] if dots else len(items)
+        for first, shape in masks.items():
+            axis = sum(x is not None and x is not ... for x in items[:first])
+            axis += self.ndim - used if first > at else 0
+            if shape != self.shape[axis : axis + len(shape)]:
+                raise IndexingError(
+                    f"index: a mask of shape {shape} does not fit axis {axis} of {self.shape}"
+                )
         return [*items[:at], *[slice(None)] * (self.ndim - used), *items[at + 1 :]]
 
-    def _select(self, key: Any) -> _Selection:
-        selection, sizes, pickers = _Selection(), iter(self.shape), []
+    def _select(self, key: Any) -> _Key:
+        selection, sizes, pickers = _Key(), iter(self.shape), []
         for at, item in enumerate(self._index_items(key)):
             if item is None:
                 selection.shape.append(1)
@@ -170,7 +184,7 @@ class Indexing(Reductions):
         return selection
 
     def __getitem__(self, key: Any) -> Self:
-        """Integers, slices, None, `...` and integer tensors or lists, as in NumPy.
+        """Integers, slices, None, `...`, and tensors or lists of integers or bools, as in NumPy.
 
         >>> Tensor.arange(12).reshape(3, 4)[[2, 0], ::-2].tolist()
         [[11, 9], [3, 1]]
@@ -186,6 +200,12 @@ class Indexing(Reductions):
         return view
 
     def _written(self, key: Any, value: Any) -> UOp:
+        is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
+        is_mask = isinstance(key, Indexing) and key.dtype is dtypes.bool
+        if is_mask and key.shape == self.shape[: key.ndim] and is_scalar:
+            # The size of the selection does not matter, so this works under TinyJit.
+            mask = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
+            return mask.where(self._fitted("index", value, self.shape), self.uop).uop  # type: ignore[no-any-return]
         selection = self._select(key)
         if not selection.picks:
             return selection.with_box(
@@ -204,7 +224,7 @@ class Indexing(Reductions):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Writes into this tensor. Tensors that were made from it before keep their values."""
-        self._write_in_place(self._written(key, value))
+        self._write_in_place(self._written(key, value), value)
 
     def _assign_at(self, key: Any, value: Self) -> None:
         if self._write_back is None and not self._cell.is_leaf:

@@ -1,20 +1,21 @@
-"""Pooling, normalisation, dropout and attention."""
+"""Pooling, resizing, normalisation, dropout and attention."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from minitensor.config import TRAINING
 from minitensor.dtype import dtypes
-from minitensor.errors import ShapeError
-from minitensor.tensor.data import as_axes, per_axis, static
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.data import as_axes, as_shape, per_axis, static
+from minitensor.tensor.decompositions import Decompositions
 from minitensor.tensor.elementwise import floating
-from minitensor.tensor.linear import Linear, Sizes, windows_over
+from minitensor.tensor.linear import Sizes, require_fit, windows_over
 from minitensor.tensor.reduce import first_position, positions, wide_float
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp
+from minitensor.uop.node import UOp, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Window
 
@@ -27,7 +28,16 @@ def _max_pool_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
     return chosen.where(g.expand(windows.shape), 0.0), None
 
 
-class Layers(Linear):
+class Layers(Decompositions):
+    def _windows(
+        self, name: str, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes
+    ) -> list[Window]:
+        count = max(len(kernel_size), 1) if isinstance(kernel_size, tuple | list) else 2
+        sizes = per_axis(f"{name}: kernel_size", kernel_size, count)
+        return windows_over(
+            name, self.ndim, sizes, sizes if stride is None else stride, dilation, padding
+        )
+
     def _pool_windows(
         self,
         name: str,
@@ -38,11 +48,7 @@ class Layers(Linear):
         ceil_mode: bool,
     ) -> tuple[list[Window], list[Window]]:
         """The windows as asked for, and with the room at the end that `ceil_mode` adds."""
-        count = len(kernel_size) if isinstance(kernel_size, tuple | list) else 2
-        sizes = per_axis(f"{name}: kernel_size", kernel_size, count)
-        asked = windows_over(
-            name, self.shape, sizes, sizes if stride is None else stride, dilation, padding
-        )
+        asked = self._windows(name, kernel_size, stride, dilation, padding)
 
         def rounded_up(window: Window) -> Window:
             inside = window.before + static(name, self.shape[window.axis])
@@ -50,7 +56,11 @@ class Layers(Linear):
             # A window must start before the padding at the end.
             return window if last >= inside else window._replace(after=last + window.span - inside)
 
-        return asked, [rounded_up(window) for window in asked] if ceil_mode else asked
+        slid = (
+            [rounded_up(window) for window in asked] if ceil_mode and asked[0].axis >= 0 else asked
+        )
+        require_fit(name, self.shape, slid)
+        return asked, slid
 
     def max_pool2d(
         self,
@@ -59,8 +69,9 @@ class Layers(Linear):
         dilation: Sizes = 1,
         padding: Sizes = 0,
         ceil_mode: bool = False,
-    ) -> Self:
-        """The maximum of each window over the last axes."""
+        return_indices: bool = False,
+    ) -> Any:
+        """The maximum of each window over the last axes; on request also its flat position."""
         _, slid = self._pool_windows(
             "max_pool2d", kernel_size, stride, dilation, padding, ceil_mode
         )
@@ -71,7 +82,67 @@ class Layers(Linear):
         best = tensors.reduce(plain, Ops.MAX, inside)
         first = first_position(plain.eq(best.expand(plain.shape)) | plain.ne(plain), inside)
         pooled = tensors.with_gradient(best, [windows, first], _max_pool_gradient)
-        return self._result(pooled.reshape(pooled.shape[: self.ndim]))
+        shape = pooled.shape[: self.ndim]
+        if not return_indices:
+            return self._result(pooled.reshape(shape))
+        # Counted down from the end, so that the zeros of the padding are never the first.
+        total = volume(self.shape[slid[0].axis :])
+        left = tensors.window(total - positions(self.uop, [w.axis for w in slid]), slid)
+        hits = (plain.eq(best.expand(plain.shape)) | plain.ne(plain)).where(left, 0)
+        places = total - tensors.reduce(hits, Ops.MAX, inside)
+        return self._result(pooled.reshape(shape)), self._result(places.reshape(shape))
+
+    def max_unpool2d(
+        self,
+        indices: Self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_size: Sequence[int] | None = None,
+    ) -> Self:
+        """Zeros, with each value at the position that `max_pool2d` returned for it."""
+        name, indices = "max_unpool2d", self._as_tensor("max_unpool2d", indices)
+        slid = self._windows(name, kernel_size, stride, dilation, padding)
+        if indices.shape != self.shape or len(slid) > self.ndim:
+            raise ShapeError(f"{name}: indices of shape {indices.shape} do not fit {self.shape}")
+        sizes = [(self.shape[w.axis] - 1) * w.stride + w.span - w.before - w.after for w in slid]
+        shape = as_shape(name, [sizes if output_size is None else output_size[-len(slid) :]])
+        first = slid[0].axis
+        flat = self.zeros(*self.shape[:first], volume(shape), dtype=self.dtype)
+        return flat.scatter(-1, indices.flatten(first), self.flatten(first)).reshape(
+            *self.shape[:first], *shape
+        )
+
+    def interpolate(
+        self, size: Sequence[int], mode: str = "linear", align_corners: bool = False
+    ) -> Self:
+        """Resizes the last axes. The modes are "linear", "nearest" and "nearest-exact"."""
+        sizes, linear = as_shape("interpolate", [size]), mode in ("linear", "bilinear", "trilinear")
+        if not linear and (align_corners or mode not in ("nearest", "nearest-exact")):
+            raise DTypeError(f"interpolate: no mode {mode!r} with align_corners={align_corners}")
+        if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
+            raise ShapeError(f"interpolate: cannot resize shape {self.shape} to {sizes}")
+        x = self.cast(wide_float(self.dtype)) if linear else self
+        for axis, wanted in enumerate(sizes, self.ndim - len(sizes)):
+            old, new = static("interpolate", x.shape[axis]), static("interpolate", wanted)
+            at = self.arange(new, dtype=dtypes.int64).reshape(new, *[1] * (self.ndim - 1 - axis))
+            # The source position is top / bottom, in integers so that it is rounded once.
+            if align_corners or mode == "nearest":
+                top, bottom = at * (old - align_corners), max(new - align_corners, 1)
+            else:
+                top, bottom = ((at * 2 + 1) * old - new * linear).maximum(0), 2 * new
+            shape = tensors.replaced(x.shape, axis, new)
+            low, high = (
+                x._result(
+                    tensors.gather(
+                        x.uop, (top // bottom + n).minimum(old - 1).expand(shape).uop, axis
+                    )
+                )
+                for n in (0, 1)
+            )
+            x = low.lerp(high, (top % bottom).cast(x.dtype) / bottom) if linear else low
+        return x.cast(self.dtype)
 
     def avg_pool2d(
         self,

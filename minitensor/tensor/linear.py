@@ -9,16 +9,16 @@ from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import broadcast_shape, per_axis
-from minitensor.tensor.indexing import Indexing
+from minitensor.tensor.scatter import Scatter
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
-from minitensor.uop.records import Window
+from minitensor.uop.records import Labels, Window
 
 Sizes = int | Sequence[int]
 
 
 def windows_over(
-    name: str, shape: Shape, sizes: Sequence[int], stride: Sizes, dilation: Sizes, padding: Sizes
+    name: str, rank: int, sizes: Sequence[int], stride: Sizes, dilation: Sizes, padding: Sizes
 ) -> list[Window]:
     """Windows over the last axes. `padding` is per axis, or flat as in `Tensor.pad`."""
     count = len(sizes)
@@ -29,16 +29,20 @@ def windows_over(
         pairs = [(n, n) for n in per_axis(f"{name}: padding", padding, count, least=-(1 << 62))]
     steps = per_axis(f"{name}: stride", stride, count)
     gaps = per_axis(f"{name}: dilation", dilation, count)
-    first = len(shape) - count
-    windows = [Window(first + n, sizes[n], steps[n], gaps[n], *pairs[n]) for n in range(count)]
-    if first < 0 or any(
-        not 0 < w.span <= w.before + upper(shape[w.axis]) + w.after for w in windows
+    return [Window(rank - count + n, sizes[n], steps[n], gaps[n], *pairs[n]) for n in range(count)]
+
+
+def require_fit(name: str, shape: Shape, windows: Sequence[Window]) -> None:
+    """Checks that there is at least one window along each of the last axes."""
+    pairs = zip(reversed(windows), reversed(shape), strict=False)
+    if len(windows) > len(shape) or any(
+        not 0 < w.span <= w.before + upper(n) + w.after for w, n in pairs
     ):
-        raise ShapeError(f"{name}: a window of {tuple(sizes)} does not fit shape {shape}")
-    return windows
+        sizes = tuple(window.size for window in windows)
+        raise ShapeError(f"{name}: a window of {sizes} does not fit shape {shape}")
 
 
-class Linear(Indexing):
+class Linear(Scatter):
     def _contract(
         self, name: str, other: Self, dtype: DTypeLike | None, build: Callable[[UOp, UOp], UOp]
     ) -> Self:
@@ -114,28 +118,83 @@ class Linear(Indexing):
         >>> Tensor.ones(1, 1, 3, 3).conv2d(Tensor.ones(1, 1, 2, 2), stride=2, padding=1).tolist()
         [[[[1.0, 2.0], [2.0, 4.0]]]]
         """
-        asked = f"conv2d: input {self.shape}, weight {weight.shape}"
-        if self.ndim != weight.ndim or self.ndim < 3:
-            raise ShapeError(f"{asked}: both need the same number of axes, three or more")
-        (batch, channels, *space), (outputs, inputs, *kernel) = self.shape, map(upper, weight.shape)
-        if groups < 1 or channels != inputs * groups or outputs % groups:
-            raise ShapeError(f"{asked}: the channels do not fit groups={groups}")
-        if bias is not None and bias.shape != (outputs,):
-            raise ShapeError(f"{asked}: the bias has shape {bias.shape}, not {(outputs,)}")
-        slid = windows_over("conv2d", self.shape, kernel, stride, dilation, padding)
-        image, group, channel, output = range(4)
-        places, taps = (range(4 + n * len(space), 4 + (n + 1) * len(space)) for n in (0, 1))
+        weight, labels = self._convolution("conv2d", weight, bias, groups, transposed=False)
+        (batch, _, *space), (outputs, inputs, *kernel) = self.shape, map(upper, weight.shape)
+        slid = windows_over("conv2d", self.ndim + 1, kernel, stride, dilation, padding)
+        require_fit("conv2d", self.shape, slid)
 
         def build(x: UOp, w: UOp) -> UOp:
-            grouped = x.reshape((batch, groups, inputs, *space))
+            windows = tensors.window(x.reshape((batch, groups, inputs, *space)), slid)
             product = tensors.dot(
-                tensors.window(grouped, (window._replace(axis=window.axis + 1) for window in slid)),
-                w.reshape((groups, outputs // groups, inputs, *kernel)),
-                (image, group, channel, *places, *taps),
-                (group, output, channel, *taps),
-                (image, group, output, *places),
+                windows, w.reshape((groups, outputs // groups, inputs, *kernel)), *labels
             )
             return product.reshape((batch, outputs, *product.shape[3:]))
 
-        result = self._contract("conv2d", weight, dtype, build)
-        return result if bias is None else result + bias.reshape(outputs, *[1] * len(space))
+        return self._contract("conv2d", weight, dtype, build)._with_channel_bias(bias)
+
+    def conv_transpose2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        groups: int = 1,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+    ) -> Self:
+        """The adjoint of `conv2d`, with (channels, outputs / groups, ...) weights."""
+        name = "conv_transpose2d"
+        weight, labels = self._convolution(name, weight, bias, groups, transposed=True)
+        (batch, _, *space), (channels, outputs, *kernel) = self.shape, map(upper, weight.shape)
+        extras = per_axis(f"{name}: output_padding", output_padding, len(space), least=0)
+        slid = [
+            window._replace(after=window.after - extra)
+            for window, extra in zip(
+                windows_over(name, self.ndim + 1, kernel, stride, dilation, padding),
+                extras,
+                strict=True,
+            )
+        ]
+        sizes = [
+            (n - 1) * w.stride + w.span - w.before - w.after
+            for n, w in zip(space, slid, strict=True)
+        ]
+        if any(upper(size) < 1 for size in sizes):
+            raise ShapeError(f"{name}: padding={padding} leaves nothing of input {self.shape}")
+
+        def build(x: UOp, w: UOp) -> UOp:
+            windows = tensors.dot(
+                x.reshape((batch, groups, channels // groups, *space)),
+                w.reshape((groups, channels // groups, outputs, *kernel)),
+                *(labels.out, labels.b, labels.a),
+            )
+            folded = tensors.fold(windows, slid, (batch, groups, outputs, *sizes))
+            return folded.reshape((batch, groups * outputs, *sizes))
+
+        return self._contract(name, weight, None, build)._with_channel_bias(bias)
+
+    def _convolution(
+        self, name: str, weight: Self, bias: Self | None, groups: int, transposed: bool
+    ) -> tuple[Self, Labels]:
+        """Checks the operands. The labels are those of the windows, the weight and the result."""
+        weight = self._as_tensor(name, weight)
+        asked = f"{name}: input {self.shape}, weight {weight.shape}"
+        if self.ndim != weight.ndim or self.ndim < 3:
+            raise ShapeError(f"{asked}: both need the same number of axes, three or more")
+        whole, each = map(upper, weight.shape[:2])
+        channels, outputs = (whole, each * groups) if transposed else (each * groups, whole)
+        if groups < 1 or self.shape[1] != channels or whole % groups:
+            raise ShapeError(f"{asked}: the channels do not fit groups={groups}")
+        if bias is not None and (shape := self._as_tensor(name, bias).shape) != (outputs,):
+            raise ShapeError(f"{asked}: the bias has shape {shape}, not {(outputs,)}")
+        image, group, channel, output = range(4)
+        places, taps = range(4, 2 + self.ndim), range(2 + self.ndim, 2 * self.ndim)
+        windows, result = (image, group, channel, *places, *taps), (image, group, output, *places)
+        return weight, Labels(windows, (group, output, channel, *taps), result)
+
+    def _with_channel_bias(self, bias: Self | None) -> Self:
+        return (
+            self
+            if bias is None
+            else self + self._as_tensor("bias", bias).reshape(-1, *[1] * (self.ndim - 2))
+        )

@@ -23,7 +23,7 @@ from minitensor.tensor.data import (
 from minitensor.tensor.devices import Devices
 from minitensor.uop import tensors
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp, as_index, volume
+from minitensor.uop.node import Dim, UOp, as_index, upper, volume
 from minitensor.uop.records import Window
 
 
@@ -141,6 +141,19 @@ class Movement(Devices):
             return self._result(padded(self.uop))
         inside = padded(tensors.full(self.shape, True, dtypes.bool))
         return self._result(inside.where(padded(self.uop), UOp.const(value, self.dtype)))
+
+    def pad_to(self, *shape: Any, value: Scalar = 0) -> Self:
+        """Pads at the end of each axis, up to a shape. None keeps an axis's size."""
+        sizes = self._sizes("pad_to", unpacked(shape), keep=(None,))
+        if len(sizes) != self.ndim or any(
+            upper(a) < upper(b) for a, b in zip(sizes, self.shape, strict=True)
+        ):
+            raise ShapeError(f"pad_to: cannot pad {self.shape} to {sizes}")
+        return self.pad([(0, a - b) for a, b in zip(sizes, self.shape, strict=True)], value=value)
+
+    def shrink_to(self, *shape: Any) -> Self:
+        """The start of each axis, up to a shape. None keeps an axis's size."""
+        return self.shrink([None if size is None else (0, size) for size in unpacked(shape)])
 
     def _pad_pairs(self, padding: Sequence[Any]) -> list[tuple[Any, Any]]:
         if any(pair is None or isinstance(pair, tuple | list) for pair in padding):
@@ -264,26 +277,57 @@ class Movement(Devices):
             )
         return self._result(tensors.window(self.uop, [Window(axis, size, step)]))
 
-    def _triangle(self, name: str, diagonal: Dim, upper: bool) -> Self:
+    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+        """A diagonal of two axes, as a new last axis. A positive offset is above the main one."""
+        axes = as_axes("diagonal", (dim1, dim2), self.shape)
+        x = self.permute([*(axis for axis in range(self.ndim) if axis not in axes), *axes])
+        rows, columns = (static("diagonal", size) for size in x.shape[-2:])
+        length = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
+        start = 0 if not length else offset if offset >= 0 else -offset * columns
+        lead, flat = x.shape[:-2], x.flatten(-2).uop
+        starts, steps = (*(0 for _ in lead), start), (*(1 for _ in lead), columns + 1)
+        return self._result(tensors.strided(flat, starts, steps, (*lead, length)))
+
+    def diag(self) -> Self:
+        """A square matrix with this vector as its diagonal, or the diagonal of this matrix."""
+        if self.ndim not in (1, 2):
+            raise ShapeError(f"diag: needs a vector or a matrix, got shape {self.shape}")
+        return self.diagonal() if self.ndim == 2 else self.expand(self.shape * 2).tril().triu()
+
+    def meshgrid(self, *args: Self, indexing: str = "ij") -> tuple[Self, ...]:
+        """Each vector spread over the grid of them all. "xy" swaps the grid's first two axes."""
+        parts: list[Self] = _all_tensors(self, args)
+        if indexing not in ("ij", "xy") or any(part.ndim > 1 for part in parts):
+            raise ShapeError(
+                f"meshgrid: needs vectors, and indexing 'ij' or 'xy', not {indexing!r}"
+            )
+        shape = [part.numel() for part in parts]
+        grids = (
+            part.reshape(tensors.replaced([1] * len(parts), axis, shape[axis])).expand(shape)
+            for axis, part in enumerate(parts)
+        )
+        return tuple(grid.T if indexing == "xy" else grid for grid in grids)
+
+    def _triangle(self, name: str, diagonal: Dim, above: bool) -> Self:
         if self.ndim < 2:
             raise ShapeError(f"{name}: needs at least two axes, got shape {self.shape}")
         row, column = (tensors.iota_along(self.shape, self.ndim - n, dtypes.int32) for n in (2, 1))
         edge = row + (diagonal.cast(dtypes.int32) if isinstance(diagonal, UOp) else diagonal)
-        kept = column >= edge if upper else column <= edge
+        kept = column >= edge if above else column <= edge
         return self._result(kept.where(self.uop, UOp.const(0, self.dtype)))
 
     def tril(self, diagonal: Dim = 0) -> Self:
         """Zeroes everything above a diagonal of the last two axes."""
-        return self._triangle("tril", diagonal, upper=False)
+        return self._triangle("tril", diagonal, above=False)
 
     def triu(self, diagonal: Dim = 0) -> Self:
         """Zeroes everything below a diagonal of the last two axes."""
-        return self._triangle("triu", diagonal, upper=True)
+        return self._triangle("triu", diagonal, above=True)
 
 
 def _all_tensors(first: Any, rest: Sequence[Any]) -> list[Any]:
     """Accepts `a.cat(b)`, `Tensor.cat(a, b)` and `Tensor.cat([a, b])`."""
     parts = [*unpacked([first]), *unpacked(rest)]
     if not parts or not all(isinstance(part, Movement) for part in parts):
-        raise ShapeError("cat and stack need one or more tensors; the axis goes in dim=")
+        raise ShapeError("cat, stack and meshgrid need one or more tensors; an axis goes in dim=")
     return parts

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from minitensor.config import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
-from minitensor.errors import DTypeError, ShapeError
+from minitensor.errors import DTypeError, JitError, ShapeError
+from minitensor.helpers import user_line
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor.creation import Creation, float_or
 from minitensor.tensor.data import as_shape
@@ -90,8 +91,24 @@ class Random(Creation):
             this_thread.recorder.drew(int(seed))
 
     @classmethod
-    def rand(cls, *shape: Any, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
-        """Uniform in [0, 1)."""
+    def get_rng_state(cls) -> Self:
+        """The state of the random numbers, as a tensor that can go into a checkpoint."""
+        if this_thread.recorder is not None:
+            raise JitError(f"{user_line()}: get_rng_state is called inside a jitted function")
+        return cls(generator.state.to_bytes(8, "little"), requires_grad=False)
+
+    @staticmethod
+    def set_rng_state(state: Creation) -> None:
+        """Goes on from a state that `get_rng_state` gave."""
+        if not isinstance(state, Creation) or (state.shape, state.dtype) != ((8,), dtypes.uint8):
+            raise DTypeError(f"set_rng_state: needs what get_rng_state returned, got {state!r:.80}")
+        generator.state = int.from_bytes(state.numpy().tobytes(), "little")
+
+    @classmethod
+    def rand(
+        cls, *shape: Any, dtype: DTypeLike | None = None, contiguous: bool = True, **kwargs: Any
+    ) -> Self:
+        """Uniform in [0, 1). The values are the same whatever `contiguous` is."""
         return cls(_unit("rand", as_shape("rand", shape), float_or(dtype)), **kwargs)
 
     @classmethod

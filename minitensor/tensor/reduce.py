@@ -120,6 +120,27 @@ class Reductions(Random):
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         return self.var(axis, keepdim, correction).sqrt()
 
+    def std_mean(
+        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        """The standard deviation and the mean."""
+        return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def normalize(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Self:
+        """Divided by the p-norm along an axis, or by `eps` if that is larger."""
+        sizes = self.cast(wide_float(self.dtype)).abs()
+        if p in (0, math.inf):
+            norm = sizes.max(dim, keepdim=True) if p else sizes.ne(0).sum(dim, keepdim=True)
+        else:
+            norm = sizes.pow(p).sum(dim, keepdim=True).pow(1 / p)
+        return (self / norm.clamp(eps)).cast(floating(self.dtype))
+
+    def allclose(
+        self, other: Self, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Self:
+        """Whether `isclose` holds everywhere, as a tensor that works in an `if`."""
+        return self.isclose(other, rtol, atol, equal_nan).all()
+
     def _position_of(self, name: str, op: Ops, axis: int | None, keepdim: bool) -> Self:
         axes = as_axes(name, axis if axis is None else as_axis(name, axis, self.shape), self.shape)
         x = self.uop.detach()
@@ -157,6 +178,10 @@ class Reductions(Random):
         [1.0, 0.0, 0.0]
         """
         return (self if dtype is None else self.cast(dtype))._softmax(axis, empty_rows=False)
+
+    def softmin(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
+        """The softmax of the negated values."""
+        return (-self.cast(floating(self.dtype))).softmax(axis, dtype)
 
     def _softmax(self, axis: int, empty_rows: bool) -> Self:
         """With `empty_rows`, a row that is all minus infinity gives zeros instead of NaN."""

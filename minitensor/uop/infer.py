@@ -90,12 +90,12 @@ def shape_of(op: Ops, src: Sources, arg: Any) -> Shape:
 
 
 def device_of(op: Ops, src: Sources, arg: Any) -> Mesh | None:
-    """The node's mesh. Where sources arrange the same devices differently, named axes win."""
+    """The node's mesh. Where sources arrange the same devices differently, the most axes win."""
     if (rule := _DEVICES.get(op)) is not None:
         return rule(arg)
     mesh = None
     for node in src:
-        if node.device is not None and (mesh is None or len(node.device.names) > len(mesh.names)):
+        if node.device is not None and (mesh is None or len(node.device.shape) > len(mesh.shape)):
             mesh = node.device
     return mesh
 
@@ -129,7 +129,7 @@ def bounds_of(op: Ops, src: Sources, arg: Any) -> tuple[int, int]:
         return src[0].vmin, src[0].vmax
     if op is Ops.WHERE:
         return min(src[1].vmin, src[2].vmin), max(src[1].vmax, src[2].vmax)
-    if len(src) == 2 and src[0].dtype is dtypes.index:
+    if len(src) == 2 and src[0].dtype is src[1].dtype is dtypes.index:
         a, b = src
         if op is Ops.ADD:
             return a.vmin + b.vmin, a.vmax + b.vmax

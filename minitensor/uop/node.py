@@ -11,7 +11,17 @@ from typing import Any, TypeAlias, Union
 import numpy as np
 
 from minitensor.config import this_thread
-from minitensor.dtype import AddrSpace, DType, Scalar, as_scalar, dtypes, promote, scalar_dtype
+from minitensor.dtype import (
+    AddrSpace,
+    DType,
+    DTypeLike,
+    Scalar,
+    as_scalar,
+    dtypes,
+    promote,
+    scalar_dtype,
+    to_dtype,
+)
 from minitensor.errors import DTypeError, IndexingError, JitError, ShapeError, ShardingError
 from minitensor.mesh import Mesh, Shard, Sharding
 from minitensor.uop import infer
@@ -192,6 +202,12 @@ class UOp:
         a, b = _agree(self._floating(), other)
         return a.alu(Ops.POW, b)
 
+    def __rpow__(self, other: Scalar) -> UOp:
+        return UOp.const(other, self._floating().dtype) ** self
+
+    def __pos__(self) -> UOp:
+        return self
+
     def __neg__(self) -> UOp:
         return self.alu(Ops.NEG)
 
@@ -217,7 +233,9 @@ class UOp:
         return self._floating().alu(Ops.SQRT)
 
     def abs(self) -> UOp:
-        return self.alu(Ops.ABS)
+        return self.alu(Ops.ABS) if self.dtype.kind == "float" else (self < 0).where(-self, self)
+
+    __abs__ = abs
 
     def fma(self, factor: Operand, addend: Operand) -> UOp:
         """`self * factor + addend`, fused where the processor can."""
@@ -232,8 +250,9 @@ class UOp:
             no, yes = _agree(no if isinstance(no, UOp) else UOp.const(no), yes)
         return self.cast(dtypes.bool).alu(Ops.WHERE, yes, no)
 
-    def cast(self, dtype: DType) -> UOp:
-        return self if dtype is self.dtype else UOp(Ops.CAST, dtype, (self,))
+    def cast(self, dtype: DTypeLike) -> UOp:
+        wanted = to_dtype(dtype)
+        return self if wanted is self.dtype else UOp(Ops.CAST, wanted, (self,))
 
     def bitcast(self, dtype: DType) -> UOp:
         return self if dtype is self.dtype else UOp(Ops.BITCAST, dtype, (self,))
@@ -357,7 +376,10 @@ class UOp:
     def set(self, value: Operand, end: UOp | Sequence[UOp] = ()) -> UOp:
         """The whole buffer once `value` is stored in this element and the loops `end` are done."""
         written = self.store(value).end(*((end,) if isinstance(end, UOp) else end))
-        return self.src[0].after(written)
+        memory = self.src[0]
+        while memory.op is Ops.VIEW and memory.size != memory.pointer.size:
+            memory = memory.src[0]
+        return memory.after(written)
 
     def after(self, *effects: UOp) -> UOp:
         """This memory as it is after the effects, or within the loops, that are given."""

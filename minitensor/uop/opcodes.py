@@ -24,6 +24,7 @@ class Ops(enum.IntEnum):
     SIN = auto()
     COS = auto()
     TANH = auto()
+    ATAN = auto()
     ERF = auto()
     ADD = auto()
     SUB = auto()
@@ -73,7 +74,9 @@ class Ops(enum.IntEnum):
     REDUCE = auto()  # x; (op, axes). The axes stay, with size 1
     DOT = auto()  # a, b; Labels
     GATHER = auto()  # x, index; axis. The index has the result's shape
-    SCATTER = auto()  # base, index, value; (axis, ADD or None to overwrite)
+    SCAN = auto()  # x, factor?; (op, axis). With FMA, each result is the last times factor plus x
+    SORT = auto()  # integers; axis. The positions that would sort them, stably
+    SCATTER = auto()  # base, index, value; (axis, the op that combines, or None to overwrite)
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
     RESULT = auto()  # CUSTOM_KERNEL or EXCHANGE; (which result, shape, mesh)
@@ -98,7 +101,7 @@ class Ops(enum.IntEnum):
     RANGE = auto()  # extent; (id, AxisType)
     LOAD = auto()  # POINTER, index, gate?; shape. Zero where the gate is false
     STORE = auto()  # POINTER, index, value, gate?
-    ACCUMULATE = auto()  # value; op. Over the kernel's columns, until a family writes the loops
+    ACCUMULATE = auto()  # value, factor?; op or SORT. Over the kernel's columns
     SHUFFLE = auto()  # a, b; for each lane, its position in a followed by b
     STACK = auto()  # *scalars
     LANE = auto()  # vector; position

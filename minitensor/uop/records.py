@@ -106,6 +106,7 @@ class Family(enum.Enum):
     ROW = "row"
     CONTRACTION = "contraction"
     SERIAL = "serial"
+    SORT = "sort"
     CUSTOM = "custom"
 
 

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from minitensor.dtype import DType, Scalar
+from minitensor.dtype import DType, Scalar, dtypes
 from minitensor.mesh import Mesh, Sharding
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, Shape, UOp
+from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Labels, Stored, Window
 
@@ -101,15 +101,13 @@ def narrow(x: UOp, axis: int, start: Dim, size: Dim) -> UOp:
 
 def reframe(x: UOp, starts: Sequence[int], shape: Sequence[Dim]) -> UOp:
     """The box of `shape` at `starts`, which may reach outside `x` and is zero there."""
-    inside: list[Any] = []
-    for start, size, old in zip(starts, shape, x.shape, strict=True):
-        if start == 0 and size == old:
-            inside.append((0, old, 0))
-        else:
-            first, last = min(max(start, 0), old), max(min(start + size, old), 0)
-            inside.append((first, max(last - first, 0), min(max(-start, 0), size)))
-    kept = shrink(x, [first for first, _, _ in inside], [size for _, size, _ in inside])
-    return pad(kept, [before for _, _, before in inside], shape)
+    firsts, sizes, befores = [], [], []
+    for start, size, old in zip(map(as_index, starts), shape, map(as_index, x.shape), strict=True):
+        first, last = (at.maximum(0).minimum(old) for at in (start, start + size))
+        firsts.append(first)
+        sizes.append((last - first).maximum(0))
+        befores.append((-start).maximum(0).minimum(size))
+    return pad(shrink(x, firsts, sizes), befores, shape)
 
 
 def window(x: UOp, windows: Iterable[Window]) -> UOp:
@@ -157,6 +155,25 @@ def gather(x: UOp, index: UOp, axis: int) -> UOp:
 
 def scatter(base: UOp, index: UOp, value: UOp, axis: int, op: Ops | None) -> UOp:
     return UOp(Ops.SCATTER, base.dtype, (base, index, value), (axis, op))
+
+
+def scan(x: UOp, op: Ops, axis: int) -> UOp:
+    return x if x.shape[axis] == 1 else UOp(Ops.SCAN, x.dtype, (x,), (op, axis))
+
+
+def recurrence(x: UOp, factor: UOp, axis: int) -> UOp:
+    """`y[i] = y[i - 1] * factor[i] + x[i]`, from `y[0] = x[0]`."""
+    return x if x.shape[axis] == 1 else UOp(Ops.SCAN, x.dtype, (x, factor), (Ops.FMA, axis))
+
+
+def shifted(x: UOp, axis: int, by: int) -> UOp:
+    """The elements moved along an axis, with zeros moving in."""
+    return reframe(x, replaced((0,) * len(x.shape), axis, -by), x.shape)
+
+
+def sort(keys: UOp, axis: int) -> UOp:
+    dtype = dtypes.int32 if upper(keys.shape[axis]) < 1 << 31 else dtypes.int64
+    return UOp(Ops.SORT, dtype, (keys,), axis)
 
 
 def result(call: UOp, position: int, like: UOp, mesh: Mesh | None) -> UOp:

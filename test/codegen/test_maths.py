@@ -9,7 +9,7 @@ from minitensor import Tensor, UOp, dtypes
 from minitensor.uop.opcodes import Ops
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan]
-REFERENCES = {"erf": np.vectorize(math.erf)}
+REFERENCES = {"erf": np.vectorize(math.erf), "atan": np.arctan}
 
 
 def samples(dtype, largest=None):
@@ -33,7 +33,7 @@ def ulps(actual, exact):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("name", "bound"),
-    [("exp", 1.5), ("exp2", 1.5), ("log", 1.5), ("log2", 2), ("tanh", 3), ("erf", 4)],
+    [("exp", 1.5), ("exp2", 1.5), ("log", 1.5), ("log2", 2), ("tanh", 3), ("atan", 3), ("erf", 4)],
 )
 def test_error_in_ulps(name, bound, dtype):
     x = samples(dtype)

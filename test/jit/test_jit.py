@@ -1,6 +1,7 @@
 """TinyJit gives the unjitted result or raises."""
 
 import collections
+import dataclasses
 import gc
 import signal
 import weakref
@@ -274,6 +275,12 @@ def test_what_a_replay_could_not_repeat_raises():
         TinyJit(Tensor)(np.ones(2))
     with pytest.raises(JitError, match="val"):
         TinyJit(lambda n: w * n.val)(Variable("n", 0, 9).bind(3))
+    with pytest.raises(JitError, match="history lies outside"):
+        TinyJit(lambda h: (h * w).sum().gradient(w)[0])(w * 3)
+    with pytest.raises(JitError, match="cut that history"):
+        TinyJit(lambda h: h.__imul__(2))(w * 3)
+    with pytest.raises(JitError, match="Pass x itself"):
+        TinyJit(lambda row: row.assign(1))(Tensor.zeros(2, 2)[0])
     assert not TinyJit(lambda x: x * w)(w).requires_grad
 
 
@@ -347,3 +354,39 @@ def test_ctrl_c_leaves_a_whole_step(trainer, monkeypatch):
         step(Tensor([0, 1]))
     moved = not np.array_equal(optimizer.params[0].numpy(), weight)
     assert optimizer.steps.tolist() == [3 + moved] * 2
+
+
+@dataclasses.dataclass
+class Box:
+    a: Tensor
+    b: Tensor
+
+
+def test_objects_whose_tensors_are_bound_anew():
+    def swap(box):
+        box.b.assign(box.a + 1)
+        box.a, box.b = box.b, box.a
+        return Box(box.a * 2, box.b)
+
+    def program(jit):
+        box, f, kept = Box(Tensor([1.0]), Tensor([0.0])), jit(swap), []
+        double = jit(lambda box: Box(box.a * 2, box.b))
+        for _ in range(5):
+            kept += [f(box).a, double(box).a, double(box).a, double(box).a]
+        return kept
+
+    as_unjitted(program)
+
+
+def test_a_captured_variable_is_not_the_argument_and_symbolic_shapes_replay():
+    x, variable, calls = Tensor.arange(10).realize(), Variable("n", 1, 9), []
+    fixed = variable.bind(2)
+    f = TinyJit(lambda n, part: calls.append(1) or x[n] * 100 + x[fixed] * 10 + part.max())
+    assert [f(n := variable.bind(k), x[:n]).item() for k in range(1, 6)] == [
+        120,
+        221,
+        322,
+        423,
+        524,
+    ]
+    assert len(calls) == 2

@@ -60,6 +60,7 @@ def test_uneven_and_empty_shards():
 def test_a_partial_sum_is_finished_before_what_is_not_linear():
     assert (Tensor.ones(8).shard(devices(4), 0).sum() + 1).item() == 9
     assert Tensor([0.6, 0.6]).shard(devices(2), 0).sum().cast("int32").item() == 1
+    assert (Tensor([1e10, -1e10]).shard(devices(2), 0).sum() * 1e30).item() == 0
 
 
 def test_a_copied_weight_gets_the_whole_gradient():

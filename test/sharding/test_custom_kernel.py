@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from custom_kernel import RULES, gemm, gemm_gradient
 
-from examples.custom_kernel import RULES, gemm, gemm_gradient
 from minitensor import Mesh, Replicate, Shard, Tensor, TinyJit, dtypes
 from minitensor.dtype import AddrSpace
 from minitensor.errors import CompileError, IndexingError, MinitensorError, ShardingError
@@ -163,3 +163,31 @@ def test_an_index_from_data_is_checked_when_the_kernel_runs():
     assert Tensor.zeros(3).custom_kernel(Tensor([2]), fxn=mark)[0].tolist() == [0, 0, 1]
     with pytest.raises(IndexingError):
         Tensor.zeros(3).custom_kernel(Tensor([3]), fxn=mark)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "move", [lambda x: x.flip(0), lambda x: x.roll(1, 0), lambda x: x[[3, 1, 0, 2]]]
+)
+def test_an_argument_that_was_moved_across_its_split_keeps_that_split(move):
+    array, out = normal(4, 4), Tensor.empty(4, 4).shard(Mesh(devices(2), dp=2), dp=0)
+    result = out.custom_kernel(move(Tensor(array).shard(devices(2), 0)), Tensor.eye(4), fxn=gemm)[0]
+    close(result, move(Tensor(array)))
+
+
+def test_a_list_of_devices_beside_a_mesh_of_them():
+    a = Tensor(normal(8, 4)).shard(Mesh(devices(4), a=2, b=2), axis=0)
+    out = Tensor.empty(8, 4).shard(a.device, 0)
+    close(out.custom_kernel(a, Tensor.eye(4), fxn=gemm)[0], normal(8, 4))
+
+
+def test_threads_do_not_share_a_loop_whose_output_is_read_before_it():
+    def by_first(x):
+        i, first = UOp.range(x.size, 0, AxisType.GLOBAL), abs(+x[0])
+        return x[i].store(x[i] / first + 2 ** i.cast("float32") * 0).end(i).sink()
+
+    assert Tensor([2.0] * 8).custom_kernel(fxn=by_first)[0].tolist() == [1] * 8
+
+
+def test_set_on_a_part_returns_the_whole_buffer():
+    kernel = Tensor.zeros(2, 2).custom_kernel(fxn=lambda x: x[1, :][0].set(5)[0, 1].store(7).sink())
+    assert kernel[0].tolist() == [[0, 7], [5, 0]]

@@ -75,6 +75,13 @@ PRIMITIVES = [
     (lambda x, i: t.gather(x, i, 1), [X, INDEX]),
     (lambda x, i, y: t.scatter(x, i, y, 1, Ops.ADD), [X, INDEX, Y]),
     (lambda x, i, y: t.scatter(x, i, y, 1, None), [X, PERMUTED[:, :4], Y[:, :4]]),
+    *(
+        (lambda x, i, y, op=op: t.scatter(x, i, y, 1, op), [X, INDEX, Y])
+        for op in (Ops.MUL, Ops.MAX, Ops.MIN)
+    ),
+    *((lambda x, op=op: t.scan(x, op, 1), [X]) for op in (Ops.ADD, Ops.MAX, Ops.MIN)),
+    (lambda x, y: t.recurrence(x, y, 1), [X, Y]),
+    (lambda x: t.sort(x, 1), [INDEX]),
     (lambda x: UOp(Ops.CONTIGUOUS, x.dtype, (x,)), [X]),
 ]
 
@@ -120,7 +127,7 @@ def test_each_row_holds_on_the_parts(primitive, arrays):
 
 def test_every_primitive_is_checked_and_has_a_gradient_rule():
     assert {build(*case).op for case in PRIMITIVES} == COMPUTING
-    assert COSTLY - {Ops.THREEFRY} | (COMPUTING - ELEMENTWISE) <= RULES.keys()
+    assert COSTLY - {Ops.THREEFRY} | (COMPUTING - ELEMENTWISE - {Ops.SORT}) <= RULES.keys()
 
 
 def derived(function, *shapes):
@@ -154,3 +161,10 @@ def test_a_users_function_gets_the_column_then_row_split():
     rules = derived(lambda x, up, down: (x @ up).gelu() @ down, (4, 6), (6, 8), (8, 6))
     assert "R, S(1), S(0) -> P(sum)" in rules
     assert not any(rule.startswith("S(1)") for rule in rules)
+
+
+def test_deriving_rules_leaves_a_model_as_it_was():
+    norm = nn.BatchNorm(3)
+    with Tensor.train():
+        assert derived(lambda x: norm(x).realize(), (4, 3, 2)) == {"R -> R", "S(1) -> S(1)"}
+    assert norm.running_mean.tolist() == [0, 0, 0]

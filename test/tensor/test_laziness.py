@@ -207,3 +207,70 @@ def test_a_copy_is_independent(make, duplicate):
     twin.assign(twin + 1)
     assert (x.tolist(), x.grad, twin.tolist()) == ([1, 2, 3], None, [2, 3, 4])
     assert (twin.device, twin.placement) == (x.device, x.placement)
+
+
+def grows(step, steps=24):
+    """Whether memory, or the work of a step, is greater in the second half of a run."""
+    memory, work = [], []
+    for _ in range(steps):
+        GlobalCounters.reset()
+        step()
+        memory.append(GlobalCounters.mem_used), work.append(GlobalCounters.kernel_count)
+    half = steps // 2
+    return max(memory[half:]) > max(memory[:half]) + 2000 or max(work[half:]) > max(work[:half])
+
+
+@pytest.mark.parametrize("habit", ["detached", "scaled", "total", "recurrent", "by_hand"])
+def test_common_training_loops_stay_flat(habit):
+    layer, log = nn.Linear(64, 64), []
+    optimizer = nn.optim.SGD(nn.state.get_parameters(layer), 1e-3)
+    state = {"total": Tensor(0.0), "hidden": Tensor(normal(8, 64))}
+
+    def step():
+        optimizer.zero_grad()
+        state["hidden"] = layer(
+            state["hidden"].detach() if habit == "recurrent" else Tensor(normal(8, 64))
+        ).tanh()
+        loss = state["hidden"].square().mean()
+        (loss / 2 if habit == "scaled" else loss).backward()
+        log.append(loss.detach() if habit == "detached" else loss)
+        if habit == "total":
+            state["total"] += loss
+        if habit != "by_hand":
+            return optimizer.step()
+        for weight in optimizer.params:
+            weight -= 1e-3 * weight.grad
+
+    assert not grows(step, 48)
+
+
+def test_a_second_backward_is_right_or_raises():
+    w = Tensor([2.0], requires_grad=True)
+    first = (w * w).sum().backward()
+    (first + (3 * w).sum()).backward()
+    assert w.grad.tolist() == [11]
+    with pytest.raises(MinitensorError, match="history is gone"):
+        (first + (3 * w).sum()).backward()
+
+
+def test_writes_in_place_into_intermediates():
+    w = Tensor([2.0], requires_grad=True)
+    marked = (w * 3).requires_grad_()
+    marked *= 2
+    assert marked.sum().gradient(marked)[0].tolist() == [1]
+    y = w * 2
+    with Tensor.no_grad():
+        y += 1
+    assert (y * w).sum().gradient(w)[0].tolist() == [9]
+    frozen = Tensor.zeros(2, requires_grad=False)
+    frozen[:1] = w
+    assert frozen.assign(0).requires_grad is False
+
+
+def test_a_bad_batch_does_not_stay_in_running_statistics():
+    model = [nn.Embedding(4, 2), nn.BatchNorm(2)]
+    with Tensor.train():
+        with pytest.raises(IndexError):
+            Tensor([9, 0]).sequential(model).numpy()
+        Tensor([1, 0]).sequential(model).numpy()
+    close(model[1].running_mean, model[0].weight[:2].mean(0) * 0.1)

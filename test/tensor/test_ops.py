@@ -1,14 +1,18 @@
 """Each op against PyTorch: values and gradients, on optimised kernels and on plain loops."""
 
+import contextlib
 import math
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from minitensor import Context, Tensor
-from test.common import close, normal
+from minitensor import Context, Tensor, TinyJit, function
+from minitensor.errors import JitError
+from minitensor.uop.tensors import anywhere
+from test.common import close, devices, normal
 
 CASES = {}
 
@@ -17,6 +21,11 @@ def case(name, shapes, ours, theirs=None, positive=False):
     for shape in shapes:
         inputs = shape if isinstance(shape, list) else [shape]
         CASES[f"{name}{inputs}"] = (inputs, ours, theirs or ours, positive)
+
+
+def given(values):
+    """Data that goes to whichever devices it meets."""
+    return Tensor(anywhere(Tensor(values).uop))
 
 
 def method(name, *args):
@@ -110,7 +119,7 @@ case("picks", CUBE, lambda x: x[[2, 0, 2], :, [[1], [-1]]])
 case(
     "gather",
     [(4, 6)],
-    lambda x: x.gather(1, Tensor([[0, 5, 5]] * 3)),
+    lambda x: x.gather(1, given([[0, 5, 5]] * 3)),
     lambda x: x.gather(1, torch.tensor([[0, 5, 5]] * 3)),
 )
 
@@ -233,7 +242,7 @@ for options in [
         case(
             f"{name}{options}",
             [(5, 10)],
-            lambda x, name=name, options=options: getattr(x, name)(Tensor(LABELS), **options),
+            lambda x, name=name, options=options: getattr(x, name)(given(LABELS), **options),
             lambda x, options=options: F.cross_entropy(x, torch.tensor(LABELS), **options),
         )
 case(
@@ -245,7 +254,7 @@ case(
 case(
     "nll_loss",
     [(5, 10)],
-    lambda x: x.nll_loss(Tensor(LABELS), Tensor.arange(10.0) + 1),
+    lambda x: x.nll_loss(given(LABELS), Tensor.arange(10.0) + 1),
     lambda x: F.nll_loss(x, torch.tensor(LABELS), torch.arange(10.0) + 1),
 )
 case(
@@ -261,41 +270,267 @@ case(
     lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid()),
 )
 
+for name in ("tan", "atan", "sinh", "cosh", "asinh"):
+    case(name, ODD, method(name))
+for name in ("asin", "acos", "atanh"):
+    case(name, ODD[:1], lambda x, name=name: getattr(x.tanh() * 0.95, name)())
+case("acosh", ODD[:1], lambda x: (x + 0.6).acosh() + x.log10(), positive=True)
+for name in (
+    "relu6",
+    "elu",
+    "celu",
+    "selu",
+    "mish",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "softsign",
+):
+    case(
+        name,
+        ODD[:1],
+        lambda x, name=name: getattr(x * 4, name)(),
+        lambda x, name=name: getattr(F, name)(x * 4),
+    )
+for name in ("fmod", "copysign", "logaddexp"):
+    case(name, PAIRS[:2], lambda a, b, name=name: getattr(a, name)(b))
+case("softmin", [(5, 7)], method("softmin"), lambda x: F.softmin(x, -1))
+case(
+    "moments",
+    [(5, 7)],
+    lambda x: sum(x.std_mean(1) + x.var_mean(1)),
+    lambda x: sum(torch.std_mean(x, 1) + torch.var_mean(x, 1)),
+)
+for p in (1, 2, 3, math.inf):
+    case(f"normalize{p}", [(5, 7)], method("normalize", p), lambda x, p=p: F.normalize(x, p))
+case(
+    "contiguous_backward",
+    [(5,)],
+    lambda x: x.exp().contiguous_backward() * x,
+    lambda x: x.exp() * x,
+)
+
+SCANNED = [(37, 19), (1, 3), (0, 2), ()]
+for axis in (0, -1):
+    for name in ("cumsum", "cumprod", "logcumsumexp"):
+        case(f"{name}{axis}", SCANNED, method(name, axis))
+    for name in ("cummax", "cummin"):
+        case(
+            f"{name}{axis}",
+            SCANNED,
+            lambda x, name=name, axis=axis: sum(
+                getattr(x + x.round().detach() - x.detach(), name)(axis)
+            ),
+        )
+    case(
+        f"sort{axis}",
+        [*SCANNED, (3, 1031)],
+        lambda x, axis=axis: x.sort(axis, axis == 0)[0] * (x.argsort(axis) + 1),
+    )
+case("cumprod_zeros", [(9, 7)], lambda x: (x * (x.abs() > 0.3)).cumprod(1))
+case("topk", [(5, 37)], lambda x: sum(x.topk(3)) + x.topk(3, 0, False)[0][:1, :3])
+case(
+    "masks",
+    [(5, 7), (0, 3)],
+    lambda x: x[x > 0].sum() + x.masked_select(x < -1).square().sum() + x[x[:, 0] > 0, 1:].sum(0),
+)
+
+PLACES = [[0, 2, 2, 1], [3, 0, 2, 3]]
+case(
+    "scatter",
+    [[(3, 5), (3, 6)]],
+    lambda x, y: x.scatter(1, given([[4, 0], [1, 2]]), y[:2, :2]),
+    lambda x, y: x.scatter(1, torch.tensor([[4, 0], [1, 2]]), y[:2, :2]),
+)
+for how in ("sum", "prod", "mean", "amax", "amin"):
+    for own in (True, False):
+        case(
+            f"scatter_{how}_{own}",
+            [[(3, 5), (2, 4)]],
+            lambda x, y, how=how, own=own: x.scatter_reduce(1, given(PLACES), y, how, own),
+            lambda x, y, how=how, own=own: x.scatter_reduce(
+                1, torch.tensor(PLACES), y, how, include_self=own
+            ),
+        )
+
+case(
+    "diagonal",
+    [(4, 5, 6), (1, 2, 0)],
+    lambda x: x.diagonal(1, 2, 0).sum(-1) + x.diagonal(-2, 0, 2).sum(-1),
+)
+case("diag", [(4,), (3, 5)], method("diag"))
+case(
+    "meshgrid",
+    [[(3,), (4,)]],
+    lambda a, b: sum(a.meshgrid(b.exp(), indexing="xy")),
+    lambda a, b: sum(torch.meshgrid(a, b.exp(), indexing="xy")),
+)
+case(
+    "pad_to",
+    [(3, 4)],
+    lambda x: x.pad_to(5, None).shrink_to(None, 2),
+    lambda x: F.pad(x, (0, -2, 0, 2)),
+)
+case(
+    "rearrange",
+    [(2, 3, 12)],
+    lambda x: x.rearrange("... c (h w) -> w (... h) 1 c", h=3),
+    lambda x: x.reshape(2, 3, 3, 4).permute(3, 0, 2, 1).reshape(4, 6, 1, 3),
+)
+for formula, shapes in [
+    ("bij,bjk->bki", [(2, 3, 5), (2, 5, 7)]),
+    ("ii", [(4, 4)]),
+    ("iji,k", [(3, 2, 3), (5,)]),
+    ("...ij,...j->...i", [(2, 1, 3, 4), (5, 4)]),
+    ("ab,bc,cd,e->da", [(2, 3), (3, 4), (4, 5), (2,)]),
+    ("ij,ij->", [(3, 0), (3, 0)]),
+]:
+    case(
+        formula,
+        [shapes],
+        lambda *x, f=formula: Tensor.einsum(f, *x),
+        lambda *x, f=formula: torch.einsum(f, *x),
+    )
+
+for image, weight, options in [
+    ((2, 4, 5, 6), (4, 3, 3, 2), {"stride": 2, "padding": 1, "output_padding": 1}),
+    ((2, 4, 7), (4, 3, 3), {"stride": 2, "dilation": 3, "groups": 2, "output_padding": 2}),
+    ((1, 2, 3, 2, 4), (2, 5, 2, 2, 2), {"stride": 2}),
+]:
+    convolve = getattr(F, f"conv_transpose{len(image) - 2}d")
+    case(
+        f"conv_transpose{options}",
+        [[image, weight, (weight[1] * options.get("groups", 1),)]],
+        lambda x, w, b, options=options: x.conv_transpose2d(w, b, **options),
+        lambda x, w, b, options=options, convolve=convolve: convolve(x, w, b, **options),
+    )
+case(
+    "patches",
+    [[(1, 2, 40, 40), (3, 2, 9, 9)]],
+    lambda x, w: x.conv2d(w, stride=8),
+    lambda x, w: F.conv2d(x, w, stride=8),
+)
+case(
+    "pool_indices",
+    [(2, 2, 7, 9)],
+    lambda x: sum(x.max_pool2d(3, 2, padding=1, return_indices=True)),
+    lambda x: sum(F.max_pool2d(x, 3, 2, 1, return_indices=True)),
+)
+case(
+    "unpool",
+    [(2, 2, 7, 9)],
+    lambda x: Tensor.max_unpool2d(*x.max_pool2d(return_indices=True), output_size=(7, 9)),
+    lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(7, 9)),
+)
+for mode, corners in [
+    ("bilinear", False),
+    ("bilinear", True),
+    ("nearest", None),
+    ("nearest-exact", None),
+]:
+    case(
+        f"{mode}{corners}",
+        [(1, 2, 5, 11)],
+        method("interpolate", (13, 4), mode, bool(corners)),
+        lambda x, m=mode, c=corners: F.interpolate(x, (13, 4), mode=m, align_corners=c),
+    )
+case("qr", [(2, 4, 4)], lambda x: x.qr()[0] + x.qr()[1], lambda x: sum(torch.linalg.qr(x)))
+case("singular_values", [(4, 3)], lambda x: x.svd()[1], torch.linalg.svdvals)
+
+
+def reference(name, shapes):
+    """The inputs, the result's gradient, and PyTorch's result and input gradients."""
+    _, _, theirs, positive = CASES[name]
+    arrays = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    arrays = [np.asarray(abs(array) + 0.5) if positive else array for array in arrays]
+    inputs = [torch.tensor(array, requires_grad=True) for array in arrays]
+    result = theirs(*inputs)
+    weights = normal(*result.shape, seed=9)
+    return (
+        arrays,
+        weights,
+        result,
+        torch.autograd.grad(result, inputs, torch.tensor(weights), materialize_grads=True),
+    )
+
+
+def check(name, arrays, weights, expected, gradients, place=lambda x: x, wrap=lambda f: f):
+    def forward_and_backward(weights, *inputs):
+        result = CASES[name][1](*inputs)
+        return result, result.gradient(*inputs, gradient=weights)
+
+    function = wrap(forward_and_backward)
+    inputs = [place(Tensor(array, requires_grad=True)) for array in arrays]
+    for _ in range(1 if function is forward_and_backward else 3):
+        result, ours = function(place(Tensor(weights)), *inputs)
+    result.realize(*ours)
+    close(result, expected)
+    for actual, wanted in zip(ours, gradients, strict=True):
+        close(actual, wanted, 2e-5)
+
 
 @pytest.mark.parametrize("noopt", [0, 1])
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_match_pytorch(name, noopt):
-    shapes, ours, theirs, positive = CASES[name]
-    arrays = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    arrays = [np.asarray(abs(array) + 0.5) if positive else array for array in arrays]
-    references = [torch.tensor(array, requires_grad=True) for array in arrays]
-    expected = theirs(*references)
-    weights = normal(*expected.shape, seed=9)
-    expected.backward(torch.tensor(weights))
-
     with Context(NOOPT=noopt):
-        inputs = [Tensor(array, requires_grad=True) for array in arrays]
-        result = ours(*inputs)
-        close(result, expected)
-        result.backward(Tensor(weights))
-        for tensor, reference in zip(inputs, references, strict=True):
-            if tensor.grad is None:
-                assert not reference.grad.any()
-            else:
-                close(tensor.grad, reference.grad, 2e-5)
+        check(name, *reference(name, CASES[name][0]))
+
+
+FIRST_OF_EACH_OP = list({name.partition("[")[0]: name for name in reversed(CASES)}.values())
+
+
+@pytest.mark.parametrize("name", FIRST_OF_EACH_OP)
+def test_sharded_and_jitted(name):
+    def place(x):
+        return x.shard_(devices(2), -1 if x.shape else None)
+
+    wrap = (lambda f: f) if name.startswith("masks") else TinyJit  # whose size depends on the data
+    check(name, *reference(name, CASES[name][0]), place, wrap)
+
+
+def with_first_axis(size):
+    """Each op with that size for its inputs' first axis, where PyTorch takes it."""
+    for name in FIRST_OF_EACH_OP:
+        first, *_ = shapes = CASES[name][0]
+        resized = [
+            (size, *s[1:]) if s[:1] == first[:1] and len(s) == len(first) else s for s in shapes
+        ]
+        with (
+            contextlib.suppress(RuntimeError, ValueError, IndexError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield pytest.param(name, reference(name, resized), id=f"{name}-{size}")
+
+
+@pytest.mark.parametrize(("name", "expected"), [*with_first_axis(0), *with_first_axis(1)])
+def test_empty_and_size_1_inputs(name, expected):
+    check(name, *expected)
 
 
 @pytest.mark.parametrize(
-    "name", ["sqrt", "sigmoid", "softmax", "log_softmax", "layernorm", "gelu", "softplus"]
+    "name",
+    [
+        "sqrt",
+        "sigmoid",
+        "softmax",
+        "log_softmax",
+        "layernorm",
+        "gelu",
+        "softplus",
+        "asinh",
+        "mish",
+        "cumprod0",
+        "logcumsumexp0",
+    ],
 )
 def test_second_derivatives_match_pytorch(name):
     _, ours, theirs, _ = next(value for key, value in CASES.items() if key.startswith(f"{name}["))
     array, weights = abs(normal(3, 7)) + 0.5, normal(3, 7, seed=1)
-    reference, x = torch.tensor(array, requires_grad=True), Tensor(array, requires_grad=True)
+    twin, x = torch.tensor(array, requires_grad=True), Tensor(array, requires_grad=True)
     (first,) = torch.autograd.grad(
-        (theirs(reference) * torch.tensor(weights)).sum(), reference, create_graph=True
+        (theirs(twin) * torch.tensor(weights)).sum(), twin, create_graph=True
     )
-    (expected,) = torch.autograd.grad(first.square().sum(), reference)
+    (expected,) = torch.autograd.grad(first.square().sum(), twin)
     (gradient,) = (ours(x) * Tensor(weights)).sum().gradient(x)
     close(gradient.square().sum().gradient(x)[0], expected, 1e-4)
 
@@ -317,6 +552,7 @@ KEYS = [
         ([1, 2], [0, -1], slice(1, None)),
     ),
     (..., None, [5, 0]),
+    *(normal(4, 5) > 0, (..., normal(6) > 0), ([True, False, True, False], slice(None), [1, 3])),
     [],
 ]
 
@@ -342,3 +578,99 @@ def test_creation_matches_numpy():
         [False, True],
         True,
     )
+    close(Tensor.linspace(-1, 2, 7), np.linspace(-1, 2, 7))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "int8", "uint64", "bool"])
+def test_sorting_is_stable_with_nan_last(make, dtype):
+    array = (abs(normal(3, 50)) * 3).round().astype(dtype)
+    if dtype.startswith("float"):
+        array[:, ::3] *= -1
+        array[:, 7:9] = [math.nan, -math.inf]
+    for axis in (0, 1):
+        assert make(array).argsort(axis).tolist() == array.argsort(axis, kind="stable").tolist()
+
+
+def test_ops_whose_size_depends_on_data(make):
+    array = (normal(6, 7) * 2).astype(np.int32)
+    x = make(array)
+    close(x.nonzero(), np.argwhere(array))
+    close(x.nonzero(size=50, fill_value=-1)[-1], [-1, -1])
+    for ours, theirs in zip(
+        x.unique(True, True, True), np.unique(array, False, True, True), strict=True
+    ):
+        close(ours, theirs.reshape(ours.shape))
+    for op in (Tensor.nonzero, Tensor.unique, lambda x: x[x > 0]):
+        with pytest.raises(JitError):
+            TinyJit(op)(x)
+    TinyJit(lambda x: x.__setitem__(x > 0, 0))(x)
+    close(x, np.minimum(array, 0))
+
+
+def test_sampling():
+    assert sorted(order := Tensor.randperm(50).tolist()) == list(range(50)) != order
+    weights = Tensor([[0.0, 1.0, 3.0]]).expand(4000, 3)
+    for draws in (
+        weights.multinomial(),
+        weights[0].multinomial(4000, True),
+        weights.multinomial(2)[:, 0],
+    ):
+        close(np.bincount(draws.numpy().flatten()) / 4000, [0, 0.25, 0.75], 0.04)
+    state = Tensor.get_rng_state()
+    first = Tensor.rand(3).tolist()
+    Tensor.set_rng_state(state)
+    assert Tensor.rand(3).tolist() == first
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 7, 4), (3, 6), (12, 12)])
+def test_decompositions_rebuild_the_matrix(shape):
+    array = normal(*shape)
+    array[..., -1] = array[..., 0]  # a rank short
+    q, r = (x.numpy() for x in Tensor(array).qr())
+    u, values, v = (x.numpy() for x in Tensor(array).svd())
+    rank = values.shape[-1]
+    close(q @ np.triu(r), array)
+    close(u[..., :rank] * values[..., None, :] @ v[..., :rank, :], array, 3e-5)
+    close(values, np.linalg.svd(array)[1], 3e-5)
+    for x in (q, u, v):
+        close(x @ x.swapaxes(-1, -2), np.broadcast_to(np.eye(x.shape[-1]), x.shape), 3e-5)
+
+
+def test_bitcast_isclose_and_fmod_match_numpy():
+    array = normal(3, 4)
+    for dtype in ("uint8", "int16", "int32", "uint64"):
+        assert Tensor(array).bitcast(dtype).tolist() == array.view(dtype).tolist()
+    a, b = (
+        np.array([1, 1, math.nan, math.inf, 1]),
+        np.array([1 + 1e-6, 1.1, math.nan, math.inf, math.inf]),
+    )
+    for equal_nan in (False, True):
+        assert (
+            Tensor(a).isclose(Tensor(b), equal_nan=equal_nan).tolist()
+            == np.isclose(a, b, equal_nan=equal_nan).tolist()
+        )
+    assert Tensor(a[:1]).allclose(Tensor(b[:1])) and not Tensor(a).allclose(Tensor(b))
+    assert Tensor([-7, 7, 6]).fmod(Tensor([2, -2, -3])).tolist() == [-1, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.bool])
+def test_dlpack_both_ways(dtype):
+    original = torch.tensor(normal(3, 4) * 3).to(dtype).T
+    ours = Tensor.from_dlpack(original)
+    assert (ours.dtype.name, ours.tolist()) == (
+        str(dtype).removeprefix("torch."),
+        original.tolist(),
+    )
+    assert torch.equal(torch.from_dlpack(ours), original)
+    assert ours.data().nbytes == ours.nbytes()
+
+
+def test_a_function_with_its_own_gradient(make):
+    @function(grad_fxn=lambda g, h, call: (g * 7 + h, (Tensor(call.src[1]) * Tensor(g)).uop))
+    def pair(x, y):
+        return x * y, x + y
+
+    x, y = make([1.0, 2.0], requires_grad=True), make([3.0, 4.0], requires_grad=True)
+    product, total = TinyJit(function(pair))(x, y)
+    assert (product.tolist(), total.tolist()) == ([3, 8], [4, 6])
+    assert [g.tolist() for g in sum(pair(x, y)).sum().gradient(x, y)] == [[8, 8], [1, 2]]

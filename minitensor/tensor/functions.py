@@ -1,0 +1,144 @@
+"""Mathematical functions that are written in terms of the elementwise primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+from minitensor.autodiff.rules import chain
+from minitensor.dtype import accumulator_dtype, dtypes, integer_of
+from minitensor.tensor.elementwise import Elementwise, aligned, floating
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+
+
+def _given_derivative(g: UOp, y: UOp) -> tuple[UOp, None]:
+    return chain(g, y.src[2]), None
+
+
+def with_derivative(x: UOp, value: UOp, derivative: UOp) -> UOp:
+    """For a value whose accurate form has branches or kinks that the function itself has not."""
+    return tensors.with_gradient(value, [x, derivative], _given_derivative)
+
+
+def log1p(x: UOp) -> UOp:
+    """`log(1 + x)`, with the rounding of that sum divided out again (Kahan)."""
+    rounded = x + 1.0
+    value = (rounded.eq(1.0) | x.eq(math.inf)).where(x, rounded.log() * (x / (rounded - 1.0)))
+    return with_derivative(x, value, 1.0 / rounded)
+
+
+def expm1(x: UOp) -> UOp:
+    """`exp(x) - 1`, which near zero is `tanh(x / 2) * (exp(x) + 1)` without cancelling."""
+    return with_derivative(x, (x * 0.5).alu(Ops.TANH) * (x.exp() + 1.0), x.exp())
+
+
+def _is_negative(x: UOp) -> UOp:
+    """By the sign bit, so -0.0 is."""
+    return x.bitcast(integer_of(x.dtype.itemsize)) < 0
+
+
+def _cosh(x: UOp) -> UOp:
+    root = (x * 0.5).exp()  # exp(x) itself overflows before cosh(x) does
+    return root * 0.5 * root + 0.5 / root / root
+
+
+def _asinh(x: UOp) -> UOp:
+    size, hypotenuse = x.abs(), (x * x + 1.0).sqrt()
+    value = (size > 1e9).where(size.log() + math.log(2), log1p(size + x * x / (hypotenuse + 1.0)))
+    return with_derivative(x, _is_negative(x).where(-value, value), 1.0 / hypotenuse)
+
+
+def _acosh(x: UOp) -> UOp:
+    root = (x - 1.0).sqrt() * (x + 1.0).sqrt()
+    value = (x > 1e9).where(x.log() + math.log(2), log1p(x - 1.0 + root))
+    return with_derivative(x, value, 1.0 / (x * x - 1.0).sqrt())
+
+
+def _asin(x: UOp) -> UOp:
+    cosine = ((1.0 - x) * (1.0 + x)).sqrt()
+    return with_derivative(x, (x / cosine).alu(Ops.ATAN), 1.0 / cosine)
+
+
+def _acos(x: UOp) -> UOp:
+    value = ((1.0 - x) / (1.0 + x)).sqrt().alu(Ops.ATAN) * 2.0
+    return with_derivative(x, value, -1.0 / ((1.0 - x) * (1.0 + x)).sqrt())
+
+
+class Functions(Elementwise):
+    def _function(self, function: Callable[[UOp], UOp]) -> Self:
+        """Applies a composite in at least float32, and rounds once."""
+        dtype = floating(self.dtype)
+        return self._result(function(self.uop.cast(accumulator_dtype(dtype))).cast(dtype))
+
+    def log10(self) -> Self:
+        """The logarithm to base 10."""
+        return self._function(lambda x: x.log() / math.log(10))
+
+    def tan(self) -> Self:
+        """The tangent."""
+        return self._function(lambda x: x.alu(Ops.SIN) / x.alu(Ops.COS))
+
+    def asin(self) -> Self:
+        """The inverse sine."""
+        return self._function(_asin)
+
+    def acos(self) -> Self:
+        """The inverse cosine."""
+        return self._function(_acos)
+
+    def atan(self) -> Self:
+        """The inverse tangent."""
+        return self._unary(Ops.ATAN)
+
+    def sinh(self) -> Self:
+        """The hyperbolic sine."""
+        return self._function(lambda x: x.alu(Ops.TANH) * _cosh(x))
+
+    def cosh(self) -> Self:
+        """The hyperbolic cosine."""
+        return self._function(_cosh)
+
+    def asinh(self) -> Self:
+        """The inverse hyperbolic sine."""
+        return self._function(_asinh)
+
+    def acosh(self) -> Self:
+        """The inverse hyperbolic cosine."""
+        return self._function(_acosh)
+
+    def atanh(self) -> Self:
+        """The inverse hyperbolic tangent."""
+        return self._function(lambda x: (log1p(x) - log1p(-x)) * 0.5)
+
+    def fmod(self, x: Any) -> Self:
+        """The remainder, with the sign of the dividend as in C."""
+        a, b = aligned("fmod", *self._operands("fmod", self, x))
+        if a.dtype.kind == "float":
+            return self._result(a.alu(Ops.REM, b), x)
+        rest = self.mod(x)
+        return (rest.ne(0) & (rest < 0).ne(self < 0)).where(rest - x, rest)
+
+    def copysign(self, other: Any) -> Self:
+        """These magnitudes with the signs of `other`."""
+        a, b = aligned("copysign", *self._operands("copysign", self, other, at_least=floating))
+        return self._result(_is_negative(b).where(-a.abs(), a.abs()), other)
+
+    def logaddexp(self, other: Any) -> Self:
+        """`log(exp(self) + exp(other))`, without overflow."""
+        a, b = aligned("logaddexp", *self._operands("logaddexp", self, other, at_least=floating))
+        high, low = (a < b).where(b, a), (a < b).where(a, b)
+        gap = (a.eq(b) & a.abs().eq(math.inf)).where(0.0, low - high)
+        return self._result(high + log1p(gap.exp()), other)
+
+    def isclose(
+        self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Self:
+        """Whether `|self - other| <= atol + rtol * |other|`, or they are the same infinity."""
+        a, b = aligned("isclose", *self._operands("isclose", self, other))
+        wide = accumulator_dtype(a.dtype) if a.dtype.kind == "float" else dtypes.float64
+        gap = (a.cast(wide) - b.cast(wide)).abs()
+        near = a.eq(b) | ((gap <= b.cast(wide).abs() * rtol + atol) & (gap < math.inf))
+        return self._result(near | (a.ne(a) & b.ne(b)) if equal_nan else near, other)

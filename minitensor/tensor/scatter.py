@@ -1,0 +1,81 @@
+"""Writes values to the positions that a tensor gives, in time in proportion to those values."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from minitensor.dtype import accumulator_dtype, dtypes
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.core import check_devices
+from minitensor.tensor.data import as_axis
+from minitensor.tensor.indexing import Indexing, checked
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp, upper
+from minitensor.uop.opcodes import Ops
+
+_REDUCTIONS = {"sum": Ops.ADD, "mean": Ops.ADD, "prod": Ops.MUL, "amax": Ops.MAX, "amin": Ops.MIN}
+
+
+class Scatter(Indexing):
+    def _scatter(
+        self, name: str, dim: int, index: Any, src: Any, how: str | None, include_self: bool
+    ) -> Self:
+        axis, picks = as_axis(name, dim, self.shape), self._as_tensor(name, index).uop
+        value = self._operand(name, src)
+        value = value if isinstance(value, UOp) else tensors.full(picks.shape, value, self.dtype)
+        box = tensors.replaced(picks.shape, axis, self.shape[axis]) if self.shape else ()
+        fits = len(picks.shape) == len(value.shape) == self.ndim > 0 and all(
+            upper(a) <= upper(b)
+            for a, b in zip(box + picks.shape, self.shape + value.shape, strict=True)
+        )
+        if not fits:
+            raise ShapeError(
+                f"{name}: an index of shape {picks.shape} does not fit values of shape "
+                f"{value.shape} and a tensor of shape {self.shape}"
+            )
+        check_devices(name, self.uop, picks, value)
+        corner, op = (0,) * self.ndim, None if how is None else _REDUCTIONS[how]
+        wide = accumulator_dtype(self.dtype) if op in (Ops.ADD, Ops.MUL) else self.dtype
+        picks, value = (
+            checked(name, picks, self.shape[axis]),
+            tensors.shrink(value, corner, picks.shape),
+        )
+        base = tensors.shrink(self.uop, corner, box).cast(wide)
+        ones = tensors.full(picks.shape, 1, dtypes.int32)
+        hits = tensors.scatter(tensors.full(box, 0, dtypes.int32), picks, ones, axis, Ops.ADD)
+        if op is not None and not include_self:
+            base = (hits > 0).where(tensors.identity_of(op, wide), base)
+        total = tensors.scatter(base, picks, value.cast(self.dtype).cast(wide), axis, op)
+        if how == "mean":
+            count = (hits + int(include_self)).maximum(1).cast(wide)
+            total = total / count if self.is_floating_point() else total // count
+        total = total.cast(self.dtype)
+        whole = (
+            total
+            if box == self.shape
+            else tensors.update(self.uop, total, corner, (1,) * self.ndim)
+        )
+        return self._result(whole, src)
+
+    def scatter(self, dim: int, index: Self, src: Self | float, reduce: str | None = None) -> Self:
+        """A copy with `src` put at the positions in `index` along `dim`. Of repeats, the last wins.
+
+        With `reduce` "add" or "multiply", the values are combined with what is there.
+
+        >>> Tensor([0, 0, 0]).scatter(0, Tensor([2, 0]), Tensor([5, 7])).tolist()
+        [7, 0, 5]
+        """
+        names = {None: None, "add": "sum", "multiply": "prod"}
+        if reduce not in names:
+            raise DTypeError(f"scatter: reduce is None, 'add' or 'multiply', not {reduce!r}")
+        return self._scatter("scatter", dim, index, src, names[reduce], include_self=True)
+
+    def scatter_reduce(
+        self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True
+    ) -> Self:
+        """Like `scatter`, but combines values by "sum", "prod", "mean", "amax" or "amin"."""
+        if reduce not in _REDUCTIONS:
+            raise DTypeError(
+                f"scatter_reduce: reduce is one of {list(_REDUCTIONS)}, not {reduce!r}"
+            )
+        return self._scatter("scatter_reduce", dim, index, src, reduce, include_self)

@@ -1,0 +1,145 @@
+"""Sorting, sampling, and the ops whose size depends on the data.
+
+The latter read a count from the device, so under `TinyJit` they need `size=`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from minitensor.dtype import DTypeLike, dtypes, integer_of
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.core import check_devices
+from minitensor.tensor.data import as_shape, broadcast_shape, static
+from minitensor.tensor.scans import Scans
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp, upper, volume
+from minitensor.uop.opcodes import Ops
+
+
+def _sort_keys(x: UOp) -> UOp:
+    """Integers in the order of the values. NaN is the largest, and the two zeros are equal."""
+    if x.dtype.kind != "float":
+        return x.cast(dtypes.int32) if x.dtype is dtypes.bool else x
+    whole = integer_of(x.dtype.itemsize)
+    bits = x.bitcast(whole)
+    return x.ne(x).where(whole.max, (bits < 0).where(whole.min - bits, bits))
+
+
+class Selection(Scans):
+    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+        """The positions that would sort an axis. Equal values keep their order; NaN is largest."""
+        x, axis = self._along("argsort", dim)
+        keys = _sort_keys(x.detach())
+        return self._result(tensors.sort(~keys if descending else keys, axis).reshape(self.shape))
+
+    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+        """The values sorted along an axis, and their positions before.
+
+        >>> [x.tolist() for x in Tensor([3, 1, 2]).sort()]
+        [[1, 2, 3], [1, 2, 0]]
+        """
+        x, axis = self._along("sort", dim)
+        order = self.argsort(dim, descending)
+        return self._result(
+            tensors.gather(x, order.uop.reshape(x.shape), axis).reshape(self.shape)
+        ), order
+
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
+    ) -> tuple[Self, Self]:
+        """The `k` largest or smallest values along an axis, always sorted, and their positions."""
+        x, axis = self._along("topk", dim)
+        if not isinstance(k, int) or not 0 <= k <= static("topk", x.shape[axis]):
+            raise ShapeError(f"topk: cannot take k={k} along axis {dim} of shape {self.shape}")
+        order = tensors.narrow(self.argsort(dim, largest).uop.reshape(x.shape), axis, 0, k)
+        shape = order.shape if self.shape else ()
+        values = tensors.gather(x, order, axis)
+        return self._result(values.reshape(shape)), self._result(order.reshape(shape))
+
+    def _true_positions(self, name: str, size: int | None) -> tuple[UOp, UOp]:
+        """The first `size` flat positions that are not zero, and which entries there are."""
+        mask = self.bool().flatten()
+        wide = dtypes.int32 if upper(mask.shape[0]) < 1 << 31 else dtypes.int64
+        count = mask.sum(dtype=wide)
+        (room,) = as_shape(name, [count.item() if size is None else size])
+        # Everything that is not wanted goes to one more slot at the end.
+        slots = mask.where(mask.cast(wide).cumsum() - 1, room).minimum(room).uop
+        found = tensors.full((room + 1,), 0, wide)
+        found = tensors.scatter(found, slots, tensors.iota(mask.shape[0], wide), 0, None)
+        return tensors.narrow(found, 0, 0, room), tensors.iota(room, wide) < count.uop
+
+    def nonzero(self, size: int | None = None, fill_value: int = 0) -> Self:
+        """A row with the index of each element that is not zero; with `size`, just so many rows.
+
+        >>> Tensor([[0, 5], [7, 0]]).nonzero().tolist()
+        [[0, 1], [1, 0]]
+        """
+        flat, exists = self._true_positions("nonzero", size)
+        sizes = [static("nonzero", n) for n in self.shape]
+        columns = [
+            exists.where(
+                flat // max(1, upper(volume(sizes[axis + 1 :]))) % max(1, n), fill_value
+            ).reshape(flat.shape[0], 1)
+            for axis, n in enumerate(sizes)
+        ]
+        return self._result(
+            tensors.cat([tensors.full((flat.shape[0], 0), 0, flat.dtype), *columns], 1)
+        )
+
+    def masked_select(self, mask: Self, size: int | None = None, fill_value: float = 0) -> Self:
+        """The elements where `mask` is true, along one axis; with `size`, just so many."""
+        mask = self._as_tensor("masked_select", mask)
+        if mask.dtype is not dtypes.bool:
+            raise DTypeError(f"masked_select: the mask must be bool, not {mask.dtype}")
+        check_devices("masked_select", self.uop, mask.uop)
+        shape = broadcast_shape("masked_select", self.shape, mask.shape)
+        flat, exists = mask.expand(shape)._true_positions("masked_select", size)
+        values = tensors.gather(self.expand(shape).flatten().uop, flat, 0)
+        return self._result(exists.where(values, UOp.const(fill_value, self.dtype)))
+
+    def unique(
+        self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+    ) -> Any:
+        """The distinct values, always sorted.
+
+        On request also each element's position among them, and how often each occurs.
+        """
+        values, order = self.flatten().sort()
+        total = static("unique", values.shape[0])
+        starts = values.ne(values.roll(1)) | self.arange(total).eq(0)
+        results = [values.masked_select(starts)]
+        groups = (starts.cumsum() - 1).uop
+        if return_inverse:
+            inverse = tensors.scatter(tensors.zeros_like(groups), order.uop, groups, 0, None)
+            results.append(self._result(inverse.reshape(self.shape)))
+        if return_counts:
+            zeros, ones = (
+                tensors.full(x.shape, n, dtypes.int32) for n, x in enumerate((results[0], values))
+            )
+            results.append(self._result(tensors.scatter(zeros, groups, ones, 0, Ops.ADD)))
+        return tuple(results) if len(results) > 1 else results[0]
+
+    @classmethod
+    def randperm(
+        cls, n: int, device: Any = None, dtype: DTypeLike = dtypes.int32, **kwargs: Any
+    ) -> Self:
+        """The integers below `n` in a random order."""
+        keys = cls.rand(as_shape("randperm", [n]), dtype=dtypes.float64)
+        return cls(keys.argsort().uop, device, dtype, **kwargs)
+
+    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+        """Positions drawn along the last axis, with chances in proportion to these weights."""
+        choices = static("multinomial", self.shape[-1]) if self.ndim in (1, 2) else 0
+        if not choices or not isinstance(num_samples, int) or num_samples < 1:
+            raise ShapeError(f"multinomial: cannot draw {num_samples} from shape {self.shape}")
+        weights = self.detach().double()
+        if replacement or num_samples == 1:
+            totals = weights.cumsum(-1).unsqueeze(-2)
+            draws = self.rand(*self.shape[:-1], num_samples, 1, dtype=dtypes.float64)
+            return (totals <= draws * totals.max(-1, keepdim=True)).sum(-1).minimum(choices - 1)
+        if num_samples > choices:
+            raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
+        # Each choice waits an exponential time at its own rate; the first to come are drawn.
+        waits = -(-self.rand(self.shape, dtype=dtypes.float64) + 1).log()
+        return (weights / waits).topk(num_samples)[1]
