@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from arguments import positive, run
 from models import GPT
 
 from minitensor import Device, Mesh, Tensor, TinyJit, nn
-from minitensor.errors import MinitensorError
 from minitensor.helpers import trange
 
 
@@ -31,12 +31,6 @@ def read_text(path: Path | None) -> str:
     if "\0" in text:
         sys.exit(f"{path} has zero bytes, so its encoding is not UTF-8; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def mesh_axes(text: str) -> dict[str, int]:
@@ -122,7 +116,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MinitensorError as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+    run(main)

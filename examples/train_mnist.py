@@ -1,14 +1,12 @@
 """Trains a small convolutional net on MNIST or Fashion-MNIST."""
 
 import argparse
-import sys
 
 import numpy as np
+from arguments import positive, run
 from models import CNN
-from train_gpt import positive
 
 from minitensor import Device, Tensor, TinyJit, nn
-from minitensor.errors import MinitensorError
 from minitensor.helpers import trange
 
 
@@ -62,7 +60,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MinitensorError as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+    run(main)

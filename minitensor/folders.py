@@ -1,5 +1,9 @@
-"""Where minitensor keeps files between runs."""
+"""Where minitensor keeps files between runs, and how it writes them whole."""
 
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from minitensor.config import MINITENSOR_CACHE
@@ -12,3 +16,24 @@ def cache_folder(name: str) -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("minitensor") / name
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` only if the block succeeds.
+
+    With `durable`, the data is on the disk before it does, so that a power cut leaves a whole file.
+    """
+    path = path.resolve()  # a link keeps pointing at the file
+    temporary = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}.partial")
+    temporary.touch(exist_ok=False)
+    try:
+        mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
+        yield temporary
+        if durable:
+            with open(temporary, "rb") as file:
+                os.fsync(file.fileno())
+        temporary.chmod(mode)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)

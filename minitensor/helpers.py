@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from minitensor.config import (
+    BEAM,
     DEBUG,
     JIT,
     NOOPT,
@@ -26,6 +27,7 @@ from minitensor.counters import GlobalCounters
 from minitensor.download import fetch
 
 __all__ = [
+    "BEAM",
     "CI",
     "DEBUG",
     "JIT",
@@ -34,9 +36,12 @@ __all__ = [
     "Context",
     "ContextVar",
     "GlobalCounters",
+    "Profiling",
     "Timing",
+    "colored",
     "dedup",
     "fetch",
+    "get_child",
     "getenv",
     "partition",
     "prod",
@@ -128,6 +133,45 @@ def Timing(
     elapsed = time.perf_counter_ns() - start
     if enabled:
         print(f"{prefix}{elapsed * 1e-6:6.2f} ms{on_exit(elapsed) if on_exit else ''}")
+
+
+@contextlib.contextmanager
+def Profiling(
+    enabled: bool = True, sort: str = "cumtime", frac: float = 0.2, fn: str | None = None
+) -> Iterator[None]:
+    """Profiles a block's Python code, and prints the costliest `frac` of it. `fn` gets it all."""
+    import cProfile
+    import pstats
+
+    with cProfile.Profile() if enabled else contextlib.nullcontext() as profile:
+        yield
+    if profile is not None:
+        if fn is not None:
+            profile.dump_stats(fn)
+        pstats.Stats(profile).sort_stats(sort).print_stats(frac)
+
+
+def colored(st: object, color: str | None, background: bool = False) -> str:
+    """The text in one of the terminal's eight colours, bright if the name is in capitals."""
+    if color is None or os.environ.get("NO_COLOR"):
+        return str(st)
+    names = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"]
+    code = 30 + 10 * background + 60 * color.isupper() + names.index(color.lower())
+    return f"\x1b[{code}m{st}\x1b[0m"
+
+
+def get_child(obj: Any, key: str) -> Any:
+    """What a dotted path of a state dict leads to.
+
+    >>> get_child({"layers": [1j, 2j]}, "layers.1.imag")
+    2.0
+    """
+    for name in key.split("."):
+        if isinstance(obj, dict):
+            obj = obj[name if name in obj or not name.isdecimal() else int(name)]
+        else:
+            obj = obj[int(name)] if name.isdecimal() else getattr(obj, name)
+    return obj
 
 
 def tqdm(*args: Any, **kwargs: Any) -> Any:

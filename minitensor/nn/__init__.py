@@ -2,14 +2,23 @@
 
 from minitensor.nn import datasets, optim, state
 from minitensor.nn.layers import (
+    Conv1d,
+    Conv2d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    Embedding,
+    Linear,
+    LSTMCell,
+)
+from minitensor.nn.norms import (
     BatchNorm,
     BatchNorm2d,
     BatchNorm3d,
-    Conv1d,
-    Conv2d,
-    Embedding,
+    GroupNorm,
+    InstanceNorm,
     LayerNorm,
-    Linear,
+    LayerNorm2d,
+    RMSNorm,
 )
 
 __all__ = [
@@ -18,9 +27,16 @@ __all__ = [
     "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Embedding",
+    "GroupNorm",
+    "InstanceNorm",
+    "LSTMCell",
     "LayerNorm",
+    "LayerNorm2d",
     "Linear",
+    "RMSNorm",
     "datasets",
     "optim",
     "state",

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
 from minitensor.tensor import Tensor
 from minitensor.tensor.data import per_axis
-
-Sizes = int | Sequence[int]
+from minitensor.tensor.linear import Sizes
+from minitensor.uop.node import capacity
 
 
 def _uniform_weights(*shape: int, fan_in: int) -> Tensor:
@@ -85,76 +84,6 @@ class Conv1d(Conv2d):
     _axes = 1
 
 
-class BatchNorm:
-    """Normalises each channel (axis 1) over all other axes, and over all devices.
-
-    In training mode it uses the batch's statistics and updates the running ones.
-    """
-
-    def __init__(
-        self,
-        sz: int,
-        eps: float = 1e-5,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        momentum: float = 0.1,
-    ) -> None:
-        self.sz, self.eps, self.momentum = sz, eps, momentum
-        self.track_running_stats = track_running_stats
-        self.weight = Tensor.ones(sz, requires_grad=True) if affine else None
-        self.bias = Tensor.zeros(sz, requires_grad=True) if affine else None
-        self.num_batches_tracked = Tensor.zeros((), dtype=dtypes.int64, requires_grad=False)
-        if track_running_stats:
-            self.running_mean = Tensor.zeros(sz, requires_grad=False)
-            self.running_var = Tensor.ones(sz, requires_grad=False)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.ndim < 2 or x.shape[1] != self.sz:
-            raise ShapeError(f"BatchNorm: needs {self.sz} channels on axis 1, got shape {x.shape}")
-        if self.track_running_stats and not Tensor.training:
-            scale = (self.running_var + self.eps).rsqrt()
-            return x.batchnorm(self.weight, self.bias, self.running_mean, scale)
-        count = x.numel() // self.sz
-        if count == 1:
-            raise ShapeError(f"BatchNorm: shape {x.shape} has only one value per channel")
-        y, mean, variance = x._standardize([0, *range(2, x.ndim)], self.eps)
-        if self.track_running_stats:
-            unbiased = variance.flatten() * (count / (count - 1))
-            self.running_mean.assign(self.running_mean.lerp(mean.flatten(), self.momentum))
-            self.running_var.assign(self.running_var.lerp(unbiased, self.momentum))
-            self.num_batches_tracked += 1
-        shape = (self.sz,) + (1,) * (x.ndim - 2)
-        y = y if self.weight is None else y * self.weight.reshape(shape)
-        return y if self.bias is None else y + self.bias.reshape(shape)
-
-
-BatchNorm2d = BatchNorm3d = BatchNorm
-
-
-class LayerNorm:
-    """Normalises over the last axes, which have the shape `normalized_shape`."""
-
-    def __init__(
-        self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True
-    ) -> None:
-        shape = (
-            tuple(normalized_shape)
-            if isinstance(normalized_shape, Sequence)
-            else (normalized_shape,)
-        )
-        self.normalized_shape, self.eps = shape, eps
-        self.weight = Tensor.ones(shape, requires_grad=True) if elementwise_affine else None
-        self.bias = Tensor.zeros(shape, requires_grad=True) if elementwise_affine else None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        count = len(self.normalized_shape)
-        if x.shape[-count:] != self.normalized_shape:
-            raise ShapeError(f"LayerNorm: shape {x.shape} does not end in {self.normalized_shape}")
-        y = x.layernorm(tuple(range(-count, 0)), self.eps)
-        y = y if self.weight is None else y * self.weight
-        return y if self.bias is None else y + self.bias
-
-
 class Embedding:
     """A row of `weight` for each index.
 
@@ -169,3 +98,55 @@ class Embedding:
         width = self.weight.shape[1]
         rows = idx.flatten().unsqueeze(1).expand(idx.numel(), width)
         return self.weight.gather(0, rows).reshape(*idx.shape, width)
+
+
+class ConvTranspose2d(Conv2d):
+    """The adjoint of `Conv2d`. `output_padding` adds to the end of each output axis."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        # Its weight is that of the convolution in the other direction.
+        super().__init__(
+            out_channels, in_channels, kernel_size, stride, padding, dilation, groups, False
+        )
+        self.bias = (
+            _uniform_weights(out_channels, fan_in=capacity(self.weight.shape[1:])) if bias else None
+        )
+        self.output_padding = output_padding
+
+    def __call__(self, x: Tensor) -> Tensor:
+        options = (self.groups, self.stride, self.dilation, self.padding, self.output_padding)
+        return x.conv_transpose2d(self.weight, self.bias, *options)
+
+
+class ConvTranspose1d(ConvTranspose2d):
+    """The adjoint of `Conv1d`."""
+
+    _axes = 1
+
+
+class LSTMCell:
+    """One step of an LSTM. It takes the input and (h, c), and returns the next (h, c)."""
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        self.weight_ih = _uniform_weights(4 * hidden_size, input_size, fan_in=hidden_size)
+        self.weight_hh = _uniform_weights(4 * hidden_size, hidden_size, fan_in=hidden_size)
+        self.bias_ih = Tensor.zeros(4 * hidden_size, requires_grad=True) if bias else None
+        self.bias_hh = Tensor.zeros(4 * hidden_size, requires_grad=True) if bias else None
+
+    def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        h, c = hc or (Tensor.zeros(*x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype),) * 2
+        gates = x.linear(self.weight_ih.T, self.bias_ih) + h.linear(self.weight_hh.T, self.bias_hh)
+        admit, keep, candidate, show = gates.chunk(4, -1)
+        c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
+        return show.sigmoid() * c.tanh(), c

@@ -1,40 +1,92 @@
-"""Optimizers. They follow PyTorch's arithmetic, and keep their state in at least float32."""
+"""Optimizers. They follow PyTorch's arithmetic, and keep their state in at least float32.
+
+Each takes `device=`, on which its state is then kept, and `fused=`, which changes nothing because
+updates are always fused.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import numbers
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minitensor.config import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, MinitensorError, ShapeError
 from minitensor.helpers import dedup
+from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
+from minitensor.nn.schedules import CosineAnnealingLR, LRSchedule, OneCycleLR, StepLR, WarmupLR
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone, realize
 from minitensor.uop.node import UOp
 
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "CosineAnnealingLR",
+    "LRSchedule",
+    "Muon",
+    "OneCycleLR",
+    "Optimizer",
+    "OptimizerGroup",
+    "StepLR",
+    "WarmupLR",
+    "clip_grad_norm_",
+]
+
 Update = tuple[Tensor, Tensor]  # a tensor and its next value
 
 
+def _distinct_tensors(name: str, params: Iterable[Tensor]) -> list[Tensor]:
+    given = (
+        list(params)
+        if isinstance(params, Iterable) and not isinstance(params, Tensor)
+        else [params]
+    )
+    if not all(isinstance(param, Tensor) for param in given):
+        raise DTypeError(f"{name}: needs a list of tensors, such as get_parameters(model)")
+    return dedup(given)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return x.square().sum().sqrt()
+
+
+def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
+    """Scales the gradients to a joint 2-norm of at most `max_norm`. Returns the norm before."""
+    grads = [p.grad for p in _distinct_tensors("clip_grad_norm_", params) if p.grad is not None]
+    if not grads:
+        return Tensor(0.0)
+    squares = (g.detach().cast(accumulator_dtype(g.dtype)).square().sum() for g in grads)
+    norm = Tensor.stack(*(x.to(grads[0].uop.device) for x in squares)).sum().sqrt().detach()
+    scale = (norm + 1e-6).div(max_norm, reverse=True).minimum(1.0)
+    for grad in grads:
+        grad.assign(grad * scale.to(grad.uop.device))
+    return norm
+
+
 class Optimizer:
-    """Updates parameters from their `.grad`. One that is frozen or has no gradient is left alone.
+    """Updates parameters from their `.grad`. One that is frozen or has none is left alone."""
 
-    A subclass gives `_updates`.
-    """
-
-    def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
-        given = [params] if isinstance(params, Tensor) else list(params)
-        if not all(isinstance(param, Tensor) for param in given):
-            raise DTypeError("an optimizer needs a list of tensors, such as get_parameters(model)")
-        self.params = [
-            p for p in dedup(given) if p.requires_grad is not False and p.is_floating_point()
-        ]
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor,
+        device: DeviceLike = None,
+        fused: bool = False,
+    ) -> None:
+        given = _distinct_tensors(type(self).__name__, params)
+        self.params = [p for p in given if p.requires_grad is not False and p.is_floating_point()]
         if not self.params:
-            raise MinitensorError("an optimizer needs a parameter that is not frozen")
+            raise MinitensorError(f"{type(self).__name__}: needs a parameter that is not frozen")
         for param in self.params:
             if param.uop.needs_grad and not param._own.is_leaf:
                 param.replace(param)  # what it was computed from is not being trained
             param.requires_grad = True
+        self._state_mesh = None if device is None else to_mesh(device)
         wide = any(param.dtype is dtypes.float64 for param in self.params)
         dtype = dtypes.float64 if wide else dtypes.float32
         vars(self)["lr"] = Tensor([0.0], self.params[0].uop.device, dtype, requires_grad=False)
@@ -42,7 +94,8 @@ class Optimizer:
 
     @property
     def device(self) -> str | tuple[str, ...]:
-        return self.params[0].device
+        """Where the state is kept: with the parameters, unless `device=` was given."""
+        return self.params[0].device if self._state_mesh is None else describe(self._state_mesh)
 
     @property
     def lr(self) -> Tensor:
@@ -51,19 +104,27 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
-        if not isinstance(value, Tensor) and not value >= 0:
-            raise ShapeError(f"the learning rate must not be negative, got {value}")
+        if not isinstance(value, Tensor) and not (isinstance(value, numbers.Real) and value >= 0):
+            raise ShapeError(f"the learning rate must be a number from 0 up, got {value!r}")
         self.lr.assign(value)
 
     def _following(self, shared: Tensor) -> Tensor:
         return shared.to_(self.params[0].uop.device)
 
+    def _state_sharding(self, param: Tensor) -> Sharding:
+        return (
+            param._sharding() if self._state_mesh is None else Sharding.replicated(self._state_mesh)
+        )
+
     def _new_state(self) -> list[Tensor]:
-        return [
-            p.zeros_like(dtype=accumulator_dtype(p.dtype), requires_grad=False) for p in self.params
-        ]
+        zeros = (
+            Tensor.zeros(p.shape, dtype=accumulator_dtype(p.dtype), requires_grad=False)
+            for p in self.params
+        )
+        return [x._moved(self._state_sharding(p)) for x, p in zip(zeros, self.params, strict=True)]
 
     def zero_grad(self) -> None:
+        """Sets each parameter's `.grad` to None."""
         for param in self.params:
             param.grad = None
 
@@ -85,19 +146,19 @@ class Optimizer:
         active = [at for at, p in enumerate(self.params) if p.requires_grad and p.grad is not None]
         for kind in self._state_by_parameter():
             for at in active:  # the parameter may have been sharded since
-                kind[at]._move(self.params[at]._sharding())
+                kind[at]._move(self._state_sharding(self.params[at]))
         if this_thread.recorder is None:
             # With the state's first zeros in memory, the first step's plan is every step's.
             compute_alone(kind[at]._own for kind in self._state_by_parameter() for at in active)
         with Tensor.no_grad():
             return self._updates(active) if active else []
 
-    def _operands(self, at: int) -> tuple[Tensor, Tensor, Tensor]:
-        """A parameter, its gradient and the learning rate, in the dtype of the arithmetic."""
+    def _operands(self, at: int) -> list[Tensor]:
+        """The learning rate, a parameter, its gradient and its state, all beside the parameter."""
         param: Any = self.params[at]
-        dtype = accumulator_dtype(param.dtype)
-        lr = self.lr.reshape(()).to(param.uop.device)
-        return param.cast(dtype), param.grad.shard_like(param).cast(dtype), lr.cast(dtype)
+        alike = (param, param.grad, *(kind[at] for kind in self._state_by_parameter()))
+        operands = [self.lr.reshape(()).to(param.uop.device), *(x.shard_like(param) for x in alike)]
+        return [x.cast(accumulator_dtype(param.dtype)) for x in operands]
 
     def _state_by_parameter(self) -> list[list[Tensor]]:
         return []
@@ -106,7 +167,96 @@ class Optimizer:
         raise MinitensorError("use an optimizer such as SGD or AdamW, not the base class")
 
 
-class SGD(Optimizer):
+class OptimizerGroup(Optimizer):
+    """Several optimizers that step together. `group[n]` is one of them, with its own `lr`."""
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        if not optimizers or not all(isinstance(x, Optimizer) for x in optimizers):
+            raise DTypeError(
+                f"OptimizerGroup: needs one or more optimizers, got {optimizers!r:.60}"
+            )
+        self.optimizers, self._state_mesh = optimizers, None
+        self.params = [param for optimizer in optimizers for param in optimizer.params]
+        if len(dedup(self.params)) != len(self.params):
+            raise MinitensorError("OptimizerGroup: a parameter belongs to two of the optimizers")
+
+    def __getitem__(self, position: int) -> Optimizer:
+        return self.optimizers[position]
+
+    @property
+    def lr(self) -> Tensor:
+        """A group has no rate of its own."""
+        raise MinitensorError("each optimizer of a group has its own lr; use group[n].lr")
+
+    @lr.setter
+    def lr(self, value: float | Tensor) -> None:
+        self.lr.assign(value)
+
+    def _all_updates(self) -> list[Update]:
+        return [update for optimizer in self.optimizers for update in optimizer._all_updates()]
+
+
+class LARS(Optimizer):
+    """Momentum, with each parameter's rate scaled by `tcoef * |weight| / |gradient|`.
+
+    With `classic`, the momentum holds steps, not gradients. With `pre_wd`, weight decay joins the
+    gradient; otherwise it shrinks the weight. `ns_steps` orthogonalises each update.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        momentum: float = 0.9,
+        weight_decay: float = 1e-4,
+        ns_steps: int = 0,
+        ns_coefficients: Sequence[float] | None = None,
+        nesterov: bool = False,
+        classic: bool = True,
+        pre_wd: bool = True,
+        tcoef: float = 0.001,
+        device: DeviceLike = None,
+        fused: bool = False,
+    ) -> None:
+        if momentum < 0:
+            raise ShapeError(f"{type(self).__name__}: momentum={momentum} must not be negative")
+        super().__init__(params, lr, device)
+        self.momentum, self.weight_decay, self.tcoef = momentum, weight_decay, tcoef
+        self.nesterov, self.classic, self.pre_wd = nesterov, classic, pre_wd
+        self.ns_steps, self.ns_coefficients = ns_steps, ns_coefficients or ()
+        self.b = self._new_state() if momentum else []
+
+    def _state_by_parameter(self) -> list[list[Tensor]]:
+        return [self.b] if self.b else []
+
+    def _updates(self, active: list[int]) -> list[Update]:
+        updates = []
+        for at in active:
+            lr, weight, change, *state = self._operands(at)
+            rate = lr
+            if self.tcoef:
+                size, push = _norm(weight), _norm(change)
+                trust = size * self.tcoef / (push + size * self.weight_decay)
+                rate = lr * ((size > 0) & (push > 0)).where(trust, 1.0)
+            if self.weight_decay and self.pre_wd:
+                change = change + weight * self.weight_decay
+            elif self.weight_decay:
+                weight = weight - weight * lr * self.weight_decay
+            change = change * rate if self.classic else change
+            if state:
+                velocity = state[0] * self.momentum + change
+                change = change + velocity * self.momentum if self.nesterov else velocity
+                updates.append((self.b[at], velocity))
+            if self.ns_steps:
+                matrix = change.reshape((*change.shape, 1)[0], -1)
+                change = matrix.newton_schulz(self.ns_steps, self.ns_coefficients).reshape(
+                    change.shape
+                )
+            updates.append((self.params[at], weight - (change if self.classic else change * rate)))
+        return updates
+
+
+class SGD(LARS):
     """Gradient descent. With `classic`, the momentum holds steps, not gradients.
 
     >>> w = Tensor([1.0], requires_grad=True)
@@ -125,33 +275,42 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         classic: bool = False,
+        device: DeviceLike = None,
+        fused: bool = False,
     ) -> None:
-        if momentum < 0:
-            raise ShapeError(f"SGD: momentum must not be negative, got {momentum}")
-        super().__init__(params, lr)
-        self.momentum, self.weight_decay = momentum, weight_decay
-        self.nesterov, self.classic = nesterov, classic
-        self.b = self._new_state() if momentum else []
-
-    def _state_by_parameter(self) -> list[list[Tensor]]:
-        return [self.b] if self.b else []
-
-    def _updates(self, active: list[int]) -> list[Update]:
-        updates = []
-        for at in active:
-            weight, change, lr = self._operands(at)
-            change = change + weight * self.weight_decay if self.weight_decay else change
-            change = change * lr if self.classic else change
-            if self.b:
-                velocity = self.b[at] * self.momentum + change
-                change = change + velocity * self.momentum if self.nesterov else velocity
-                updates.append((self.b[at], velocity))
-            updates.append((self.params[at], weight - (change if self.classic else change * lr)))
-        return updates
+        super().__init__(
+            params,
+            lr,
+            momentum,
+            weight_decay,
+            nesterov=nesterov,
+            classic=classic,
+            tcoef=0,
+            device=device,
+        )
 
 
-class AdamW(Optimizer):
-    """Adam with weight decay that is separate from the gradient."""
+class Muon(LARS):
+    """Momentum whose updates are orthogonalised by `newton_schulz`, with decoupled weight decay."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        momentum: float = 0.95,
+        weight_decay: float = 0.1,
+        ns_steps: int = 5,
+        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+        nesterov: bool = True,
+        device: DeviceLike = None,
+        fused: bool = False,
+    ) -> None:
+        options = (momentum, weight_decay, ns_steps, ns_coefficients, nesterov)
+        super().__init__(params, lr, *options, classic=False, pre_wd=False, tcoef=0, device=device)
+
+
+class LAMB(Optimizer):
+    """AdamW with each parameter's step scaled by `|weight| / |step|`, unless `adam`."""
 
     def __init__(
         self,
@@ -159,13 +318,16 @@ class AdamW(Optimizer):
         lr: float = 0.001,
         b1: float = 0.9,
         b2: float = 0.999,
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        adam: bool = False,
+        device: DeviceLike = None,
+        fused: bool = False,
     ) -> None:
         if not (0 <= b1 < 1 and 0 <= b2 < 1):
             raise ShapeError(f"{type(self).__name__}: b1={b1} and b2={b2} must be in [0, 1)")
-        super().__init__(params, lr)
-        self.b1, self.b2, self.eps, self.weight_decay = b1, b2, eps, weight_decay
+        super().__init__(params, lr, device)
+        self.b1, self.b2, self.eps, self.weight_decay, self.adam = b1, b2, eps, weight_decay, adam
         self.m, self.v = self._new_state(), self._new_state()
         # How often each parameter has been updated.
         self.steps = Tensor([0] * len(self.params), self.lr.uop.device, requires_grad=False)
@@ -182,17 +344,37 @@ class AdamW(Optimizer):
         corrections = [x.cast(self.lr.dtype).contiguous() for x in (1 / first, second.rsqrt())]
         updates = [(self.steps, steps)]
         for at in active:
-            weight, gradient, lr = self._operands(at)
+            lr, weight, gradient, m, v = self._operands(at)
             m_scale, v_scale = (x.to(weight.uop.device)[at].cast(weight.dtype) for x in corrections)
-            m = self.m[at] * self.b1 + gradient * (1 - self.b1)
-            v = self.v[at] * self.b2 + gradient * gradient * (1 - self.b2)
-            weight = weight - weight * lr * self.weight_decay if self.weight_decay else weight
-            weight = weight - m * m_scale * lr / (v.sqrt() * v_scale + self.eps)
-            updates += [(self.m[at], m), (self.v[at], v), (self.params[at], weight)]
+            m = m * self.b1 + gradient * (1 - self.b1)
+            v = v * self.b2 + gradient * gradient * (1 - self.b2)
+            change = m * m_scale / (v.sqrt() * v_scale + self.eps)
+            change = change + weight * self.weight_decay if self.weight_decay else change
+            if not self.adam:
+                size, push = _norm(weight), _norm(change)
+                lr = lr * ((size > 0) & (push > 0)).where(size / push, 1.0)
+            updates += [(self.m[at], m), (self.v[at], v), (self.params[at], weight - change * lr)]
         return updates
 
 
-class Adam(AdamW):
+class AdamW(LAMB):
+    """Adam with weight decay that is separate from the gradient."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        device: DeviceLike = None,
+        fused: bool = False,
+    ) -> None:
+        super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True, device=device)
+
+
+class Adam(LAMB):
     """Adam, with no weight decay."""
 
     def __init__(
@@ -202,5 +384,7 @@ class Adam(AdamW):
         b1: float = 0.9,
         b2: float = 0.999,
         eps: float = 1e-8,
+        device: DeviceLike = None,
+        fused: bool = False,
     ) -> None:
-        super().__init__(params, lr, b1, b2, eps, weight_decay=0.0)
+        super().__init__(params, lr, b1, b2, eps, adam=True, device=device)

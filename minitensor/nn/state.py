@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,12 +11,26 @@ import numpy as np
 
 from minitensor.errors import CheckpointError
 from minitensor.jit import TinyJit
-from minitensor.tensor import Tensor
+from minitensor.nn.checkpoint import safe_load, safe_load_metadata, safe_save
+from minitensor.nn.pytorch import torch_load
+from minitensor.tensor import Tensor, cell
+from minitensor.uop.tensors import anywhere
 
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, TinyJit)
+__all__ = [
+    "get_parameters",
+    "get_state_dict",
+    "load_state_dict",
+    "safe_load",
+    "safe_load_metadata",
+    "safe_save",
+    "torch_load",
+]
+
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 def _walk(obj: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
+    obj = obj.fxn if isinstance(obj, TinyJit) else obj
     if isinstance(obj, Tensor):
         yield prefix.removesuffix("."), obj
         return
@@ -24,7 +39,7 @@ def _walk(obj: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tuple[st
     children: Any
     if isinstance(obj, Mapping):
         children = obj.items()
-    elif isinstance(obj, list | tuple):
+    elif isinstance(obj, list | tuple | deque):
         children = zip(getattr(obj, "_fields", range(len(obj))), obj, strict=True)
     else:
         slots = (name for kind in type(obj).__mro__ for name in vars(kind).get("__slots__", ()))
@@ -62,6 +77,8 @@ def load_state_dict(
     is as it was. `consume` removes what was loaded from `state_dict`. Nothing is printed,
     whatever `verbose` is. Returns the tensors that were written.
     """
+    if not isinstance(state_dict, Mapping):
+        raise CheckpointError(f"load_state_dict: needs a dict of tensors, got {state_dict!r:.60}")
     targets = get_state_dict(model)
     # A tensor that is shared between layers needs a value under only one of its names.
     covered = {id(tensor) for key, tensor in targets.items() if key in state_dict}
@@ -83,13 +100,13 @@ def load_state_dict(
                 f"load_state_dict: {key!r} has shape {value.shape}, the model {target.shape}"
             )
         # Taken now, in case the values are the model's own tensors in another order.
-        values[key] = (
-            value.detach() if isinstance(value, Tensor) else Tensor(value, target.uop.device)
-        )
-    loaded = [targets[key].assign(value) for key, value in values.items()]
+        value = value.detach() if isinstance(value, Tensor) else Tensor(value, target.uop.device)
+        value = value.reshape(target.shape).shard_like(target).cast(target.dtype)
+        # A tensor that had no device must still fit beside any other.
+        values[key] = Tensor(anywhere(value.uop)) if target.uop.device is None else value
+    if realize:  # before any write, because reading a file can fail
+        cell.realize([value._cell for value in values.values()])
     if consume:
         for key in values:
             del state_dict[key]
-    if realize and loaded:
-        Tensor.realize(*loaded)
-    return loaded
+    return [targets[key].assign(value) for key, value in values.items()]

@@ -2,12 +2,16 @@
 
 import functools
 import gzip
+import hashlib
 import http.server
+import socket
+import tarfile
 import threading
 
+import numpy as np
 import pytest
 
-from minitensor import Context, dtypes, fetch
+from minitensor import Context, Tensor, download, dtypes, fetch
 from minitensor.errors import CheckpointError, MinitensorError
 from minitensor.nn import datasets
 
@@ -68,7 +72,7 @@ def test_the_system_copy_and_plain_files_need_no_download(digits, tmp_path):
         b"",
         b"<html>sign in</html>",
         b"\0\0\x08\x01\xff\xff\xff\xffabc",
-        gzip.compress(bytes(999))[:20],
+        gzip.compress(bytes(999), mtime=0)[:20],
     ],
 )
 def test_a_damaged_file_is_refused_by_name_and_not_cached(digits, tmp_path, contents):
@@ -83,3 +87,58 @@ def test_a_cut_off_download_leaves_nothing(server, tmp_path):
     with pytest.raises(MinitensorError, match="9 of 100 bytes"):
         fetch(server + "cut")
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_fetch_unpacks_and_checks(server, digits):
+    url, plain = f"{server}{LABELS}.gz", gzip.decompress((digits / f"{LABELS}.gz").read_bytes())
+    with pytest.raises(MinitensorError, match="SHA-256"):
+        fetch(url, sha256="0" * 64)
+    assert fetch(url, gunzip=True, sha256=hashlib.sha256(plain).hexdigest()).read_bytes() == plain
+    assert Tensor.from_url(url, gunzip=True).tolist() == list(plain)
+
+
+def test_fetch_gives_up_on_a_silent_server(monkeypatch):
+    monkeypatch.setattr(download, "_TIMEOUT_SECONDS", 0.05)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(MinitensorError, match="timed out"),
+    ):
+        fetch(f"http://127.0.0.1:{silent.getsockname()[1]}/file")
+
+
+def test_cifar_from_a_download_an_archive_or_its_files(digits, tmp_path):
+    folder = tmp_path / "cifar-10-batches-bin"
+    folder.mkdir()
+    for label, name in enumerate(datasets._CIFAR_PARTS):
+        (folder / name).write_bytes(bytes([label, *[7] * 1024, *[0] * 2048]) * 2)
+    (tmp_path / "plain").mkdir()
+    for path, mode in [
+        (digits / "cifar-10-binary.tar.gz", "w:gz"),
+        (tmp_path / "plain/cifar-10-binary.tar", "w"),
+    ]:
+        with tarfile.open(path, mode) as archive:
+            archive.add(folder, folder.name)
+    for root in (tmp_path, tmp_path / "plain", None):
+        images, labels, _, test_labels = datasets.cifar(root)
+        assert (labels.tolist(), test_labels.tolist()) == ([0, 0, 1, 1, 2, 2, 3, 3, 4, 4], [5, 5])
+        assert (images.shape, images[3, :, 9, 9].tolist()) == ((10, 3, 32, 32), [7, 0, 0])
+    (folder / "test_batch.bin").write_bytes(bytes(100))
+    with pytest.raises(CheckpointError, match=r"test_batch.bin.*cut off"):
+        datasets.cifar(tmp_path)
+
+
+def test_batches_resume_in_the_middle_of_an_epoch(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(10) * 10)
+    arrays = np.load(tmp_path / "rows.npy", mmap_mode="r"), Tensor.arange(10)
+
+    def epoch(**options):
+        return [
+            (x.tolist(), y.tolist())
+            for x, y in datasets.batches(*arrays, batch_size=4, shuffle=True, **options)
+        ]
+
+    whole = epoch()
+    assert sorted(pair for batch in whole for pair in zip(*batch, strict=True)) == [
+        (10 * n, n) for n in range(10)
+    ]
+    assert epoch(start=1) == whole[1:] and epoch(seed=1) != whole

@@ -1,0 +1,125 @@
+"""Checkpoints in the safetensors format. docs/checkpoints.md gives the layout."""
+
+from __future__ import annotations
+
+import json
+import os
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.dtype import dtypes, to_numpy
+from minitensor.errors import CheckpointError
+from minitensor.folders import replacing
+from minitensor.nn.files import File, deferred, refusing
+from minitensor.tensor import Tensor
+
+FORMAT_KEY, FORMAT_VERSION = "minitensor_format", 1
+
+_DTYPES = {
+    **{
+        f"{dtype.kind[0].upper()}{8 * dtype.itemsize}": dtype
+        for dtype in dtypes.all[1:]
+        if dtype is not dtypes.bfloat16
+    },
+    "BOOL": dtypes.bool,
+    "BF16": dtypes.bfloat16,
+}
+
+
+def safe_save(
+    tensors: Mapping[str, Tensor], fn: File, metadata: Mapping[str, Any] | None = None
+) -> None:
+    """Writes a state dict. Whatever happens, the file is the whole new one or the whole old one.
+
+    Sharded tensors are saved whole. Metadata values that are not strings are stored as JSON.
+    """
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    if not isinstance(tensors, Mapping):
+        raise CheckpointError(
+            f"safe_save: needs get_state_dict(model), not a {type(tensors).__name__}"
+        )
+    for key, tensor in tensors.items():
+        if not isinstance(key, str) or key == "__metadata__" or not isinstance(tensor, Tensor):
+            raise CheckpointError(f"safe_save: cannot save {tensor!r:.60} under the key {key!r}")
+    # Each is a fresh row-major copy. safetensors would save any other layout wrongly.
+    arrays = {key: tensor._array() for key, tensor in tensors.items()}
+    try:
+        notes = {
+            key: x if isinstance(x, str) else json.dumps(x) for key, x in (metadata or {}).items()
+        }
+        with replacing(Path(fn)) as temporary:
+            save_file(arrays, temporary, {**notes, FORMAT_KEY: str(FORMAT_VERSION)})
+    except (OSError, TypeError, SafetensorError) as error:
+        raise CheckpointError(f"cannot save {fn}: {error}") from error
+
+
+class _Reader:
+    """An open checkpoint. It outlives a save over its path, which puts a new file there."""
+
+    def __init__(self, path: File) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        self.path = path
+        with refusing(path, SafetensorError):
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self._stamp = self._now()
+            file: Any = safe_open(path, framework="numpy")
+            self.file = file
+            version = (file.metadata() or {}).get(FORMAT_KEY, "1")
+            if not version.isdecimal() or int(version) > FORMAT_VERSION:
+                raise ValueError(f"it has format version {version}, which needs a newer minitensor")
+
+    def _now(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def tensor(self, key: str) -> Tensor:
+        part = self.file.get_slice(key)
+        shape, dtype = tuple(part.get_shape()), _DTYPES.get(part.get_dtype())
+        if dtype is None:
+            raise CheckpointError(
+                f"{self.path}: {key!r} has the unsupported dtype {part.get_dtype()}"
+            )
+        to_numpy(dtype)  # which teaches NumPy, and so safetensors, the name bfloat16
+
+        def read(index: tuple[slice, ...]) -> NDArray[Any]:
+            if self._now() != self._stamp:
+                raise CheckpointError(
+                    f"{self.path} was overwritten in place before {key!r} was read"
+                )
+            return part[index] if shape else self.file.get_tensor(key)  # type: ignore[no-any-return]
+
+        return deferred(shape, dtype, read)
+
+
+def safe_load(fn: File) -> dict[str, Tensor]:
+    """A checkpoint's tensors. Each is read when it is first used, and by each device only its part.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     safe_save({"x": Tensor([1, 2])}, f"{folder}/model.safetensors")
+    ...     safe_load(f"{folder}/model.safetensors")["x"].tolist()
+    [1, 2]
+    """
+    reader = _Reader(fn)
+    return {key: reader.tensor(key) for key in reader.file.offset_keys()}
+
+
+def safe_load_metadata(fn: File) -> tuple[Tensor, int, dict[str, Any]]:
+    """The file's bytes, the offset at which its data starts, and its header.
+
+    The header has an entry per tensor, and the user's metadata under "__metadata__".
+    """
+    _Reader(fn)  # checks the whole header
+    contents = np.memmap(fn, np.uint8, "r")
+    start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
+    header = json.loads(contents[8:start].tobytes())
+    return deferred(contents.shape, dtypes.uint8, contents.__getitem__), start, header

@@ -1,0 +1,53 @@
+"""What the readers of checkpoints and data sets share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from minitensor.dtype import DType
+from minitensor.engine.values import node_for
+from minitensor.errors import CheckpointError
+from minitensor.mesh import Sharding, to_mesh
+from minitensor.runtime.storage import Deferred, Reader, Spec
+from minitensor.tensor import Tensor
+
+File: TypeAlias = str | os.PathLike[str]
+
+_IMPOSTORS = {
+    b"version https://git-lfs": "it is a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"<!doctype": "it is an HTML page, which a server may have sent in place of the file",
+    b"<html": "it is an HTML page, which a server may have sent in place of the file",
+}
+
+
+def deferred(shape: tuple[int, ...], dtype: DType, read: Reader) -> Tensor:
+    """A tensor on the default device, whose parts `read` gives when they are first needed."""
+    return Tensor(node_for(Deferred(Spec(shape, dtype, Sharding.replicated(to_mesh(None))), read)))
+
+
+@contextlib.contextmanager
+def refusing(path: File, *damage: type[Exception]) -> Iterator[None]:
+    """Turns what goes wrong while a file is read into a CheckpointError with the cause.
+
+    A reader states a cause of its own as a ValueError. `damage` is what its library raises.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(f"needs the path of a file, got {path!r:.60}")
+    failures: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, zlib.error, *damage)
+    try:
+        yield
+    except failures as error:
+        start = b""
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            start = file.read(200).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        cause = (
+            str(error)
+            if isinstance(error, OSError | ValueError)
+            else f"it is cut off or damaged ({error})"
+        )
+        cause = next((text for mark, text in _IMPOSTORS.items() if start.startswith(mark)), cause)
+        raise CheckpointError(f"cannot read {os.fspath(path)}: {cause}") from error

@@ -1,0 +1,139 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from minitensor.dtype import dtypes
+from minitensor.errors import ShapeError
+from minitensor.tensor import Tensor
+from minitensor.tensor.linear import Sizes
+from minitensor.tensor.reduce import wide_float
+
+
+def _scale_and_shift(shape: Sizes, affine: bool) -> tuple[Tensor | None, Tensor | None]:
+    if not affine:
+        return None, None
+    return Tensor.ones(shape, requires_grad=True), Tensor.zeros(shape, requires_grad=True)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+    """`x * weight + bias`, where those leave out `trailing` axes at the end."""
+    x = x if weight is None else x * weight.reshape(weight.shape + (1,) * trailing)
+    return x if bias is None else x + bias.reshape(bias.shape + (1,) * trailing)
+
+
+def _require_channels(layer: object, x: Tensor, channels: int) -> None:
+    if x.ndim < 2 or x.shape[1] != channels:
+        raise ShapeError(
+            f"{type(layer).__name__}: needs {channels} channels on axis 1, got {x.shape}"
+        )
+
+
+class BatchNorm:
+    """Normalises each channel (axis 1) over all other axes, and over all devices.
+
+    In training mode it uses the batch's statistics and updates the running ones.
+    """
+
+    def __init__(
+        self,
+        sz: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        momentum: float = 0.1,
+    ) -> None:
+        self.sz, self.eps, self.momentum = sz, eps, momentum
+        self.track_running_stats = track_running_stats
+        self.weight, self.bias = _scale_and_shift(sz, affine)
+        self.num_batches_tracked = Tensor.zeros((), dtype=dtypes.int64, requires_grad=False)
+        if track_running_stats:
+            self.running_mean = Tensor.zeros(sz, requires_grad=False)
+            self.running_var = Tensor.ones(sz, requires_grad=False)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _require_channels(self, x, self.sz)
+        if self.track_running_stats and not Tensor.training:
+            scale = (self.running_var + self.eps).rsqrt()
+            return x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+        count = x.numel() // self.sz
+        if count == 1:
+            raise ShapeError(f"BatchNorm: shape {x.shape} has only one value per channel")
+        y, mean, variance = x._standardize([0, *range(2, x.ndim)], self.eps)
+        if self.track_running_stats:
+            unbiased = variance.flatten() * (count / (count - 1))
+            self.running_mean.assign(self.running_mean.lerp(mean.flatten(), self.momentum))
+            self.running_var.assign(self.running_var.lerp(unbiased, self.momentum))
+            self.num_batches_tracked += 1
+        return _affine(y, self.weight, self.bias, x.ndim - 2)
+
+
+BatchNorm2d = BatchNorm3d = BatchNorm
+
+
+class LayerNorm:
+    """Normalises over the last axes, which have the shape `normalized_shape`."""
+
+    def __init__(
+        self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True
+    ) -> None:
+        shape = (
+            tuple(normalized_shape)
+            if isinstance(normalized_shape, Sequence)
+            else (normalized_shape,)
+        )
+        self.normalized_shape, self.eps = shape, eps
+        self.weight, self.bias = _scale_and_shift(shape, elementwise_affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        count = len(self.normalized_shape)
+        if x.shape[-count:] != self.normalized_shape:
+            raise ShapeError(f"LayerNorm: shape {x.shape} does not end in {self.normalized_shape}")
+        return _affine(x.layernorm(tuple(range(-count, 0)), self.eps), self.weight, self.bias)
+
+
+class LayerNorm2d(LayerNorm):
+    """`LayerNorm` over the channels of (batch, channels, height, width)."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class GroupNorm:
+    """Normalises each example's groups of channels, over those and all later axes."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ShapeError(
+                f"GroupNorm: {num_groups} groups do not divide {num_channels} channels"
+            )
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight, self.bias = _scale_and_shift(num_channels, affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _require_channels(self, x, self.num_channels)
+        groups = x.unflatten(1, (self.num_groups, self.num_channels // self.num_groups))
+        y = groups.layernorm(tuple(range(2, groups.ndim)), self.eps).reshape(x.shape)
+        return _affine(y, self.weight, self.bias, x.ndim - 2)
+
+
+class InstanceNorm(GroupNorm):
+    """Normalises each channel of each example."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
+        super().__init__(num_features, num_features, eps, affine)
+
+
+class RMSNorm:
+    """Divides the last axis by its root mean square."""
+
+    def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
+        self.eps, self.weight = eps, _scale_and_shift(dim, elementwise_affine)[0]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        wide = x.cast(wide_float(x.dtype))
+        y = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        return _affine(y.cast(x.dtype) if x.is_floating_point() else y, self.weight, None)

@@ -1,0 +1,127 @@
+"""Reads the files that `torch.save` writes, without running anything in them."""
+
+from __future__ import annotations
+
+import collections
+import os
+import pickle
+import zipfile
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from minitensor.dtype import DType, dtypes, to_dtype, to_numpy
+from minitensor.nn.files import File, deferred, refusing
+
+_STORAGES = {
+    **{f"{name}Storage": to_dtype(name) for name in ("Bool", "Short", "Int", "Long", "Char")},
+    **{f"{name}Storage": to_dtype(name) for name in ("Half", "BFloat16", "Float", "Double")},
+    "ByteStorage": dtypes.uint8,
+}
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+# What a damaged pickle or archive makes the standard library raise.
+_DAMAGE = (pickle.UnpicklingError, zipfile.BadZipFile, LookupError, TypeError, AttributeError)
+_DAMAGE_TOO = (OverflowError, MemoryError, RuntimeError)
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: str
+
+
+class _View(NamedTuple):
+    """Stands for a tensor while the pickle runs. It is immutable, so the pickle cannot alter it."""
+
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="utf-8")
+        self.storages: dict[str, DType] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in _STORAGES:
+            return _STORAGES[name].name
+        # New functions each time, because a pickle can set attributes on what it is given.
+        builders: dict[str, Callable[..., Any]] = {
+            "collections.OrderedDict": lambda *items: collections.OrderedDict(*items),
+            "torch.Size": lambda sizes: tuple(sizes),
+            "torch._utils._rebuild_tensor": lambda *view: _View(*view),
+            "torch._utils._rebuild_tensor_v2": lambda *view: _View(*view[:4]),
+            "torch._utils._rebuild_parameter": lambda view, *rest: view,
+        }
+        if f"{module}.{name}" not in builders:
+            raise ValueError(f"it would call {module}.{name}, and only tensors may be built")
+        return builders[f"{module}.{name}"]
+
+    def persistent_load(self, identity: Any) -> _Storage:
+        _, dtype, key, *_ = identity
+        self.storages[str(key)] = to_dtype(dtype)
+        return _Storage(str(key), dtype)
+
+
+def torch_load(fn: File) -> Any:
+    """What `torch.save` wrote, such as a state dict, with our tensors in place of PyTorch's.
+
+    The file may hold tensors, numbers and strings in dicts, lists and tuples. Anything else is
+    refused before it runs.
+    """
+    with refusing(fn, *_DAMAGE, *_DAMAGE_TOO), open(fn, "rb") as file:
+        is_archive = file.read(2) == b"PK"
+        file.seek(0)
+        contents, data = _read_archive(file) if is_archive else _read_legacy(file)
+        return _with_tensors(contents, data, {})
+
+
+def _read_archive(file: IO[bytes]) -> tuple[Any, dict[str, bytes]]:
+    with zipfile.ZipFile(file) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        # PyTorch does not compress, so whatever claims to be larger than the file is a lie.
+        if sum(member.file_size for member in members.values()) > os.fstat(file.fileno()).st_size:
+            raise ValueError("its contents claim more bytes than the file holds")
+        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+            raise ValueError("it was saved on a big-endian machine")
+        with archive.open(members["data.pkl"]) as pickled:
+            unpickler = _Unpickler(pickled)
+            contents = unpickler.load()
+        return contents, {key: archive.read(members[f"data/{key}"]) for key in unpickler.storages}
+
+
+def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, bytes]]:
+    """Before PyTorch 1.6: five pickles, then each storage's length in elements and its data."""
+    if _Unpickler(file).load() != _LEGACY_MAGIC:
+        raise ValueError("it is not a PyTorch file")
+    for _ in ("protocol version", "system information"):
+        _Unpickler(file).load()
+    unpickler, data = _Unpickler(file), {}
+    contents = unpickler.load()
+    for key in _Unpickler(file).load():
+        size = int.from_bytes(file.read(8), "little") * unpickler.storages[key].itemsize
+        if file.tell() + size > os.fstat(file.fileno()).st_size:
+            raise ValueError("it is cut off: a storage claims more bytes than the file holds")
+        data[key] = file.read(size)
+    return contents, data
+
+
+def _with_tensors(value: Any, data: dict[str, bytes], done: dict[int, Any]) -> Any:
+    if id(value) not in done:
+        if isinstance(value, _View):
+            dtype = to_dtype(value.storage.dtype)
+            if min((value.offset, *value.strides)) < 0:
+                raise ValueError("a tensor lies outside its storage")
+            # NumPy checks that the view stays within the bytes.
+            offset, *strides = (n * dtype.itemsize for n in (value.offset, *value.strides))
+            view: Any = np.ndarray(
+                value.shape, to_numpy(dtype), data[value.storage.key], offset, strides
+            )
+            done[id(value)] = deferred(view.shape, dtype, view.__getitem__)
+        elif isinstance(value, dict):
+            done[id(value)] = {key: _with_tensors(item, data, done) for key, item in value.items()}
+        elif type(value) in (list, tuple):
+            done[id(value)] = type(value)(_with_tensors(item, data, done) for item in value)
+    return done.get(id(value), value)
