@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -16,6 +16,9 @@ lint: .venv/installed-test
 
 bench: .venv/installed-bench
 	$(BIN)/python -m bench
+
+docs: .venv/installed
+	$(BIN)/python docs/make_reference.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

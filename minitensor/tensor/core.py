@@ -19,6 +19,7 @@ from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
+from minitensor.tensor.blame import name_errors
 from minitensor.tensor.cell import Cell, History, at_home, realize
 from minitensor.tensor.data import as_array, as_axis, broadcast_shape
 from minitensor.uop import tensors
@@ -68,6 +69,10 @@ class Core(metaclass=_TensorType):
         if requires_grad is not None:
             self._own.set_requires_grad(bool(requires_grad))
 
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(__package__):
+            name_errors(cls)
+
     @property
     def _cell(self) -> Cell:
         if this_thread.recorder is not None:
@@ -109,10 +114,12 @@ class Core(metaclass=_TensorType):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.uop.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.uop.dtype
 
     @property
@@ -122,21 +129,27 @@ class Core(metaclass=_TensorType):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def size(self, dim: int | None = None) -> Dim | Shape:
+        """The shape, or the size of one axis."""
         return self.shape if dim is None else (*self.shape, 1)[as_axis("size", dim, self.shape)]
 
     def numel(self) -> Dim:
+        """The number of elements."""
         return self.uop.numel()
 
     def element_size(self) -> int:
+        """The bytes in one element."""
         return self.dtype.itemsize
 
     def nbytes(self) -> Dim:
+        """The bytes in the whole tensor."""
         return self.numel() * self.element_size()
 
     def is_floating_point(self) -> bool:
+        """Whether the dtype is a float."""
         return dtypes.is_float(self.dtype)
 
     def __len__(self) -> int:
@@ -197,6 +210,7 @@ class Core(metaclass=_TensorType):
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
     def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def item(self) -> Any:

@@ -54,10 +54,12 @@ class Creation(Activations):
 
     @classmethod
     def zeros(cls, *shape: Any, **kwargs: Any) -> Self:
+        """A tensor of zeros. It takes the options of `full`."""
         return cls.full(as_shape("zeros", shape), 0.0, **kwargs)
 
     @classmethod
     def ones(cls, *shape: Any, **kwargs: Any) -> Self:
+        """A tensor of ones. It takes the options of `full`."""
         return cls.full(as_shape("ones", shape), 1.0, **kwargs)
 
     def _like(self, make: Any, *args: Any, **kwargs: Any) -> Self:
@@ -70,15 +72,19 @@ class Creation(Activations):
         return type(self)(uop, requires_grad=requires_grad)
 
     def empty_like(self, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        """`empty` with this tensor's shape, dtype and placement."""
         return self._like(self.empty, dtype=dtype, **kwargs)
 
     def full_like(self, fill_value: Scalar, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        """`full` with this tensor's shape, dtype and placement."""
         return self._like(self.full, fill_value, dtype=dtype, **kwargs)
 
     def zeros_like(self, **kwargs: Any) -> Self:
+        """`zeros` with this tensor's shape, dtype and placement."""
         return self.full_like(0, **kwargs)
 
     def ones_like(self, **kwargs: Any) -> Self:
+        """`ones` with this tensor's shape, dtype and placement."""
         return self.full_like(1, **kwargs)
 
     @classmethod
@@ -128,6 +134,7 @@ class Creation(Activations):
     def eye(
         cls, n: int, m: int | None = None, dtype: DTypeLike | None = None, **kwargs: Any
     ) -> Self:
+        """An `n` by `m` matrix with ones on its diagonal."""
         shape = as_shape("eye", [n, n if m is None else m])
         row, column = (tensors.iota_along(shape, axis, dtypes.int32) for axis in (0, 1))
         return cls(row.eq(column).cast(float_or(dtype)), **kwargs)

@@ -118,90 +118,117 @@ class Elementwise(Movement):
         )
 
     def bool(self) -> Self:
+        """Cast to bool: whether each element is not zero."""
         return self.cast(dtypes.bool)
 
     def short(self) -> Self:
+        """Cast to int16."""
         return self.cast(dtypes.int16)
 
     def int(self) -> Self:
+        """Cast to int32."""
         return self.cast(dtypes.int32)
 
     def long(self) -> Self:
+        """Cast to int64."""
         return self.cast(dtypes.int64)
 
     def half(self) -> Self:
+        """Cast to float16."""
         return self.cast(dtypes.float16)
 
     def bfloat16(self) -> Self:
+        """Cast to bfloat16."""
         return self.cast(dtypes.bfloat16)
 
     def float(self) -> Self:
+        """Cast to float32."""
         return self.cast(dtypes.float32)
 
     def double(self) -> Self:
+        """Cast to float64."""
         return self.cast(dtypes.float64)
 
     # One operand.
 
     def neg(self) -> Self:
+        """`-self`; for bools, the opposite."""
         return self.logical_not() if self.dtype is dtypes.bool else self._result(-self.uop)
 
     def logical_not(self) -> Self:
+        """Whether each element is zero."""
         return self.eq(False)
 
     def bitwise_not(self) -> Self:
+        """`~self`."""
         return self._binary("bitwise_not", Ops.XOR, True if self.dtype is dtypes.bool else -1)
 
     def abs(self) -> Self:
+        """The absolute value."""
         if self.is_floating_point():
             return self._unary(Ops.ABS)
         return self.maximum(-self) if self.dtype.kind == "int" else self.clone()
 
     def sign(self) -> Self:
+        """-1, 0 or 1, in this tensor's dtype; NaN for NaN."""
         direction = (self > 0).cast(self.dtype) - (self < 0).cast(self.dtype)
         # Through floor, whose gradient is zero, so that the result keeps a history.
         return self.isnan().where(self.floor(), direction.cast(self.dtype))
 
     def reciprocal(self) -> Self:
+        """`1 / self`."""
         return self.div(1, reverse=True)
 
     def square(self) -> Self:
+        """`self * self`."""
         return self.mul(self)
 
     def sqrt(self) -> Self:
+        """The square root."""
         return self._unary(Ops.SQRT)
 
     def rsqrt(self) -> Self:
+        """`1 / sqrt(self)`."""
         return self.sqrt().reciprocal()
 
     def exp(self) -> Self:
+        """`e ** self`."""
         return self._unary(Ops.EXP)
 
     def exp2(self) -> Self:
+        """`2 ** self`."""
         return self._unary(Ops.EXP2)
 
     def log(self) -> Self:
+        """The natural logarithm."""
         return self._unary(Ops.LOG)
 
     def log2(self) -> Self:
+        """The logarithm to base 2."""
         return self._unary(Ops.LOG2)
 
     def sin(self) -> Self:
+        """The sine."""
         return self._unary(Ops.SIN)
 
     def cos(self) -> Self:
+        """The cosine."""
         return self._unary(Ops.COS)
 
     def tanh(self) -> Self:
+        """The hyperbolic tangent."""
         return self._unary(Ops.TANH)
 
     def erf(self) -> Self:
+        """The error function."""
         return self._unary(Ops.ERF)
 
     def floor(self) -> Self:
+        """Rounded down."""
         return self._unary(Ops.FLOOR) if self.is_floating_point() else self.clone()
 
     def ceil(self) -> Self:
+        """Rounded up."""
         return self.neg().floor().neg()
 
     def round(self) -> Self:
@@ -209,28 +236,35 @@ class Elementwise(Movement):
         return self._unary(Ops.ROUND) if self.is_floating_point() else self.clone()
 
     def trunc(self) -> Self:
+        """Rounded towards zero."""
         return (self < 0).where(self.ceil(), self.floor())
 
     def isnan(self) -> Self:
+        """Whether each element is NaN."""
         return self.ne(self)
 
     def isinf(
         self, detect_positive: builtins.bool = True, detect_negative: builtins.bool = True
     ) -> Self:
+        """Whether each element is infinite, with one of the chosen signs."""
         return (self.eq(math.inf) & detect_positive) | (self.eq(-math.inf) & detect_negative)
 
     def isfinite(self) -> Self:
+        """Whether each element is neither infinite nor NaN."""
         return self.abs() < math.inf
 
     # Two operands. With `reverse`, this tensor is the second.
 
     def add(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self + x`."""
         return self._binary("add", Ops.ADD, x, reverse)
 
     def sub(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self - x`."""
         return self._binary("sub", Ops.SUB, x, reverse)
 
     def mul(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self * x`."""
         return self._binary("mul", Ops.MUL, x, reverse)
 
     def div(self, x: Any, reverse: builtins.bool = False, rounding_mode: str | None = None) -> Self:
@@ -280,27 +314,35 @@ class Elementwise(Movement):
         return self._binary("maximum", Ops.MAX, x)
 
     def minimum(self, x: Any) -> Self:
+        """The smaller of each pair; NaN if either is."""
         return self._binary("minimum", Ops.MIN, x)
 
     def bitwise_and(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self & x`."""
         return self._binary("bitwise_and", Ops.AND, x, reverse)
 
     def bitwise_or(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self | x`."""
         return self._binary("bitwise_or", Ops.OR, x, reverse)
 
     def bitwise_xor(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self ^ x`."""
         return self._binary("bitwise_xor", Ops.XOR, x, reverse)
 
     def lshift(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self << x`. A shift by the dtype's width or more gives zero."""
         return self._binary("lshift", Ops.SHL, x, reverse)
 
     def rshift(self, x: Any, reverse: builtins.bool = False) -> Self:
+        """`self >> x`, which keeps the sign."""
         return self._binary("rshift", Ops.SHR, x, reverse)
 
     def eq(self, x: Any) -> Self:
+        """`self == x`, element by element."""
         return self._binary("eq", Ops.CMPEQ, x)
 
     def ne(self, x: Any) -> Self:
+        """`self != x`, element by element."""
         return self._binary("ne", Ops.CMPNE, x)
 
     def _floordiv(self, x: Any, reverse: builtins.bool = False) -> Self:
@@ -314,6 +356,7 @@ class Elementwise(Movement):
         return self._result(mask.where(yes, no), x, y)
 
     def masked_fill(self, mask: Self, value: Any) -> Self:
+        """`value` where `mask` is true, and this tensor elsewhere."""
         return self._as_tensor("masked_fill", mask).where(value, self)
 
     def clamp(self, min_: Any = None, max_: Any = None) -> Self:
@@ -326,6 +369,7 @@ class Elementwise(Movement):
     clip = clamp
 
     def lerp(self, end: Any, weight: Any) -> Self:
+        """`self + (end - self) * weight`."""
         return self.add(self.sub(end, reverse=True).mul(weight))
 
     # Operators.

@@ -38,6 +38,7 @@ class Gradients(Core):
         self._write_back = None
 
     def requires_grad_(self, requires_grad: bool | None = True) -> Self:
+        """Sets `requires_grad`, and returns this tensor."""
         self.requires_grad = requires_grad
         return self
 
@@ -51,6 +52,7 @@ class Gradients(Core):
         self.is_param_(is_param)
 
     def is_param_(self, is_param: bool = True) -> Self:
+        """Sets `is_param`, and returns this tensor."""
         return (
             self
             if bool(is_param) == self.is_param

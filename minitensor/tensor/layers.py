@@ -220,7 +220,7 @@ class Layers(Decompositions):
         A bool mask is true where a key may be seen. A query that sees no key gives zeros. With
         `enable_gqa`, groups of heads share a key and a value.
         """
-        asked = f"attention: query {self.shape}, key {key.shape}, value {value.shape}"
+        asked = f"query {self.shape}, key {key.shape}, value {value.shape}"
         if min(self.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
             raise ShapeError(f"{asked}: too few axes")
         if self.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:

@@ -88,6 +88,7 @@ class Linear(Scatter):
     __matmul__ = matmul
 
     def dot(self, w: Self, dtype: DTypeLike | None = None) -> Self:
+        """`self @ w`."""
         return self.matmul(w, dtype=dtype)
 
     def linear(

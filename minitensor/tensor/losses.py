@@ -114,6 +114,7 @@ class Losses(Layers):
     def binary_crossentropy_logits(
         self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
     ) -> Self:
+        """Binary cross-entropy from logits. `pos_weight` scales the loss of positive targets."""
         name = "binary_crossentropy_logits"
         Y = self._targets(name, Y)
         positive = Y if pos_weight is None else Y * pos_weight

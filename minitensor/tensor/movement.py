@@ -63,12 +63,14 @@ class Movement(Devices):
         return self._result(tensors.broadcast(self.uop, sizes))
 
     def permute(self, *order: Any) -> Self:
+        """The axes in the given order."""
         axes = as_axes("permute", unpacked(order), self.shape)
         if len(axes) != self.ndim:
             raise ShapeError(f"permute: {unpacked(order)} is no order of the axes of {self.shape}")
         return self._result(tensors.permute(self.uop, axes))
 
     def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+        """Swaps two axes."""
         a, b = (as_axis("transpose", dim, self.shape) for dim in (dim0, dim1))
         return self.permute([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
@@ -78,6 +80,7 @@ class Movement(Devices):
         return self.transpose() if self.ndim > 1 else self.clone()
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        """Merges the axes from `start_dim` to `end_dim`, both included."""
         first, last = (as_axis("flatten", dim, self.shape) for dim in (start_dim, end_dim))
         if first > last:
             raise ShapeError(f"flatten: axis {start_dim} comes after axis {end_dim}")
@@ -85,18 +88,22 @@ class Movement(Devices):
         return self.reshape((*self.shape[:first], merged, *self.shape[last + 1 :]))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        """Splits one axis into several. One size may be -1."""
         axis = as_axis("unflatten", dim, self.shape)
         return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
 
     def squeeze(self, dim: int | None = None) -> Self:
+        """Drops the axes of size 1, or axis `dim` if it has size 1."""
         axes = as_axes("squeeze", dim, self.shape)
         return self.reshape([n for axis, n in enumerate(self.shape) if axis not in axes or n != 1])
 
     def unsqueeze(self, dim: int) -> Self:
+        """Inserts an axis of size 1."""
         axis = as_axis("unsqueeze", dim, self.shape, extra=1)
         return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
 
     def flip(self, *axis: Any) -> Self:
+        """Reverses the order along the axes."""
         return self._result(tensors.flip(self.uop, as_axes("flip", unpacked(axis), self.shape)))
 
     def _narrow(self, axis: int, start: Dim, size: Dim) -> Self:

@@ -120,6 +120,7 @@ class Random(Creation):
         dtype: DTypeLike | None = None,
         **kwargs: Any,
     ) -> Self:
+        """Uniform from `low` up to `high`."""
         if low > high:
             raise ShapeError(f"uniform: low={low} is above high={high}")
         wanted = float_or(dtype)
@@ -139,6 +140,7 @@ class Random(Creation):
         dtype: DTypeLike | None = None,
         **kwargs: Any,
     ) -> Self:
+        """Normal with this mean and standard deviation."""
         sizes, wanted = as_shape("normal", shape), float_or(dtype)
         wide = wanted if wanted is dtypes.float64 else dtypes.float32
         # Box and Muller's transform.
@@ -171,9 +173,11 @@ class Random(Creation):
         return cls((drawn + int(low)).cast(wanted), **kwargs)
 
     def rand_like(self, **kwargs: Any) -> Self:
+        """`rand` with this tensor's shape, dtype and placement."""
         return self._like(self.rand, **kwargs)
 
     def randn_like(self, dtype: DTypeLike | None = None, **kwargs: Any) -> Self:
+        """`randn` with this tensor's shape, dtype and placement."""
         return self._like(self.randn, dtype=dtype, **kwargs)
 
     @classmethod
@@ -184,16 +188,19 @@ class Random(Creation):
 
     @classmethod
     def glorot_uniform(cls, *shape: Any, **kwargs: Any) -> Self:
+        """Uniform within plus or minus `sqrt(6 / (fan_in + fan_out))`."""
         sizes = as_shape("glorot_uniform", shape)
         bound = math.sqrt(6 / (capacity(sizes[:1]) + _fan_in(sizes)))
         return cls.uniform(*shape, low=-bound, high=bound, **kwargs)
 
     @classmethod
     def kaiming_uniform(cls, *shape: Any, a: float = 0.01, **kwargs: Any) -> Self:
+        """Uniform, with the variance that a leaky relu of slope `a` keeps."""
         bound = math.sqrt(6 / (1 + a * a) / _fan_in(as_shape("kaiming_uniform", shape)))
         return cls.uniform(*shape, low=-bound, high=bound, **kwargs)
 
     @classmethod
     def kaiming_normal(cls, *shape: Any, a: float = 0.01, **kwargs: Any) -> Self:
+        """Normal, with the variance that a leaky relu of slope `a` keeps."""
         std = math.sqrt(2 / (1 + a * a) / _fan_in(as_shape("kaiming_normal", shape)))
         return cls.normal(*shape, std=std, **kwargs)

@@ -82,6 +82,7 @@ class Reductions(Random):
     def prod(
         self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Self:
+        """The product along the axes."""
         wanted = self.dtype if dtype is None else to_dtype(dtype)
         wide = self.cast(wanted).cast(accumulator_dtype(wanted))
         return wide._reduce("prod", Ops.MUL, axis, keepdim).cast(wanted)
@@ -91,16 +92,20 @@ class Reductions(Random):
         return self._reduce("max", Ops.MAX, axis, keepdim)
 
     def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The smallest value; NaN if there is one. Equal minima share the gradient."""
         return self._reduce("min", Ops.MIN, axis, keepdim)
 
     def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """Whether some element along the axes is not zero."""
         axes = as_axes("any", axis, self.shape)
         return self._dropped(tensors.reduce(self.bool().uop, Ops.MAX, axes), axes, keepdim)
 
     def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """Whether every element along the axes is not zero."""
         return self.logical_not().any(axis, keepdim).logical_not()
 
     def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The mean along the axes, as a float."""
         total = self.cast(wide_float(self.dtype)).sum(axis, keepdim)
         return (total / self._count("mean", axis)).cast(floating(self.dtype))
 
@@ -115,9 +120,11 @@ class Reductions(Random):
         return variance.cast(floating(self.dtype)), self.mean(axis, keepdim)
 
     def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The variance along the axes, divided by the count less `correction`."""
         return self.var_mean(axis, keepdim, correction)[0]
 
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The standard deviation: the root of `var`."""
         return self.var(axis, keepdim, correction).sqrt()
 
     def std_mean(
@@ -152,6 +159,7 @@ class Reductions(Random):
         return self._position_of("argmax", Ops.MAX, axis, keepdim)
 
     def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """The position of the first minimum; with no axis, in the flattened tensor."""
         return self._position_of("argmin", Ops.MIN, axis, keepdim)
 
     def _exponentials(self, name: str, axis: Axes, finite: bool) -> tuple[UOp, UOp, UOp, UOp]:
@@ -167,6 +175,7 @@ class Reductions(Random):
         return x, top, powers, tensors.reduce(powers, Ops.ADD, axes)
 
     def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """`log(sum(exp(x)))` along the axes, without overflow."""
         _, top, _, total = self._exponentials("logsumexp", axis, finite=True)
         value = (top + total.log()).cast(floating(self.dtype))
         return self._dropped(value, as_axes("logsumexp", axis, self.shape), keepdim)
@@ -191,6 +200,7 @@ class Reductions(Random):
         return self._result(value.cast(floating(self.dtype)))
 
     def log_softmax(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
+        """The logarithm of the softmax, without its underflow."""
         source = self if dtype is None else self.cast(dtype)
         x, top, _, total = source._exponentials("log_softmax", axis, finite=False)
         value = x - top.expand(x.shape) - total.log().expand(x.shape)

@@ -369,7 +369,7 @@ case(
     "pad_to",
     [(3, 4)],
     lambda x: x.pad_to(5, None).shrink_to(None, 2),
-    lambda x: F.pad(x, (0, -2, 0, 2)),
+    lambda x: F.pad(x, (0, -2, 0, 5 - len(x))),
 )
 case(
     "rearrange",

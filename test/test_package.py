@@ -1,9 +1,13 @@
-"""The package's layers import only from the layers before them."""
+"""The package as a whole: its layers, its import paths and its reference."""
 
 import ast
+import importlib
+import re
 
 import pytest
 
+from docs import make_reference
+from minitensor import helpers
 from test.common import ROOT, run_python
 
 LAYERS = [
@@ -43,3 +47,27 @@ def test_importing_loads_no_other_package_than_numpy():
     lazy = {"llvmlite", "ml_dtypes", "tqdm", "platformdirs", "safetensors"}
     script = f"import sys, minitensor; print({lazy} & set(sys.modules))"
     assert run_python("-c", script).stdout == "set()\n"
+
+
+def test_the_api_reference_is_up_to_date():
+    assert make_reference.PAGE.read_text() == make_reference.page(), "run `make docs`"
+
+
+def test_tinygrads_import_paths():
+    for module, names in {
+        "minitensor.tensor": "Tensor",
+        "minitensor.device": "Device",
+        "minitensor.engine.jit": "TinyJit",
+        "minitensor.dtype": "dtypes DType AddrSpace",
+        "minitensor.uop.ops": "UOp Ops UPat PatternMatcher graph_rewrite KernelInfo AxisType",
+        "minitensor.helpers": "getenv fetch colored trange tqdm prod partition dedup get_child "
+        "Timing Profiling Context ContextVar GlobalCounters CI DEBUG BEAM JIT TRAINING",
+    }.items():
+        assert set(names.split()) <= set(dir(importlib.import_module(module)))
+
+
+def test_the_printing_helpers(capsys, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    with helpers.Timing("took "), helpers.Profiling(frac=1.0):
+        assert helpers.colored("ok", "GREEN") == "\x1b[92mok\x1b[0m"
+    assert re.search(r"\(colored\).*took +\d+\.\d\d ms", capsys.readouterr().out, re.DOTALL)
