@@ -89,8 +89,9 @@ def rounding_down(node: UOp, a: UOp, b: UOp) -> UOp:
         return a.cast(dtypes.int64).alu(node.op, b.cast(dtypes.int64)).cast(dtypes.index)
     if node.dtype.kind == "float":
         rest = a.alu(Ops.REM, b)
-        rest = (rest.ne(0) & (rest < 0).ne(b < 0)).where(rest + b, rest)
-        return b.eq(0).where(a / b, ((a - rest) / b).alu(Ops.ROUND)) if divides else rest
+        overshot = rest.ne(0) & (rest < 0).ne(b < 0)
+        quotient = ((a - rest) / b).alu(Ops.ROUND) - overshot.cast(a.dtype)
+        return b.eq(0).where(a / b, quotient) if divides else overshot.where(rest + b, rest)
     negates = b.eq(-1) if node.dtype.kind == "int" else UOp.const(False)
     safe = (b.eq(0) | negates).where(1, b)
     rest = a.alu(Ops.REM, safe)

@@ -47,7 +47,7 @@ class _Outside:
     grad_known: bool = False
 
 
-def _refuse_write_back(value: Any) -> None:
+def _refuse_write_back(value: Any, keep_history: bool = False) -> None:
     raise JitError(
         f"{user_line()}: a jitted function assigns to an argument of the form x[i], which a replay "
         "could not write back. Pass x itself, and index it inside."

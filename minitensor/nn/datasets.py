@@ -96,7 +96,7 @@ def batches(
     >>> [x.tolist() for (x,) in batches(np.arange(5), batch_size=2, start=1)]
     [[2, 3], [4]]
     """
-    sources = [np.asanyarray(array) for array in arrays]
+    sources = [x._array() if isinstance(x, Tensor) else np.asanyarray(x) for x in arrays]
     lengths = [array.shape[:1] for array in sources]
     if len(set(lengths)) != 1 or not lengths[0]:
         raise ShapeError(f"batches: needs arrays of one length, got {[x.shape for x in sources]}")

@@ -61,7 +61,7 @@ class BatchNorm:
         if count == 1:
             raise ShapeError(f"BatchNorm: shape {x.shape} has only one value per channel")
         y, mean, variance = x._standardize([0, *range(2, x.ndim)], self.eps)
-        if self.track_running_stats:
+        if self.track_running_stats and count != 0:
             unbiased = variance.flatten() * (count / (count - 1))
             self.running_mean.assign(self.running_mean.lerp(mean.flatten(), self.momentum))
             self.running_var.assign(self.running_var.lerp(unbiased, self.momentum))

@@ -7,6 +7,7 @@ updates are always fused.
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -71,6 +72,8 @@ def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
 class Optimizer:
     """Updates parameters from their `.grad`. One that is frozen or has none is left alone."""
 
+    _schedules = 0  # how many have been made for it
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -86,6 +89,7 @@ class Optimizer:
             if param.uop.needs_grad and not param._own.is_leaf:
                 param.replace(param)  # what it was computed from is not being trained
             param.requires_grad = True
+        self._left_out = set(given) - set(self.params)  # a set, which a state dict does not list
         self._state_mesh = None if device is None else to_mesh(device)
         wide = any(param.dtype is dtypes.float64 for param in self.params)
         dtype = dtypes.float64 if wide else dtypes.float32
@@ -143,6 +147,10 @@ class Optimizer:
         }
 
     def _all_updates(self) -> list[Update]:
+        if thawed := {x for x in self._left_out if x._own.requires_grad}:
+            self._left_out -= thawed
+            message = f"{thawed.pop()} was frozen when the optimizer was made, so it is not trained"
+            warnings.warn(f"{message}. Make another optimizer for it.", stacklevel=4)
         active = [at for at, p in enumerate(self.params) if p.requires_grad and p.grad is not None]
         for kind in self._state_by_parameter():
             for at in active:  # the parameter may have been sharded since

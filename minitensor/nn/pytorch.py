@@ -39,6 +39,12 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
+def _plain_view(fields: tuple[Any, ...], flags: tuple[Any, ...]) -> _View:
+    if flags and flags[0] and any(flags[0].values()):
+        raise ValueError(f"a tensor is marked {flags[0]}; call resolve_neg() on it before saving")
+    return _View(*fields)
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="utf-8")
@@ -47,12 +53,19 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name].name
+        if module == "torch" and name in (dtype.name for dtype in dtypes.all):
+            return name
+        if (module, name) == ("torch.storage", "UntypedStorage"):
+            return "uint8"
         # New functions each time, because a pickle can set attributes on what it is given.
         builders: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": lambda *items: collections.OrderedDict(*items),
             "torch.Size": lambda sizes: tuple(sizes),
             "torch._utils._rebuild_tensor": lambda *view: _View(*view),
-            "torch._utils._rebuild_tensor_v2": lambda *view: _View(*view[:4]),
+            "torch._utils._rebuild_tensor_v2": lambda *view: _plain_view(view[:4], view[6:]),
+            "torch._utils._rebuild_tensor_v3": lambda storage, *view: _plain_view(
+                (_Storage(storage.key, view[5]), *view[:3]), view[6:]
+            ),
             "torch._utils._rebuild_parameter": lambda view, *rest: view,
         }
         if f"{module}.{name}" not in builders:

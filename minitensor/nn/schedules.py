@@ -22,12 +22,18 @@ class LRSchedule:
                 f"{type(self).__name__}: {wrong[0]}={lengths[wrong[0]]} must be positive"
             )
         self.optimizer = optimizer
+        self._number = optimizer._schedules = optimizer._schedules + 1
         self.steps = Tensor(0, dtype=dtypes.int32, requires_grad=False)
         self.initial_lr = optimizer.lr.detach()
         optimizer.lr = self.get_lr()
 
     def step(self) -> None:
         """Moves on by one step."""
+        if self._number != self.optimizer._schedules:
+            raise MinitensorError(
+                f"{type(self).__name__}: a newer schedule sets this optimizer's rate, and the two "
+                "would overwrite each other. To warm up, use CosineAnnealingLR's warmup_steps."
+            )
         self.steps += 1
         self.optimizer.lr = self.get_lr()
 

@@ -81,7 +81,12 @@ def load_state_dict(
         raise CheckpointError(f"load_state_dict: needs a dict of tensors, got {state_dict!r:.60}")
     targets = get_state_dict(model)
     # A tensor that is shared between layers needs a value under only one of its names.
-    covered = {id(tensor) for key, tensor in targets.items() if key in state_dict}
+    # BatchNorm's count changes no result, and many checkpoints lack it.
+    covered = {
+        id(tensor)
+        for key, tensor in targets.items()
+        if key in state_dict or key.endswith("num_batches_tracked")
+    }
     if strict and (
         missing := [key for key, tensor in targets.items() if id(tensor) not in covered]
     ):
@@ -90,6 +95,8 @@ def load_state_dict(
     values = {}
     for key in (key for key in targets if key in state_dict):
         value, target = state_dict[key], targets[key]
+        if hasattr(value, "__dlpack__") and not isinstance(value, Tensor | np.ndarray):
+            value = Tensor.from_dlpack(value)
         if not isinstance(value, Tensor | np.ndarray | np.generic):
             raise CheckpointError(
                 f"load_state_dict: {key!r} is a {type(value).__name__}, not a tensor"

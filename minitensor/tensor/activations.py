@@ -40,6 +40,8 @@ class Activations(Functions):
 
     def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
         """The values, limited to a range."""
+        if not self.is_floating_point():
+            return self.maximum(min_val).minimum(max_val)
         return self._result(_between(self.uop, min_val, max_val))
 
     def hardsigmoid(self, alpha: float = 1 / 6, beta: float = 0.5) -> Self:

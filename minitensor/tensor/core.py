@@ -42,7 +42,7 @@ class Core(metaclass=_TensorType):
 
     _own: Cell
     # For `x[i]`: writes a value to that place in `x`.
-    _write_back: Callable[[Any], None] | None = None
+    _write_back: Callable[..., None] | None = None
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class Core(metaclass=_TensorType):
 
     # Reading.
 
-    def realize(self, *others: Core) -> Self:
+    def realize(self, *others: Core, do_update_stats: bool = True) -> Self:
         """Computes these tensors now, together. One that had no device gets the default."""
         if not all(isinstance(tensor, Core) for tensor in others):
             raise DTypeError(f"realize: takes tensors, as in a.realize(b, c), got {others!r:.80}")
@@ -326,9 +326,12 @@ class Core(metaclass=_TensorType):
                 snapshot.settle(storage, self.uop)
         return self._of(snapshot)
 
-    def clone(self) -> Self:
+    def clone(self, device: DeviceLike = None) -> Self:
         """The same value in a tensor that can be written on its own. Gradients flow back."""
-        return self._result(self.uop)
+        there = (
+            self.uop if device is None else moved(self.uop, Sharding.replicated(to_mesh(device)))
+        )
+        return self._result(there)
 
     def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Any:
         """Passes this tensor through each function in turn."""

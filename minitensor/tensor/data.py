@@ -28,6 +28,8 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
         raise ShapeError("Tensor: the rows of a nested list differ in length") from error
     if array.dtype.kind in "OSU":
         raise DTypeError(f"Tensor: needs numbers or bools of at most 64 bits, got {data!r:.60}")
+    if dtype is dtypes.uint64 and array.dtype.kind == "f" and isinstance(data, list | tuple):
+        array = np.asarray(data, np.uint64)  # NumPy makes floats of large beside small integers
     own = from_numpy(array.dtype)
     if isinstance(data, list | tuple | range) or type(data) in (bool, int, float):
         own = scalar_dtype({"bool": False, "float": 0.0}.get(own.kind, 0))
@@ -96,10 +98,16 @@ def static(name: str, size: Dim) -> int:
     return size
 
 
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b`. If the bounds leave that open the values decide, which a replay cannot."""
+    gap = as_index(b - a)
+    return upper(a) <= upper(b) and (gap.vmin >= 0 or (gap.vmax >= 0 and gap.val >= 0))
+
+
 def require_within(name: str, start: Dim, stop: Dim, size: Dim) -> None:
     """A replay cannot test a variable's value again, so its bounds must prove a slice safe."""
     first, count = as_index(start), as_index(stop - start)
-    if first.vmin < 0 or count.vmin < 0 or upper(stop) > upper(size):
+    if first.vmin < 0 or count.vmin < 0 or not at_most(stop, size):
         raise IndexingError(f"{name}: {start!r}:{stop!r} does not stay within a size of {size!r}")
 
 

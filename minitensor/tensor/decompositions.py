@@ -25,6 +25,13 @@ class Decompositions(Formulas):
     def _swapped(self) -> Self:
         return self.transpose(-2, -1)
 
+    def _scaled(self) -> tuple[Self, Self]:
+        """Each matrix over its largest magnitude, so that no square overflows; and that scale."""
+        x = self.cast(wide_float(self.dtype))
+        largest = x.detach().abs().pad((0, 1, 0, 1)).max((-2, -1), keepdim=True)
+        scale = largest.eq(0).where(1, largest)
+        return x / scale, scale
+
     def newton_schulz(self, steps: int, params: Sequence[float], eps: float = 1e-7) -> Self:
         """Brings the singular values towards 1, by `steps` rounds of an odd polynomial.
 
@@ -46,7 +53,7 @@ class Decompositions(Formulas):
     def qr(self) -> tuple[Self, Self]:
         """A square orthogonal Q and an upper triangular R, by Householder reflections."""
         rows, columns = self._matrix_size("qr")
-        r = self.cast(wide_float(self.dtype))
+        r, scale = self._scaled()
         q = self.eye(rows, dtype=r.dtype).expand(*self.shape[:-2], rows, rows)
         line = self.arange(rows).unsqueeze(1)
         for step in range(min(rows - 1, columns)):
@@ -62,7 +69,7 @@ class Decompositions(Formulas):
             scaled = tail.eq(0).where(0, normal * 2 / (lead.square() + tail))
             r = (r - scaled @ (normal._swapped() @ r)).contiguous()
             q = (q - (q @ normal) @ scaled._swapped()).contiguous()
-        return q.cast(floating(self.dtype)), r.triu().cast(floating(self.dtype))
+        return q.cast(floating(self.dtype)), (r.triu() * scale).cast(floating(self.dtype))
 
     def svd(self, full_matrices: bool = True) -> tuple[Self, Self, Self]:
         """U, the singular values from the largest down, and V transposed, by Jacobi rotations."""
@@ -71,7 +78,7 @@ class Decompositions(Formulas):
             v, values, u = self._swapped().svd(full_matrices)
             return u._swapped(), values, v._swapped()
         # A row per column of the matrix, with that column of V behind it.
-        x = self.cast(wide_float(self.dtype))._swapped()
+        x, scale = self._swapped()._scaled()
         identity = self.eye(columns, dtype=x.dtype).expand(*self.shape[:-2], columns, columns)
         work = x.cat(identity, dim=-1)._orthogonalised(rows)
         values, order = work[..., :rows].square().sum(-1).sqrt().sort(descending=True)
@@ -83,7 +90,7 @@ class Decompositions(Formulas):
         dtype = floating(self.dtype)
         return (
             (u if full_matrices else u[..., :columns]).cast(dtype),
-            values.cast(dtype),
+            (values * scale[..., 0]).cast(dtype),
             work[..., rows:].cast(dtype),
         )
 

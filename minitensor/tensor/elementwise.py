@@ -22,6 +22,7 @@ from minitensor.uop.opcodes import COMPARISONS, Ops
 _RANK = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 # On bools, as in NumPy and PyTorch.
 _LOGICAL = {Ops.ADD: Ops.OR, Ops.MUL: Ops.AND, Ops.MAX: Ops.OR, Ops.MIN: Ops.AND}
+_ARITHMETIC = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.DIV, Ops.POW)
 _BITWISE = (Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR)
 
 
@@ -70,6 +71,14 @@ class Elementwise(Movement):
         return value if is_scalar else self._as_tensor(name, value).uop
 
     def _binary(self, name: str, op: Ops, x: Any, reverse: builtins.bool = False) -> Self:
+        x = x.item() if isinstance(x, np.generic) else x
+        is_number = isinstance(x, builtins.int | builtins.float)
+        if is_number and op in _ARITHMETIC and self.is_floating_point() and self.dtype.itemsize < 4:
+            # The number may not fit 16 bits, though the result does.
+            return self.float()._binary(name, op, x, reverse).cast(self.dtype)
+        if isinstance(x, builtins.int) and op in (Ops.MAX, Ops.MIN) and dtypes.is_int(self.dtype):
+            x = builtins.min(builtins.max(x, self.dtype.min), self.dtype.max)
+
         def at_least(dtype: DType) -> DType:
             if op in _BITWISE and dtype.kind == "float":
                 raise DTypeError(f"{name}: needs integers or bools, got {dtype}")
@@ -77,7 +86,7 @@ class Elementwise(Movement):
                 return floating(dtype)
             if op in COMPARISONS:  # a number must not wrap round
                 fits = not isinstance(x, builtins.int) or dtype.min <= x <= dtype.max
-                return dtype if fits else dtypes.int64
+                return dtype if fits else dtypes.int64 if dtype.itemsize < 8 else dtypes.float64
             logical = op in _LOGICAL or op in _BITWISE[:3]
             return dtypes.default_int if dtype is dtypes.bool and not logical else dtype
 
@@ -301,7 +310,7 @@ class Elementwise(Movement):
         if is_number and x == 0.5:
             return base.sqrt()
         if is_number and x in range(-8, 0) and base.is_floating_point():
-            return base.pow(-x).reciprocal()
+            return base.reciprocal().pow(-x)
         if is_number and x in range(1, 9):
             return functools.reduce(Elementwise.mul, [base] * builtins.int(x)).clone()
         a, b = aligned("pow", *self._operands("pow", self, x))
@@ -363,14 +372,17 @@ class Elementwise(Movement):
         """Limits the values. At a limit itself the gradient passes, and NaN stays NaN."""
         if min_ is None and max_ is None:
             raise ShapeError("clamp: needs min_ or max_")
-        raised = self if min_ is None else (self < min_).where(min_, self)
-        return raised if max_ is None else (raised > max_).where(max_, raised)
+        raised = self if min_ is None else ((self >= min_) | self.isnan()).where(self, min_)
+        return raised if max_ is None else ((raised <= max_) | raised.isnan()).where(raised, max_)
 
     clip = clamp
 
     def lerp(self, end: Any, weight: Any) -> Self:
         """`self + (end - self) * weight`."""
-        return self.add(self.sub(end, reverse=True).mul(weight))
+        a, b, w = aligned("lerp", *self._operands("lerp", self, end, weight, at_least=floating))
+        # From the nearer end, so that both ends come out exactly.
+        value = (w < 0.5).where(a + (b - a) * w, b - (b - a) * (1.0 - w))
+        return self._result(value, end, weight)
 
     # Operators.
 

@@ -40,9 +40,12 @@ def _is_negative(x: UOp) -> UOp:
     return x.bitcast(integer_of(x.dtype.itemsize)) < 0
 
 
-def _cosh(x: UOp) -> UOp:
-    root = (x * 0.5).exp()  # exp(x) itself overflows before cosh(x) does
-    return root * 0.5 * root + 0.5 / root / root
+def _hyperbolic(x: UOp) -> tuple[UOp, UOp]:
+    """sinh and cosh, each the other's derivative."""
+    root = (x * 0.5).exp()  # exp(x) itself overflows before they do
+    cosh = root * 0.5 * root + 0.5 / root / root
+    sinh = x.alu(Ops.TANH) * cosh
+    return with_derivative(x, sinh, cosh), with_derivative(x, cosh, sinh)
 
 
 def _asinh(x: UOp) -> UOp:
@@ -95,11 +98,11 @@ class Functions(Elementwise):
 
     def sinh(self) -> Self:
         """The hyperbolic sine."""
-        return self._function(lambda x: x.alu(Ops.TANH) * _cosh(x))
+        return self._function(lambda x: _hyperbolic(x)[0])
 
     def cosh(self) -> Self:
         """The hyperbolic cosine."""
-        return self._function(_cosh)
+        return self._function(lambda x: _hyperbolic(x)[1])
 
     def asinh(self) -> Self:
         """The inverse hyperbolic sine."""

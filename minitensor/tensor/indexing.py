@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,7 +13,7 @@ import numpy as np
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import as_axis, broadcast_shape, require_within, static
+from minitensor.tensor.data import as_axis, at_most, broadcast_shape, require_within, static
 from minitensor.tensor.selection import Selection
 from minitensor.uop import tensors
 from minitensor.uop.infer import as_dim
@@ -20,6 +21,22 @@ from minitensor.uop.node import Dim, Shape, UOp, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
 
 _PLAIN_ITEMS = (int, np.integer, slice, UOp, type(None), type(...))
+
+
+def _references_when_unnamed() -> int:
+    """What `__setitem__` counts on an object with no name; 0 if a name makes no difference."""
+    counts = []
+
+    class Probe:
+        def __setitem__(self, key: int, value: int) -> None:
+            counts.append(sys.getrefcount(self))
+
+    named = Probe()
+    Probe()[0] = named[0] = 0
+    return counts[0] if counts[0] < counts[1] else 0
+
+
+_UNNAMED = _references_when_unnamed()
 
 
 def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
@@ -114,6 +131,8 @@ def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     )
     if not isinstance(stop, UOp):
         stop = as_index(size).minimum(stop)
+    if not isinstance(start, UOp):
+        start = as_index(stop).minimum(start)
     require_within("index", start, stop, size)
     return as_dim(start), as_dim(stop - start), 1
 
@@ -224,13 +243,16 @@ class Indexing(Selection):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Writes into this tensor. Tensors that were made from it before keep their values."""
+        write_back = self._write_back if sys.getrefcount(self) <= _UNNAMED else None
         self._write_in_place(self._written(key, value), value)
+        if write_back is not None:  # as in x[i][j] = v, which would otherwise be lost
+            write_back(self, keep_history=True)
 
-    def _assign_at(self, key: Any, value: Self) -> None:
-        if self._write_back is None and not self._cell.is_leaf:
-            self[key] = value
-        else:
-            self.assign(self._result(self._written(key, value)))
+    def _assign_at(self, key: Any, value: Self, keep_history: bool = False) -> None:
+        write_back = self._write_back
+        self._write_in_place(self._written(key, value if keep_history else value.detach()), value)
+        if write_back is not None:
+            write_back(self, keep_history=True)
 
     def __iter__(self) -> Iterator[Self]:
         return (self[at] for at in range(len(self)))
@@ -243,7 +265,7 @@ class Indexing(Selection):
         if (
             not self.shape
             or len(picks.shape) != self.ndim
-            or any(upper(a) > upper(b) for a, b in pairs)
+            or not all(at_most(a, b) for a, b in pairs)
         ):
             raise ShapeError(f"gather: an index of shape {picks.shape} does not fit {self.shape}")
         check_devices("gather", self.uop, picks)

@@ -8,7 +8,7 @@ from typing import Self
 from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import broadcast_shape, per_axis
+from minitensor.tensor.data import at_most, broadcast_shape, per_axis
 from minitensor.tensor.scatter import Scatter
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
@@ -36,7 +36,7 @@ def require_fit(name: str, shape: Shape, windows: Sequence[Window]) -> None:
     """Checks that there is at least one window along each of the last axes."""
     pairs = zip(reversed(windows), reversed(shape), strict=False)
     if len(windows) > len(shape) or any(
-        not 0 < w.span <= w.before + upper(n) + w.after for w, n in pairs
+        w.size < 1 or not at_most(w.span, w.before + n + w.after) for w, n in pairs
     ):
         sizes = tuple(window.size for window in windows)
         raise ShapeError(f"{name}: a window of {sizes} does not fit shape {shape}")

@@ -7,9 +7,16 @@ from typing import Self
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
+from minitensor.tensor.data import broadcast_shape
+from minitensor.tensor.functions import with_derivative
 from minitensor.tensor.indexing import checked
 from minitensor.tensor.layers import Layers
 from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+
+
+def _bounded_log(p: UOp) -> UOp:
+    return with_derivative(p, p.log().maximum(-100.0), 1.0 / p.maximum(1e-12))
 
 
 class Losses(Layers):
@@ -101,14 +108,14 @@ class Losses(Layers):
 
     def _targets(self, name: str, Y: Self) -> Self:
         Y = self._as_tensor(name, Y)
-        if Y.shape != self.shape:
+        if broadcast_shape(name, self.shape, Y.shape) != self.shape:
             raise ShapeError(f"{name}: targets of shape {Y.shape} do not fit {self.shape}")
         return Y if Y.is_floating_point() else Y * 1.0
 
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
         """Binary cross-entropy from probabilities. As in PyTorch, logarithms stop at -100."""
         Y = self._targets("binary_crossentropy", Y)
-        yes, no = (p.log().clamp(-100) for p in (self, -self + 1))
+        yes, no = (p._function(_bounded_log) for p in (self, -self + 1))
         return (-Y * yes - (-Y + 1) * no)._reduced("binary_crossentropy", reduction)
 
     def binary_crossentropy_logits(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from minitensor.tensor.data import (
     as_axis,
     as_shape,
     as_size,
+    at_most,
     require_within,
     static,
     unpacked,
@@ -23,18 +25,18 @@ from minitensor.tensor.data import (
 from minitensor.tensor.devices import Devices
 from minitensor.uop import tensors
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp, as_index, upper, volume
+from minitensor.uop.node import Dim, UOp, as_index, volume
 from minitensor.uop.records import Window
 
 
 class Movement(Devices):
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, shape: Any = (), *args: Any) -> Self:
         """The same elements in another shape. One size may be -1, and None keeps an axis's size.
 
         >>> Tensor.arange(6).reshape(2, -1).tolist()
         [[0, 1, 2], [3, 4, 5]]
         """
-        sizes = self._sizes("reshape", unpacked(shape), keep=(None,))
+        sizes = self._sizes("reshape", unpacked([shape, *args]), keep=(None,))
         if sizes.count(-1) > 1:
             raise ShapeError(f"reshape: only one size of {sizes} can be -1")
         return self._result(self.uop.reshape(sizes))
@@ -51,9 +53,9 @@ class Movement(Devices):
             for axis, size in enumerate(sizes)
         )
 
-    def expand(self, *shape: Any) -> Self:
+    def expand(self, shape: Any = (), *args: Any) -> Self:
         """Repeats axes of size 1, and new leading ones, without a copy. -1 keeps a size."""
-        given = unpacked(shape)
+        given = unpacked([shape, *args])
         new = len(given) - self.ndim
         sizes = as_shape("expand", [self._sizes("expand", given, (None, -1), new)])
         if new < 0 or any(
@@ -62,11 +64,13 @@ class Movement(Devices):
             raise ShapeError(f"expand: cannot make {self.shape} into {sizes}")
         return self._result(tensors.broadcast(self.uop, sizes))
 
-    def permute(self, *order: Any) -> Self:
+    def permute(self, order: Any = (), *args: Any) -> Self:
         """The axes in the given order."""
-        axes = as_axes("permute", unpacked(order), self.shape)
+        axes = as_axes("permute", unpacked([order, *args]), self.shape)
         if len(axes) != self.ndim:
-            raise ShapeError(f"permute: {unpacked(order)} is no order of the axes of {self.shape}")
+            raise ShapeError(
+                f"permute: {unpacked([order, *args])} is no order of the axes of {self.shape}"
+            )
         return self._result(tensors.permute(self.uop, axes))
 
     def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
@@ -102,9 +106,11 @@ class Movement(Devices):
         axis = as_axis("unsqueeze", dim, self.shape, extra=1)
         return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
 
-    def flip(self, *axis: Any) -> Self:
+    def flip(self, axis: Any, *args: Any) -> Self:
         """Reverses the order along the axes."""
-        return self._result(tensors.flip(self.uop, as_axes("flip", unpacked(axis), self.shape)))
+        return self._result(
+            tensors.flip(self.uop, as_axes("flip", unpacked([axis, *args]), self.shape))
+        )
 
     def _narrow(self, axis: int, start: Dim, size: Dim) -> Self:
         return self._result(tensors.narrow(self.uop, axis, start, size))
@@ -146,21 +152,28 @@ class Movement(Devices):
 
         if value == 0 or (tuple(shape) == self.shape and not any(before for before, _ in pairs)):
             return self._result(padded(self.uop))
+        whole = (
+            value
+            if self.is_floating_point() or not float(value).is_integer()
+            else UOp.const(value, self.dtype)
+        )
         inside = padded(tensors.full(self.shape, True, dtypes.bool))
-        return self._result(inside.where(padded(self.uop), UOp.const(value, self.dtype)))
+        return self._result(inside.where(padded(self.uop), whole))
 
-    def pad_to(self, *shape: Any, value: Scalar = 0) -> Self:
+    def pad_to(self, shape: Any, *args: Any, value: Scalar = 0) -> Self:
         """Pads at the end of each axis, up to a shape. None keeps an axis's size."""
-        sizes = self._sizes("pad_to", unpacked(shape), keep=(None,))
+        sizes = self._sizes("pad_to", unpacked([shape, *args]), keep=(None,))
         if len(sizes) != self.ndim or any(
-            upper(a) < upper(b) for a, b in zip(sizes, self.shape, strict=True)
+            not at_most(b, a) for a, b in zip(sizes, self.shape, strict=True)
         ):
             raise ShapeError(f"pad_to: cannot pad {self.shape} to {sizes}")
         return self.pad([(0, a - b) for a, b in zip(sizes, self.shape, strict=True)], value=value)
 
-    def shrink_to(self, *shape: Any) -> Self:
+    def shrink_to(self, shape: Any, *args: Any) -> Self:
         """The start of each axis, up to a shape. None keeps an axis's size."""
-        return self.shrink([None if size is None else (0, size) for size in unpacked(shape)])
+        return self.shrink(
+            [None if size is None else (0, size) for size in unpacked([shape, *args])]
+        )
 
     def _pad_pairs(self, padding: Sequence[Any]) -> list[tuple[Any, Any]]:
         if any(pair is None or isinstance(pair, tuple | list) for pair in padding):
@@ -181,6 +194,9 @@ class Movement(Devices):
         }
         if mode not in most:
             raise ShapeError(f"pad: the modes are constant, {', '.join(most)}, not {mode!r}")
+        if min(before, after) < 0:
+            cut = tensors.replaced([None] * self.ndim, axis, (min(before, 0), min(after, 0)))
+            return self._pad_from_self(axis, max(before, 0), max(after, 0), mode).pad(cut)
         if (before or after) and not 0 <= min(before, after) <= max(before, after) <= most[mode]:
             raise ShapeError(f"pad: cannot pad size {size} by {(before, after)} in mode {mode!r}")
 
@@ -225,6 +241,7 @@ class Movement(Devices):
         """Pieces of the given sizes, or of one size, of which the last may be shorter."""
         axis = as_axis("split", dim, self.shape)
         total = static("split", self.shape[axis]) if self.shape else -1
+        sizes = sizes if isinstance(sizes, Sequence) else operator.index(sizes)
         if isinstance(sizes, int) and sizes > 0:
             sizes = [min(sizes, total - start) for start in range(0, max(total, 1), sizes)]
         if isinstance(sizes, int) or sum(sizes) != total or min(sizes, default=0) < 0:
@@ -238,9 +255,9 @@ class Movement(Devices):
             raise ShapeError(f"chunk: needs at least one chunk, got {chunks}")
         return list(self.split(max(1, ceildiv(self.size(dim), chunks)), dim))
 
-    def repeat(self, *repeats: Any) -> Self:
+    def repeat(self, repeats: Any, *args: Any) -> Self:
         """The whole tensor, tiled so many times along each axis."""
-        counts = as_shape("repeat", repeats)
+        counts = as_shape("repeat", [repeats, *args])
         if len(counts) < self.ndim:
             raise ShapeError(f"repeat: {len(counts)} counts for shape {self.shape}")
         pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape, strict=True))

@@ -125,7 +125,10 @@ class Reductions(Random):
 
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """The standard deviation: the root of `var`."""
-        return self.var(axis, keepdim, correction).sqrt()
+        variance = self.cast(wide_float(self.dtype)).var(axis, keepdim, correction)
+        return (
+            variance.eq(0).where(0, variance.sqrt()).cast(floating(self.dtype))
+        )  # no NaN gradient
 
     def std_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1

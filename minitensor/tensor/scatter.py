@@ -7,10 +7,10 @@ from typing import Any, Self
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import as_axis
+from minitensor.tensor.data import as_axis, at_most
 from minitensor.tensor.indexing import Indexing, checked
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp, upper
+from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
 _REDUCTIONS = {"sum": Ops.ADD, "mean": Ops.ADD, "prod": Ops.MUL, "amax": Ops.MAX, "amin": Ops.MIN}
@@ -25,8 +25,7 @@ class Scatter(Indexing):
         value = value if isinstance(value, UOp) else tensors.full(picks.shape, value, self.dtype)
         box = tensors.replaced(picks.shape, axis, self.shape[axis]) if self.shape else ()
         fits = len(picks.shape) == len(value.shape) == self.ndim > 0 and all(
-            upper(a) <= upper(b)
-            for a, b in zip(box + picks.shape, self.shape + value.shape, strict=True)
+            at_most(a, b) for a, b in zip(box + picks.shape, self.shape + value.shape, strict=True)
         )
         if not fits:
             raise ShapeError(

@@ -5,6 +5,7 @@ The latter read a count from the device, so under `TinyJit` they need `size=`.
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Self
 
 from minitensor.dtype import DTypeLike, dtypes, integer_of
@@ -50,7 +51,7 @@ class Selection(Scans):
     ) -> tuple[Self, Self]:
         """The `k` largest or smallest values along an axis, always sorted, and their positions."""
         x, axis = self._along("topk", dim)
-        if not isinstance(k, int) or not 0 <= k <= static("topk", x.shape[axis]):
+        if not 0 <= (k := operator.index(k)) <= static("topk", x.shape[axis]):
             raise ShapeError(f"topk: cannot take k={k} along axis {dim} of shape {self.shape}")
         order = tensors.narrow(self.argsort(dim, largest).uop.reshape(x.shape), axis, 0, k)
         shape = order.shape if self.shape else ()
@@ -131,7 +132,7 @@ class Selection(Scans):
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
         """Positions drawn along the last axis, with chances in proportion to these weights."""
         choices = static("multinomial", self.shape[-1]) if self.ndim in (1, 2) else 0
-        if not choices or not isinstance(num_samples, int) or num_samples < 1:
+        if not choices or operator.index(num_samples) < 1:
             raise ShapeError(f"multinomial: cannot draw {num_samples} from shape {self.shape}")
         weights = self.detach().double()
         if replacement or num_samples == 1:

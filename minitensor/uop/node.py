@@ -152,7 +152,7 @@ class UOp:
         if self.op is Ops.BIND and this_thread.recorder is not None:
             raise JitError(
                 f"the value of {self!r} is read inside a jitted function, so a replay would keep "
-                "it. Use the Variable itself, not its val."
+                "it. Use the Variable itself, not its val, with bounds that make each slice fit."
             )
         if self.op in (Ops.CONST, Ops.BIND):
             return int(self.arg)

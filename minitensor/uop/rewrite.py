@@ -32,17 +32,6 @@ def toposort(roots: Iterable[UOp], stop: Callable[[UOp], bool] | None = None) ->
     return order
 
 
-def consumers_of(order: Iterable[UOp]) -> dict[UOp, list[UOp]]:
-    """For each node of a sorted graph, the distinct nodes that have it as a source."""
-    consumers: dict[UOp, list[UOp]] = {}
-    for node in order:
-        consumers[node] = []
-        for source in dict.fromkeys(node.src):
-            if source in consumers:
-                consumers[source].append(node)
-    return consumers
-
-
 def substitute(roots: Iterable[UOp], replacements: Mapping[UOp, UOp]) -> tuple[UOp, ...]:
     """The roots with all the replacements made at once. Replacements are not searched again."""
     roots = tuple(roots)

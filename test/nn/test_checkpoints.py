@@ -189,7 +189,9 @@ def test_a_later_format_is_refused(path):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_pytorch_files(path, zipped):
     base = torch.tensor(normal(4, 6))
-    tensors = {key: x for key, x in THEIRS.items() if key not in ("uint16", "uint32", "uint64")}
+    tensors = {
+        key: x for key, x in THEIRS.items() if zipped or key not in ("uint16", "uint32", "uint64")
+    }
     tensors |= {
         "view": base[1:, ::2].T,
         "weight": torch.nn.Parameter(base),

@@ -208,3 +208,23 @@ def test_schedules_match_pytorch(name, args, theirs):
     for _ in range(12):
         assert ours.optimizer.lr.item() == pytest.approx(reference.get_last_lr()[0], abs=1e-6)
         step(), optimizer.step(), reference.step()
+
+
+def test_what_would_silently_go_wrong_in_training_says_so():
+    w, frozen = Tensor([1.0]), Tensor([1.0], requires_grad=False)
+    optimizer = nn.optim.SGD([w, frozen])
+    warm_up, _ = nn.optim.WarmupLR(optimizer, 5), nn.optim.StepLR(optimizer, 5)
+    with pytest.raises(RuntimeError, match="overwrite each other"):
+        warm_up.step()
+    frozen.requires_grad = True
+    with pytest.warns(UserWarning, match="is not trained"):
+        optimizer.step()
+
+
+def test_batchnorm_takes_pytorchs_state_and_an_empty_batch():
+    norm, state = nn.BatchNorm(2), torch.nn.BatchNorm1d(2).state_dict()
+    del state["num_batches_tracked"]
+    nn.state.load_state_dict(norm, {**state, "running_mean": torch.ones(2)})
+    with Tensor.train():
+        assert norm(Tensor.zeros(0, 2)).shape == (0, 2)
+    assert norm.running_mean.tolist() == [1, 1]

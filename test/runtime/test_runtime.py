@@ -1,5 +1,6 @@
 """Threads, memory, the kernel cache, settings and DEBUG output."""
 
+import gc
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 
 from minitensor import Context, GlobalCounters, Tensor, TinyJit, getenv
-from minitensor.runtime import allocator, cache
+from minitensor.engine import plan, programs
+from minitensor.helpers import LruCache
+from minitensor.runtime import allocator, cache, llvm
 from test.common import close, counted, normal, run_python
 
 COMPUTE = """
@@ -104,7 +107,8 @@ def test_counters():
     (a @ a).realize()
     assert (GlobalCounters.kernel_count, GlobalCounters.global_ops) == (1, 2 * 30**3)
     assert GlobalCounters.global_mem == 2 * a.nbytes() and GlobalCounters.time_sum_s > 0
-    assert counted("compile_count", Tensor(normal(30, 30, seed=1)).T.T @ a) <= 1
+    other = Tensor(normal(30, 30, seed=1))
+    assert counted("compile_count", other @ other) == 0
 
 
 def test_each_debug_level_adds_to_the_one_before(capsys):
@@ -139,3 +143,16 @@ def test_settings_that_other_tools_wrote(monkeypatch):
         == "CPU\n"
     )
     assert "no device 'CUDA'; there are LLVM, CPU" in run_python("-c", show, DEV="CUDA").stderr
+
+
+def test_many_shapes_leave_a_bounded_number_of_kernels_loaded(monkeypatch):
+    for owner, name in ((plan, "_plans"), (programs, "_loaded")):
+        monkeypatch.setattr(owner, name, LruCache(4))
+
+    def loaded_after(sizes):
+        for size in sizes:
+            assert Tensor.ones(size).contiguous().sum().item() == size
+        gc.collect()
+        return sum(type(thing) is llvm.Library for thing in gc.get_objects())
+
+    assert loaded_after(range(20, 30)) >= loaded_after(range(30, 70))

@@ -54,3 +54,12 @@ def test_temporaries_share_memory_by_lifetime():
     before = GlobalCounters.mem_used_per_device["LLVM"]
     x.realize()
     assert GlobalCounters.mem_peak_per_device["LLVM"] - before <= 3 * w.nbytes()
+
+
+def test_scans_gathers_and_their_gradients_do_work_in_proportion():
+    def work(size):
+        x = Tensor(normal(size), requires_grad=True)
+        total = x.cumsum().sum() + x.logcumsumexp().sum() + x[Tensor.arange(size) // 2].sum()
+        return counted("global_ops", total.gradient(x)[0])
+
+    assert work(10_000) <= 10.1 * work(1000)

@@ -274,3 +274,14 @@ def test_a_bad_batch_does_not_stay_in_running_statistics():
             Tensor([9, 0]).sequential(model).numpy()
         Tensor([1, 0]).sequential(model).numpy()
     close(model[1].running_mean, model[0].weight[:2].mean(0) * 0.1)
+
+
+def test_a_chain_of_indices_writes_through_and_a_named_view_does_not():
+    w, x = Tensor(3.0, requires_grad=True), Tensor.zeros(2, 2)
+    row = x[0]
+    row[0] = 9
+    x[0][1] = w * 2
+    x[1][0] += 1
+    x[1][1].assign(w)
+    assert (x.tolist(), row.tolist()) == ([[0, 6], [1, 3]], [9, 0])
+    assert x.sum().gradient(w)[0].item() == 2

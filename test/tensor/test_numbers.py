@@ -184,3 +184,43 @@ def test_random_tensors_have_their_distributions():
         pytest.approx(1, abs=0.02),
         pytest.approx(0.25, abs=0.01),
     )
+
+
+@pytest.mark.parametrize(
+    ("compute", "expected"),
+    [
+        (lambda: Tensor([1000.0], dtype="half") / 100_000, [0.01]),
+        (lambda: Tensor([1e-3], dtype="half") * 65536.0, [65.56]),
+        (
+            lambda: Tensor([10, 200], dtype="uint8").lerp(Tensor([4, 100], dtype="uint8"), 0.5),
+            [7, 150],
+        ),
+        (lambda: Tensor([1e8]).lerp(Tensor([1.0]), 1.0), [1]),
+        (lambda: Tensor([0, 200], dtype="uint8").hardtanh(), [0, 1]),
+        (lambda: Tensor([1, 200], dtype="uint8").maximum(-1), [1, 200]),
+        (lambda: Tensor([2**64 - 1, 1], dtype="uint64") % 10, [5, 1]),
+        (lambda: Tensor([2**63 + 5], dtype="uint64") > -1, [True]),
+        (lambda: Tensor([1.0]).clamp(nan, 3), [nan]),
+        (lambda: Tensor([-1.0, 1.0, 7.5]) // Tensor([inf, inf, -2]), [-1, 0, -4]),
+        (lambda: Tensor([1, 2]).pad((1, 0), value=-inf), [-inf, 1, 2]),
+        (lambda: Tensor([1, 2, 3]).pad((-1, 2), "reflect"), [2, 3, 2, 1]),
+        (lambda: Tensor([1e-25, 2e-25]).diag().svd()[1], [2e-25, 1e-25]),
+        (lambda: Tensor([[1, 2]]).reshape(shape=(2,)).flip(axis=0).topk(np.int64(1))[0], [2]),
+    ],
+)
+def test_edge_values(compute, expected):
+    np.testing.assert_allclose(compute().numpy(), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "expected"),
+    [
+        (Tensor.std, [2.0, 2.0], [0, 0]),
+        (lambda x: x**-2, [1e-10], [-2e30]),
+        (lambda x: x.sinh() + x.cosh() * 0.5, [100.0], [inf]),
+        (lambda p: p.binary_crossentropy(Tensor([1.0])), [0.0], [-1e12]),
+    ],
+)
+def test_edge_gradients(function, values, expected):
+    x = Tensor(values, requires_grad=True)
+    np.testing.assert_allclose(function(x).sum().gradient(x)[0].numpy(), expected, rtol=1e-5)

@@ -44,6 +44,8 @@ for name in ("silu", "softplus", "logsigmoid", "leaky_relu"):
 case("gelu", ODD, method("gelu"), lambda x: F.gelu(x, approximate="tanh"))
 case("gelu_exact", ODD[:1], method("gelu", "none"), F.gelu)
 case("quick_gelu", ODD[:1], method("quick_gelu"), lambda x: x * (1.702 * x).sigmoid())
+case("masked_fill", ODD, lambda x: x.masked_fill(x > 0, 2.0).clip(-1).unsqueeze(0).squeeze())
+case("unflatten", [(4, 6)], lambda x: x.unflatten(1, (2, -1)).transpose(0, 2).flatten(1).view(6, 4))
 case("clamp", ODD[:1], method("clamp", -0.5, 0.25))
 
 PAIRS = [[(5, 19), (5, 19)], [(4, 1, 7), (3, 1)], [(), (33,)], [(0, 3), (3,)]]
@@ -674,3 +676,60 @@ def test_a_function_with_its_own_gradient(make):
     product, total = TinyJit(function(pair))(x, y)
     assert (product.tolist(), total.tolist()) == ([3, 8], [4, 6])
     assert [g.tolist() for g in sum(pair(x, y)).sum().gradient(x, y)] == [[8, 8], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float64", 1e-12), ("float16", 4e-3), ("bfloat16", 3e-2)]
+)
+@pytest.mark.parametrize(
+    "op",
+    [
+        "gelu",
+        "asinh",
+        "mul",
+        "softmax",
+        "layernorm",
+        "batched",
+        "conv{'padding': 1}",
+        "cumsum0",
+        "causal",
+    ],
+)
+def test_other_float_types_keep_their_dtype_and_their_accuracy(op, dtype, tolerance):
+    shapes, ours, theirs, _ = next(
+        value for key, value in CASES.items() if key.startswith(f"{op}[")
+    )
+    inputs = [
+        Tensor(normal(*shape, seed=n), dtype=dtype, requires_grad=True)
+        for n, shape in enumerate(shapes)
+    ]
+    exact = [torch.tensor(x.double().numpy(), requires_grad=True) for x in inputs]
+    result, expected = ours(*inputs), theirs(*exact)
+    weights = Tensor(normal(*result.shape, seed=9), dtype=dtype)
+    result.backward(weights), expected.backward(torch.tensor(weights.double().numpy()))
+    assert result.dtype.name == inputs[0].grad.dtype.name == dtype
+    close(result, expected, tolerance), close(inputs[0].grad, exact[0].grad, tolerance)
+
+
+def test_comparisons_and_tests_of_special_values():
+    values = np.array([-math.inf, -1.0, 0.0, 2.0, math.inf, math.nan], np.float32)
+    for name in ("isnan", "isinf", "isfinite", "logical_not"):
+        assert getattr(Tensor(values), name)().tolist() == getattr(np, name)(values).tolist()
+    for name in ("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__"):
+        expected = getattr(values[:, None], name)(values)
+        assert getattr(Tensor(values[:, None]), name)(Tensor(values)).tolist() == expected.tolist()
+    a, b = np.array([5, -3, 0]), np.array([6, 1, -1])
+    assert (~Tensor(a) & Tensor(b) | 8).tolist() == (~a & b | 8).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "variance"),
+    [
+        ("scaled_uniform", 1 / 3 / 60_000),
+        ("glorot_uniform", 2 / 500),
+        ("kaiming_uniform", 2 / 300),
+        ("kaiming_normal", 2 / 300),
+    ],
+)
+def test_initialisers_have_their_variance(name, variance):
+    assert getattr(Tensor, name)(200, 300).numpy().var() == pytest.approx(variance, rel=0.03)

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from minitensor import Tensor, UOp, Variable
-from minitensor.errors import IndexingError, ShapeError
+from minitensor import Tensor, TinyJit, UOp, Variable
+from minitensor.errors import IndexingError, JitError, ShapeError
 from minitensor.uop.index import flatten, unflatten
 from minitensor.uop.node import as_index
 from minitensor.uop.rewrite import substitute
@@ -87,3 +87,13 @@ def test_symbolic_sizes_in_each_family(make, value):
     )
     close(x[0].triu(n - 20), np.triu(array[0], value - 20))
     close(x[:, :n].square().sum().gradient(x)[0], 2 * array * (np.arange(40) < value)[:, None])
+
+
+def test_an_index_must_fit_a_symbolic_size_not_just_its_bound():
+    x, n = Tensor.arange(8).realize(), Variable("n", 1, 7).bind(6)
+    assert (x[n:][1].item(), x[:n][7:].tolist()) == (7, [])
+    for mistake in (lambda: x[n:][2], lambda: x[:n][6], lambda: x[:n].shrink([(0, 7)])):
+        with pytest.raises(IndexingError):
+            mistake()
+    with pytest.raises(JitError):
+        TinyJit(lambda n: x[n:][1])(n)
