@@ -1,6 +1,11 @@
 """The models that the examples train and the benchmark times."""
 
-from minitensor import Mesh, Tensor, nn
+from typing import TYPE_CHECKING
+
+from minitensor import Tensor, nn
+
+if TYPE_CHECKING:  # the benchmark runs these models in tinygrad too, which has no Mesh
+    from minitensor import Mesh
 
 
 class MLP:
@@ -55,7 +60,7 @@ class GPT:
         x = self.tokens(tokens) + self.positions(Tensor.arange(tokens.shape[1]))
         return self.head(self.norm(x.sequential(self.blocks)))
 
-    def split_weights(self, mesh: Mesh, axis: str) -> None:
+    def split_weights(self, mesh: "Mesh", axis: str) -> None:
         """Tensor parallelism: the first layer of each pair by outputs, the second by inputs."""
         for block in self.blocks:
             for first, second in ((block.qkv, block.out), (block.up, block.down)):
