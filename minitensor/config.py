@@ -116,7 +116,9 @@ def Context(**settings: Any) -> Iterator[None]:
 
 
 class _ThreadState(threading.local):
-    recorder: Any = None  # what TinyJit has tensors report to, while it records in this thread
+    # While a function is traced, nothing is computed and tensors report to this object: see
+    # `created`, `touched`, `grad_touched` and `drew` in jit/trace.py.
+    recorder: Any = None
 
 
 this_thread = _ThreadState()

@@ -76,14 +76,10 @@ def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[Sha
     inputs = [tensors.buffer(x.shape, x.dtype, home) for x in example_tensors]
     with _Undone():
         result = fn(*map(Tensor, inputs))
-        outputs = [
-            x.uop
-            for x in (result if isinstance(result, tuple | list) else [result])
-            if isinstance(x, Tensor)
-        ]
-    results = result if isinstance(result, tuple | list) else [result]
-    if not all(isinstance(x, Tensor) for x in results):
-        raise ShardingError("sharding_rules: fn must return a tensor or a tuple of tensors")
+        results = result if isinstance(result, tuple | list) else [result]
+        if not all(isinstance(x, Tensor) for x in results):
+            raise ShardingError("sharding_rules: fn must return a tensor or a tuple of tensors")
+        outputs = [x.uop for x in results]
 
     choices: list[list[Placement]] = [[R, *map(Shard, range(len(x.shape))), SUM] for x in inputs]
     found = dict(_search(toposort(outputs), inputs, choices, outputs))

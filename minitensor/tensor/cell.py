@@ -105,7 +105,13 @@ class Cell(Holder):
 
     @property
     def is_leaf(self) -> bool:
-        return self.requires_grad is True and not self.uop.src[0].needs_grad
+        if self.requires_grad is not True:
+            return False
+        # In Tensor(data, requires_grad=True).to(devices), the result takes the first one's place.
+        value = self.uop.src[0]
+        origin = value.src[0] if value.op is Ops.RESHARD else value
+        is_gone = origin.op is Ops.LEAF and isinstance(origin.arg, weakref.ref) and not origin.arg()
+        return not (origin.src[0] if is_gone else value).needs_grad
 
     @property
     def keeps_history(self) -> bool:

@@ -59,13 +59,15 @@ class Devices(Gradients):
         """The tensor split along `axis` over the devices, or copied to each if that is None.
 
         On a `Mesh`, name the tensor axis that each mesh axis splits: `x.shard(mesh, dp=0)`.
-        Sizes need not divide evenly. Gradients flow back to this tensor.
+        Sizes need not divide evenly. Gradients flow back to this tensor; if it is a leaf, the
+        result gets a `.grad` too.
 
         >>> x = Tensor([1.0, 2.0, 9.0]).shard(("LLVM:0", "LLVM:1"), axis=0)
         >>> [part.tolist() for part in x.shards], x.mean().item()
         ([[1.0, 2.0], [9.0]], 4.0)
         """
-        return self._moved(self._split(devices, axis, axes))
+        result = self._moved(self._split(devices, axis, axes))
+        return result.requires_grad_() if self._own.is_leaf and result.uop.needs_grad else result
 
     def shard_(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:
         """`shard`, in place. This is the one for parameters."""

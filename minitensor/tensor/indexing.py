@@ -82,8 +82,8 @@ class _Key:
 class _Picking:
     """A box as a table with a row per combination of picked positions, and the rows to take."""
 
-    def __init__(self, selection: _Key) -> None:
-        picks, shape = selection.picks, selection.shape
+    def __init__(self, parsed: _Key) -> None:
+        picks, shape = parsed.picks, parsed.shape
         self.order = [*picks, *(axis for axis in range(len(shape)) if axis not in picks)]
         self.permuted = tuple(shape[axis] for axis in self.order)
         rest = self.permuted[len(picks) :]
@@ -105,7 +105,7 @@ class _Picking:
         count = volume(lead)
         self.rows = row.reshape((count,) + (1,) * len(rest)).expand((count, *rest))  # type: ignore[union-attr]
         self.taken = (*lead, *rest)
-        others, at = list(range(len(lead), len(self.taken))), selection.picked_at
+        others, at = list(range(len(lead), len(self.taken))), parsed.picked_at
         self.result_order = [*others[:at], *range(len(lead)), *others[at:]]
 
     def as_table(self, box: UOp) -> UOp:
@@ -174,33 +174,33 @@ class Indexing(Selection):
         return [*items[:at], *[slice(None)] * (self.ndim - used), *items[at + 1 :]]
 
     def _select(self, key: Any) -> _Key:
-        selection, sizes, pickers = _Key(), iter(self.shape), []
+        parsed, sizes, pickers = _Key(), iter(self.shape), []
         for at, item in enumerate(self._index_items(key)):
             if item is None:
-                selection.shape.append(1)
+                parsed.shape.append(1)
                 continue
             size = next(sizes)
             if isinstance(item, slice):
                 start, count, step = _slice(item, size)
-                selection.flipped += [len(selection.starts)] if step < 0 else []
-                selection.take(start, count, abs(step))
-                selection.shape.append(count)
+                parsed.flipped += [len(parsed.starts)] if step < 0 else []
+                parsed.take(start, count, abs(step))
+                parsed.shape.append(count)
                 continue
-            pickers.append((at, len(selection.shape)))
+            pickers.append((at, len(parsed.shape)))
             if isinstance(item, UOp) and item.dtype is not dtypes.index:
-                selection.take(0, size)
-                selection.picks[len(selection.shape)] = item
-                selection.shape.append(size)
+                parsed.take(0, size)
+                parsed.picks[len(parsed.shape)] = item
+                parsed.shape.append(size)
                 continue
             position = item if isinstance(item, UOp) else int(item) + (size if item < 0 else 0)
             if isinstance(position, int) and not 0 <= position < upper(size):
                 raise IndexingError(f"index: {item} is out of range for an axis of size {size}")
             require_within("index", position, position + 1, size)
-            selection.take(position, 1)
+            parsed.take(position, 1)
         # As in NumPy: the picked axes stay in place if they are neighbours, else they come first.
         if pickers and pickers[-1][0] - pickers[0][0] == len(pickers) - 1:
-            selection.picked_at = pickers[0][1]
-        return selection
+            parsed.picked_at = pickers[0][1]
+        return parsed
 
     def __getitem__(self, key: Any) -> Self:
         """Integers, slices, None, `...`, and tensors or lists of integers or bools, as in NumPy.
@@ -208,10 +208,10 @@ class Indexing(Selection):
         >>> Tensor.arange(12).reshape(3, 4)[[2, 0], ::-2].tolist()
         [[11, 9], [3, 1]]
         """
-        selection = self._select(key)
-        value = selection.box(self.uop)
-        if selection.picks:
-            picking = _Picking(selection)
+        parsed = self._select(key)
+        value = parsed.box(self.uop)
+        if parsed.picks:
+            picking = _Picking(parsed)
             taken = tensors.gather(picking.as_table(value), picking.rows, 0)
             value = tensors.permute(taken.reshape(picking.taken), picking.result_order)
         view = self._result(value)
@@ -222,24 +222,20 @@ class Indexing(Selection):
         is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
         is_mask = isinstance(key, Indexing) and key.dtype is dtypes.bool
         if is_mask and key.shape == self.shape[: key.ndim] and is_scalar:
-            # The size of the selection does not matter, so this works under TinyJit.
+            # The size of the parsed does not matter, so this works under TinyJit.
             mask = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
             return mask.where(self._fitted("index", value, self.shape), self.uop).uop  # type: ignore[no-any-return]
-        selection = self._select(key)
-        if not selection.picks:
-            return selection.with_box(
-                self.uop, self._fitted("index", value, tuple(selection.shape))
-            )
-        picking = _Picking(selection)
+        parsed = self._select(key)
+        if not parsed.picks:
+            return parsed.with_box(self.uop, self._fitted("index", value, tuple(parsed.shape)))
+        picking = _Picking(parsed)
         given = self._fitted("index", value, tuple(picking.taken[a] for a in picking.result_order))
         rows = tensors.permute(given, tensors.inverse(picking.result_order)).reshape(
             picking.rows.shape
         )
-        table = tensors.scatter(
-            picking.as_table(selection.box(self.uop)), picking.rows, rows, 0, None
-        )
+        table = tensors.scatter(picking.as_table(parsed.box(self.uop)), picking.rows, rows, 0, None)
         box = tensors.permute(table.reshape(picking.permuted), tensors.inverse(picking.order))
-        return selection.with_box(self.uop, box)
+        return parsed.with_box(self.uop, box)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Writes into this tensor. Tensors that were made from it before keep their values."""

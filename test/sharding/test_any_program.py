@@ -63,9 +63,11 @@ def test_a_partial_sum_is_finished_before_what_is_not_linear():
     assert (Tensor([1e10, -1e10]).shard(devices(2), 0).sum() * 1e30).item() == 0
 
 
-def test_a_copied_weight_gets_the_whole_gradient():
-    w = Tensor([1.0], requires_grad=True).to_(devices(2))
-    (w * Tensor([1.0, 2.0, 3.0, 4.0]).shard(devices(2), 0)).sum().backward()
+@pytest.mark.parametrize("jit", [lambda function: function, TinyJit])
+@pytest.mark.parametrize("copy", [Tensor.to_, Tensor.to])
+def test_a_copied_weight_gets_the_whole_gradient(copy, jit):
+    w = copy(Tensor([1.0], requires_grad=True), devices(2))
+    jit(lambda x: (w * x).sum().backward())(Tensor([1.0, 2.0, 3.0, 4.0]).shard(devices(2), 0))
     assert [part.tolist() for part in w.grad.shards] == [[10], [10]]
     assert (w.grad.device, w.grad.placement) == (w.device, (Replicate(),))
 
