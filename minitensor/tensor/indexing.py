@@ -47,8 +47,7 @@ def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
         raise DTypeError(f"{name}: positions must be integers, got {index.dtype}")
     if size == 0 and index.size != 0:
         raise IndexingError(f"{name}: an axis of size 0 has no position to take")
-    narrow = upper(size) < 1 << 31 and index.dtype.max < 1 << 31
-    index = index.cast(dtypes.int32 if narrow else dtypes.int64)
+    index = index.cast(tensors.position_dtype(max(upper(size), int(index.dtype.max))))
     limit = size.cast(index.dtype) if isinstance(size, UOp) else UOp.const(size, index.dtype)
     return ((index < 0).where(index + limit, index) if wraps else index).alu(Ops.CHECK, limit)
 
@@ -92,7 +91,7 @@ class _Picking:
             lead = broadcast_shape("index", *(index.shape for index in picks.values()))
         except ShapeError as error:
             raise IndexingError(str(error)) from None
-        wide = dtypes.int64 if upper(self.table[0]) >= 1 << 31 else dtypes.int32
+        wide = tensors.position_dtype(self.table[0])
         row = None
         for axis, index in picks.items():
             size = shape[axis]

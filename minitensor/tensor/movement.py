@@ -25,7 +25,7 @@ from minitensor.tensor.data import (
 from minitensor.tensor.devices import Devices
 from minitensor.uop import tensors
 from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp, as_index, volume
+from minitensor.uop.node import Dim, UOp, as_index, upper, volume
 from minitensor.uop.records import Window
 
 
@@ -335,8 +335,10 @@ class Movement(Devices):
     def _triangle(self, name: str, diagonal: Dim, above: bool) -> Self:
         if self.ndim < 2:
             raise ShapeError(f"{name}: needs at least two axes, got shape {self.shape}")
-        row, column = (tensors.iota_along(self.shape, self.ndim - n, dtypes.int32) for n in (2, 1))
-        edge = row + (diagonal.cast(dtypes.int32) if isinstance(diagonal, UOp) else diagonal)
+        reach = max(upper(diagonal), upper(-diagonal))
+        wide = tensors.position_dtype(self.shape[-2] + self.shape[-1] + reach)
+        row, column = (tensors.iota_along(self.shape, self.ndim - n, wide) for n in (2, 1))
+        edge = row + (diagonal.cast(wide) if isinstance(diagonal, UOp) else diagonal)
         kept = column >= edge if above else column <= edge
         return self._result(kept.where(self.uop, UOp.const(0, self.dtype)))
 

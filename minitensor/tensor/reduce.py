@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from minitensor.autodiff.rules import sum_to
-from minitensor.dtype import DType, DTypeLike, accumulator_dtype, dtypes, to_dtype
+from minitensor.dtype import DType, DTypeLike, accumulator_dtype, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.data import as_axes, as_axis
 from minitensor.tensor.elementwise import floating
@@ -46,12 +46,14 @@ def _standardize_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
 
 def first_position(hit: UOp, axes: Sequence[int]) -> UOp:
     """Where along `axes`, counted row-major through them, `hit` is first true."""
-    return tensors.reduce(hit.where(positions(hit, axes), dtypes.int32.max), Ops.MIN, axes)
+    places = positions(hit, axes)
+    return tensors.reduce(hit.where(places, places.dtype.max), Ops.MIN, axes)
 
 
 def positions(x: UOp, axes: Sequence[int]) -> UOp:
     shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
-    return tensors.iota(volume(shape), dtypes.int32).reshape(shape).expand(x.shape)
+    count = volume(shape)
+    return tensors.iota(count, tensors.position_dtype(count)).reshape(shape).expand(x.shape)
 
 
 class Reductions(Random):

@@ -7,7 +7,7 @@ from typing import Self
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.tensor.data import as_axis
 from minitensor.tensor.elementwise import floating
-from minitensor.tensor.reduce import Reductions
+from minitensor.tensor.reduce import Reductions, positions
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -51,10 +51,10 @@ class Scans(Reductions):
         x, axis = self._along(name, axis)
         plain = x.detach()
         leads = plain.eq(tensors.scan(plain, op, axis)) | plain.ne(plain)
-        latest = leads.where(tensors.iota_along(x.shape, axis, dtypes.int32), 0)
-        positions = tensors.scan(latest, Ops.MAX, axis)
-        values = tensors.gather(x, positions, axis)
-        return self._result(values.reshape(self.shape)), self._result(positions.reshape(self.shape))
+        latest = leads.where(positions(x, [axis]), 0)
+        places = tensors.scan(latest, Ops.MAX, axis)
+        values = tensors.gather(x, places, axis)
+        return self._result(values.reshape(self.shape)), self._result(places.reshape(self.shape))
 
     def cummax(self, axis: int = 0) -> tuple[Self, Self]:
         """The running maximum along an axis, and where it last stood."""

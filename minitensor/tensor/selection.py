@@ -61,7 +61,7 @@ class Selection(Scans):
     def _true_positions(self, name: str, size: int | None) -> tuple[UOp, UOp]:
         """The first `size` flat positions that are not zero, and which entries there are."""
         mask = self.bool().flatten()
-        wide = dtypes.int32 if upper(mask.shape[0]) < 1 << 31 else dtypes.int64
+        wide = tensors.position_dtype(mask.shape[0])
         count = mask.sum(dtype=wide)
         (room,) = as_shape(name, [count.item() if size is None else size])
         # Everything that is not wanted goes to one more slot at the end.

@@ -33,6 +33,11 @@ def zeros_like(x: UOp) -> UOp:
     return full(x.shape, 0, x.dtype)
 
 
+def position_dtype(size: Dim) -> DType:
+    """int32, unless positions up to `size` need more."""
+    return dtypes.int32 if upper(size) < 1 << 31 else dtypes.int64
+
+
 def iota(length: Dim, dtype: DType) -> UOp:
     return UOp(Ops.IOTA, dtype, (), length)
 
@@ -172,8 +177,7 @@ def shifted(x: UOp, axis: int, by: int) -> UOp:
 
 
 def sort(keys: UOp, axis: int) -> UOp:
-    dtype = dtypes.int32 if upper(keys.shape[axis]) < 1 << 31 else dtypes.int64
-    return UOp(Ops.SORT, dtype, (keys,), axis)
+    return UOp(Ops.SORT, position_dtype(keys.shape[axis]), (keys,), axis)
 
 
 def result(call: UOp, position: int, like: UOp, mesh: Mesh | None) -> UOp:

@@ -92,6 +92,15 @@ def test_the_disk_cache_is_reused_and_survives_damage(tmp_path):
     assert run_python("-c", COMPUTE, MINITENSOR_CACHE=str(blocked)).stdout == "9.0 1\n"
 
 
+def test_four_processes_share_the_disk_cache(tmp_path):
+    def run(_):
+        return run_python("-c", COMPUTE, MINITENSOR_CACHE=str(tmp_path)).stdout
+
+    with ThreadPoolExecutor(4) as threads:
+        assert {output[:4] for output in threads.map(run, range(4))} == {"9.0 "}
+    assert run(0) == "9.0 0\n"
+
+
 def test_the_disk_cache_drops_its_oldest_entries(tmp_path):
     for age in range(3):
         (tmp_path / str(age)).write_bytes(bytes(500_000))

@@ -138,6 +138,8 @@ def test_promotion():
 
 
 def test_positions_past_two_to_the_31():
+    assert Tensor([1], dtype="uint8").pad(((1 << 31) + 3, 2)).argmax().item() == (1 << 31) + 3
+    assert Tensor.ones(1, 1 << 32).triu(1 << 31)[0, (1 << 31) - 1 :][:2].tolist() == [0, 1]
     huge = Tensor.arange(3 << 30, dtype="int64").reshape(3, -1)
     assert huge[:, -2:].tolist() == [[(n << 30) - 2, (n << 30) - 1] for n in (1, 2, 3)]
     assert (

@@ -506,7 +506,9 @@ def with_first_axis(size):
 
 @pytest.mark.parametrize(("name", "expected"), [*with_first_axis(0), *with_first_axis(1)])
 def test_empty_and_size_1_inputs(name, expected):
-    check(name, *expected)
+    for noopt in (0, 1):
+        with Context(NOOPT=noopt):
+            check(name, *expected)
 
 
 @pytest.mark.parametrize(
