@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from bench import worker, workloads
+from bench import chart, peaks, worker, workloads
 
 PEERS = ["PyTorch", "torch.compile", "JAX", "tinygrad"]
 TOLERANCE = 1e-4  # relative, in norm; ten times that for the losses after updates
@@ -74,53 +74,72 @@ def measure(
     return {contender: statistics.median(samples) for contender, samples in times.items()}
 
 
-def row(name: str, times: dict[str, float], peers: list[str]) -> list[str]:
+def contenders(name: str, peers: list[str]) -> list[str]:
+    if name in workloads.PRETRAINED:
+        able = ["PyTorch", "torch.compile"] if name.startswith("resnet") else ["PyTorch"]
+        return ["minitensor", *(peer for peer in peers if peer in able)]
+    return ["minitensor", *peers, *["2 devices"] * (name in workloads.STEPS)]
+
+
+def speedup(times: dict[str, float]) -> float:
+    return min(times[peer] for peer in PEERS if peer in times) / times["minitensor"]
+
+
+def row(name: str, times: dict[str, float], peers: list[str], peak: peaks.Peaks) -> list[str]:
     ours = times["minitensor"]
 
     def cell(contender: str) -> str:
         seconds = times.get(contender)
         return "-" if seconds is None else f"{seconds * 1e3:.2f} ({seconds / ours:.2f})"
 
-    fastest = min(times[peer] for peer in peers if peer in times)
-    return [
-        name,
-        f"{ours * 1e3:.2f}",
-        *map(cell, peers),
-        f"{fastest / ours:.2f}",
-        cell("2 devices"),
-    ]
+    share = peak.share(name, ours)
+    figures = [f"{speedup(times):.2f}", share, cell("2 devices")]
+    return [name, f"{ours * 1e3:.2f}", *map(cell, peers), *figures]
 
 
 def main() -> None:
-    everything = [*workloads.OPS, *workloads.STEPS]
+    everything = [name for group in workloads.GROUPS.values() for name in group]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(everything))
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=["main"],
+        metavar="WORKLOAD",
+        help=f"a group ({', '.join(workloads.GROUPS)}) or one of {', '.join(everything)}",
+    )
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS[:3])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and round")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the times as SVG")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(everything):
+    names = [name for given in args.names for name in workloads.GROUPS.get(given, [given])]
+    if unknown := set(names) - set(everything):
         parser.error(f"no workload {unknown.pop()}")
 
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would slow the peers down
         os.environ.pop(name, None)
     peers = list(dict.fromkeys(["PyTorch", *args.peers]))
     context, pipes = multiprocessing.get_context("spawn"), {}
+    peak, found = peaks.measure(), {}
     for contender in ("minitensor", "2 devices", *peers):
         pipes[contender], theirs = context.Pipe()
         context.Process(target=worker.serve, args=(contender, theirs)).start()
         theirs.close()
     try:
-        print(f"{processor()}. Milliseconds, and in brackets that time over minitensor's.\n")
-        header = ["Workload", "minitensor", *peers, "Fastest peer / ours", "On 2 devices"]
+        print(f"{processor()}; {peak}.")
+        print("Milliseconds, and in brackets that time over minitensor's.\n")
+        header = ["Workload", "minitensor", *peers, "Fastest peer / ours", "Of peak", "2 devices"]
         print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
-        for name in args.names or everything:
-            taking = {c: p for c, p in pipes.items() if c != "2 devices" or name in workloads.STEPS}
-            times = measure(name, taking, args.rounds, args.seconds)
-            print(f"| {' | '.join(row(name, times, peers))} |", flush=True)
+        for name in names:
+            taking = {contender: pipes[contender] for contender in contenders(name, peers)}
+            found[name] = measure(name, taking, args.rounds, args.seconds)
+            print(f"| {' | '.join(row(name, found[name], peers, peak))} |", flush=True)
     finally:
         for pipe in pipes.values():
             pipe.send(None)
+    print(f"\nGeometric mean: {statistics.geometric_mean(map(speedup, found.values())):.2f}")
+    if args.chart:
+        args.chart.write_text(chart.draw(found, peers, processor()))
 
 
 if __name__ == "__main__":

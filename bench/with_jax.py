@@ -1,5 +1,6 @@
 """The workloads in JAX. A whole step is one jitted function whose state is donated."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +17,30 @@ def _standardized(x: jax.Array, axes: Any) -> jax.Array:
     return centred * jax.lax.rsqrt((centred * centred).mean(axes, keepdims=True) + 1e-5)
 
 
-def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool = True) -> jax.Array:
     scores = q @ k.swapaxes(-1, -2) * q.shape[-1] ** -0.5
-    return jax.nn.softmax(jnp.where(jnp.tri(q.shape[-2], dtype=bool), scores, -jnp.inf)) @ v
+    scores = jnp.where(jnp.tri(q.shape[-2], dtype=bool), scores, -jnp.inf) if causal else scores
+    return jax.nn.softmax(scores) @ v
+
+
+def _convolution(x: jax.Array, w: jax.Array, stride: int = 1) -> jax.Array:
+    padding, groups = [(w.shape[-1] // 2,) * 2] * 2, x.shape[1] // w.shape[1]
+    return jax.nn.relu(
+        jax.lax.conv_general_dilated(x, w, (stride, stride), padding, feature_group_count=groups)
+    )
 
 
 OPS: dict[str, Callable[..., jax.Array]] = {
     "matmul": lambda a, b: a @ b,
+    "matmul_a_transposed": lambda a, b: a.T @ b,
+    "matmul_b_transposed": lambda a, b: a @ b.T,
     "elementwise": lambda a, b: jax.nn.gelu(a * b + 1) * jax.nn.sigmoid(a),
+    "transposed_sum": lambda a, b: a + b.T,
     "softmax": jax.nn.softmax,
     "layernorm": lambda x: _standardized(x, -1),
-    "convolution": lambda x, w: jax.nn.relu(jax.lax.conv(x, w, (1, 1), "SAME")),
+    "sum": jnp.sum,
+    "max": jnp.max,
+    "convolution": _convolution,
     "attention": _attention,
 }
 
@@ -70,8 +84,9 @@ def gpt(w: Weights, tokens: jax.Array) -> jax.Array:
 
 def prepare(name: str) -> Callable[[], Any]:
     inputs = [jnp.array(array) for array in workloads.inputs(name)]
-    if name in OPS:
-        function = jax.jit(OPS[name])
+    if name in workloads.OPS:
+        kind, _, options = workloads.OPS[name]
+        function = jax.jit(functools.partial(OPS[kind], **options))
         return lambda: function(*inputs).block_until_ready()
 
     def loss_of(w: Weights, x: jax.Array, y: jax.Array) -> jax.Array:

@@ -16,13 +16,13 @@ from tinygrad import Context, Device, Tensor, TinyJit, nn
 sys.modules["minitensor"] = tinygrad
 
 from bench import workloads  # noqa: E402
-from bench.with_minitensor import OPS  # noqa: E402
+from bench.with_minitensor import operation  # noqa: E402
 from examples import models  # noqa: E402
 
 
 def prepare(name: str) -> Callable[[], Any]:
     inputs = [Tensor(array).realize() for array in workloads.inputs(name)]
-    function = TinyJit(OPS[name] if name in OPS else _training_step(name))
+    function = TinyJit(operation(name) if name in workloads.OPS else _training_step(name))
 
     def run() -> Tensor:
         result = function(*inputs).realize()

@@ -1,5 +1,6 @@
 """The workloads in PyTorch, eager or compiled. Eager is the reference for every result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,23 @@ from bench import workloads
 
 Weights = dict[str, torch.Tensor]
 
+
+def _convolution(x: torch.Tensor, w: torch.Tensor, stride: int = 1) -> torch.Tensor:
+    return F.conv2d(x, w, None, stride, w.shape[-1] // 2, 1, x.shape[1] // w.shape[1]).relu()
+
+
 OPS: dict[str, Callable[..., torch.Tensor]] = {
     "matmul": lambda a, b: a @ b,
+    "matmul_a_transposed": lambda a, b: a.T @ b,
+    "matmul_b_transposed": lambda a, b: a @ b.T,
     "elementwise": lambda a, b: F.gelu(a * b + 1, approximate="tanh") * a.sigmoid(),
-    "softmax": lambda x: x.softmax(-1),
+    "transposed_sum": lambda a, b: a + b.T,
+    "softmax": lambda x, axis: x.softmax(axis),
     "layernorm": lambda x: F.layer_norm(x, x.shape[-1:]),
-    "convolution": lambda x, w: F.conv2d(x, w, padding=1).relu(),
-    "attention": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+    "sum": lambda x, axis: x.sum(axis),
+    "max": lambda x, axis: x.amax(axis),
+    "convolution": _convolution,
+    "attention": lambda q, k, v, causal: F.scaled_dot_product_attention(q, k, v, is_causal=causal),
 }
 
 
@@ -51,6 +62,46 @@ def gpt(w: Weights, tokens: torch.Tensor, size: dict[str, int] = workloads.GPT) 
         up = F.linear(F.layer_norm(x, (width,), *_pair(w, f"{key}.norm2")), *_pair(w, f"{key}.up"))
         x = x + F.linear(F.gelu(up, approximate="tanh"), *_pair(w, f"{key}.down"))
     return F.linear(F.layer_norm(x, (width,), *_pair(w, "norm")), *_pair(w, "head"))
+
+
+def resnet(w: Weights, x: torch.Tensor) -> torch.Tensor:
+    def layer(x: torch.Tensor, conv: str, norm: str, stride: int = 1) -> torch.Tensor:
+        x = F.conv2d(x, w[f"{conv}.weight"], None, stride, w[f"{conv}.weight"].shape[-1] // 2)
+        return F.batch_norm(x, w[f"{norm}.running_mean"], w[f"{norm}.running_var"], *_pair(w, norm))
+
+    x = F.max_pool2d(layer(x, "conv1", "bn1", 2).relu_(), 3, 2, 1)
+    for at in (f"layer{stage}.{block}" for stage in range(1, 5) for block in range(2)):
+        halves = f"{at}.downsample.0.weight" in w
+        y = layer(x, f"{at}.conv1", f"{at}.bn1", 1 + halves).relu_()
+        y = layer(y, f"{at}.conv2", f"{at}.bn2")
+        y += layer(x, f"{at}.downsample.0", f"{at}.downsample.1", 2) if halves else x
+        x = y.relu_()
+    return F.linear(x.mean((2, 3)), *_pair(w, "fc"))
+
+
+def resnet_weights() -> Weights:
+    import safetensors.torch
+    from arguments import download
+
+    return safetensors.torch.load_file(download(workloads.RESNET_NAME, "model.safetensors"))
+
+
+def _decoder() -> Callable[[], list[int]]:
+    """The `transformers` model with its cache, in a loop that has less overhead than `generate`."""
+    import transformers
+
+    model = transformers.GPT2LMHeadModel.from_pretrained(workloads.GPT2_NAME).eval()
+
+    @torch.inference_mode()
+    def decode() -> list[int]:
+        tokens, cache, found = torch.tensor([workloads.PROMPT]), None, []
+        for _ in range(workloads.NEW_TOKENS):
+            result = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            tokens, cache = result.logits.argmax(-1), result.past_key_values
+            found.append(tokens.item())
+        return found
+
+    return decode
 
 
 def weights(name: str, size: dict[str, int] = workloads.GPT) -> Weights:
@@ -88,9 +139,18 @@ def training_step(
 
 
 def prepare(name: str, compiled: bool = False) -> Callable[[], Any]:
+    if name == "gpt2-decoding":
+        return _decoder()
+    if compiled:
+        torch.compiler.reset()  # or it would take the sizes for dynamic ones
     inputs = [torch.tensor(array) for array in workloads.inputs(name)]
-    if name in OPS:
-        function = torch.compile(OPS[name]) if compiled else OPS[name]
+    if name not in workloads.STEPS:
+        if name in workloads.OPS:
+            kind, _, options = workloads.OPS[name]
+            function = functools.partial(OPS[kind], **options)
+        else:
+            function = functools.partial(resnet, resnet_weights())
+        function = torch.compile(function) if compiled else function
     else:
         function = training_step(
             {"mlp": mlp, "cnn": cnn, "gpt": gpt}[name], weights(name), compiled

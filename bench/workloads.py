@@ -3,27 +3,81 @@
 Every framework gets the same NumPy arrays. Weights have PyTorch's names and layouts.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 GPT = {"vocabulary": 4096, "context": 128, "width": 256, "heads": 4, "layers": 4}
 LEARNING_RATE, WEIGHT_DECAY = 1e-3, 0.01
+GPT2_NAME, RESNET_NAME = "openai-community/gpt2", "timm/resnet18.a1_in1k"
+PROMPT, NEW_TOKENS = [464, 17050, 3114, 379, 262, 1430, 290, 531], 32
 
-OPS = {
-    "matmul": [(1024, 1024), (1024, 1024)],
-    "elementwise": [(1 << 22,), (1 << 22,)],
-    "softmax": [(4096, 1024)],
-    "layernorm": [(4096, 768)],
-    "convolution": [(32, 64, 28, 28), (64, 64, 3, 3)],
-    "attention": [(4, 8, 512, 64)] * 3,
+
+class Op(NamedTuple):
+    function: str  # a key of each framework's OPS
+    shapes: tuple[tuple[int, ...], ...]
+    options: dict[str, Any]
+
+
+def op(function: str, *shapes: tuple[int, ...], **options: Any) -> Op:
+    return Op(function, shapes, options)
+
+
+ROUND = {
+    "matmul": op("matmul", (1024, 1024), (1024, 1024)),
+    "elementwise": op("elementwise", (1 << 22,), (1 << 22,)),
+    "softmax": op("softmax", (4096, 1024), axis=-1),
+    "layernorm": op("layernorm", (4096, 768)),
+    "convolution": op("convolution", (32, 64, 28, 28), (64, 64, 3, 3)),
+    "attention": op("attention", *[(4, 8, 512, 64)] * 3, causal=True),
 }
+# These keep the compiler honest: a rule that only suits round sizes shows here.
+AWKWARD = {
+    "matmul-odd": op("matmul", (999, 1001), (1001, 1003)),
+    "matmul-prime": op("matmul", (251, 509), (509, 127)),
+    "matmul-tall": op("matmul", (32768, 64), (64, 64)),
+    "matmul-flat": op("matmul", (8, 2048), (2048, 2048)),
+    "matmul-flat-transposed": op("matmul_b_transposed", (8, 2048), (2048, 2048)),
+    "matmul-narrow": op("matmul", (4096, 1024), (1024, 10)),
+    "matmul-deep": op("matmul", (64, 32768), (32768, 64)),
+    "matmul-a-transposed": op("matmul_a_transposed", (1024, 768), (1024, 512)),
+    "matmul-b-transposed": op("matmul_b_transposed", (768, 1024), (512, 1024)),
+    "matmul-batched": op("matmul", (64, 128, 64), (64, 64, 128)),
+    "matmul-batched-small": op("matmul", (4096, 13, 17), (4096, 17, 11)),
+    "matrix-vector": op("matmul", (4096, 4096), (4096,)),
+    "vector-matrix": op("matmul", (4096,), (4096, 4096)),
+    "convolution-odd": op("convolution", (7, 37, 23, 29), (53, 37, 3, 3)),
+    "convolution-strided": op("convolution", (32, 64, 56, 56), (128, 64, 3, 3), stride=2),
+    "convolution-stem": op("convolution", (8, 3, 224, 224), (64, 3, 7, 7), stride=2),
+    "convolution-1x1": op("convolution", (32, 256, 14, 14), (512, 256, 1, 1)),
+    "convolution-depthwise": op("convolution", (32, 128, 28, 28), (128, 1, 3, 3)),
+    "convolution-one-image": op("convolution", (1, 512, 7, 7), (512, 512, 3, 3)),
+    "attention-odd": op("attention", *[(3, 5, 401, 80)] * 3, causal=False),
+    "attention-long": op("attention", *[(1, 2, 4096, 64)] * 3, causal=True),
+    "elementwise-broadcast": op("elementwise", (2039, 2053), (2053,)),
+    "transposed-sum": op("transposed_sum", (2048, 2048), (2048, 2048)),
+    "softmax-prime": op("softmax", (4093, 1021), axis=-1),
+    "softmax-short": op("softmax", (262144, 10), axis=-1),
+    "softmax-leading": op("softmax", (1024, 4096), axis=0),
+    "layernorm-odd": op("layernorm", (4099, 771)),
+    "sum-all": op("sum", (1 << 23,), axis=0),
+    "sum-leading": op("sum", (4096, 2048), axis=0),
+    "sum-leading-narrow": op("sum", (1 << 19, 13), axis=0),
+    "max-middle": op("max", (64, 509, 251), axis=1),
+}
+OPS = ROUND | AWKWARD
 STEPS = ("mlp", "cnn", "gpt")
+PRETRAINED = ("gpt2-decoding", "resnet-1", "resnet-16")
+GROUPS = {"main": [*ROUND, *STEPS], "shapes": list(AWKWARD), "pretrained": list(PRETRAINED)}
 
 
 def inputs(name: str) -> list[np.ndarray]:
-    """The operands of an op, or a step's batch and labels."""
+    """The operands of an op, a step's batch and labels, or a batch of images."""
     rng = np.random.default_rng(0)
     if name in OPS:
-        return [rng.standard_normal(shape, np.float32) for shape in OPS[name]]
+        return [rng.standard_normal(shape, np.float32) for shape in OPS[name].shapes]
+    if name.startswith("resnet"):
+        return [rng.standard_normal((int(name.partition("-")[2]), 3, 224, 224), np.float32)]
     if name == "gpt":
         return list(rng.integers(0, GPT["vocabulary"], (2, 8, GPT["context"]), np.int32))
     shape = (128, 784) if name == "mlp" else (128, 1, 28, 28)

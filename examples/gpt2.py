@@ -74,6 +74,7 @@ class GPT2:
             weights[key].to(self.devices) for key in ("wpe.weight", "ln_f.weight", "ln_f.bias")
         )
         self.tokens.realize(self.positions, *self.norm)
+        self.step = TinyJit(self.next_token)
 
     def logits(self, tokens: Tensor, start: int | UOp = 0) -> Tensor:
         """For a whole prompt, or for one token at the position `start`."""
@@ -89,14 +90,11 @@ class GPT2:
         )
 
     def generate(self, prompt: list[int], count: int, temperature: float = 0.0) -> Iterator[int]:
-        step, position = (
-            TinyJit(self.next_token),
-            Variable("position", 1, self.config["n_positions"] - 1),
-        )
+        position = Variable("position", 1, self.config["n_positions"] - 1)
         token = self.next_token(Tensor(prompt, self.devices), 0, temperature)
         yield token.item()
         for at in range(len(prompt), len(prompt) + count - 1):
-            token = step(token, position.bind(at), temperature)
+            token = self.step(token, position.bind(at), temperature)
             yield token.item()
 
 

@@ -5,19 +5,15 @@ import re
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
-import torch.nn.functional as F
-from arguments import download
 from gpt2 import GPT2
 from PIL import Image
 from resnet import ResNet18
 
+from bench import with_torch
+from bench.workloads import GPT2_NAME, PROMPT, RESNET_NAME
 from minitensor import GlobalCounters, Tensor
 from test.common import normal, run_python
-
-GPT2_NAME, RESNET_NAME = "openai-community/gpt2", "timm/resnet18.a1_in1k"
-PROMPT = [464, 17050, 3114, 379, 262, 1430, 290, 531]
 
 
 @functools.cache
@@ -47,28 +43,9 @@ def test_gpt2_matches_transformers_and_decoding_compiles_once(devices):
     assert compiled[1] == compiled[-1]
 
 
-def resnet_reference(x):
-    w = safetensors.torch.load_file(download(RESNET_NAME, "model.safetensors"))
-
-    def layer(x, conv, norm, stride=1):
-        x = F.conv2d(x, w[f"{conv}.weight"], None, stride, w[f"{conv}.weight"].shape[-1] // 2)
-        return F.batch_norm(
-            x, *(w[f"{norm}.{key}"] for key in ("running_mean", "running_var", "weight", "bias"))
-        )
-
-    x = F.max_pool2d(layer(x, "conv1", "bn1", 2).relu(), 3, 2, 1)
-    for at in (f"layer{stage}.{block}" for stage in range(1, 5) for block in range(2)):
-        halves = f"{at}.downsample.0.weight" in w
-        y = layer(
-            layer(x, f"{at}.conv1", f"{at}.bn1", 1 + halves).relu(), f"{at}.conv2", f"{at}.bn2"
-        )
-        x = (y + (layer(x, f"{at}.downsample.0", f"{at}.downsample.1", 2) if halves else x)).relu()
-    return F.linear(x.mean((2, 3)), w["fc.weight"], w["fc.bias"])
-
-
 def test_resnet_matches_pytorch():
     images = normal(2, 3, 224, 224)
-    expected = resnet_reference(torch.tensor(images)).numpy()
+    expected = with_torch.resnet(with_torch.resnet_weights(), torch.tensor(images)).numpy()
     assert np.abs(ResNet18(RESNET_NAME)(Tensor(images)).numpy() - expected).max() < 1e-3
 
 
