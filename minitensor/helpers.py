@@ -70,8 +70,9 @@ def ceildiv(a: Any, b: int) -> Any:
     return (a + (b - 1)) // b
 
 
-def round_up(a: int, multiple: int) -> int:
-    return -(-a // multiple) * multiple
+def round_up(a: T, multiple: int) -> T:
+    rounded: T = ceildiv(a, multiple) * multiple
+    return rounded
 
 
 def dedup(values: Iterable[K]) -> list[K]:

@@ -259,6 +259,7 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.SCATTER: _scatter,
     Ops.LEAF: _same,
     Ops.CONTIGUOUS: _same,
+    Ops.COMPOSITE: lambda g, y: (g, *[None] * (len(y.src) - 1)),
     Ops.CUSTOM_GRADIENT: _custom_gradient,
     Ops.RESHARD: _reshard,
     Ops.PART: _part,

@@ -2,30 +2,50 @@
 
 from __future__ import annotations
 
-from minitensor.codegen import contraction, custom, rows, sort
+from collections.abc import Iterable
+from typing import Protocol
+
+from minitensor.codegen.attention import choose_attention
 from minitensor.codegen.axes import normalise
 from minitensor.codegen.builder import Loops
+from minitensor.codegen.custom import AsWritten
 from minitensor.codegen.legalize import legalize
+from minitensor.codegen.rows import PLAIN, choose_rows
+from minitensor.codegen.sort import MergeSort
 from minitensor.codegen.tiling import choose_tiling
+from minitensor.codegen.transpose import choose_transposition
 from minitensor.target import Target
 from minitensor.uop.records import Family, Kernel
 from minitensor.uop.verify import verify
 
 
-def lower(kernel: Kernel, target: Target, optimise: bool) -> Loops:
-    """The kernel as loops over ops that a renderer can print. Without `optimise`, plain loops."""
+class Schedule(Protocol):
+    """A small frozen record of how a kernel is computed. Each family has its own kind."""
+
+    def lower(self, kernel: Kernel) -> Loops: ...
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterable[Schedule]:
+        """Other schedules that are right for the kernel, the most promising first."""
+
+
+def choose(kernel: Kernel, target: Target, optimise: bool) -> tuple[Kernel, Schedule]:
+    """The kernel with its loops tidied, and its schedule. Without `optimise`, plain loops."""
     if kernel.family is Family.CUSTOM:
-        loops = custom.lower(kernel, optimise)
-    elif kernel.family is Family.SORT:
-        loops = sort.lower(kernel, optimise)
-    elif not optimise:
-        loops = rows.lower(kernel, rows.PLAIN)
-    else:
-        kernel = normalise(kernel)
-        if (tiling := choose_tiling(kernel, target)) is not None:
-            loops = contraction.lower(kernel, tiling)
-        else:
-            loops = rows.lower(kernel, rows.choose_schedule(kernel, target))
+        return kernel, AsWritten(threads=optimise)
+    if kernel.family is Family.SORT:
+        return kernel, MergeSort(threads=optimise)
+    if kernel.family is Family.ATTENTION:
+        return kernel, choose_attention(kernel, target)
+    if not optimise:
+        return kernel, PLAIN
+    kernel = normalise(kernel)
+    special = choose_tiling(kernel, target) or choose_transposition(kernel, target)
+    return kernel, special or choose_rows(kernel, target)
+
+
+def lower(kernel: Kernel, schedule: Schedule) -> Loops:
+    """The kernel as loops over ops that a renderer can print."""
+    loops = schedule.lower(kernel)
     loops = loops._replace(sink=legalize(loops.sink))
     verify([loops.sink], "loops")
     return loops

@@ -62,6 +62,13 @@ def operations(kernel: Kernel) -> int:
         if node.op is Ops.ACCUMULATE:
             total += len(node.src) * count(kernel.rows + kernel.columns)
             inside -= set(kernel.columns)
+        elif node.op is Ops.ATTENTION:  # two products forward, and five backward
+            pairs = count(kernel.rows + kernel.columns[:2]) // (2 if node.arg.causal else 1)
+            total += (
+                (5 if node.arg.backward else 2)
+                * pairs
+                * sum(count([c]) for c in kernel.columns[2:])
+            )
         elif node.op is Ops.END:
             inside -= {node.src[1]}
         elif node.op in ELEMENTWISE and node.dtype.name != "index":

@@ -19,7 +19,6 @@ PARTS = UOp.variable("parts", 1, MOST_PARTS)
 
 class Loops(NamedTuple):
     sink: UOp
-    schedule: object  # the record that shaped the loops, for DEBUG=3
     max_parts: int = 1
     parts_per_thread: int = 1
 
@@ -90,6 +89,10 @@ class Builder:
         position = index if isinstance(index, UOp) else as_index(index)
         sources = (pointer.after(*self._before), position, value, *gates)
         self._advance(UOp(Ops.STORE, dtypes.void, sources))
+
+    def prefetch(self, pointer: UOp, index: UOp, for_writing: bool) -> None:
+        sources = (pointer.after(*self._before), index)
+        self._advance(UOp(Ops.PREFETCH, dtypes.void, sources, for_writing))
 
     def sink(self) -> UOp:
         return UOp.sink(*self._last)

@@ -11,17 +11,24 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from minitensor.codegen.axes import count, extent
-from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, share, shuffle
-from minitensor.codegen.nest import Nest, one_vector
+from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, share
+from minitensor.codegen.nest import Nest, sweep, vector_at
 from minitensor.codegen.point import Point
-from minitensor.codegen.tiling import PACKED_ROWS, PACKED_TILES, Roles, Tiling
+from minitensor.codegen.tiles import Tile, transposed
 from minitensor.helpers import ceildiv
-from minitensor.uop.index import ZERO, unflatten
-from minitensor.uop.node import Dim, UOp, as_index, volume
+from minitensor.uop.index import TRUE, ZERO, offset_of, unflatten
+from minitensor.uop.node import Dim, UOp, as_index, row_major, volume
 from minitensor.uop.records import Kernel
+from minitensor.uop.rewrite import substitute
 
+if TYPE_CHECKING:
+    from minitensor.codegen.tiling import Tiling
+
+PACKED_ROWS = 8  # the most rows in a tile: each needs an address register, or a packed slot
+_PACKED_TILES = 8  # tiles whose scalars are packed together, so that whole cache lines are used
 _PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
 
 
@@ -29,7 +36,7 @@ def lower(kernel: Kernel, tiling: Tiling) -> Loops:
     writer = _Writer(kernel, tiling)
     writer.write()
     worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
-    return Loops(writer.builder.sink(), tiling, max(1, min(worth, MOST_PARTS, writer.all_tiles)))
+    return Loops(writer.builder.sink(), max(1, min(worth, MOST_PARTS, writer.all_tiles)))
 
 
 def _total(counters: Sequence[UOp]) -> Dim:
@@ -58,12 +65,13 @@ class _Writer:
     """
 
     def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
-        self.kernel, self.tiling, self.roles = kernel, tiling, Roles.of(kernel, tiling.vector_axis)
+        self.kernel, self.tiling, self.roles = kernel, tiling, tiling.roles(kernel)
         self.builder = builder = Builder(kernel.stores)
         roles, dtype, lanes = self.roles, self.roles.product.dtype, tiling.lanes
-        self.depth = Nest(
-            roles.summed, tiling.depth, roles.summed[-1], lanes if tiling.transposes else 1
-        )
+        # Blocks of depth follow the memory that is packed; within one, loops follow the scalars'.
+        self.run_counters = roles.summed_run() if tiling.transposes else []
+        order = [c for c in roles.summed if c not in self.run_counters] + self.run_counters
+        self.depth = Nest(order, tiling.depth, roles.summed[-1], lanes if tiling.transposes else 1)
         self.width = tiling.vectors * lanes
         self.per_line = ceildiv(extent(roles.axis), lanes)  # vectors along the vector axis itself
         self.vectors = as_index(self.per_line * _total(roles.across[:-1]))
@@ -72,11 +80,10 @@ class _Writer:
         self.blocks = ceildiv(ceildiv(self.vectors.vmax, tiling.vectors), tiling.block_panels)
         self.all_tiles = count(roles.batch) * self.blocks * self.tiles
 
-        # A transposed tail writes up to a vector's worth of positions past the depth.
-        self.panel_size = (self.depth.size + lanes) * self.width
+        self.panel_size = (self.depth.size + 1) * self.width  # a spare line takes what is masked
         self.panels = builder.scratch(dtype, tiling.block_panels * self.panel_size)
         self.tile_size = (self.depth.size + 2) * PACKED_ROWS  # uneven, to spread over cache sets
-        self.scalars = builder.scratch(dtype, PACKED_TILES * self.tile_size)
+        self.scalars = builder.scratch(dtype, _PACKED_TILES * self.tile_size)
         # With several blocks of depth, every tile of a run keeps its sums until the last.
         self.run = tiling.run_tiles if self.depth.blocks > 1 else self.tiles
         self.line_size = tiling.block_panels * self.width
@@ -127,9 +134,9 @@ class _Writer:
         if not self.tiling.packs_scalars:
             yield from ((first + tile, ZERO) for tile in self.builder.loop(end - first))
             return
-        for group in self.builder.loop(ceildiv(end - first, PACKED_TILES)):
-            start = first + group * PACKED_TILES
-            tiles = (end - start).minimum(PACKED_TILES)
+        for group in self.builder.loop(ceildiv(end - first, _PACKED_TILES)):
+            start = first + group * _PACKED_TILES
+            tiles = (end - start).minimum(_PACKED_TILES)
             self._pack_scalars(block, deep, start, tiles)
             yield from ((start + tile, tile * self.tile_size) for tile in self.builder.loop(tiles))
 
@@ -142,9 +149,13 @@ class _Writer:
         return point.knowing({**line, axis: number % self.per_line * lanes})
 
     def _vectors_at(self, point: Point, number: UOp, at_once: int) -> Iterator[Point]:
-        axis, lanes = self.roles.axis, self.tiling.lanes * at_once
-        is_whole = isinstance(extent(axis), int) and count([axis]) % lanes == 0
-        return one_vector(self._vector_start(point, number), axis, lanes, is_whole)
+        start = self._vector_start(point, number)
+        return vector_at(start, self.roles.axis, self.tiling.lanes * at_once)
+
+    def _positions(
+        self, point: Point, deep: UOp, unroll: bool = False
+    ) -> Iterator[tuple[Point, UOp]]:
+        return self.depth.visit(point, deep, self.roles.summed, vectors=False, unroll=unroll)
 
     def _at_once(self) -> int:
         """How many vectors in a row are always neighbours, both in a panel and in the tensor."""
@@ -163,30 +174,48 @@ class _Writer:
                 at = slot // per_panel * self.panel_size + slot % per_panel * at_once * tiling.lanes
                 yield number.minimum(self.vectors - at_once), at
 
-        if not tiling.transposes:
-            for point, position in self.depth.visit(block.point, deep, vectors=False):
-                for number, at in slots():
-                    for vector in self._vectors_at(point, number, at_once):
-                        value = vector.values([operand])[0].expand(vector.shape)
-                        builder.store(self.panels, at + position * self.width, value)
+        if tiling.transposes:
+            for number, at in slots():
+                self._pack_transposed(self._vector_start(block.point, number), deep, at)
             return
+        for point, position in self._positions(block.point, deep):
+            for number, at in slots():
+                for vector in self._vectors_at(point, number, at_once):
+                    value = vector.values([operand])[0].expand(vector.shape)
+                    builder.store(self.panels, at + position * self.width, value)
 
-        # The operand runs along the summed axis: load a square that way, and transpose it.
-        axis = self.roles.axis
-        for number, at in slots():
-            start = self._vector_start(block.point, number)
-            lines = [(start.known[axis] + n).minimum(extent(axis) - 1) for n in range(tiling.lanes)]
-            for point, position in self.depth.visit(start, deep):
-                square = [point.knowing({axis: line}).values([operand])[0] for line in lines]
-                for n, value in enumerate(_transposed(square)):
-                    builder.store(self.panels, at + (position + n) * self.width, value)
+    def _pack_transposed(self, start: Point, deep: UOp, at: UOp) -> None:
+        """The operand runs along summed axes: loads squares that way, and transposes them."""
+        roles, lanes, chunks = self.roles, self.tiling.lanes, self.depth.chunks
+        run = self.run_counters
+        while any(chunks[inner] < count([inner]) for inner in run[1:]):
+            run = run[1:]
+        outer = [counter for counter in roles.summed if counter not in run]
+        flat = UOp.range(_total(run), -1)
+        (operand,) = substitute([roles.vector_operand], _at(run, flat))
+        first, length = (n * count(run[1:]) for n in self.depth.span(deep, run[0]))
+        strides = row_major([chunks[counter] for counter in roles.summed])
+        lines = [
+            (start.known[roles.axis] + n).minimum(extent(roles.axis) - 1) for n in range(lanes)
+        ]
+        for point, _ in self.depth.visit(start, deep, outer, vectors=False):
+            within = {c: point.known[c] - self.depth.span(deep, c)[0] for c in outer}
+            for vector, offset in sweep(point, flat, length, lanes):
+                places = ({flat: first + offset, roles.axis: line} for line in lines)
+                square = [vector.knowing(place).values([operand])[0] for place in places]
+                for n, value in enumerate(transposed(square)):
+                    index = within | _at(run, offset + n)
+                    position = offset_of([index[counter] for counter in roles.summed], strides)
+                    if vector.mask is not TRUE:
+                        position = (offset + n < length).where(position, self.depth.size)
+                    self.builder.store(self.panels, at + position * self.width, value)
 
     def _pack_scalars(self, block: _Block, deep: UOp, first: UOp, tiles: UOp) -> None:
         (axis,) = self.roles.down
-        for point, position in self.depth.visit(block.point, deep, vectors=False):
+        for point, position in self._positions(block.point, deep):
             for tile in self.builder.loop(tiles):
                 start = point.knowing({axis: (first + tile) * self.tiling.rows})
-                for vector in one_vector(start, axis, PACKED_ROWS, is_whole=False):
+                for vector in vector_at(start, axis, PACKED_ROWS, aligned=False):
                     value = vector.values([self.roles.scalar_operand])[0].expand(vector.shape)
                     self.builder.store(
                         self.scalars, tile * self.tile_size + position * PACKED_ROWS, value
@@ -197,34 +226,27 @@ class _Writer:
     ) -> None:
         """One register tile, over one block of depth."""
         builder, tiling, roles = self.builder, self.tiling, self.roles
-        dtype, shape = roles.product.dtype, (tiling.lanes,)
-        cells = [(row, vector) for row in range(tiling.rows) for vector in range(tiling.vectors)]
-        registers = {cell: builder.registers(dtype, shape) for cell in cells}
-        for register in registers.values():
-            builder.store(register, 0, UOp.const(0, dtype).expand(shape))
-
+        shape = (tiling.lanes,)
+        sums = Tile(builder, roles.product.dtype, tiling.rows, tiling.vectors, tiling.lanes)
         rows = [tile * tiling.rows + row for row in range(tiling.rows)]
         if (self.rows % tiling.rows).vmax > 0:
             rows = [row.minimum(self.rows - 1) for row in rows]
         places = [_at(roles.down, row) for row in rows]
-        for point, position in self.depth.visit(block.point, deep, vectors=False, unroll=True):
+        for point, position in self._positions(block.point, deep, unroll=True):
             line = panel * self.panel_size + position * self.width
             vectors = [
                 builder.load(self.panels, line + n * tiling.lanes, shape)
                 for n in range(tiling.vectors)
             ]
-            for row, place in enumerate(places):
-                if tiling.packs_scalars:
-                    scalar = builder.load(self.scalars, packed_at + position * PACKED_ROWS + row)
-                else:
-                    scalar = point.knowing(place).values([roles.scalar_operand])[0]
-                for n, vector in enumerate(vectors):
-                    total = builder.load(registers[row, n], 0, shape)
-                    builder.store(registers[row, n], 0, vector.fma(scalar, total))
+            if tiling.packs_scalars:
+                first = packed_at + position * PACKED_ROWS
+                scalars = (builder.load(self.scalars, first + row) for row in range(tiling.rows))
+            else:
+                scalars = (point.knowing(at).values([roles.scalar_operand])[0] for at in places)
+            sums.add(scalars, vectors)
 
-        for (row, n), register in registers.items():
+        for row, n, total in sums.totals():
             at = sums_at + row * self.line_size + panel * self.width + n * tiling.lanes
-            total = builder.load(register, 0, shape)
             if self.depth.blocks > 1:
                 total = total + (deep > 0).where(builder.load(self.sums, at, shape), 0)
             builder.store(self.sums, at, total)
@@ -241,14 +263,3 @@ class _Writer:
                 for point in self._vectors_at(start, first + step * at_once, at_once):
                     total = builder.load(self.sums, at, point.shape)
                     point.knowing({self.roles.product: total}).store(self.kernel.stores)
-
-
-def _transposed(square: list[UOp]) -> list[UOp]:
-    """Interleaving the two halves, as many times as the side has bits, transposes a square."""
-    side, half = len(square), len(square) // 2
-    orders = [[start + n // 2 + n % 2 * side for n in range(side)] for start in (0, half)]
-    for _ in range(half.bit_length()):
-        square = [
-            shuffle(square[n], square[n + half], order) for n in range(half) for order in orders
-        ]
-    return square

@@ -3,26 +3,40 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from minitensor.codegen.builder import MOST_PARTS, Loops, share
 from minitensor.dtype import AddrSpace
+from minitensor.target import Target
 from minitensor.uop.node import UOp, upper
 from minitensor.uop.opcodes import AxisType, Ops
 from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import substitute, toposort
 
 
-def lower(kernel: Kernel, optimise: bool) -> Loops:
+@dataclass(frozen=True)
+class AsWritten:
+    threads: bool
+
+    def lower(self, kernel: Kernel) -> Loops:
+        return _lower(kernel, self.threads)
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterable[AsWritten]:
+        return ()
+
+
+def _lower(kernel: Kernel, threads: bool) -> Loops:
     sink = one_end_per_loop(kernel.stores[0])
-    loop = _shareable(sink) if optimise else None
+    loop = _shareable(sink) if threads else None
     if loop is None:
-        return Loops(sink, "as written")
+        return Loops(sink)
     body, counter = loop.src
     first, end = share(counter.src[0])
     own = counter.with_src(end - first)
     shared = _with_counter(body, counter, own, first + own).end(own)
     parts = max(1, min(MOST_PARTS, upper(counter.src[0])))
-    return Loops(substitute([sink], {loop: shared})[0], "as written, on threads", parts)
+    return Loops(substitute([sink], {loop: shared})[0], parts)
 
 
 def _with_counter(body: UOp, old: UOp, new: UOp, value: UOp) -> UOp:

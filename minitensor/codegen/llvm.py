@@ -287,6 +287,10 @@ class _Printer:
             name, "void", (kind, value), (pointer, address), ("i32", str(size)), (mask, lanes)
         )
 
+    def prefetch(self, node: UOp) -> str:
+        hints = (("i32", str(n)) for n in (int(node.arg), 3, 1))  # writes, stays near, is data
+        return self.call("prefetch.p0", "void", self._address(node), *hints)
+
     def open_loop(self, node: UOp) -> str:
         label = self._name("loop")
         runs = self.emit(f"icmp sgt {self.typed(node.src[0])}, 0")
@@ -349,6 +353,7 @@ _PRINTERS: dict[Ops, Callable[[_Printer, UOp], str]] = {
     Ops.CHECK: _Printer.check,
     Ops.LOAD: _Printer.load,
     Ops.STORE: _Printer.store,
+    Ops.PREFETCH: _Printer.prefetch,
     Ops.RANGE: _Printer.open_loop,
     Ops.END: _Printer.close_loop,
     Ops.SHUFFLE: _Printer.shuffle,

@@ -24,8 +24,8 @@ class Nest:
     def __init__(
         self, counters: Sequence[UOp], limit: int, vector_axis: UOp | None = None, lanes: int = 1
     ) -> None:
-        self._counters, self._axis, self._lanes = list(counters), vector_axis, lanes
-        self._chunks: list[int] = []  # how much of each loop a block has
+        self._axis, self._lanes = vector_axis, lanes
+        self.chunks: dict[UOp, int] = {}  # how much of each loop a block has
         self.size = 1
         whole = True
         for counter in reversed(counters):
@@ -33,37 +33,45 @@ class Nest:
             fits = max(unit, limit // self.size // unit * unit) if whole else unit
             chunk = min(size, round_up(ceildiv(size, ceildiv(size, fits)), unit))
             whole = whole and chunk == size
-            self._chunks.insert(0, chunk)
+            self.chunks = {counter: chunk, **self.chunks}
             self.size *= chunk
-        self._grid = [ceildiv(count([c]), n) for c, n in zip(counters, self._chunks, strict=True)]
+        self._grid = [ceildiv(count([counter]), chunk) for counter, chunk in self.chunks.items()]
         self.blocks = math.prod(self._grid)
 
-    def visit(
-        self, point: Point, block: UOp, vectors: bool = True, unroll: bool = False
-    ) -> Iterator[tuple[Point, UOp]]:
-        """Each point of one block, and its position in the block."""
-        cells = unflatten(block, self._grid)
+    def span(self, block: UOp, counter: UOp) -> tuple[UOp, UOp]:
+        """A counter's first value in a block, and how many it has there."""
+        chunk, depth = self.chunks[counter], list(self.chunks).index(counter)
+        start = unflatten(block, self._grid)[depth] * chunk if self._grid[depth] > 1 else ZERO
+        # Where chunks divide the loop evenly, the length is plainly the chunk.
+        even = isinstance(extent(counter), int) and count([counter]) % chunk == 0
+        return start, as_index(chunk) if even else (counter.src[0] - start).minimum(chunk)
 
-        def descend(point: Point, depth: int, position: UOp) -> Iterator[tuple[Point, UOp]]:
-            if depth == len(self._counters):
+    def visit(
+        self,
+        point: Point,
+        block: UOp,
+        order: Sequence[UOp] | None = None,
+        vectors: bool = True,
+        unroll: bool = False,
+    ) -> Iterator[tuple[Point, UOp]]:
+        """Each point of one block, and its position in the block. `order` rearranges the loops."""
+
+        def descend(point: Point, left: list[UOp], position: UOp) -> Iterator[tuple[Point, UOp]]:
+            if not left:
                 yield point, position
                 return
-            counter, chunk = self._counters[depth], self._chunks[depth]
-            start = cells[depth] * chunk if self._grid[depth] > 1 else ZERO
-            # Where chunks divide the loop evenly, the length is plainly the chunk.
-            even = isinstance(extent(counter), int) and count([counter]) % chunk == 0
-            length = as_index(chunk) if even else (counter.src[0] - start).minimum(chunk)
+            counter, (start, length) = left[0], self.span(block, left[0])
             if vectors and counter is self._axis:
                 steps = sweep(point, counter, length, self._lanes)
             else:
-                inside = math.prod(self._chunks[depth:])
+                inside = math.prod(self.chunks[inner] for inner in left)
                 loop = point.builder.loop(length, unroll and inside <= _UNROLLED)
                 steps = ((point, at) for at in loop)
             for inner, at in steps:
                 here = inner.knowing({counter: start + at})
-                yield from descend(here, depth + 1, position * chunk + at)
+                yield from descend(here, left[1:], position * self.chunks[counter] + at)
 
-        return descend(point, 0, ZERO)
+        return descend(point, list(self.chunks if order is None else order), ZERO)
 
 
 def sweep(point: Point, axis: UOp, length: Dim, lanes: int) -> Iterator[tuple[Point, UOp]]:
@@ -75,10 +83,13 @@ def sweep(point: Point, axis: UOp, length: Dim, lanes: int) -> Iterator[tuple[Po
         yield point.across(axis, lanes, lanes_below(total % lanes, lanes)), total // lanes * lanes
 
 
-def one_vector(point: Point, axis: UOp, lanes: int, is_whole: bool) -> Iterator[Point]:
-    """The vector from the counter's value on, masked only when it passes the counter's end."""
+def vector_at(point: Point, axis: UOp, lanes: int, aligned: bool = True) -> Iterator[Point]:
+    """The vector from the counter's value on, masked only when it passes the counter's end.
+
+    `aligned` promises that this value is a multiple of `lanes`.
+    """
     left = axis.src[0] - point.known[axis]
-    if is_whole:
+    if aligned and isinstance(extent(axis), int) and count([axis]) % lanes == 0:
         yield point.across(axis, lanes)
         return
     for _ in point.builder.when(left >= lanes):

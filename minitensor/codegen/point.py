@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minitensor.codegen.axes import stride
 from minitensor.codegen.builder import Builder, lane, shuffle
-from minitensor.dtype import DType, dtypes
+from minitensor.dtype import AddrSpace, DType, dtypes
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, both, weighted_sum
 from minitensor.uop.node import Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
 
+_LINE_BYTES = 64
 _SHUFFLED_STRIDE = 4  # up to here, loading everything in between is cheaper than lane by lane
 
 
@@ -58,10 +59,10 @@ class Point:
         return () if self.axis is None else (self.lanes,)
 
     def knowing(self, values: Mapping[UOp, UOp]) -> Point:
-        return dataclasses.replace(self, known={**self.known, **values})
+        return Point(self.builder, {**self.known, **values}, self.axis, self.lanes, self.mask)
 
     def across(self, axis: UOp, lanes: int, mask: UOp = TRUE) -> Point:
-        return dataclasses.replace(self, axis=axis, lanes=lanes, mask=mask)
+        return Point(self.builder, self.known, axis, lanes, mask)
 
     def values(self, nodes: Sequence[UOp]) -> list[UOp]:
         """The value of each node. One that is the same in all lanes stays a scalar."""
@@ -75,6 +76,17 @@ class Point:
         self.builder.finish(*values)
         for store, value in zip(stores, values, strict=True):
             self._store(store.src[0], found[store.src[1]], value)
+
+    def prefetch(self, memory: Iterable[UOp], counter: UOp, ahead: int) -> None:
+        """Asks the cache for what these accesses will touch when `counter` is further on."""
+        for access in memory:
+            pointer, step = access.src[0], stride(access, counter)
+            if step and pointer.arg[2] is AddrSpace.GLOBAL:
+                index = self._evaluate([access.src[1]])[access.src[1]]
+                if isinstance(index, _Ramp) and index.step == 1:
+                    for lane_number in range(0, self.lanes, _LINE_BYTES // pointer.dtype.itemsize):
+                        at = index.first + step * ahead + lane_number
+                        self.builder.prefetch(pointer, at, access.op is Ops.STORE)
 
     def _evaluate(self, roots: Sequence[UOp]) -> dict[UOp, UOp | _Ramp]:
         found: dict[UOp, UOp | _Ramp] = {}

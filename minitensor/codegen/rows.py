@@ -6,12 +6,16 @@ with no columns. A serial kernel has one pass, which stores in order.
 
 Vectors run along whichever counter makes the accesses cheapest. Along a column, the lanes are
 partial results that are combined at the end; along a row, each lane is a row of its own.
+Many such rows are summed as a strip, so that memory is read in long runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from minitensor.codegen.axes import accesses, by_stride, count, extent, instructions, stride
 from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, lane, share, shuffle
@@ -22,7 +26,7 @@ from minitensor.helpers import ceildiv, partition, round_up
 from minitensor.target import Target
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, ZERO, position_of
-from minitensor.uop.node import Shape, UOp, as_index
+from minitensor.uop.node import Shape, UOp, as_index, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Family, Kernel
 from minitensor.uop.rewrite import substitute, toposort
@@ -31,6 +35,7 @@ _TERMS_PER_LEVEL = 256  # of a sum: more in one accumulator loses too much accur
 _BLOCK_ELEMENTS = 2048  # enough that finding a block's place costs nothing
 _PART_INSTRUCTIONS = 1 << 13  # less than this is not worth waking a thread for
 _KEPT_ELEMENTS = 1 << 16  # the longest row that is kept between passes
+_STRIP_ROWS, _STRIP_COLUMNS = 4096, 8  # the sums fit the first cache; so many streams at a time
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,23 @@ class RowSchedule:
     vector_axis: int | None  # among the rows, then the columns
     lanes: int  # may fill several registers, which gives independent chains of instructions
     parts: int
+    strip: int = 0  # rows that are summed together, a few columns at a time
+    prefetches: bool = False  # the next row, while this one is worked on in cache
     plain: bool = False
+
+    def lower(self, kernel: Kernel) -> Loops:
+        return _lower(kernel, self)
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[RowSchedule]:
+        changes: list[dict[str, Any]] = [{"parts": 1 if self.parts > 1 else 64}]
+        if self.vector_axis is not None:
+            lanes = (n for n in (self.lanes // 2, self.lanes * 2) if 2 <= n <= 128)
+            changes += [{"lanes": n} for n in lanes]
+            if self.vector_axis >= len(kernel.rows) and kernel.rows:
+                changes.append({"prefetches": not self.prefetches})
+            elif _has_strips(kernel):
+                changes += [{"strip": size} for size in (0, 512, 2048, 8192)]
+        return (dataclasses.replace(self, **change) for change in changes)
 
 
 PLAIN = RowSchedule(None, 1, 1, plain=True)
@@ -53,7 +74,25 @@ def _varying(kernel: Kernel) -> set[UOp]:
     return found | set(kernel.stores) if kernel.family is Family.SERIAL else found
 
 
-def choose_schedule(kernel: Kernel, target: Target) -> RowSchedule:
+def _waits(kernel: Kernel) -> dict[UOp, int]:
+    """How many passes must be over before each node can be evaluated."""
+    waits: dict[UOp, int] = {}
+    for node in toposort(kernel.stores):
+        waits[node] = max((waits[x] for x in node.src), default=0) + (node.op is Ops.ACCUMULATE)
+    return waits
+
+
+def _pass_count(kernel: Kernel) -> int:
+    varying = _varying(kernel)
+    return max(waits + (node in varying) for node, waits in _waits(kernel).items())
+
+
+def _has_strips(kernel: Kernel) -> bool:
+    """Whether strips can serve: a second pass would find its columns gone from the cache."""
+    return kernel.family is Family.ROW and bool(kernel.columns) and _pass_count(kernel) == 1
+
+
+def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
     nodes = toposort(kernel.stores)
     in_passes, per_row = partition(nodes, _varying(kernel).__contains__)
     sums = sum(node.op is Ops.ACCUMULATE for node in nodes)
@@ -87,10 +126,14 @@ def choose_schedule(kernel: Kernel, target: Target) -> RowSchedule:
     lanes = native * (registers if contiguous and len(nodes) < 200 else 1)
     while lanes > 2 and round_up(size, lanes) > (1.125 * size if lanes > native else 2 * size - 1):
         lanes //= 2
-    return RowSchedule(counters.index(axis), lanes, parts)
+    if axis in kernel.columns:
+        prefetches = rows > 1 and columns <= _KEPT_ELEMENTS and _pass_count(kernel) > 1
+        return RowSchedule(counters.index(axis), lanes, parts, prefetches=prefetches)
+    strips = size > lanes and columns > 2 * _STRIP_COLUMNS and _has_strips(kernel)
+    return RowSchedule(counters.index(axis), lanes, parts, _STRIP_ROWS * strips)
 
 
-def lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
+def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
     builder = Builder(kernel.stores)
     rows, columns = list(kernel.rows), list(kernel.columns)
     axis = None if schedule.vector_axis is None else (rows + columns)[schedule.vector_axis]
@@ -101,27 +144,40 @@ def lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
             columns = sorted(by_stride(columns, largest), key=lambda counter: counter is axis)
 
     per_block = min(_BLOCK_ELEMENTS // count(columns), count(rows) // schedule.parts)
-    row_nest = Nest(rows, per_block, axis, schedule.lanes)
     terms = _TERMS_PER_LEVEL * (schedule.lanes if axis in columns else 1)
-    column_nest = Nest(columns, terms, axis, schedule.lanes)
+    if schedule.strip:
+        per_block = min(schedule.strip, count(rows[-1:]), max(count(rows) // 8, 256))
+        terms = _STRIP_COLUMNS
+    row_nest = Nest(rows, per_block, axis, schedule.lanes)
     keeps = axis in columns and count(columns) <= _KEPT_ELEMENTS
     passes, last_stores = _passes(kernel, builder, columns if keeps else None)
+    if schedule.prefetches:
+        memory = [node for node in accesses(*kernel.stores) if node in _varying(kernel)]
+        max(passes, key=_Pass.cost).prefetched = (memory, rows[-1])
+    column_nest = Nest(columns, terms, axis, schedule.lanes)
+    runner = _Runner(builder, column_nest, () if axis is None else (schedule.lanes,), schedule)
 
     parts = min(schedule.parts, row_nest.blocks)
     first, end = share(row_nest.blocks) if parts > 1 else (ZERO, as_index(row_nest.blocks))
     for block in builder.loop(end - first):
-        for point, _ in row_nest.visit(Point(builder), first + block):
+        strip = functools.partial(row_nest.visit, Point(builder), first + block)
+        if schedule.strip:
+            (one,) = passes
+            totals = runner.over_strip(one, strip, round_up(row_nest.size, schedule.lanes))
+            for point, at in strip():
+                point.knowing(dict(zip(one.sums, totals.values(at), strict=True))).store(
+                    last_stores
+                )
+            continue
+        for point, _ in strip():
             for one in passes:
-                lanes = (schedule.lanes,) if axis is not None else ()
-                totals = _run_pass(point, one, column_nest, lanes, unroll=not schedule.plain)
+                values = runner.over_row(one, point)
                 if axis in columns:
-                    totals = [
-                        _across_lanes(t, s.arg) for t, s in zip(totals, one.sums, strict=True)
-                    ]
-                point = point.knowing(dict(zip(one.sums, totals, strict=True)))
+                    values = list(map(_across_lanes, values, (node.arg for node in one.sums)))
+                point = point.knowing(dict(zip(one.sums, values, strict=True)))
             point.store(last_stores)
     # Several parts per thread let a fast thread help a slow one.
-    return Loops(builder.sink(), schedule, parts, parts_per_thread=4)
+    return Loops(builder.sink(), parts, parts_per_thread=4)
 
 
 @dataclass
@@ -129,24 +185,25 @@ class _Pass:
     sums: list[UOp]  # ACCUMULATE nodes
     terms: list[tuple[UOp, ...]]  # for each, the value to add, or two to multiply and add
     stores: list[UOp]
+    prefetched: tuple[list[UOp], UOp] | None = None  # accesses, and the counter of the next row
+
+    def cost(self) -> int:
+        roots = [*self.stores, *(factor for term in self.terms for factor in term)]
+        return instructions(toposort(roots, lambda node: node.op is Ops.ACCUMULATE))
 
 
 def _passes(
     kernel: Kernel, builder: Builder, kept_along: Sequence[UOp] | None
 ) -> tuple[list[_Pass], list[UOp]]:
     """The passes over a row, and the stores that follow them."""
-    varying = _varying(kernel)
-    waits: dict[UOp, int] = {}  # how many passes must be over before a node can be evaluated
-    for node in toposort(kernel.stores):
-        waits[node] = max((waits[x] for x in node.src), default=0) + (node.op is Ops.ACCUMULATE)
+    varying, waits = _varying(kernel), _waits(kernel)
     inner, last_stores = partition(kernel.stores, varying.__contains__)
     sums = [node for node in waits if node.op is Ops.ACCUMULATE]
-    total = max([*(waits[node] for node in sums), *(waits[store] + 1 for store in inner), 0])
 
     passes: list[_Pass] = []
     kept: dict[UOp, UOp] = {}
     computed_in: dict[UOp, _Pass] = {}
-    for number in range(total):
+    for number in range(_pass_count(kernel)):
         ready = [node for node in sums if waits[node] == number + 1]
         stores = [store for store in inner if waits[store] == number]
         factors = [_factors(node) for node in ready]
@@ -175,43 +232,71 @@ def _factors(accumulate: UOp) -> tuple[UOp, ...]:
 
 
 class _Totals:
-    """A register for each reduction of a pass, starting from its identity."""
+    """A vector for each reduction of a pass, or `room` elements, starting from its identity."""
 
-    def __init__(self, builder: Builder, sums: Sequence[UOp], lanes: Shape) -> None:
+    def __init__(self, builder: Builder, sums: Sequence[UOp], lanes: Shape, room: int = 0) -> None:
         self._builder, self._sums, self._lanes = builder, sums, lanes
-        self._registers = [builder.registers(node.dtype, lanes) for node in sums]
-        for node, register in zip(sums, self._registers, strict=True):
-            builder.store(register, 0, tensors.identity_of(node.arg, node.dtype).expand(lanes))
+        self._memory = [
+            builder.scratch(node.dtype, room) if room else builder.registers(node.dtype, lanes)
+            for node in sums
+        ]
+        width = capacity(lanes)
+        for step in builder.loop(room // width or 1):
+            for node, memory in zip(sums, self._memory, strict=True):
+                identity = tensors.identity_of(node.arg, node.dtype)
+                builder.store(memory, step * width, identity.expand(lanes))
 
-    def values(self) -> list[UOp]:
-        return [self._builder.load(register, 0, self._lanes) for register in self._registers]
+    def values(self, at: UOp = ZERO) -> list[UOp]:
+        return [self._builder.load(memory, at, self._lanes) for memory in self._memory]
 
-    def add(self, terms: Sequence[Sequence[UOp]], mask: UOp = TRUE) -> None:
-        steps = zip(self._sums, self._registers, self.values(), terms, strict=True)
-        for node, register, old, term in steps:
+    def add(self, terms: Sequence[Sequence[UOp]], mask: UOp = TRUE, at: UOp = ZERO) -> None:
+        steps = zip(self._sums, self._memory, self.values(at), terms, strict=True)
+        for node, memory, old, term in steps:
             new = term[0].fma(term[1], old) if len(term) == 2 else term[0].alu(node.arg, old)
-            self._builder.store(register, 0, new if mask is TRUE else mask.where(new, old))
+            self._builder.store(memory, at, new if mask is TRUE else mask.where(new, old))
 
 
-def _run_pass(point: Point, one: _Pass, nest: Nest, lanes: Shape, unroll: bool) -> list[UOp]:
-    """Runs over the columns, and returns each reduction's value. Long sums go in levels."""
+# Visits the vectors of some rows, each with its position among them.
+_Strip = Callable[[], Iterable[tuple[Point, UOp]]]
 
-    def over_blocks(first: UOp, most: int) -> list[UOp]:
-        totals = _Totals(point.builder, one.sums, lanes)
-        if most == 1:
-            for inner, _ in nest.visit(point, first, unroll=unroll):
-                mask = inner.mask if point.axis is None else TRUE
-                totals.add([inner.values(term) for term in one.terms], mask)
-                inner.store(one.stores)
-            return totals.values()
-        step = 1
-        while step * _TERMS_PER_LEVEL < most:
-            step *= _TERMS_PER_LEVEL
-        for at in point.builder.loop(ceildiv((nest.blocks - first).minimum(most), step)):
-            totals.add([[value] for value in over_blocks(first + at * step, step)])
+
+@dataclass(frozen=True)
+class _Runner:
+    """Runs passes over the columns. Long sums go in levels."""
+
+    builder: Builder
+    columns: Nest
+    lanes: Shape
+    schedule: RowSchedule
+
+    def over_row(self, one: _Pass, point: Point) -> list[UOp]:
+        if self.columns.blocks == 1:
+            return self._over_block(one, point, ZERO)
+        return self.over_strip(one, lambda: [(point, ZERO)], room=0).values()
+
+    def over_strip(self, one: _Pass, strip: _Strip, room: int) -> _Totals:
+        def level(first: UOp, most: int) -> _Totals:
+            totals, step = _Totals(self.builder, one.sums, self.lanes, room), 1
+            while step * _TERMS_PER_LEVEL < most:
+                step *= _TERMS_PER_LEVEL
+            for n in self.builder.loop(ceildiv((self.columns.blocks - first).minimum(most), step)):
+                below = level(first + n * step, step) if step > 1 else None
+                for point, at in strip():
+                    terms = below.values(at) if below else self._over_block(one, point, first + n)
+                    totals.add([[term] for term in terms], at=at)
+            return totals
+
+        return level(ZERO, self.columns.blocks)
+
+    def _over_block(self, one: _Pass, point: Point, block: UOp) -> list[UOp]:
+        totals = _Totals(self.builder, one.sums, self.lanes)
+        for inner, _ in self.columns.visit(point, block, unroll=not self.schedule.plain):
+            if one.prefetched is not None:
+                inner.prefetch(*one.prefetched, ahead=1)
+            mask = inner.mask if point.axis is None else TRUE
+            totals.add([inner.values(term) for term in one.terms], mask)
+            inner.store(one.stores)
         return totals.values()
-
-    return over_blocks(ZERO, nest.blocks)
 
 
 def _across_lanes(vector: UOp, op: Ops) -> UOp:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 from minitensor.codegen.axes import count
 from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, share
 from minitensor.codegen.nest import Nest
 from minitensor.codegen.point import Point
 from minitensor.dtype import dtypes
+from minitensor.target import Target
 from minitensor.uop.index import ZERO
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Kernel
@@ -14,7 +18,18 @@ from minitensor.uop.records import Kernel
 _PART_ELEMENTS = 1 << 10  # less than this is not worth waking a thread for
 
 
-def lower(kernel: Kernel, optimise: bool) -> Loops:
+@dataclass(frozen=True)
+class MergeSort:
+    threads: bool
+
+    def lower(self, kernel: Kernel) -> Loops:
+        return _lower(kernel, self.threads)
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterable[MergeSort]:
+        return ()
+
+
+def _lower(kernel: Kernel, threads: bool) -> Loops:
     (column,), (store,) = kernel.columns, kernel.stores
     ranked, builder = store.src[2], Builder(kernel.stores)
     key, length, room = ranked.src[0], column.src[0], count([column])
@@ -23,7 +38,7 @@ def lower(kernel: Kernel, optimise: bool) -> Loops:
     levels = (room - 1).bit_length()
 
     rows = Nest(kernel.rows, 1)
-    worth = rows.blocks * room // _PART_ELEMENTS if optimise else 1
+    worth = rows.blocks * room // _PART_ELEMENTS if threads else 1
     first, end = share(rows.blocks)
     for block in builder.loop(end - first):
         for row, _ in rows.visit(Point(builder), first + block):
@@ -38,7 +53,7 @@ def lower(kernel: Kernel, optimise: bool) -> Loops:
             for at in builder.loop(length):
                 origin = builder.load(origins, levels % 2 * room + at)
                 row.knowing({column: at, ranked: origin}).store([store])
-    return Loops(builder.sink(), "merge sort", max(1, min(worth, rows.blocks, MOST_PARTS)), 4)
+    return Loops(builder.sink(), max(1, min(worth, rows.blocks, MOST_PARTS)), 4)
 
 
 def _merge(

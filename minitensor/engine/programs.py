@@ -9,8 +9,9 @@ from typing import NamedTuple
 from minitensor import codegen
 from minitensor.codegen import llvm as renderer
 from minitensor.codegen.linearize import linearize
-from minitensor.config import CPU_TARGET, DEBUG, NOOPT
+from minitensor.config import BEAM, CPU_TARGET, DEBUG, NOOPT
 from minitensor.counters import GlobalCounters, log
+from minitensor.engine import tuning
 from minitensor.errors import DeviceError
 from minitensor.helpers import LruCache
 from minitensor.runtime import cache, llvm
@@ -38,7 +39,7 @@ def load(kernel: Kernel) -> Loaded:
         )
     if DEBUG >= 3:
         _show(kernel, compiler)
-    return _loaded.get((kernel, compiler, not NOOPT), lambda: _load(kernel, compiler))
+    return _loaded.get((kernel, compiler, not NOOPT, BEAM.value), lambda: _load(kernel, compiler))
 
 
 def _load(kernel: Kernel, compiler: llvm.Compiler) -> Loaded:
@@ -49,7 +50,15 @@ def _load(kernel: Kernel, compiler: llvm.Compiler) -> Loaded:
         return json.dumps(facts).encode() + b"\n" + program.binary
 
     graph = fingerprint((*kernel.rows, *kernel.columns, *kernel.stores))
-    key = (graph, len(kernel.rows), kernel.name, kernel.family, not NOOPT, compiler.identity)
+    key = (
+        graph,
+        len(kernel.rows),
+        kernel.name,
+        kernel.family,
+        not NOOPT,
+        BEAM.value,
+        compiler.identity,
+    )
     header, _, binary = cache.remember(key, compiled).partition(b"\n")
     symbol, *facts = json.loads(header)
     library = llvm.Library(binary)
@@ -64,19 +73,25 @@ def _symbol(kernel: Kernel) -> str:
 def compile_kernel(kernel: Kernel, compiler: llvm.Compiler) -> Program:
     """Object code for the compiler's instruction set, which need not be this processor's."""
     verify(kernel.stores, "custom" if kernel.family is Family.CUSTOM else "kernel")
-    loops = codegen.lower(kernel, compiler.target, optimise=not NOOPT)
-    source = renderer.render(_symbol(kernel), linearize(loops.sink))
-    binary = compiler.compile(source.text)
-    return Program(
-        _symbol(kernel), binary, loops.max_parts, loops.parts_per_thread, source.scratch_bytes
-    )
+    kernel, default = codegen.choose(kernel, compiler.target, optimise=not NOOPT)
+
+    def build(schedule: codegen.Schedule) -> Program:
+        loops = codegen.lower(kernel, schedule)
+        source = renderer.render(_symbol(kernel), linearize(loops.sink))
+        parts = loops.max_parts, loops.parts_per_thread
+        return Program(_symbol(kernel), compiler.compile(source.text), *parts, source.scratch_bytes)
+
+    if BEAM > 0 and not NOOPT:
+        return tuning.search(kernel, default, compiler.target, build, BEAM.value)
+    return build(default)
 
 
 def _show(kernel: Kernel, compiler: llvm.Compiler) -> None:
-    loops = codegen.lower(kernel, compiler.target, optimise=not NOOPT)
+    kernel, schedule = codegen.choose(kernel, compiler.target, optimise=not NOOPT)
+    loops = codegen.lower(kernel, schedule)
     nodes = linearize(loops.sink)
     text = renderer.render(_symbol(kernel), nodes).text
-    log(f"{kernel.name} for {compiler.target.name}: {loops.schedule}")
+    log(f"{kernel.name} for {compiler.target.name}: {schedule}")
     if DEBUG >= 5:
         log(format_nodes(toposort(kernel.stores)))
     if DEBUG >= 6:

@@ -114,8 +114,9 @@ def _search(
             yield tuple(placed.get(x, R) for x in inputs), tuple(placed[x] for x in outputs)
 
 
+_SAME_VALUE = (*NOTES, Ops.COMPOSITE)
 _NO_ROWS = (
-    *NOTES,
+    *_SAME_VALUE,
     Ops.ANYWHERE,
     Ops.RESHARD,
     Ops.PART,
@@ -128,7 +129,7 @@ _NO_ROWS = (
 
 def _placement(node: UOp, placed: dict[UOp, Placement], rows: Sequence[Row]) -> Placement | None:
     held = [placed[source] for source in node.src]
-    if node.op in NOTES:
+    if node.op in _SAME_VALUE:
         return held[0]
     if all(placement == R for placement in held):
         return R

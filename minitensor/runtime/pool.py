@@ -8,14 +8,17 @@ import ctypes
 import functools
 import math
 import os
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from importlib import resources
 from pathlib import Path
 
 from minitensor.config import THREADS
 from minitensor.errors import DeviceError
+from minitensor.helpers import round_up
 from minitensor.runtime import cache, llvm
 from minitensor.runtime.allocator import Block
+from minitensor.uop.records import Program
 
 STAGE_WORDS = 6
 _MOST_THREADS = 1024
@@ -110,6 +113,14 @@ class Pool:
     ) -> int:
         """See `@run`. The interpreter lock is released meanwhile."""
         return int(self._run(self._address, stages, count, arguments, links, words, table))
+
+    def run_alone(self, function: int, program: Program, arguments: Sequence[int]) -> None:
+        """Runs one kernel that is not part of a plan."""
+        self.reserve_scratch(round_up(program.scratch_bytes, 4096))
+        words = (c_int64 * len(arguments))(*arguments)
+        parts = program.max_parts, program.parts_per_thread
+        stage = (c_int64 * STAGE_WORDS)(function, ctypes.addressof(words), 1, len(words), *parts)
+        self.run(ctypes.addressof(stage), 1, 0, 0, 0, None)
 
     def stop(self) -> None:
         self._shared.stop = 1

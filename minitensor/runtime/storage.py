@@ -63,7 +63,7 @@ class Storage:
         for rank, block in enumerate(storage.blocks):
             if block.address and block.nbytes:
                 with np.errstate(all="ignore"):
-                    np.copyto(storage._view(rank), read(storage._where(rank)), casting="unsafe")
+                    np.copyto(storage.view(rank), read(storage._where(rank)), casting="unsafe")
         return storage
 
     def numpy(self) -> NDArray[Any]:
@@ -75,14 +75,14 @@ class Storage:
             self.spec.sharding.box(self.spec.shape, r): r for r in range(len(self.blocks))[::-1]
         }
         for rank in holders.values():
-            array[self._where(rank)] = self._view(rank)
+            array[self._where(rank)] = self.view(rank)
         return array
 
     def _where(self, rank: int) -> tuple[slice, ...]:
         box = self.spec.sharding.box(self.spec.shape, rank)
         return tuple(slice(start, start + size) for start, size in box)
 
-    def _view(self, rank: int) -> NDArray[Any]:
+    def view(self, rank: int) -> NDArray[Any]:
         block = self.blocks[rank]
         memory = memoryview(_AnyMemory.from_address(block.address))
         shape = self.spec.sharding.local_shape(self.spec.shape, rank)

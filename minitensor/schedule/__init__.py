@@ -16,5 +16,6 @@ def create_schedule(sink: UOp) -> Schedule:
     roots = prepare(sink)
     outputs = {part for root in roots for part in root}
     stages = find_stages([part for root in roots for part in root])
-    steps = steps_of(fuse(stages), choose_layouts(stages), outputs)
+    layouts = choose_layouts(stages)
+    steps = steps_of(fuse(stages, layouts), layouts, outputs)
     return plan_memory(order_steps(steps, outputs), roots)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from minitensor.config import NOOPT
 from minitensor.schedule.elements import Index
+from minitensor.schedule.layout import Layouts
 from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.schedule.storing import IN_ORDER, SEEDED
 from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
@@ -59,8 +60,8 @@ class Fusion:
     stored: set[UOp]
 
 
-def fuse(stages: Stages) -> Fusion:
-    fuser = _Fuser()
+def fuse(stages: Stages, layouts: Layouts) -> Fusion:
+    fuser = _Fuser(layouts)
     for position, work in enumerate(stages.work):
         fuser.add(work, position)
     groups = sorted(set(fuser.group_of.values()), key=lambda group: group.position)
@@ -68,7 +69,8 @@ def fuse(stages: Stages) -> Fusion:
 
 
 class _Fuser:
-    def __init__(self) -> None:
+    def __init__(self, layouts: Layouts) -> None:
+        self._layouts = layouts
         self.group_of: dict[UOp, Group] = {}
         self._stage_of: dict[UOp, Stage] = {}
         self._reducers: dict[UOp, list[tuple[Stage, Read]]] = defaultdict(list)
@@ -80,7 +82,7 @@ class _Fuser:
         group = Group(work.family, work.rows, work.columns, {work: work.counters})
         seed = work.node.src[:1] if work.node.op in SEEDED else ()
         self._insert(work.node, group, (*(read.source for read in work.reads), *seed), position)
-        if work.node.op in (*IN_ORDER, Ops.CHECK) or NOOPT:
+        if work.node.op in (*IN_ORDER, Ops.CHECK, Ops.ATTENTION) or NOOPT:
             return
         self._stage_of[work.node] = work
         for read in sorted(work.reads, key=lambda read: -capacity(read.source.shape)):
@@ -112,6 +114,8 @@ class _Fuser:
         ours, theirs = self.group_of[stage.node], self.group_of[other.node]
         if ours is theirs or _is_too_large(ours, theirs) or _has_detour(ours, theirs):
             return
+        if theirs.family is Family.CONTRACTION and stage in self._layouts.transposing:
+            return  # an epilogue would store lane by lane, where a map of its own has squares
         sides = [(theirs, theirs.translate(other, there)), (ours, ours.translate(stage, here))]
         for (host, host_at), (guest, guest_at) in (sides, sides[::-1]):
             solved = _solve(host, host_at, guest, guest_at, shared)

@@ -11,7 +11,7 @@ from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.fuse import Fusion, Group
 from minitensor.schedule.layout import Layouts
 from minitensor.schedule.prepare import is_unset
-from minitensor.schedule.stages import Stage
+from minitensor.schedule.stages import Stage, attention_index
 from minitensor.schedule.steps import Step
 from minitensor.schedule.storing import SEEDED
 from minitensor.uop import tensors
@@ -38,8 +38,11 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
     for group in fusion.groups:
         if group.call is None:
             # A stage is not needed if all that it was stored for turned out to be padding.
-            if stages := [stage for stage in group.members if stage.node in needed]:
-                steps.append(_KernelWriter(group, fusion.stored, layouts).step(stages))
+            made = [stage.node for stage in group.members]
+            if group.family is Family.ATTENTION:
+                made = [results.get((made[0], at), made[0]) for at in range(3)]
+            if writes := [value for value in made if value in needed]:
+                steps.append(_KernelWriter(group, fusion.stored, layouts).step(writes))
         elif group.call.op is Ops.EXCHANGE:
             steps.append(_exchange_step(group.call, results))
         else:
@@ -123,19 +126,22 @@ class _KernelWriter:
         gates = () if gate is TRUE else (gate,)
         return UOp(Ops.LOAD, source.dtype, (self._pointer(source), offset, *gates), ())
 
-    def step(self, stages: Sequence[Stage]) -> Step:
-        group, writes = self._group, [stage.node for stage in stages]
+    def _result(self, result: UOp) -> tuple[Index, UOp]:
+        (counters, call), position = self._defined[result.src[0]], result.arg[0]
+        index = attention_index(call.arg.results[position], counters)
+        return index, UOp(Ops.RESULT, result.dtype, (call,), (position, (), None))
+
+    def step(self, writes: Sequence[UOp]) -> Step:
+        group = self._group
         pointers = [self._pointer(node) for node in writes]
         for stage in sorted(group.members, key=lambda stage: stage.position):
             self._defined[stage.node] = self._define(stage)
         stores = []
-        for stage, pointer in zip(stages, pointers, strict=True):
-            index, value = self._defined[stage.node]
-            offset = offset_of(index, self._layouts.strides(stage.node))
-            if stage.node.op is Ops.SCATTER and stage.node.arg[1] is not None:
-                value = UOp(Ops.LOAD, value.dtype, (pointer, offset), ()).alu(
-                    stage.node.arg[1], value
-                )
+        for node, pointer in zip(writes, pointers, strict=True):
+            index, value = self._result(node) if node.op is Ops.RESULT else self._defined[node]
+            offset = offset_of(index, self._layouts.strides(node))
+            if node.op is Ops.SCATTER and node.arg[1] is not None:
+                value = UOp(Ops.LOAD, value.dtype, (pointer, offset), ()).alu(node.arg[1], value)
             stores.append(UOp(Ops.STORE, dtypes.void, (pointer, offset, value)))
 
         seeds = {node: node.src[0] for node in writes if node.op in SEEDED}
@@ -161,7 +167,7 @@ class _KernelWriter:
 def _stores_last(group: Group) -> bool:
     """Whether a row is stored only once all of it has been read."""
     if group.family is not Family.ROW:
-        return True
+        return group.family is not Family.ATTENTION
     rows = capacity([row.src[0] for row in group.rows])
     return all(capacity(stage.node.shape) == rows for stage in group.members)
 

@@ -7,10 +7,13 @@ its largest input, so no kernel transposes unless a result has to be row-major.
 from __future__ import annotations
 
 from minitensor.schedule.stages import Stage, Stages
+from minitensor.schedule.storing import SEEDED
 from minitensor.uop import tensors
 from minitensor.uop.index import ZERO, offset_of, terms_of
 from minitensor.uop.node import UOp, capacity, row_major
 from minitensor.uop.opcodes import VIEWS, Ops
+
+_FEWEST_CHANNELS = 8  # that are worth transposing in squares
 
 
 class Layouts:
@@ -18,6 +21,7 @@ class Layouts:
 
     def __init__(self) -> None:
         self._strides: dict[UOp, tuple[int, ...]] = {}
+        self.transposing: set[Stage] = set()  # must be row-major, though their input is not
 
     def strides(self, value: UOp) -> tuple[int, ...]:
         return self._strides.get(value) or row_major(value.shape)
@@ -30,18 +34,34 @@ class Layouts:
 def choose_layouts(stages: Stages) -> Layouts:
     layouts = Layouts()
     for stage in stages.work:
-        if isinstance(stage, Stage) and stage.node not in stages.row_major:
-            is_dot = stage.node.op is Ops.DOT
+        if not isinstance(stage, Stage) or not stage.node.shape:
+            continue
+        is_dot = stage.node.op is Ops.DOT
+        if stage.node not in stages.row_major:
             order = _channels_last(stage.node) if is_dot else _like_input(stage, layouts)
             if order is not None:
                 layouts.set_order(stage.node, order)
+        elif stage.node.op not in SEEDED and _is_across_input(stage, layouts):
+            layouts.transposing.add(stage)
     return layouts
+
+
+def _is_across_input(stage: Stage, layouts: Layouts) -> bool:
+    """Whether the stage's last axis is not the one along which a convolution gives its input."""
+    last = next((at for at in reversed(stage.own_index(stage.counters)) if at is not ZERO), None)
+    return last is not None and any(
+        terms_of(offset_of(read.at, layouts.strides(read.source)))[0].get(last, 0)
+        >= _FEWEST_CHANNELS
+        for read in stage.reads
+        if read.source.op is Ops.DOT
+        and layouts.strides(read.source) != row_major(read.source.shape)
+    )
 
 
 def _is_windowed(node: UOp) -> bool:
     while node.op in VIEWS and node.op is not Ops.WINDOW:
         node = node.src[0]
-    return node.op is Ops.WINDOW
+    return node.op is Ops.WINDOW and any(window.span > 1 for window in node.arg)
 
 
 def _channels_last(dot: UOp) -> list[int] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
+from minitensor.config import NOOPT
 from minitensor.schedule import split
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
@@ -14,6 +15,7 @@ from minitensor.uop.records import Window
 from minitensor.uop.rewrite import graph_rewrite
 
 _MOST_PHASES = 16  # each is a kernel to compile
+_FEWEST_QUERIES = 6
 
 
 def is_unset(node: UOp) -> bool:
@@ -77,7 +79,10 @@ def dot_without_reuse(dot: UOp) -> UOp | None:
     free = ([label for label in labels.out if label not in side] for side in (labels.a, labels.b))
     if all(capacity([sizes[label] for label in group]) > 1 for group in (summed, *free)):
         return None
-    order = [*labels.out, *summed]
+    # The axes keep the order that they have in the large operand's memory, as far as it is known.
+    large, own = max(zip(dot.src, labels, strict=False), key=lambda side: capacity(side[0].shape))
+    axes = tensors.inverse(large.arg) if large.op is Ops.PERMUTE else range(len(own))
+    order = [*(k for k in sizes if k not in own), *(own[axis] for axis in axes)]
 
     def spread(operand: UOp, own: tuple[int, ...]) -> UOp:
         sorted_axes = tensors.permute(operand, (own.index(k) for k in order if k in own))
@@ -85,8 +90,9 @@ def dot_without_reuse(dot: UOp) -> UOp | None:
         return aligned.expand(tuple(sizes[k] for k in order))
 
     product = spread(dot.src[0], labels.a) * spread(dot.src[1], labels.b)
-    total = tensors.reduce(product, Ops.ADD, range(len(labels.out), len(order)))
-    return total.reshape(dot.shape)
+    total = tensors.reduce(product, Ops.ADD, map(order.index, summed))
+    kept = [label for label in order if label in labels.out]
+    return tensors.permute(total.reshape([sizes[k] for k in kept]), map(kept.index, labels.out))
 
 
 def fold_of_sum(fold: UOp, a: UOp, b: UOp) -> UOp | None:
@@ -156,6 +162,17 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
     return whole
 
 
+def composite_as_call(ctx: bool, node: UOp) -> UOp:
+    """`ctx` says whether there is a family for it. A few queries would leave its lanes empty."""
+    (definition, *operands), (form, position) = node.src, node.arg
+    query, _, value = operands[:3]
+    sizes = [upper(size) for size in (*query.shape[-2:], *value.shape[-2:])]
+    if not ctx or 0 in query.shape or min(sizes) < 2 or sizes[0] < _FEWEST_QUERIES:
+        return definition
+    call = UOp(Ops.ATTENTION, node.dtype, tuple(operands), form)
+    return tensors.result(call, position, node, node.device)
+
+
 def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
     return source if source.shape == node.shape else None
 
@@ -175,6 +192,7 @@ _forms = PatternMatcher(
     [
         (UPat(COMPUTING, name="node"), without_elements),
         (UPat(VIEWS - {Ops.PAD, Ops.WINDOW}, src=_source, name="node"), view_of_nothing),
+        (UPat(Ops.COMPOSITE, name="node"), composite_as_call),
         (UPat(Ops.CAT, name="cat"), cat_as_writes),
         (UPat(Ops.FOLD, src=(_sum,), name="fold"), fold_of_sum),
         (UPat(Ops.FOLD, src=(UPat(Ops.DOT, name="dot"),), name="fold"), fold_of_dot),
@@ -197,7 +215,7 @@ _reductions = PatternMatcher(
 
 def prepare(sink: UOp) -> list[list[UOp]]:
     """The parts of each root, rewritten. No two are the same node, and none is an input."""
-    sink = graph_rewrite(graph_rewrite(sink, _forms), _reductions, set())
+    sink = graph_rewrite(graph_rewrite(sink, _forms, not NOOPT), _reductions, set())
     claimed: set[UOp] = set()
 
     def own(part: UOp) -> UOp:

@@ -29,13 +29,14 @@ def split_reduce(ctx: set[UOp], node: UOp) -> UOp | None:
     (source,), (op, axes) = node.src, node.arg
     outputs, inputs = capacity(node.shape), capacity(source.shape)
     # Where kept axes lie inside reduced ones, vectors run across outputs and use them up.
+    # Pieces then also give each thread one stretch of memory, which it reads fastest.
     across = capacity(node.shape[axes[0] :]) > 1
-    few = outputs <= (1024 if across else 8) and inputs // outputs >= 256
+    few = outputs <= (1 << 14 if across else 8) and inputs // outputs >= 256
     if node in ctx or not few or inputs < _WORTH_THREADS:
         return None
 
-    most = min(_MOST_PIECES, inputs // outputs // 32)
-    axis = next((axis for axis in axes if _pieces(source.shape[axis], most) >= 4), None)
+    most = min(_MOST_PIECES, inputs // outputs // (32 if outputs <= 1024 else 96))
+    axis = next((axis for axis in axes if _pieces(source.shape[axis], most) >= min(4, most)), None)
     if axis is None:
         axis = max(axes, key=lambda axis: capacity([source.shape[axis]]))
         size = source.shape[axis]

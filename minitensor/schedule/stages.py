@@ -20,10 +20,27 @@ from minitensor.uop.rewrite import toposort
 _FAMILIES = {
     Ops.REDUCE: Family.ROW,
     Ops.DOT: Family.CONTRACTION,
+    Ops.ATTENTION: Family.ATTENTION,
     Ops.SCATTER: Family.SERIAL,
     Ops.SCAN: Family.SERIAL,
     Ops.SORT: Family.SORT,
 }
+
+
+# Which of attention's columns index the last two axes of each operand and result.
+_QUERY, _KEY, _FEATURE, _VALUE_FEATURE = range(-4, 0)
+_ATTENTION_AXES: dict[str, tuple[int, int | None]] = {
+    "query": (_QUERY, _FEATURE),
+    "key": (_KEY, _FEATURE),
+    "value": (_KEY, _VALUE_FEATURE),
+    **dict.fromkeys(("mask", "kept"), (_QUERY, _KEY)),
+    **dict.fromkeys(("out", "gradient"), (_QUERY, _VALUE_FEATURE)),
+    **dict.fromkeys(("top", "inverse", "mean"), (_QUERY, None)),
+}
+
+
+def attention_index(name: str, counters: Index) -> Index:
+    return *counters[:-4], *(ZERO if at is None else counters[at] for at in _ATTENTION_AXES[name])
 
 
 class Read(NamedTuple):
@@ -70,6 +87,9 @@ class Stage:
             target = elements.at(node.src[1], counters).cast(dtypes.index)
             index = tensors.replaced(counters, node.arg[0], target)
             return index, elements.at(node.src[2], counters)
+        if node.op is Ops.ATTENTION:
+            indices = (attention_index(name, counters) for name in node.arg.operands)
+            return counters, node.with_src(*map(elements.at, node.src, indices))
         if node.op is Ops.REDUCE:
             term = elements.at(node.src[0], counters)
             value = UOp(Ops.ACCUMULATE, node.dtype, (term,), node.arg[0])
@@ -114,6 +134,9 @@ def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
         return node.src[1].shape, [node.arg[0]] if node.op is Ops.SCATTER else []
     if node.op in (Ops.SCAN, Ops.SORT):
         return node.shape, [node.arg if node.op is Ops.SORT else node.arg[1]]
+    if node.op is Ops.ATTENTION:
+        (*batch, queries, width), (*_, keys, value_width) = node.src[0].shape, node.src[2].shape
+        return (*batch, queries, keys, width, value_width), range(len(batch), len(batch) + 4)
     if node.op is Ops.DOT:
         sizes = dict(zip(node.arg.a, node.src[0].shape, strict=True))
         summed = tuple(sizes[label] for label in _all_labels(node)[len(node.shape) :])

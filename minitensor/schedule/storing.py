@@ -18,6 +18,7 @@ CALLS = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
 SEEDED = (Ops.UPDATE, Ops.SCATTER)
 IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
 _ALWAYS = {*IN_ORDER, Ops.PARAM, Ops.RESULT, Ops.CONTIGUOUS, Ops.REDUCE, Ops.DOT, Ops.CHECK}
+_ALWAYS |= {Ops.ATTENTION}
 
 _MOST_NODES = 64  # per definition; this also bounds a kernel's arguments and our recursion
 _CHEAP_OPS = 8
@@ -46,6 +47,8 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
             stored.add(node.src[0])
         elif node.op is Ops.DOT:
             stored.update(map(_behind_strides, node.src))
+        elif node.op is Ops.ATTENTION:
+            stored.update(map(_behind_strides, node.src[1:3]))  # the keys and the values
 
     repeated = _find_repeated(order, stored)
     cones: dict[UOp, _Cone | None] = {}

@@ -27,7 +27,7 @@ class Choice(NamedTuple):
         return self.restored or self.computed
 
 
-_TRANSPARENT = (Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT)
+_TRANSPARENT = (Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.COMPOSITE)
 _SOURCES = (Ops.BUFFER, Ops.RESHARD, Ops.MULTI)
 _LOCAL = 1e-6  # what a conversion costs that sends nothing: only enough to break ties
 

@@ -66,6 +66,24 @@ def fit_sources(node: UOp) -> UOp | None:
     )
 
 
+def follow_definition(node: UOp) -> UOp | None:
+    """A composite has no rows. If its definition splits only the batch, so do its operands."""
+    if node.device is None:
+        return None
+    definition, *operands = node.src
+    if definition.device is None:
+        return definition
+    wanted, batch = sharding_of(definition), range(len(node.shape) - 2)
+    if not all(p == R or (isinstance(p, Shard) and p.dim in batch) for p in wanted.placements):
+        return definition
+    fits = [x.device is not None and sharding_of(x) == wanted for x in operands]
+    placed = (
+        x if fit else UOp(Ops.RESHARD, x.dtype, (x,), wanted)
+        for x, fit in zip(operands, fits, strict=True)
+    )
+    return node.with_src(definition, *placed)
+
+
 def _explain(node: UOp, held: Sharding, wanted: Sharding, output: Sharding) -> None:
     axes = zip(held.placements, wanted.placements, output.placements, strict=False)
     if any(isinstance(before, Shard) and after == out == R for before, after, out in axes):
@@ -116,6 +134,7 @@ def _settled(root: UOp) -> UOp:
 _insert = PatternMatcher(
     [
         (UPat((*COMPUTING, Ops.CUSTOM_KERNEL), name="node"), fit_sources),
+        (UPat(Ops.COMPOSITE, name="node"), follow_definition),
         (UPat(Ops.RESHARD, src=(UPat(name="source"),), name="node"), split_reshard),
         (UPat((Ops.SINK, Ops.PART), name="node"), settle_sources),
     ]

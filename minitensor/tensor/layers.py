@@ -1,4 +1,4 @@
-"""Pooling, resizing, normalisation, dropout and attention."""
+"""Pooling, resizing, normalisation and dropout."""
 
 from __future__ import annotations
 
@@ -205,39 +205,3 @@ class Layers(Decompositions):
             return self.clone()
         kept = self.rand(self.shape, dtype=dtypes.float32, requires_grad=False) >= p
         return kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
-
-    def scaled_dot_product_attention(
-        self,
-        key: Self,
-        value: Self,
-        attn_mask: Self | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        enable_gqa: bool = False,
-    ) -> Self:
-        """`softmax(self @ key.T / sqrt(width) + mask) @ value` over the last two axes.
-
-        A bool mask is true where a key may be seen. A query that sees no key gives zeros. With
-        `enable_gqa`, groups of heads share a key and a value.
-        """
-        asked = f"query {self.shape}, key {key.shape}, value {value.shape}"
-        if min(self.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
-            raise ShapeError(f"{asked}: too few axes")
-        if self.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-            raise ShapeError(f"{asked}: the widths or the lengths differ")
-        if is_causal and attn_mask is not None:
-            raise ShapeError(f"{asked}: give attn_mask or is_causal, not both")
-        if enable_gqa:
-            heads = static(asked, self.shape[-3])
-            key, value = (
-                x.repeat_interleave(heads // static(asked, x.shape[-3]), -3) for x in (key, value)
-            )
-        scores = self.matmul(key.transpose(-2, -1), dtype=wide_float(self.dtype))
-        scores = scores * max(static(asked, self.shape[-1]), 1) ** -0.5
-        if is_causal:
-            attn_mask = self.ones(scores.shape[-2:], dtype=dtypes.bool, requires_grad=False).tril()
-        if attn_mask is not None:
-            is_bool = attn_mask.dtype is dtypes.bool
-            scores = attn_mask.where(scores, -math.inf) if is_bool else scores + attn_mask
-        weights = scores._softmax(-1, empty_rows=attn_mask is not None and not is_causal)
-        return weights.dropout(dropout_p).cast(floating(self.dtype)) @ value

@@ -6,11 +6,11 @@ from typing import Self
 
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.attention import Attending
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import broadcast_shape
 from minitensor.tensor.functions import with_derivative
 from minitensor.tensor.indexing import checked
-from minitensor.tensor.layers import Layers
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -19,7 +19,7 @@ def _bounded_log(p: UOp) -> UOp:
     return with_derivative(p, p.log().maximum(-100.0), 1.0 / p.maximum(1e-12))
 
 
-class Losses(Layers):
+class Losses(Attending):
     def _reduced(self, name: str, reduction: str, weights: Self | None = None) -> Self:
         if reduction not in ("mean", "sum", "none"):
             raise DTypeError(f"{name}: reduction is 'mean', 'sum' or 'none', not {reduction!r}")

@@ -44,6 +44,25 @@ def _standardize_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
     return (g - _mean_like(g, scale) - y * _mean_like(g * y, scale)) * scale.expand(y.shape), None
 
 
+def _exponentials(x: UOp, axes: Sequence[int], finite: bool) -> tuple[UOp, UOp, UOp]:
+    """The maximum, `exp(x - maximum)` and their sum. With `finite`, an infinite maximum is zero."""
+    top = tensors.reduce(x.detach(), Ops.MAX, axes)
+    top = top.abs().eq(math.inf).where(0.0, top) if finite else top
+    powers = (x - top.expand(x.shape)).exp()
+    return top, powers, tensors.reduce(powers, Ops.ADD, axes)
+
+
+def softmax_parts(x: UOp, axes: Sequence[int], empty_rows: bool) -> tuple[UOp, UOp, UOp]:
+    """The softmax, and the `top` and `inverse` that make it `exp(x - top) * inverse`.
+
+    With `empty_rows`, a row that is all minus infinity gives zeros instead of NaN.
+    """
+    top, powers, total = _exponentials(x, axes, finite=empty_rows)
+    inverse = total.eq(0.0).where(0.0, 1.0 / total) if empty_rows else 1.0 / total
+    value = tensors.with_gradient(powers * inverse.expand(x.shape), [x, top], _softmax_gradient)
+    return value, top, inverse.detach()
+
+
 def first_position(hit: UOp, axes: Sequence[int]) -> UOp:
     """Where along `axes`, counted row-major through them, `hit` is first true."""
     places = positions(hit, axes)
@@ -167,23 +186,11 @@ class Reductions(Random):
         """The position of the first minimum; with no axis, in the flattened tensor."""
         return self._position_of("argmin", Ops.MIN, axis, keepdim)
 
-    def _exponentials(self, name: str, axis: Axes, finite: bool) -> tuple[UOp, UOp, UOp, UOp]:
-        """The input in a wide dtype, its maximum, `exp(input - maximum)`, and the sum of those.
-
-        With `finite`, an infinite maximum counts as zero.
-        """
-        axes = as_axes(name, axis, self.shape)
-        x = self.uop.cast(wide_float(self.dtype))
-        top = tensors.reduce(x.detach(), Ops.MAX, axes)
-        top = top.abs().eq(math.inf).where(0.0, top) if finite else top
-        powers = (x - top.expand(x.shape)).exp()
-        return x, top, powers, tensors.reduce(powers, Ops.ADD, axes)
-
     def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
         """`log(sum(exp(x)))` along the axes, without overflow."""
-        _, top, _, total = self._exponentials("logsumexp", axis, finite=True)
-        value = (top + total.log()).cast(floating(self.dtype))
-        return self._dropped(value, as_axes("logsumexp", axis, self.shape), keepdim)
+        axes = as_axes("logsumexp", axis, self.shape)
+        top, _, total = _exponentials(self.uop.cast(wide_float(self.dtype)), axes, finite=True)
+        return self._dropped((top + total.log()).cast(floating(self.dtype)), axes, keepdim)
 
     def softmax(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
         """Exponentials that sum to 1 along an axis.
@@ -191,23 +198,20 @@ class Reductions(Random):
         >>> Tensor([1e4, 0.0, float("-inf")]).softmax().tolist()
         [1.0, 0.0, 0.0]
         """
-        return (self if dtype is None else self.cast(dtype))._softmax(axis, empty_rows=False)
+        x = self.uop if dtype is None else self.uop.cast(dtype)
+        axes = as_axes("softmax", axis, self.shape)
+        value = softmax_parts(x.cast(wide_float(x.dtype)), axes, empty_rows=False)[0]
+        return self._result(value.cast(floating(x.dtype)))
 
     def softmin(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
         """The softmax of the negated values."""
         return (-self.cast(floating(self.dtype))).softmax(axis, dtype)
 
-    def _softmax(self, axis: int, empty_rows: bool) -> Self:
-        """With `empty_rows`, a row that is all minus infinity gives zeros instead of NaN."""
-        x, top, powers, total = self._exponentials("softmax", axis, finite=empty_rows)
-        scale = total.eq(0.0).where(0.0, 1.0 / total) if empty_rows else 1.0 / total
-        value = tensors.with_gradient(powers * scale.expand(x.shape), [x, top], _softmax_gradient)
-        return self._result(value.cast(floating(self.dtype)))
-
     def log_softmax(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
         """The logarithm of the softmax, without its underflow."""
         source = self if dtype is None else self.cast(dtype)
-        x, top, _, total = source._exponentials("log_softmax", axis, finite=False)
+        x = source.uop.cast(wide_float(source.dtype))
+        top, _, total = _exponentials(x, as_axes("log_softmax", axis, self.shape), finite=False)
         value = x - top.expand(x.shape) - total.log().expand(x.shape)
         value = tensors.with_gradient(value, [x, top], _log_softmax_gradient)
         return self._result(value.cast(floating(source.dtype)))

@@ -50,7 +50,7 @@ def _contracted(src: Sources, labels: Any) -> Shape:
 
 
 _SCALARS = (Ops.CONST, Ops.VAR, Ops.BIND, Ops.AFFINE, Ops.RANGE, Ops.LANE, Ops.ACCUMULATE)
-_CALLS = (Ops.CUSTOM_KERNEL, Ops.EXCHANGE)
+_CALLS = (Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.ATTENTION)
 _SECOND = (Ops.PAD, Ops.SHRINK, Ops.FOLD, Ops.BUFFER, Ops.RESULT, Ops.PARAM, Ops.POINTER)
 
 # Any other op has the shape of its first source.
@@ -106,6 +106,8 @@ def needs_grad(op: Ops, src: Sources) -> bool:
         return True
     if op in (Ops.DETACH, Ops.BITCAST):
         return False
+    if op is Ops.COMPOSITE:
+        return src[0].needs_grad
     return any(node.needs_grad for node in (src[1:] if op is Ops.CUSTOM_GRADIENT else src))
 
 

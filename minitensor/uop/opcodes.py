@@ -79,12 +79,14 @@ class Ops(enum.IntEnum):
     SCATTER = auto()  # base, index, value; (axis, the op that combines, or None to overwrite)
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
-    RESULT = auto()  # CUSTOM_KERNEL or EXCHANGE; (which result, shape, mesh)
+    ATTENTION = auto()  # *operands; Attention. Made by the scheduler, from a COMPOSITE
+    RESULT = auto()  # one of the last three; (which result, shape, mesh)
 
     # The value of the first source, with a note for one stage.
     LEAF = auto()  # x; the tensor's token. Gradients are collected here
     DETACH = auto()
     CUSTOM_GRADIENT = auto()  # result, *inputs; function. Gradients go straight to the inputs
+    COMPOSITE = auto()  # definition, *operands; (Attention, which result). A kernel can give it
     CONTIGUOUS = auto()  # The value is stored
     ANYWHERE = auto()  # x. Has no device: it is copied to wherever it is used
     RESHARD = auto()  # x; Sharding
@@ -101,6 +103,7 @@ class Ops(enum.IntEnum):
     RANGE = auto()  # extent; (id, AxisType)
     LOAD = auto()  # POINTER, index, gate?; shape. Zero where the gate is false
     STORE = auto()  # POINTER, index, value, gate?
+    PREFETCH = auto()  # POINTER, index; whether it will be written. A hint: any index is safe
     ACCUMULATE = auto()  # value, factor?; op or SORT. Over the kernel's columns
     SHUFFLE = auto()  # a, b; for each lane, its position in a followed by b
     STACK = auto()  # *scalars
@@ -132,4 +135,4 @@ VIEWS = frozenset(op for op in Ops if Ops.RESHAPE <= op <= Ops.WINDOW)
 # The primitives that make one tensor from others on the same devices.
 COMPUTING = (ELEMENTWISE - {Ops.TRUNCDIV}) | VIEWS | {Ops.CONTIGUOUS}
 COMPUTING |= {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
-EFFECTS = frozenset({Ops.STORE, Ops.END, Ops.GROUP, Ops.SINK})
+EFFECTS = frozenset({Ops.STORE, Ops.PREFETCH, Ops.END, Ops.GROUP, Ops.SINK})

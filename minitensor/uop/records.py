@@ -63,6 +63,31 @@ class Labels(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Attention:
+    """Attention, or with `backward` its gradients. All operands and results share leading axes.
+
+    The weights are `exp(scores - top) * inverse`, and `mean` is that of their gradient under them.
+    """
+
+    scale: float
+    causal: bool
+    masked: bool
+    drops: bool
+    dropout_scale: float  # for the weights that are kept
+    backward: bool = False
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        optional = ("mask",) * self.masked + ("kept",) * self.drops
+        saved = ("gradient", "top", "inverse", "mean") * self.backward
+        return "query", "key", "value", *optional, *saved
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return ("query", "key", "value") if self.backward else ("out", "top", "inverse")
+
+
+@dataclass(frozen=True)
 class KernelInfo:
     """What the SINK of a custom kernel says about it. Its loops always run as written."""
 
@@ -105,6 +130,7 @@ class Family(enum.Enum):
     MAP = "map"
     ROW = "row"
     CONTRACTION = "contraction"
+    ATTENTION = "attention"
     SERIAL = "serial"
     SORT = "sort"
     CUSTOM = "custom"
@@ -116,7 +142,8 @@ class Kernel:
 
     The stores happen for every value of the ranges that they depend on. Rows are independent
     of each other. Columns are the ranges that each ACCUMULATE runs over or, in a serial kernel,
-    that must run in order. A custom kernel has its finished loops as its one store.
+    that must run in order. Attention's are the query, the key, their feature and the value's.
+    A custom kernel has its finished loops as its one store.
     """
 
     name: str

@@ -14,7 +14,7 @@ from minitensor.uop.rewrite import toposort
 
 _SCALAR = frozenset({Ops.CONST, Ops.VAR, Ops.AFFINE, Ops.SINK}) | ELEMENTWISE
 _TENSOR = (_SCALAR - ELEMENTWISE) | COMPUTING | {Ops.EMPTY, Ops.IOTA}
-_TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT}
+_TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE}
 _KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
 _LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
 _UNPRINTABLE = (COSTLY - {Ops.SQRT}) | {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
@@ -23,9 +23,9 @@ _UNPRINTABLE = (COSTLY - {Ops.SQRT}) | {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
 STAGES = {
     "global": (_TENSOR - {Ops.EXCHANGE}) | {Ops.BUFFER, Ops.RESHARD, Ops.PART, Ops.ANYWHERE},
     "local": _TENSOR | {Ops.PARAM, Ops.ON, Ops.MULTI},
-    "kernel": _KERNEL | {Ops.ACCUMULATE, Ops.CONTIGUOUS},
+    "kernel": _KERNEL | {Ops.ACCUMULATE, Ops.CONTIGUOUS, Ops.ATTENTION, Ops.RESULT},
     "custom": _KERNEL | _LOOP,
-    "loops": (_KERNEL | _LOOP) - _UNPRINTABLE,
+    "loops": (_KERNEL | _LOOP | {Ops.PREFETCH}) - _UNPRINTABLE,
 }
 
 

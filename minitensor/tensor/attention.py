@@ -1,0 +1,137 @@
+"""Attention. It is defined in primitives, and marked so that a kernel may compute it in one go."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Self
+
+from minitensor.autodiff.rules import sum_to
+from minitensor.config import TRAINING
+from minitensor.dtype import dtypes, promote
+from minitensor.errors import ShapeError
+from minitensor.tensor.core import check_devices
+from minitensor.tensor.data import broadcast_shape, static
+from minitensor.tensor.elementwise import floating
+from minitensor.tensor.layers import Layers
+from minitensor.tensor.reduce import softmax_parts, wide_float
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Attention
+
+
+def _product(a: UOp, b: UOp, formula: str) -> UOp:
+    """A DOT of the last two axes, which the formula names, for each index of the others."""
+    batch = range(len(a.shape) - 2)
+    return tensors.dot(a, b, *([*batch, *map(ord, term)] for term in formula.split()))
+
+
+def _dropped(x: UOp, form: Attention, named: dict[str, UOp]) -> UOp:
+    return named["kept"].where(x * form.dropout_scale, 0.0) if "kept" in named else x
+
+
+def _marked(definitions: Sequence[UOp], form: Attention, named: dict[str, UOp]) -> list[UOp]:
+    operands = [named[name] for name in form.operands]
+    return [
+        UOp(Ops.COMPOSITE, value.dtype, (value, *operands), (form, position))
+        for position, value in enumerate(definitions)
+    ]
+
+
+def _attend(form: Attention, named: dict[str, UOp]) -> UOp:
+    scores = _product(named["query"], named["key"], "id jd ij") * form.scale
+    rank, mask = len(scores.shape), named.get("mask")
+    if form.causal:
+        query, key = (tensors.iota_along(scores.shape[-2:], n, dtypes.int32) for n in (0, 1))
+        mask = tensors.broadcast(key <= query, scores.shape)
+    if mask is not None:
+        scores = mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
+    weights, top, inverse = softmax_parts(scores, [rank - 1], empty_rows=True)
+    out = _product(_dropped(weights, form, named), named["value"], "ij je ie")
+    out, top, inverse = _marked([out, top, inverse], form, named)
+    operands = [named[name] for name in form.operands]
+    return tensors.with_gradient(out, [*operands, weights, top, inverse], _gradients)
+
+
+def _gradients(g: UOp, y: UOp) -> list[UOp | None]:
+    out, *operands, weights, top, inverse = y.src
+    form = out.arg[0]
+    named = dict(zip(form.operands, operands, strict=True))
+    # The mean of the weights' gradient under the weights, without a pass over all of those.
+    mean = sum_to(g * y, top.shape)
+    by_weights = _dropped(_product(g, named["value"], "ie je ij"), form, named)
+    by_scores = weights * (by_weights - mean.expand(weights.shape))
+    definitions = [
+        _product(by_scores, named["key"], "ij jd id") * form.scale,
+        _product(by_scores, named["query"], "ij id jd") * form.scale,
+        _product(_dropped(weights, form, named), g, "ij ie je"),
+    ]
+    named |= {"gradient": g, "top": top, "inverse": inverse, "mean": mean}
+    marked = _marked(definitions, dataclasses.replace(form, backward=True), named)
+    found = dict(zip(("query", "key", "value", "mask"), (*marked, by_scores), strict=True))
+    return [*map(found.get, form.operands), None, None, None]
+
+
+class Attending(Layers):
+    def scaled_dot_product_attention(
+        self,
+        key: Self,
+        value: Self,
+        attn_mask: Self | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        enable_gqa: bool = False,
+    ) -> Self:
+        """`softmax(self @ key.T / sqrt(width) + mask) @ value` over the last two axes.
+
+        A bool mask is true where a key may be seen. A query that sees no key gives zeros. With
+        `enable_gqa`, groups of heads share a key and a value. The scores are not stored, so memory
+        is linear in the length, apart from a mask, its gradient, and a byte a score for dropout.
+        """
+        asked = f"query {self.shape}, key {key.shape}, value {value.shape}"
+        if min(self.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
+            raise ShapeError(f"{asked}: too few axes")
+        if self.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+            raise ShapeError(f"{asked}: the widths or the lengths differ")
+        if is_causal and attn_mask is not None:
+            raise ShapeError(f"{asked}: give attn_mask or is_causal, not both")
+        if not 0 <= dropout_p <= 1:
+            raise ShapeError(f"dropout_p={dropout_p} is no probability")
+        if enable_gqa:
+            heads = static(asked, self.shape[-3])
+            key, value = (
+                x.repeat_interleave(heads // static(asked, x.shape[-3]), -3) for x in (key, value)
+            )
+        dtype = promote(floating(self.dtype), value.dtype)
+        wide = wide_float(dtype)
+        named = {"query": self.uop.cast(wide), "key": key.uop.cast(wide)}
+        named["value"] = value.uop.cast(wide)
+        scores = (
+            *broadcast_shape(asked, self.shape[:-2], key.shape[:-2]),
+            self.shape[-2],
+            key.shape[-2],
+        )
+        if attn_mask is not None:
+            is_bool = attn_mask.dtype is dtypes.bool
+            scores = broadcast_shape(asked, scores, attn_mask.shape)
+            named["mask"] = tensors.broadcast(
+                attn_mask.uop.cast(dtypes.bool if is_bool else wide), scores
+            )
+            if scores[-2:] != (self.shape[-2], key.shape[-2]):
+                raise ShapeError(f"{asked}: a mask of shape {attn_mask.shape} does not fit")
+        if TRAINING and dropout_p:
+            chance = self.rand(scores, dtype=dtypes.float32, requires_grad=False)
+            named["kept"] = (chance >= dropout_p).uop
+        check_devices("scaled_dot_product_attention", *named.values())
+        batch = broadcast_shape(asked, scores[:-2], value.shape[:-2])
+        form = Attention(
+            scale=max(static(asked, self.shape[-1]), 1) ** -0.5,
+            causal=bool(is_causal),
+            masked="mask" in named,
+            drops="kept" in named,
+            dropout_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
+        )
+        named = {name: tensors.broadcast(x, (*batch, *x.shape[-2:])) for name, x in named.items()}
+        return self._result(_attend(form, named).cast(dtype), key, value, attn_mask)
