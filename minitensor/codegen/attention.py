@@ -26,7 +26,6 @@ from minitensor.uop.node import Dim, UOp
 from minitensor.uop.records import Attention, Kernel
 
 _PART_MULTIPLIES = 1 << 16  # less than this is not worth waking a thread for
-_MOST_ROWS = 8
 # Below these, exp gives a subnormal weight, which some processors multiply very slowly.
 _NEGLIGIBLE = {dtypes.float32: -87.0, dtypes.float64: -708.0}
 
@@ -41,7 +40,7 @@ class AttentionSchedule:
     key_tiles: int  # in a block of keys
 
     def lower(self, kernel: Kernel) -> Loops:
-        writer = _Backward if kernel.stores[0].src[2].src[0].arg.backward else _Forward
+        writer = _Backward if _call(kernel).arg.backward else _Forward
         return writer(kernel, self).write()
 
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[AttentionSchedule]:
@@ -51,18 +50,23 @@ class AttentionSchedule:
             yield dataclasses.replace(self, rows=rows, vectors=vectors)
 
 
+def _call(kernel: Kernel) -> UOp:
+    return kernel.stores[0].src[2].src[0]
+
+
 def _tiles_by_cost(kernel: Kernel, target: Target, lanes: int) -> list[tuple[int, int]]:
     queries, keys, width, value_width = (count([column]) for column in kernel.columns)
 
     def cycles(tile: tuple[int, int]) -> float:
-        steps = ceildiv(keys, tile[0]) * width + ceildiv(value_width, tile[0]) * keys
+        seen = min(keys, (queries + tile[1] * lanes) // 2) if _call(kernel).arg.causal else keys
+        steps = ceildiv(seen, tile[0]) * width + ceildiv(value_width, tile[0]) * seen
         return float(ceildiv(queries, tile[1] * lanes) * steps * tile_cycles(*tile))
 
-    return sorted(tile_shapes(target, _MOST_ROWS), key=cycles)
+    return sorted(tile_shapes(target), key=cycles)
 
 
 def choose_attention(kernel: Kernel, target: Target) -> AttentionSchedule:
-    lanes = target.lanes(kernel.stores[0].src[2].dtype)
+    lanes = target.lanes(_call(kernel).dtype)
     rows, vectors = _tiles_by_cost(kernel, target, lanes)[0]
     return AttentionSchedule(lanes, rows, vectors, ceildiv(64, rows))
 
@@ -99,7 +103,7 @@ class _Writer:
     def __init__(self, kernel: Kernel, schedule: AttentionSchedule) -> None:
         self.kernel, self.schedule, self.lanes = kernel, schedule, schedule.lanes
         self.builder = Builder(kernel.stores)
-        call = kernel.stores[0].src[2].src[0]
+        call = _call(kernel)
         self.form: Attention = call.arg
         self.dtype = call.dtype
         self.operands = dict(zip(self.form.operands, call.src, strict=True))

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from minitensor.codegen.axes import count, extent
+from minitensor.codegen.axes import accesses, count, extent
 from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, share
 from minitensor.codegen.nest import Nest, sweep, vector_at
-from minitensor.codegen.point import Point
+from minitensor.codegen.point import LINE_BYTES, Point
 from minitensor.codegen.tiles import Tile, transposed
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import TRUE, ZERO, offset_of, unflatten
@@ -27,8 +27,7 @@ from minitensor.uop.rewrite import substitute
 if TYPE_CHECKING:
     from minitensor.codegen.tiling import Tiling
 
-PACKED_ROWS = 8  # the most rows in a tile: each needs an address register, or a packed slot
-_PACKED_TILES = 8  # tiles whose scalars are packed together, so that whole cache lines are used
+_PREFETCHED_LINES = 8  # how far ahead of the packing
 _PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
 
 
@@ -82,8 +81,6 @@ class _Writer:
 
         self.panel_size = (self.depth.size + 1) * self.width  # a spare line takes what is masked
         self.panels = builder.scratch(dtype, tiling.block_panels * self.panel_size)
-        self.tile_size = (self.depth.size + 2) * PACKED_ROWS  # uneven, to spread over cache sets
-        self.scalars = builder.scratch(dtype, _PACKED_TILES * self.tile_size)
         # With several blocks of depth, every tile of a run keeps its sums until the last.
         self.run = tiling.run_tiles if self.depth.blocks > 1 else self.tiles
         self.line_size = tiling.block_panels * self.width
@@ -94,11 +91,11 @@ class _Writer:
         for block, first, end in self._runs():
             for deep in self.builder.loop(self.depth.blocks):
                 self._pack_vectors(block, deep)
-                for tile, packed_at in self._tiles(block, deep, first, end):
-                    at = (tile - first) * self.tiling.rows * self.line_size
+                for step in self.builder.loop(end - first):
+                    tile, at = first + step, step * self.tiling.rows * self.line_size
                     at = at if self.depth.blocks > 1 else ZERO
                     for panel in self.builder.loop(block.panels):
-                        self._multiply(block, deep, tile, packed_at, panel, at)
+                        self._multiply(block, deep, tile, panel, at)
                     for _ in self.builder.when(deep >= self.depth.blocks - 1):
                         self._epilogue(block, tile, at)
 
@@ -128,17 +125,6 @@ class _Writer:
             for _ in builder.when(exists):
                 panels = left.minimum(tiling.block_panels)
                 yield _Block(point, block * tiling.block_panels, panels), start, end
-
-    def _tiles(self, block: _Block, deep: UOp, first: UOp, end: UOp) -> Iterator[tuple[UOp, UOp]]:
-        """Each tile, and where its scalars are packed if they are."""
-        if not self.tiling.packs_scalars:
-            yield from ((first + tile, ZERO) for tile in self.builder.loop(end - first))
-            return
-        for group in self.builder.loop(ceildiv(end - first, _PACKED_TILES)):
-            start = first + group * _PACKED_TILES
-            tiles = (end - start).minimum(_PACKED_TILES)
-            self._pack_scalars(block, deep, start, tiles)
-            yield from ((start + tile, tile * self.tile_size) for tile in self.builder.loop(tiles))
 
     def _vector_start(self, point: Point, number: UOp) -> Point:
         """The point at which the vector with this number starts."""
@@ -181,6 +167,8 @@ class _Writer:
         for point, position in self._positions(block.point, deep):
             for number, at in slots():
                 for vector in self._vectors_at(point, number, at_once):
+                    if tiling.prefetches_vectors:
+                        vector.prefetch(accesses(operand), self.roles.summed[-1], _PREFETCHED_LINES)
                     value = vector.values([operand])[0].expand(vector.shape)
                     builder.store(self.panels, at + position * self.width, value)
 
@@ -210,23 +198,10 @@ class _Writer:
                         position = (offset + n < length).where(position, self.depth.size)
                     self.builder.store(self.panels, at + position * self.width, value)
 
-    def _pack_scalars(self, block: _Block, deep: UOp, first: UOp, tiles: UOp) -> None:
-        (axis,) = self.roles.down
-        for point, position in self._positions(block.point, deep):
-            for tile in self.builder.loop(tiles):
-                start = point.knowing({axis: (first + tile) * self.tiling.rows})
-                for vector in vector_at(start, axis, PACKED_ROWS, aligned=False):
-                    value = vector.values([self.roles.scalar_operand])[0].expand(vector.shape)
-                    self.builder.store(
-                        self.scalars, tile * self.tile_size + position * PACKED_ROWS, value
-                    )
-
-    def _multiply(
-        self, block: _Block, deep: UOp, tile: UOp, packed_at: UOp, panel: UOp, sums_at: UOp
-    ) -> None:
+    def _multiply(self, block: _Block, deep: UOp, tile: UOp, panel: UOp, sums_at: UOp) -> None:
         """One register tile, over one block of depth."""
         builder, tiling, roles = self.builder, self.tiling, self.roles
-        shape = (tiling.lanes,)
+        shape, operand = (tiling.lanes,), roles.scalar_operand
         sums = Tile(builder, roles.product.dtype, tiling.rows, tiling.vectors, tiling.lanes)
         rows = [tile * tiling.rows + row for row in range(tiling.rows)]
         if (self.rows % tiling.rows).vmax > 0:
@@ -238,12 +213,12 @@ class _Writer:
                 builder.load(self.panels, line + n * tiling.lanes, shape)
                 for n in range(tiling.vectors)
             ]
-            if tiling.packs_scalars:
-                first = packed_at + position * PACKED_ROWS
-                scalars = (builder.load(self.scalars, first + row) for row in range(tiling.rows))
-            else:
-                scalars = (point.knowing(at).values([roles.scalar_operand])[0] for at in places)
-            sums.add(scalars, vectors)
+            if tiling.prefetches_scalars:  # the next cache line, which a later tile begins on
+                ahead = point.knowing(places[0]).across(roles.down[-1], 1)
+                ahead.prefetch(
+                    accesses(operand), roles.down[-1], LINE_BYTES // operand.dtype.itemsize
+                )
+            sums.add((point.knowing(place).values([operand])[0] for place in places), vectors)
 
         for row, n, total in sums.totals():
             at = sums_at + row * self.line_size + panel * self.width + n * tiling.lanes

@@ -103,7 +103,7 @@ def rounding_down(node: UOp, a: UOp, b: UOp) -> UOp:
 
 
 def nan_wins(node: UOp, a: UOp, b: UOp) -> UOp:
-    return (((a > b) if node.op is Ops.MAX else (a < b)) | a.ne(a)).where(a, b)
+    return a.ne(a).where(a, ((a > b) if node.op is Ops.MAX else (a < b)).where(a, b))
 
 
 def shift_within_width(node: UOp, a: UOp, b: UOp) -> UOp | None:

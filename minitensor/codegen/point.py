@@ -15,7 +15,7 @@ from minitensor.uop.node import Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _SHUFFLED_STRIDE = 4  # up to here, loading everything in between is cheaper than lane by lane
 
 
@@ -84,7 +84,7 @@ class Point:
             if step and pointer.arg[2] is AddrSpace.GLOBAL:
                 index = self._evaluate([access.src[1]])[access.src[1]]
                 if isinstance(index, _Ramp) and index.step == 1:
-                    for lane_number in range(0, self.lanes, _LINE_BYTES // pointer.dtype.itemsize):
+                    for lane_number in range(0, self.lanes, LINE_BYTES // pointer.dtype.itemsize):
                         at = index.first + step * ahead + lane_number
                         self.builder.prefetch(pointer, at, access.op is Ops.STORE)
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from minitensor.codegen.axes import accesses, by_stride, count, extent, instructions, stride
@@ -35,7 +35,11 @@ _TERMS_PER_LEVEL = 256  # of a sum: more in one accumulator loses too much accur
 _BLOCK_ELEMENTS = 2048  # enough that finding a block's place costs nothing
 _PART_INSTRUCTIONS = 1 << 13  # less than this is not worth waking a thread for
 _KEPT_ELEMENTS = 1 << 16  # the longest row that is kept between passes
-_STRIP_ROWS, _STRIP_COLUMNS = 4096, 8  # the sums fit the first cache; so many streams at a time
+_STRIP_ROWS, _STRIP_COLUMNS = 4096, 4  # the sums fit the first cache; so many streams at a time
+_LONG = 12  # iterations
+_AHEAD_BYTES = 8192
+
+_Ahead = list[tuple[UOp, UOp, int]]  # accesses to prefetch, so many steps of a counter further on
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class RowSchedule:
     lanes: int  # may fill several registers, which gives independent chains of instructions
     parts: int
     strip: int = 0  # rows that are summed together, a few columns at a time
-    prefetches: bool = False  # the next row, while this one is worked on in cache
+    prefetches: bool = False
     plain: bool = False
 
     def lower(self, kernel: Kernel) -> Loops:
@@ -55,9 +59,8 @@ class RowSchedule:
         if self.vector_axis is not None:
             lanes = (n for n in (self.lanes // 2, self.lanes * 2) if 2 <= n <= 128)
             changes += [{"lanes": n} for n in lanes]
-            if self.vector_axis >= len(kernel.rows) and kernel.rows:
-                changes.append({"prefetches": not self.prefetches})
-            elif _has_strips(kernel):
+            changes += [{"prefetches": not self.prefetches}] * bool(kernel.columns)
+            if self.vector_axis < len(kernel.rows) and _has_strips(kernel):
                 changes += [{"strip": size} for size in (0, 512, 2048, 8192)]
         return (dataclasses.replace(self, **change) for change in changes)
 
@@ -127,10 +130,28 @@ def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
     while lanes > 2 and round_up(size, lanes) > (1.125 * size if lanes > native else 2 * size - 1):
         lanes //= 2
     if axis in kernel.columns:
-        prefetches = rows > 1 and columns <= _KEPT_ELEMENTS and _pass_count(kernel) > 1
+        # Between passes the memory would stand idle.
+        prefetches = columns <= _KEPT_ELEMENTS and _pass_count(kernel) > 1
         return RowSchedule(counters.index(axis), lanes, parts, prefetches=prefetches)
-    strips = size > lanes and columns > 2 * _STRIP_COLUMNS and _has_strips(kernel)
-    return RowSchedule(counters.index(axis), lanes, parts, _STRIP_ROWS * strips)
+    strips = size > lanes and columns >= _LONG and _has_strips(kernel)
+    # Processors do not foresee short runs that are masked or that interleave.
+    prefetches = size < 512 and columns > 1 and 4 * rows * columns > target.l2_bytes
+    return RowSchedule(counters.index(axis), lanes, parts, _STRIP_ROWS * strips, prefetches)
+
+
+def _prefetched(kernel: Kernel, rows: list[UOp], columns: list[UOp], axis: UOp | None) -> _Ahead:
+    """The next row of a pass that works in cache; else some way down the innermost long loop."""
+    varying = _varying(kernel)
+    memory = [node for node in accesses(*kernel.stores) if node in varying]
+    if axis in columns:
+        return [(access, rows[-1], 1) for access in memory] if rows else []
+    counter = next(
+        (c for c in reversed(rows + columns) if c is not axis and count([c]) >= _LONG), None
+    )
+    if counter is None:
+        return []
+    steps = ((x, abs(stride(x, counter) or 0) * x.src[0].dtype.itemsize) for x in memory)
+    return [(access, counter, ceildiv(_AHEAD_BYTES, step)) for access, step in steps if step]
 
 
 def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
@@ -151,9 +172,8 @@ def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
     row_nest = Nest(rows, per_block, axis, schedule.lanes)
     keeps = axis in columns and count(columns) <= _KEPT_ELEMENTS
     passes, last_stores = _passes(kernel, builder, columns if keeps else None)
-    if schedule.prefetches:
-        memory = [node for node in accesses(*kernel.stores) if node in _varying(kernel)]
-        max(passes, key=_Pass.cost).prefetched = (memory, rows[-1])
+    if schedule.prefetches and passes:
+        max(passes, key=_Pass.cost).prefetched = _prefetched(kernel, rows, columns, axis)
     column_nest = Nest(columns, terms, axis, schedule.lanes)
     runner = _Runner(builder, column_nest, () if axis is None else (schedule.lanes,), schedule)
 
@@ -185,7 +205,7 @@ class _Pass:
     sums: list[UOp]  # ACCUMULATE nodes
     terms: list[tuple[UOp, ...]]  # for each, the value to add, or two to multiply and add
     stores: list[UOp]
-    prefetched: tuple[list[UOp], UOp] | None = None  # accesses, and the counter of the next row
+    prefetched: _Ahead = field(default_factory=list)
 
     def cost(self) -> int:
         roots = [*self.stores, *(factor for term in self.terms for factor in term)]
@@ -291,8 +311,8 @@ class _Runner:
     def _over_block(self, one: _Pass, point: Point, block: UOp) -> list[UOp]:
         totals = _Totals(self.builder, one.sums, self.lanes)
         for inner, _ in self.columns.visit(point, block, unroll=not self.schedule.plain):
-            if one.prefetched is not None:
-                inner.prefetch(*one.prefetched, ahead=1)
+            for access, counter, ahead in one.prefetched:
+                inner.prefetch([access], counter, ahead)
             mask = inner.mask if point.axis is None else TRUE
             totals.add([inner.values(term) for term in one.terms], mask)
             inner.store(one.stores)

@@ -9,10 +9,12 @@ from minitensor.dtype import DType, dtypes
 from minitensor.target import Target
 from minitensor.uop.node import UOp
 
+_MOST_ROWS = 8  # each needs a register for its address
 
-def tile_shapes(target: Target, most_rows: int) -> list[tuple[int, int]]:
+
+def tile_shapes(target: Target) -> list[tuple[int, int]]:
     """Rows and vectors. Registers hold the sums, one line of vectors and one broadcast scalar."""
-    shapes = ((rows, vectors) for rows in range(1, most_rows + 1) for vectors in range(1, 5))
+    shapes = ((rows, vectors) for rows in range(1, _MOST_ROWS + 1) for vectors in range(1, 5))
     return [(r, v) for r, v in shapes if r * v + v + 1 <= target.vector_registers]
 
 

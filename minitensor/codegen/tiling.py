@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from minitensor.codegen import contraction
 from minitensor.codegen.axes import accesses, count, stride
 from minitensor.codegen.builder import Loops
-from minitensor.codegen.contraction import PACKED_ROWS
 from minitensor.codegen.point import lane_cost
 from minitensor.codegen.roles import Roles, steps_by
 from minitensor.codegen.tiles import tile_cycles, tile_shapes
 from minitensor.helpers import ceildiv, round_up
 from minitensor.target import Target
+from minitensor.uop.node import UOp
 from minitensor.uop.records import Kernel
 
 _MOST_DEPTH = 1024  # more terms in one register would lose accuracy
-_FAR_BYTES = 512  # a stride from which on the scalars of one tile crowd each other out of cache
+_FAR_BYTES, _FAR_DEPTH = 512, 192
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Tiling:
     block_panels: int
     run_tiles: int  # tiles that share one packing, when there are several blocks of depth
     transposes: bool
-    packs_scalars: bool
+    prefetches_scalars: bool
+    prefetches_vectors: bool
     stores_vectors: bool
 
     def roles(self, kernel: Kernel) -> Roles:
@@ -54,8 +55,6 @@ class Tiling:
                 and fits
             ):
                 yield changed(self, depth=new_depth, block_panels=new_panels)
-        if _can_pack_scalars(roles):
-            yield changed(self, packs_scalars=not self.packs_scalars)
         yield from (_tiling(kernel, other, target)[1] for other in Roles.options(kernel))
         for tile in _tiles_by_cost(roles, target)[:4]:
             yield changed(self, rows=tile[0], vectors=tile[1])
@@ -79,11 +78,13 @@ def _cycles(roles: Roles, target: Target, tile: tuple[int, int]) -> float:
 
 
 def _tiles_by_cost(roles: Roles, target: Target) -> list[tuple[int, int]]:
-    return sorted(tile_shapes(target, PACKED_ROWS), key=lambda tile: _cycles(roles, target, tile))
+    return sorted(tile_shapes(target), key=lambda tile: _cycles(roles, target, tile))
 
 
-def _can_pack_scalars(roles: Roles) -> bool:
-    return len(roles.down) == 1 and steps_by(roles.scalar_operand, roles.down[0])
+def _is_far(operand: UOp, roles: Roles) -> bool:
+    """Whether each summed position lies in another stretch of memory, which no cache foresees."""
+    steps = (abs(stride(load, roles.summed[-1]) or 0) for load in accesses(operand))
+    return any(step * operand.dtype.itemsize >= _FAR_BYTES for step in steps)
 
 
 def _tiling(kernel: Kernel, roles: Roles, target: Target) -> tuple[float, Tiling]:
@@ -94,13 +95,18 @@ def _tiling(kernel: Kernel, roles: Roles, target: Target) -> tuple[float, Tiling
 
     direct = steps_by(roles.vector_operand, roles.axis)
     transposes = not direct and 2 * count(roles.summed_run()) >= lanes
-    far = any(
-        abs(stride(load, roles.summed[-1]) or 0) * itemsize >= _FAR_BYTES
-        for load in accesses(roles.scalar_operand)
+    far_vectors, far_scalars = (
+        _is_far(x, roles) for x in (roles.vector_operand, roles.scalar_operand)
     )
-    packs = far and _can_pack_scalars(roles) and width > vectors
+    far_scalars = (
+        far_scalars and bool(roles.down) and steps_by(roles.scalar_operand, roles.down[-1])
+    )
 
-    block_depth = depth if depth <= _MOST_DEPTH else _MOST_DEPTH // 2
+    # A tile's far scalars must stay cached for its next panel. With few rows, packing is most of
+    # the work, and wide and shallow blocks read memory in the longest runs.
+    block_depth = min(depth, _FAR_DEPTH if far_scalars else _MOST_DEPTH)
+    if direct and far_vectors:
+        block_depth = min(block_depth, max(64, 4 * height))
     panels = ceildiv(width, vectors)
     panel_bytes = vectors * lanes * itemsize
     most = max(1, min(target.l2_bytes // 2 // (block_depth * panel_bytes), 4096 // panel_bytes))
@@ -128,6 +134,7 @@ def _tiling(kernel: Kernel, roles: Roles, target: Target) -> tuple[float, Tiling
         block_panels,
         min(run_tiles, ceildiv(height, rows)),
         transposes,
-        packs,
+        prefetches_scalars=far_scalars,
+        prefetches_vectors=direct and far_vectors,
         stores_vectors=all(stride(access, roles.axis) in (0, 1) for access in epilogue),
     )

@@ -28,7 +28,7 @@ class Transposition:
     written_axis: int  # among the kernel's rows
     read_axis: int
     lanes: int
-    written: int = 128  # elements of each axis in a block: runs that the memory streams well
+    written: int = 32  # elements of each axis in a block: runs that the memory streams well
     read: int = 128
 
     def lower(self, kernel: Kernel) -> Loops:

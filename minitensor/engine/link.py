@@ -19,7 +19,7 @@ from minitensor.runtime import pool
 from minitensor.runtime.storage import Spec
 from minitensor.schedule.steps import Region, Schedule, Step, devices_of, nbytes
 from minitensor.uop.node import UOp
-from minitensor.uop.records import Coordinate, Exchange, Family, Kernel
+from minitensor.uop.records import Coordinate, Exchange, Family, Fixed, Kernel
 
 Word = tuple[int, int]  # a slot and a constant
 
@@ -93,6 +93,8 @@ class _Linker:
         name = variable.arg.name
         if isinstance(name, Coordinate):
             return 0, dict(name.by_device)[device]
+        if isinstance(name, Fixed):
+            return 0, name.value
         return self._first_variable + name, 0
 
     def _stage(self, function: int, instances: Sequence[Sequence[Word]], *parts: int) -> None:

@@ -36,10 +36,9 @@ _TOO_SHORT = 10e-6  # seconds: the clock would decide, not the kernel
 
 def can_be_timed(kernel: Kernel) -> bool:
     """Not if its sizes or addresses depend on values, which made-up data would misrepresent."""
-    indices = toposort(
-        [*kernel.rows, *kernel.columns, *(x.src[1] for x in accesses(*kernel.stores))]
-    )
-    return not any(node.op in (Ops.VAR, Ops.LOAD) for node in indices)
+    indices = [x.src[1] for x in accesses(*kernel.stores) if x.src[1].op is not Ops.VAR]
+    nodes = toposort([*kernel.rows, *kernel.columns, *indices])
+    return not any(node.op in (Ops.VAR, Ops.LOAD) for node in nodes)
 
 
 class _Track:

@@ -18,7 +18,7 @@ from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, offset_of
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Kernel
+from minitensor.uop.records import Family, Fixed, Kernel, Symbol
 from minitensor.uop.rewrite import substitute, toposort
 
 
@@ -123,6 +123,8 @@ class _KernelWriter:
             return self._defined[source][1]
         offset = offset_of(index, self._layouts.strides(source))
         self._offsets_read[source].add(offset)
+        if offset.op is Ops.CONST and gate is TRUE and (room := capacity(source.shape)) > 1:
+            offset = UOp(Ops.VAR, dtypes.index, (), Symbol(Fixed(offset.arg), 0, room - 1))
         gates = () if gate is TRUE else (gate,)
         return UOp(Ops.LOAD, source.dtype, (self._pointer(source), offset, *gates), ())
 

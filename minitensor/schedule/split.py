@@ -31,7 +31,8 @@ def split_reduce(ctx: set[UOp], node: UOp) -> UOp | None:
     # Where kept axes lie inside reduced ones, vectors run across outputs and use them up.
     # Pieces then also give each thread one stretch of memory, which it reads fastest.
     across = capacity(node.shape[axes[0] :]) > 1
-    few = outputs <= (1 << 14 if across else 8) and inputs // outputs >= 256
+    wide = across and capacity(node.shape[: axes[0]]) < 8
+    few = outputs <= (1 << 14 if wide else 1024 if across else 8) and inputs // outputs >= 256
     if node in ctx or not few or inputs < _WORTH_THREADS:
         return None
 

@@ -28,6 +28,13 @@ class Coordinate:
     by_device: tuple[tuple[str, int], ...]
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """Names a variable that has one value, so that kernels that differ only in it are equal."""
+
+    value: int
+
+
 class Stored(NamedTuple):
     """A tensor in memory. In a plan, `identity` is the input's slot."""
 
