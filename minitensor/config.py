@@ -76,22 +76,11 @@ class ContextVar(Generic[T]):
         return f"{self.key}={self.value!r}"
 
 
-class _ThreadVar(ContextVar[int]):
+class _ThreadVar(threading.local, ContextVar[int]):
     """A setting of which each thread has its own value."""
 
-    def __init__(self, key: str, default_value: int) -> None:
-        self._local = threading.local()
-        super().__init__(key, default_value)
-        self._initial: int = self._local.value
-
-    @property
-    def value(self) -> int:
-        value: int = getattr(self._local, "value", self._initial)
-        return value
-
-    @value.setter
-    def value(self, value: int) -> None:
-        self._local.value = value
+    # A thread-local runs this again in each thread.
+    __init__ = ContextVar.__init__
 
 
 @contextlib.contextmanager
@@ -135,7 +124,7 @@ MINITENSOR_CACHE = ContextVar("MINITENSOR_CACHE", "")
 MINITENSOR_CACHE_MB = ContextVar("MINITENSOR_CACHE_MB", 1024)
 TRAINING = _ThreadVar("TRAINING", 0)
 NO_GRAD = _ThreadVar("NO_GRAD", 0)
-# tinygrad scripts set these. They change nothing here.
 BEAM = ContextVar("BEAM", 0)
+# tinygrad scripts set these. They change nothing here.
 WINO = ContextVar("WINO", 0)
 FUSE_OPTIM = ContextVar("FUSE_OPTIM", 0)

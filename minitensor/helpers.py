@@ -104,13 +104,21 @@ class LruCache(Generic[K, T]):
         self._capacity = capacity
         self._entries: OrderedDict[K, T] = OrderedDict()
 
-    def get(self, key: K, make: Callable[[], T]) -> T:
-        """The entry for `key`, which `make` supplies if there is none."""
-        entry = self._entries.pop(key, None)
-        self._entries[key] = entry = make() if entry is None else entry
+    def find(self, key: K) -> T | None:
+        if (entry := self._entries.get(key)) is not None:
+            self._entries.move_to_end(key)
+        return entry
+
+    def put(self, key: K, entry: T) -> T:
+        self._entries[key] = entry
         if len(self._entries) > self._capacity:
             self._entries.popitem(last=False)
         return entry
+
+    def get(self, key: K, make: Callable[[], T]) -> T:
+        """The entry for `key`, which `make` supplies if there is none."""
+        entry = self._entries.pop(key, None)  # one comparison of keys, which may be large
+        return self.put(key, make() if entry is None else entry)
 
     def clear(self) -> None:
         self._entries.clear()

@@ -154,6 +154,23 @@ class Sharding:
     placements: tuple[Placement, ...]
     chunks: tuple[int, ...]
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is Sharding and self._fields == other._fields)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding, self._fields
+
+    @property
+    def _fields(self) -> tuple[Any, ...]:
+        return self.mesh, self.placements, self.chunks
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._fields)
+
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def replicated(mesh: Mesh) -> Sharding:
@@ -189,6 +206,8 @@ class Sharding:
 
     def settled(self) -> Sharding:
         """This sharding once every partial value has been reduced onto all its devices."""
+        if Partial not in map(type, self.placements):
+            return self
         placements = (Replicate() if isinstance(p, Partial) else p for p in self.placements)
         return Sharding(self.mesh, tuple(placements), self.chunks)
 

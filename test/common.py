@@ -1,13 +1,18 @@
 """What the tests share."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-from minitensor import GlobalCounters, Tensor
+from minitensor import Context, GlobalCounters, Tensor
+from minitensor.engine import plans, programs
+from minitensor.helpers import LruCache
 
 ROOT = Path(__file__).parent.parent
 
@@ -35,6 +40,24 @@ def counted(name, *tensors):
     before = getattr(GlobalCounters, name)
     Tensor.realize(*tensors)
     return getattr(GlobalCounters, name) - before
+
+
+@contextlib.contextmanager
+def forgetting_everything(folder=None):
+    """No plan or kernel is known but those in `folder`, and none that is made is kept in memory."""
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        Context(MINITENSOR_CACHE=str(folder or empty)),
+        mock.patch.object(plans, "_plans", LruCache(64)),
+        mock.patch.object(programs, "_loaded", LruCache(1024)),
+    ):
+        yield
+
+
+def kernels_of(compute):
+    with forgetting_everything(), mock.patch.object(programs, "load", wraps=programs.load) as load:
+        compute()
+    return [kernel for call in load.call_args_list for kernel in call.args[0]]
 
 
 def run_python(*arguments, **environment):

@@ -123,8 +123,7 @@ class _Writer:
     def loops(self, units: int) -> Loops:
         work = count([*self.kernel.rows, self.query, self.key, self.feature])
         parts = max(1, min(units, MOST_PARTS, work // _PART_MULTIPLIES))
-        # Many parts, because under a causal mask they differ in cost.
-        return Loops(self.builder.sink(), parts, parts_per_thread=16)
+        return Loops(self.builder.sink(), parts)
 
     def pack(
         self, into: _Lines, operand: UOp, point: Point, along: UOp, start: Dim, length: Dim

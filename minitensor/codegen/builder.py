@@ -20,7 +20,7 @@ PARTS = UOp.variable("parts", 1, MOST_PARTS)
 class Loops(NamedTuple):
     sink: UOp
     max_parts: int = 1
-    parts_per_thread: int = 1
+    cheap_parts: int = MOST_PARTS  # see Program
 
 
 def share(total: Dim) -> tuple[UOp, UOp]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from minitensor.codegen.tiling import Tiling
 
 _PREFETCHED_LINES = 8  # how far ahead of the packing
+_TILES_PER_PACKING = 64  # enough to make its cost a few percent
 _PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
 
 
@@ -35,7 +36,9 @@ def lower(kernel: Kernel, tiling: Tiling) -> Loops:
     writer = _Writer(kernel, tiling)
     writer.write()
     worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
-    return Loops(writer.builder.sink(), max(1, min(worth, MOST_PARTS, writer.all_tiles)))
+    # Parts that share a block each pack it.
+    cheap = writer.all_tiles // writer.tiles * max(1, writer.tiles // _TILES_PER_PACKING)
+    return Loops(writer.builder.sink(), max(1, min(worth, MOST_PARTS, writer.all_tiles)), cheap)
 
 
 def _total(counters: Sequence[UOp]) -> Dim:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from minitensor.dtype import AddrSpace, DType, dtypes, to_numpy
 from minitensor.helpers import round_up
 from minitensor.uop.node import Shape, UOp, capacity
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Source
 
 # The instruction for floats, signed and unsigned integers. A name with @ is an intrinsic.
 _BINARY = {
@@ -43,11 +44,6 @@ _INTRINSICS = {
 _MOST_STACK_BYTES = 4096  # larger arrays of registers go to scratch memory
 
 
-class Source(NamedTuple):
-    text: str
-    scratch_bytes: int
-
-
 def render(symbol: str, nodes: Sequence[UOp]) -> Source:
     printer = _Printer()
     for node in nodes:
@@ -59,9 +55,10 @@ def render(symbol: str, nodes: Sequence[UOp]) -> Source:
         *printer.body,
         "  ret void",
         "}",
-        *sorted(printer.declarations),
     ]
-    return Source("\n".join(lines) + "\n", printer.scratch_bytes)
+    return Source(
+        symbol, "\n".join(lines) + "\n", tuple(sorted(printer.declarations)), printer.scratch_bytes
+    )
 
 
 def _type(dtype: DType, shape: Shape = (), in_memory: bool = False) -> str:

@@ -196,8 +196,7 @@ def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
                     values = list(map(_across_lanes, values, (node.arg for node in one.sums)))
                 point = point.knowing(dict(zip(one.sums, values, strict=True)))
             point.store(last_stores)
-    # Several parts per thread let a fast thread help a slow one.
-    return Loops(builder.sink(), parts, parts_per_thread=4)
+    return Loops(builder.sink(), parts)
 
 
 @dataclass

@@ -53,7 +53,7 @@ def _lower(kernel: Kernel, threads: bool) -> Loops:
             for at in builder.loop(length):
                 origin = builder.load(origins, levels % 2 * room + at)
                 row.knowing({column: at, ranked: origin}).store([store])
-    return Loops(builder.sink(), max(1, min(worth, rows.blocks, MOST_PARTS)), 4)
+    return Loops(builder.sink(), max(1, min(worth, rows.blocks, MOST_PARTS)))
 
 
 def _merge(

@@ -69,7 +69,7 @@ class Transposition:
                             values = {load: square.get(line) for load, square in squares.items()}
                             point.knowing(values).store(kernel.stores)
         parts = max(1, min(blocks, MOST_PARTS, count(kernel.rows) // _PART_ELEMENTS))
-        return Loops(builder.sink(), parts, parts_per_thread=4)
+        return Loops(builder.sink(), parts)
 
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Transposition]:
         for written, read in itertools.product((32, 64, 128, 256, 1024), repeat=2):

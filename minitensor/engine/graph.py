@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minitensor.engine.values import NOTES, bare, computed
+from minitensor.engine.values import NOTES, bare
 from minitensor.errors import ShapeError
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.uop.infer import as_dim
@@ -15,7 +15,10 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Stored
 from minitensor.uop.rewrite import map_symbols, substitute, toposort
 
-_SIZED = {
+_SCALARS = frozenset({Ops.CONST, Ops.BIND, Ops.VAR})
+# Their args may hold bound variables or functions, which differ from step to step.
+_WITH_IDENTITY = {
+    Ops.CUSTOM_KERNEL,
     Ops.RESHAPE,
     Ops.EXPAND,
     Ops.PAD,
@@ -30,6 +33,7 @@ _SIZED = {
 # A node without its identity: op, dtype, arg, and the positions of its sources. A scalar stands
 # for itself.
 Entry = tuple[Any, ...] | UOp
+Structure = tuple[tuple[Entry, ...], tuple[int, ...]]  # the entries, and which are outputs
 
 
 class Result(NamedTuple):
@@ -51,13 +55,22 @@ class Graph:
         self._entries: list[Entry] = []
         self._slots: dict[int, int] = {}
         positions: dict[UOp, int] = {}
-        for node in toposort(roots, lambda node: node.op is Ops.BIND or node in computed):
-            if node in computed:
+        entries, bind = self._entries, Ops.BIND
+        for node in toposort(roots, lambda node: node.memory is not None or node.op is bind):
+            op, sources = node.op, node.src
+            if node.memory is not None:
                 positions[node] = self._input(node)
-            elif node.op in NOTES:
-                positions[node] = positions[node.src[0]]
+            elif op in NOTES:
+                positions[node] = positions[sources[0]]
             else:
-                positions[node] = self._add(self._entry(node, positions))
+                positions[node] = len(entries)
+                if op in _SCALARS:
+                    entries.append(node if op is Ops.CONST else self._renumbered(node))
+                else:
+                    arg = self._arg(node) if op in _WITH_IDENTITY else node.arg
+                    entries.append(
+                        (op, node.dtype, arg, tuple(map(positions.__getitem__, sources)))
+                    )
 
         outputs: dict[int, int] = {}
         self.results = []
@@ -78,7 +91,7 @@ class Graph:
         return len(self._entries) - 1
 
     def _input(self, node: UOp) -> int:
-        shape, dtype, sharding = computed[node].spec
+        shape, dtype, sharding = node.memory.spec
         position = self._add((Ops.BUFFER, dtype, Stored(len(self.inputs), shape, sharding), ()))
         self._slots[position] = len(self.inputs)
         self.inputs.append(node)
@@ -87,15 +100,10 @@ class Graph:
         in_use = map_symbols(((0,) * len(shape), node.shape), self._unbound)
         return self._add((Ops.SHRINK, dtype, in_use, (position,)))
 
-    def _entry(self, node: UOp, positions: dict[UOp, int]) -> Entry:
-        if node.op is Ops.CONST:
-            return node
-        if node.op in (Ops.BIND, Ops.VAR):
-            return self._renumbered(node)
-        arg = map_symbols(node.arg, self._unbound) if node.op in _SIZED else node.arg
+    def _arg(self, node: UOp) -> Any:
         if node.op is Ops.CUSTOM_KERNEL:
-            arg = dataclasses.replace(arg, gradient=None)
-        return node.op, node.dtype, arg, tuple([positions[source] for source in node.src])
+            return dataclasses.replace(node.arg, gradient=None)
+        return map_symbols(node.arg, self._unbound)
 
     def _unbound(self, size: UOp) -> Dim:
         return as_dim(self._renumbered(size))
@@ -111,7 +119,7 @@ class Graph:
         return substitute([symbol], self.variables)[0]
 
 
-def build(structure: tuple[tuple[Entry, ...], tuple[int, ...]]) -> UOp:
+def build(structure: Structure) -> UOp:
     """The SINK of the graph that has this structure, with numbered inputs and variables."""
     entries, outputs = structure
     nodes: list[UOp] = []

@@ -1,29 +1,26 @@
-"""Links a schedule into the tables that the native runner walks.
+"""Links a schedule into commands. They name no address, so they can be stored and used again.
 
-Every argument of every call is a slot of the run's table plus a constant. The table holds zero,
-the addresses of the inputs, outputs and arenas, and the variables' values.
+A run's table holds zero, the addresses of the inputs, outputs and arenas, and the variables.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from minitensor.codegen.axes import count, operations
 from minitensor.engine import programs
-from minitensor.engine.transfers import Copy, copies, elements_sent, transfers
+from minitensor.engine.backends import Library
+from minitensor.engine.batches import Call, Command, Loaded, Move, Word
+from minitensor.engine.transfers import copies, elements_sent, transfers
 from minitensor.errors import DeviceError
 from minitensor.mesh import device_kind
-from minitensor.runtime import pool
-from minitensor.runtime.storage import Spec
+from minitensor.runtime.storage import Parts, Spec, parts_of
 from minitensor.schedule.steps import Region, Schedule, Step, devices_of, nbytes
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Coordinate, Exchange, Family, Fixed, Kernel
-
-Word = tuple[int, int]  # a slot and a constant
-
-_COPY_BYTES_PER_PART = 1 << 17
 
 
 @dataclass
@@ -32,47 +29,66 @@ class Launch:
 
     name: str
     devices: tuple[str, ...]
-    stages: range
+    commands: list[Command] = field(default_factory=list)
     kernels: int = 0
     operations: int = 0
     memory: int = 0
     sent: int = 0
 
 
-@dataclass
+@dataclass(frozen=True)
 class Linked:
-    # Per stage: function, first word, instances, words of each, most parts, parts per thread.
-    stages: list[tuple[int, ...]] = field(default_factory=list)
-    words: list[Word] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
-    checking: int = 0  # how many launches it takes until all indices have been checked
-    programs: list[programs.Loaded] = field(default_factory=list)
+    launches: list[Launch]
+    checking: int  # how many launches it takes until all indices have been checked
+    outputs: Sequence[Spec]
+    donors: dict[int, int]  # see Schedule
+    early: frozenset[int]
+    arenas: Parts
 
 
-def link(schedule: Schedule, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Linked:
+def link(
+    schedule: Schedule, inputs: Sequence[Spec], outputs: Sequence[Spec]
+) -> tuple[Linked, dict[str, Library]]:
+    """The commands, and the code that they call, by its digest."""
     linker = _Linker(schedule, inputs, outputs)
-    for step in schedule.steps:
-        first = len(linker.linked.stages)
-        if isinstance(step.call, Exchange):
-            launch = linker.exchange(step, step.call)
-        else:
-            launch = linker.kernel(step, step.call)
-        launch.stages = range(first, len(linker.linked.stages))
-        linker.linked.launches.append(launch)
-        if step.checks:
-            linker.linked.checking = len(linker.linked.launches)
-    return linker.linked
+    launches = [
+        linker.exchange(step, step.call)
+        if isinstance(step.call, Exchange)
+        else linker.kernel(step, step.call)
+        for step in schedule.steps
+    ]
+    checking = max((at + 1 for at, step in enumerate(schedule.steps) if step.checks), default=0)
+    donors = {
+        output: donor
+        for output, donor in schedule.donors.items()
+        if parts_of(outputs[output]) == parts_of(inputs[donor])
+    }
+    arenas = tuple(schedule.arena_bytes.items())
+    libraries = {program.module: library for program, library in linker.loaded.values()}
+    return Linked(launches, checking, outputs, donors, schedule.early, arenas), libraries
 
 
 def _runs(device: str) -> bool:
     return device_kind(device) != "NULL"
 
 
+def _load_all(steps: Sequence[Step]) -> dict[tuple[Kernel, str], Loaded]:
+    """Each kernel's program, by the first device of its group."""
+    wanted: dict[str, list[Kernel]] = defaultdict(list)
+    for step in steps:
+        if isinstance(step.call, Kernel) and _runs(device := devices_of(step.writes[0])[0]):
+            wanted[device].append(step.call)
+    return {
+        (kernel, device): loaded
+        for device, kernels in wanted.items()
+        for kernel, loaded in programs.load(kernels, device).items()
+    }
+
+
 class _Linker:
     def __init__(self, schedule: Schedule, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
-        self.linked, self._places = Linked(), schedule.places
+        self._places, self.loaded = schedule.places, _load_all(schedule.steps)
         self._operations: dict[Kernel, int] = {}
-        self._loaded: dict[Kernel, programs.Loaded] = {}
         slots = itertools.count(1)
         self._slots = {
             (region, position, device): next(slots)
@@ -97,66 +113,46 @@ class _Linker:
             return 0, name.value
         return self._first_variable + name, 0
 
-    def _stage(self, function: int, instances: Sequence[Sequence[Word]], *parts: int) -> None:
-        first, words = len(self.linked.words), len(instances[0])
-        self.linked.stages.append((function, first, len(instances), words, *parts))
-        self.linked.words.extend(word for instance in instances for word in instance)
-
-    def _copy(self, moves: Sequence[tuple[UOp, str, UOp, str, Copy]]) -> None:
-        """A stage of copies, each given as: target, its device, source, its device, bytes."""
-        instances = [
-            [self._address(target, to, copy.to), self._address(source, origin, copy.start)]
-            + [(0, number) for number in copy[2:]]
-            for target, to, source, origin, copy in moves
-        ]
-        if instances := [words for words in instances if words[0] != words[1]]:
-            largest = max(copy.length * copy.rows for *_, copy in moves)
-            self._stage(
-                pool.library().address("copy"), instances, 1 + largest // _COPY_BYTES_PER_PART, 1
-            )
-
     def kernel(self, step: Step, kernel: Kernel) -> Launch:
-        devices = devices_of(step.writes[0])
+        devices, commands = devices_of(step.writes[0]), []
         if kernel not in self._operations:
             self._operations[kernel] = operations(kernel)
         if _runs(devices[0]):
-            if kernel not in self._loaded:
-                self._loaded[kernel] = programs.load(kernel)
-                self.linked.programs.append(self._loaded[kernel])
-            program, function, _ = self._loaded[kernel]
-            seeds = itertools.product(step.seeds.items(), devices)
-            self._copy([(out, on, seed, on, Copy(0, 0, nbytes(out))) for (out, seed), on in seeds])
-            instances = [
+            commands += _copying(
+                [
+                    Move(on, on, self._address(output, on), self._address(seed, on), nbytes(output))
+                    for (output, seed), on in itertools.product(step.seeds.items(), devices)
+                ]
+            )
+            arguments = [
                 [self._address(value, device) for value in step.arguments]
                 + [self._variable(variable, device) for variable in step.variables]
                 for device in devices
             ]
-            self._stage(function, instances, program.max_parts, program.parts_per_thread)
-        copies_of = len(devices)
-        work = self._operations[kernel] * copies_of
-        return Launch(
-            kernel.name, devices, range(0), copies_of, work, _traffic(step, kernel) * copies_of
-        )
+            commands.append(Call(self.loaded[kernel, devices[0]].program, devices, arguments))
+        counts = (1, self._operations[kernel], _traffic(step, kernel))
+        return Launch(kernel.name, devices, commands, *(n * len(devices) for n in counts))
 
     def exchange(self, step: Step, exchange: Exchange) -> Launch:
-        itemsize = step.writes[0].dtype.itemsize
+        itemsize, moves = step.writes[0].dtype.itemsize, []
         devices = tuple(part.device for parts in exchange.targets for part in parts)
         if _runs(devices[0]):
             if not _runs(exchange.sources[0][0].device):
                 raise DeviceError(f"a NULL device holds no values to copy to {devices[0]}")
-            self._copy(
-                [
-                    (
-                        *(step.arguments[transfer.target.argument], transfer.target.part.device),
-                        *(step.arguments[transfer.source.argument], transfer.source.part.device),
-                        copy,
-                    )
-                    for transfer in transfers(exchange)
-                    for copy in copies(transfer, itemsize)
-                ]
-            )
-        sent = elements_sent(exchange) * itemsize
-        return Launch(exchange.name, devices, range(0), sent=sent)
+            for transfer in transfers(exchange):
+                (source, origin), (target, goal) = transfer.source, transfer.target
+                for to, start, *extents in copies(transfer, itemsize):
+                    into = self._address(step.arguments[target], goal.device, to)
+                    out_of = self._address(step.arguments[source], origin.device, start)
+                    moves.append(Move(goal.device, origin.device, into, out_of, *extents))
+        return Launch(
+            exchange.name, devices, _copying(moves), sent=elements_sent(exchange) * itemsize
+        )
+
+
+def _copying(moves: list[Move]) -> list[Command]:
+    needed = [move for move in moves if move.to != move.start]
+    return [needed] if needed else []
 
 
 def _traffic(step: Step, kernel: Kernel) -> int:

@@ -1,102 +1,135 @@
-"""Gets machine code for a kernel: from memory, from the disk cache, or from the compiler."""
+"""Gets machine code for kernels: from memory, from the disk cache, or from the compiler."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
-from typing import NamedTuple
+import weakref
+from collections.abc import Iterable, Sequence
 
 from minitensor import codegen
-from minitensor.codegen import llvm as renderer
 from minitensor.codegen.linearize import linearize
-from minitensor.config import BEAM, CPU_TARGET, DEBUG, NOOPT
+from minitensor.config import BEAM, DEBUG, NOOPT
 from minitensor.counters import GlobalCounters, log
 from minitensor.engine import tuning
-from minitensor.errors import DeviceError
+from minitensor.engine.backends import Backend, Library, backend_for
+from minitensor.engine.batches import Loaded
 from minitensor.helpers import LruCache
-from minitensor.runtime import cache, llvm
+from minitensor.runtime import cache
 from minitensor.uop.printer import fingerprint, format_nodes
-from minitensor.uop.records import Family, Kernel, Program
+from minitensor.uop.records import Family, Kernel, Program, Source, joined
 from minitensor.uop.rewrite import toposort
 from minitensor.uop.verify import verify
 
-
-class Loaded(NamedTuple):
-    program: Program
-    address: int
-    library: llvm.Library  # keeps the address valid
-
-
 _loaded: LruCache[object, Loaded] = LruCache(1024)
+_libraries: weakref.WeakValueDictionary[object, Library] = weakref.WeakValueDictionary()
 
 
-def load(kernel: Kernel) -> Loaded:
-    compiler = llvm.compiler_for(CPU_TARGET.value)
-    if compiler.target.name not in llvm.runnable_targets():
-        raise DeviceError(
-            f"CPU_TARGET={compiler.target.name}: this processor runs only "
-            f"{', '.join(llvm.runnable_targets())}"
-        )
-    if DEBUG >= 3:
-        _show(kernel, compiler)
-    return _loaded.get((kernel, compiler, not NOOPT, BEAM.value), lambda: _load(kernel, compiler))
+def load(kernels: Iterable[Kernel], device: str) -> dict[Kernel, Loaded]:
+    """The kernels, ready to run on devices like this one. New ones are compiled together."""
+    backend = backend_for(device)
+    setting = (backend.compiler, bool(NOOPT), BEAM.value)
+    found: dict[Kernel, Loaded] = {}
+    missing: dict[Kernel, str] = {}
+    for kernel in dict.fromkeys(kernels):
+        if DEBUG >= 3:
+            _show(kernel, backend)
+        if (loaded := _loaded.find((kernel, setting))) is None:
+            key = _key(kernel, backend)
+            if (loaded := _from_disk(key, backend)) is None:
+                missing[kernel] = key
+                continue
+        found[kernel] = loaded
+
+    GlobalCounters.compile_count += len(missing)
+    jobs = [(_symbol(kernel, key), *_scheduled(kernel, device)) for kernel, key in missing.items()]
+    built, binaries = _build(jobs, backend)
+    for module, binary in binaries.items():
+        cache.put(module, binary)
+    for (kernel, key), loaded in zip(missing.items(), built, strict=True):
+        cache.put(key, json.dumps(loaded.program).encode())
+        found[kernel] = loaded
+    for kernel, loaded in found.items():
+        _loaded.put((kernel, setting), loaded)
+    return found
 
 
-def _load(kernel: Kernel, compiler: llvm.Compiler) -> Loaded:
-    def compiled() -> bytes:
-        GlobalCounters.compile_count += 1
-        program = compile_kernel(kernel, compiler)
-        facts = [program.symbol, program.max_parts, program.parts_per_thread, program.scratch_bytes]
-        return json.dumps(facts).encode() + b"\n" + program.binary
+def library_of(module: str, backend: Backend) -> Library | None:
+    """The loaded code with this digest; None if the disk cache has lost it."""
+    library = _libraries.get((module, backend.compiler))
+    if library is None and (binary := cache.get(module)) is not None:
+        library = _libraries[module, backend.compiler] = backend.compiler.load(binary)
+    return library
 
+
+def _key(kernel: Kernel, backend: Backend) -> str:
     graph = fingerprint((*kernel.rows, *kernel.columns, *kernel.stores))
-    key = (
-        graph,
-        len(kernel.rows),
-        kernel.name,
-        kernel.family,
-        not NOOPT,
-        BEAM.value,
-        compiler.identity,
-    )
-    header, _, binary = cache.remember(key, compiled).partition(b"\n")
-    symbol, *facts = json.loads(header)
-    library = llvm.Library(binary)
-    return Loaded(Program(symbol, binary, *facts), library.address(symbol), library)
+    facts = (len(kernel.rows), kernel.name, kernel.family, bool(NOOPT), BEAM.value)
+    return hashlib.sha256(repr((graph, facts, backend.compiler.identity)).encode()).hexdigest()
 
 
-def _symbol(kernel: Kernel) -> str:
-    # The prefix keeps a user's name from hiding one in the C library.
-    return "kernel_" + re.sub(r"[^A-Za-z0-9]", "_", kernel.name)
+def _symbol(kernel: Kernel, key: str) -> str:
+    # Unique in a module, and never that of a function in the C library.
+    return f"kernel_{re.sub(r'[^A-Za-z0-9]', '_', kernel.name)[:64]}_{key[:8]}"
 
 
-def compile_kernel(kernel: Kernel, compiler: llvm.Compiler) -> Program:
-    """Object code for the compiler's instruction set, which need not be this processor's."""
+def _from_disk(key: str, backend: Backend) -> Loaded | None:
+    if (entry := cache.get(key)) is None:
+        return None
+    program = Program(*json.loads(entry))
+    library = library_of(program.module, backend)
+    return None if library is None else Loaded(program, library)
+
+
+def _scheduled(kernel: Kernel, device: str) -> tuple[Kernel, codegen.Schedule]:
     verify(kernel.stores, "custom" if kernel.family is Family.CUSTOM else "kernel")
-    kernel, default = codegen.choose(kernel, compiler.target, optimise=not NOOPT)
-
-    def build(schedule: codegen.Schedule) -> Program:
-        loops = codegen.lower(kernel, schedule)
-        source = renderer.render(_symbol(kernel), linearize(loops.sink))
-        parts = loops.max_parts, loops.parts_per_thread
-        return Program(_symbol(kernel), compiler.compile(source.text), *parts, source.scratch_bytes)
-
+    backend = backend_for(device)
+    kernel, schedule = codegen.choose(kernel, backend.compiler.target, optimise=not NOOPT)
     if BEAM > 0 and not NOOPT:
-        return tuning.search(kernel, default, compiler.target, build, BEAM.value)
-    return build(default)
+
+        def build(candidate: codegen.Schedule) -> Loaded:
+            return _build([("candidate", kernel, candidate)], backend)[0][0]
+
+        schedule = tuning.search(kernel, schedule, device, build)
+    return kernel, schedule
 
 
-def _show(kernel: Kernel, compiler: llvm.Compiler) -> None:
-    kernel, schedule = codegen.choose(kernel, compiler.target, optimise=not NOOPT)
-    loops = codegen.lower(kernel, schedule)
-    nodes = linearize(loops.sink)
-    text = renderer.render(_symbol(kernel), nodes).text
-    log(f"{kernel.name} for {compiler.target.name}: {schedule}")
+def _build(
+    jobs: Sequence[tuple[str, Kernel, codegen.Schedule]], backend: Backend
+) -> tuple[list[Loaded], dict[str, bytes]]:
+    """Each job's program, and the binaries that those are in, by digest."""
+    sources: list[Source] = []
+    parts = []
+    for symbol, kernel, schedule in jobs:
+        loops = codegen.lower(kernel, schedule)
+        sources.append(backend.render(symbol, linearize(loops.sink)))
+        parts.append((loops.max_parts, loops.cheap_parts))
+    binaries = backend.compiler.compile(sources) if sources else []
+    modules = {binary: hashlib.sha256(binary).hexdigest() for binary in set(binaries)}
+    libraries = {binary: backend.compiler.load(binary) for binary in modules}
+    _libraries.update({(modules[b], backend.compiler): x for b, x in libraries.items()})
+    built = [
+        Loaded(
+            Program(modules[binary], source.symbol, *counts, source.scratch_bytes),
+            libraries[binary],
+        )
+        for source, counts, binary in zip(sources, parts, binaries, strict=True)
+    ]
+    return built, {module: binary for binary, module in modules.items()}
+
+
+def _show(kernel: Kernel, backend: Backend) -> None:
+    target = backend.compiler.target
+    kernel, schedule = codegen.choose(kernel, target, optimise=not NOOPT)
+    nodes = linearize(codegen.lower(kernel, schedule).sink)
+    source = backend.render(_symbol(kernel, _key(kernel, backend)), nodes)
+    log(f"{kernel.name} for {target.name}: {schedule}")
     if DEBUG >= 5:
         log(format_nodes(toposort(kernel.stores)))
     if DEBUG >= 6:
         log(format_nodes(nodes))
     if DEBUG >= 4:
-        log(text)
+        log(joined([source]))
     if DEBUG >= 7:
-        log(compiler.assembly(text))
+        log(backend.compiler.assembly(source))

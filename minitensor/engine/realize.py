@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
+import _signal  # type: ignore[import-not-found]
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from minitensor.engine.graph import Graph
-from minitensor.engine.plan import plan_for
-from minitensor.engine.values import bare, computed
+from minitensor.engine.plans import plan_for
+from minitensor.engine.values import bare
 from minitensor.runtime.allocator import LOCK
-from minitensor.runtime.storage import Storage, allocate
+from minitensor.runtime.storage import Storage, allocate, parts_of
 from minitensor.uop.node import UOp
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back, so that it finds the state from before a step or from after it."""
-    main = threading.current_thread() is threading.main_thread()
-    if not main or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    received = []
-    handler = signal.signal(signal.SIGINT, lambda *_: received.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            signal.raise_signal(signal.SIGINT)
+class uninterrupted:
+    """Holds Ctrl-C back, so that it finds the state from before a step or from after it.
+
+    It uses the C module behind `signal`, whose wrappers alone take longer than a small replay.
+    """
+
+    __slots__ = ("_handler", "_received")
+
+    def __enter__(self) -> None:
+        self._received, self._handler = False, _signal.getsignal(_signal.SIGINT)
+        if callable(self._handler):
+            try:
+                _signal.signal(_signal.SIGINT, self._receive)
+            except ValueError:  # not the main thread, which alone gets signals
+                self._handler = None
+
+    def _receive(self, *details: object) -> None:
+        self._received = True
+
+    def __exit__(self, *error: object) -> None:
+        if callable(self._handler):
+            _signal.signal(_signal.SIGINT, self._handler)
+            if self._received:
+                _signal.raise_signal(_signal.SIGINT)
 
 
 def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
@@ -45,14 +52,15 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
         graph = Graph(roots)
         plan, results = plan_for(graph), graph.results
         variables = [bound.arg for bound in graph.variables]
-        inputs = [computed[node] for node in graph.inputs]
+        inputs = [node.memory for node in graph.inputs]
         # An output that may get an input's memory has some in reserve, in case that input lives.
         outputs = [
-            Storage(spec, allocate(spec, counted=position not in plan.donors))
+            Storage(spec, allocate(parts_of(spec), counted=position not in plan.donors))
             for position, spec in enumerate(plan.outputs)
         ]
         arenas, given = plan.arenas(), [storage.blocks for storage in inputs]
-        plan.run(plan.checks, [*given, *(storage.blocks for storage in outputs), arenas], variables)
+        checks, rest = plan.halves
+        checks.run([*given, *(storage.blocks for storage in outputs), arenas], variables)
 
         with uninterrupted():
             uses = Counter(map(id, inputs))
@@ -70,9 +78,7 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
                         output.blocks, output.spec.sharding.mesh.devices, strict=True
                     ):
                         block.count_on(device)
-            plan.run(
-                plan.rest, [*given, *(storage.blocks for storage in outputs), arenas], variables
-            )
+            rest.run([*given, *(storage.blocks for storage in outputs), arenas], variables)
 
 
 def _remember(roots: list[UOp], values: list[Storage]) -> None:
@@ -80,4 +86,4 @@ def _remember(roots: list[UOp], values: list[Storage]) -> None:
     for root, storage in zip(roots, values, strict=True):
         # A node without devices may be a constant that every graph shares.
         if root.device is not None:
-            computed[bare(root)] = storage
+            bare(root).memory = storage

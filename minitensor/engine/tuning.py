@@ -15,16 +15,17 @@ from numpy.typing import NDArray
 
 from minitensor.codegen import Schedule
 from minitensor.codegen.axes import accesses
-from minitensor.config import DEBUG
+from minitensor.config import BEAM, DEBUG
 from minitensor.counters import log
 from minitensor.dtype import dtypes, to_numpy
+from minitensor.engine.backends import backend_for
+from minitensor.engine.batches import Call, Loaded, batches
 from minitensor.mesh import Sharding, to_mesh
-from minitensor.runtime import llvm, pool
+from minitensor.runtime.device import Device
 from minitensor.runtime.storage import Storage
-from minitensor.target import Target
-from minitensor.uop.node import capacity
+from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Kernel, Program
+from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import toposort
 
 _TRIALS_PER_BEAM = 8
@@ -34,50 +35,57 @@ _FEWEST_LAPS = 5
 _TOO_SHORT = 10e-6  # seconds: the clock would decide, not the kernel
 
 
-def can_be_timed(kernel: Kernel) -> bool:
+def _can_be_timed(kernel: Kernel) -> bool:
     """Not if its sizes or addresses depend on values, which made-up data would misrepresent."""
     indices = [x.src[1] for x in accesses(*kernel.stores) if x.src[1].op is not Ops.VAR]
     nodes = toposort([*kernel.rows, *kernel.columns, *indices])
-    return not any(node.op in (Ops.VAR, Ops.LOAD) for node in nodes)
+    slots = {node.arg[0] for node in toposort(kernel.stores) if node.op is Ops.POINTER}
+    is_whole = slots == set(range(len(slots)))  # tidying has dropped none of its arguments
+    return is_whole and not any(node.op in (Ops.VAR, Ops.LOAD) for node in nodes)
 
 
 class _Track:
     """Made-up operands for a kernel, and a way to run any program for it on them."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, device: str) -> None:
         nodes, rng = toposort(kernel.stores), np.random.default_rng(0)
         pointers = sorted((x for x in nodes if x.op is Ops.POINTER), key=lambda x: x.arg[0])
-        home, self._memory = Sharding.replicated(to_mesh("LLVM")), {}
+        self._device = device
+        self._memory: dict[UOp, Storage] = {}
         for pointer in pointers:
             size, is_float = capacity(pointer.shape), pointer.dtype.kind == "float"
             values = rng.random(size, np.float32) + 0.5 if is_float else rng.integers(0, 2, size)
-            self._memory[pointer] = Storage.holding(values, pointer.dtype, home)
-        self._written = [store.src[0] for store in kernel.stores]
-        self._first = {pointer: self._memory[pointer].numpy() for pointer in self._written}
-        self._arguments = [0] * (pointers[-1].arg[0] + 1)
-        for pointer, storage in self._memory.items():
-            self._arguments[pointer.arg[0]] = storage.blocks[0].address
-        self._arguments += [node.arg.low for node in nodes if node.op is Ops.VAR]
+            self._fill(pointer, values)
+        self._first = {store.src[0]: self._memory[store.src[0]].numpy() for store in kernel.stores}
+        self._variables = sorted(node.arg for node in nodes if node.op is Ops.VAR)
 
-    def runner(self, program: Program) -> Callable[[], float]:
-        library = llvm.Library(program.binary)
+    def _fill(self, pointer: UOp, values: NDArray[Any]) -> None:
+        home = Sharding.replicated(to_mesh(self._device))
+        self._memory[pointer] = Storage.holding(values, pointer.dtype, home)
+
+    def runner(self, loaded: Loaded) -> Callable[[], float]:
+        program, slots = loaded.program, len(self._memory) + len(self._variables)
+        call = Call(program, (self._device,), [[(slot, 0) for slot in range(slots)]])
+        (batch,) = batches([call], {program.module: loaded.library})
 
         def lap() -> float:
-            address, start = library.address(program.symbol), time.perf_counter()
-            pool.current().run_alone(address, program, self._arguments)
+            table = [storage.blocks[0].address for storage in self._memory.values()]
+            start = time.perf_counter()
+            batch.run(table + [variable.low for variable in self._variables])
+            Device[self._device].synchronize()
             return time.perf_counter() - start
 
         return lap
 
     def results(self, lap: Callable[[], float]) -> list[NDArray[Any]]:
         for pointer, values in self._first.items():
-            self._memory[pointer].view(0)[:] = values
+            self._fill(pointer, values)
         lap()
-        return [self._memory[pointer].numpy() for pointer in self._written]
+        return [self._memory[pointer].numpy() for pointer in self._first]
 
     def agree(self, these: list[NDArray[Any]], those: list[NDArray[Any]]) -> bool:
         """Up to the rounding of sums in another order."""
-        for pointer, a, b in zip(self._written, these, those, strict=True):
+        for pointer, a, b in zip(self._first, these, those, strict=True):
             wide = to_numpy(dtypes.float64 if pointer.dtype.kind == "float" else pointer.dtype)
             a, b = a.astype(wide), b.astype(wide)
             share = (
@@ -99,36 +107,27 @@ def _ratio(challenger: Callable[[], float], holder: Callable[[], float]) -> floa
 
 
 def search(
-    kernel: Kernel,
-    default: Schedule,
-    target: Target,
-    build: Callable[[Schedule], Program],
-    beam: int,
-) -> Program:
-    """The program of the best schedule that was found."""
-    best, program = default, build(default)
+    kernel: Kernel, default: Schedule, device: str, build: Callable[[Schedule], Loaded]
+) -> Schedule:
+    best, target = default, backend_for(device).compiler.target
     pending, tried = list(default.neighbours(kernel, target)), {default}
-    if not pending or not can_be_timed(kernel):
-        return program
-    track = _Track(kernel)
-    holder, gain = track.runner(program), 1.0
+    if not pending or not _can_be_timed(kernel):
+        return default
+    track = _Track(kernel, device)
+    holder, gain = track.runner(build(default)), 1.0
     expected = track.results(holder)
     if min(holder() for _ in range(_FEWEST_LAPS)) < _TOO_SHORT:
-        return program
-    while pending and len(tried) <= beam * _TRIALS_PER_BEAM:
+        return default
+    while pending and len(tried) <= BEAM.value * _TRIALS_PER_BEAM:
         if (schedule := pending.pop(0)) in tried:
             continue
         tried.add(schedule)
-        candidate = build(schedule)
-        challenger = track.runner(candidate)
-        if not track.agree(track.results(challenger), expected):
-            continue
-        if (
-            _ratio(challenger, holder) < _CLEAR_WIN
-            and (ratio := _ratio(challenger, holder)) < _CLEAR_WIN
-        ):
-            best, program, holder, gain = schedule, candidate, challenger, gain / ratio
+        challenger = track.runner(build(schedule))
+        right = track.agree(track.results(challenger), expected)
+        wins = right and _ratio(challenger, holder) < _CLEAR_WIN
+        if wins and (ratio := _ratio(challenger, holder)) < _CLEAR_WIN:
+            best, holder, gain = schedule, challenger, gain / ratio
             pending = list(best.neighbours(kernel, target))
     if DEBUG >= 1:
         log(f"beam: {kernel.name}: {gain:.2f} times as fast after {len(tried)} schedules: {best}")
-    return program
+    return best

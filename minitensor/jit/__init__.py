@@ -11,16 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from minitensor.config import DEFAULT_FLOAT, JIT, NO_GRAD, TRAINING, this_thread
-from minitensor.engine.plan import settings
+from minitensor.config import DEFAULT_FLOAT, DEV, JIT, NO_GRAD, TRAINING, this_thread
+from minitensor.engine.plans import settings
 from minitensor.helpers import LruCache
 from minitensor.jit.recording import Recording
-from minitensor.jit.structure import flatten
+from minitensor.jit.structure import as_nest, flatten, flatten_call
 from minitensor.jit.trace import Trace
-from minitensor.mesh import device_name
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import realize
+from minitensor.tensor.cell import is_settled, realize
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort
@@ -84,34 +83,36 @@ class TinyJit(Generic[T]):
         return types.MethodType(self._by_instance.get(id(instance), self), instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> T:
-        if not JIT or this_thread.recorder is not None:
+        if not JIT.value or this_thread.recorder is not None:
             return self.fxn(*args, **kwargs)
         leaves: list[Any] = []
-        structure = flatten((args, kwargs), leaves)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        sizes = [size for tensor in tensors for size in tensor.shape]
-        given, forms = _variables([x for x in (*leaves, *sizes) if isinstance(x, UOp)])
+        structure = flatten_call(args, kwargs, leaves)
+        tensors, cells, kinds = [], [], []
+        symbols: list[UOp] = []
+        for leaf in leaves:
+            if type(leaf) is UOp:
+                symbols.append(leaf)
+                continue
+            shape = leaf._own.uop.shape
+            if UOp in map(type, shape):
+                symbols += [size for size in shape if type(size) is UOp]
+                shape = tuple(None if type(size) is UOp else size for size in shape)
+            kinds.append((shape, leaf._own.uop.dtype, leaf._write_back is None))
+            tensors.append(leaf)
+            cells.append(leaf._own)
+        given, forms = _variables(symbols) if symbols else ([], ())
+        mode = TRAINING.value, NO_GRAD.value, DEFAULT_FLOAT.value, DEV.value, settings()
         with LOCK:
-            realize([tensor._own for tensor in tensors])
-            kinds = (
-                *[size if isinstance(size, int) else None for size in sizes],
-                *[(x.ndim, x.dtype, x._write_back is None) for x in tensors],
-            )
-            mode = (
-                TRAINING.value,
-                NO_GRAD.value,
-                DEFAULT_FLOAT.value,
-                device_name(None),
-                settings(),
-            )
-            recordings = self._recordings.get((structure, kinds, forms, mode), _Recordings)
+            if not is_settled(cells):
+                realize(cells)
+            recordings = self._recordings.get((structure, *kinds, forms, mode), _Recordings)
             for recording in recordings.kept:
                 if (found := recording.find(tensors, given)) is not None:
                     self._traces = 0
                     return recording.replay(found, given)  # type: ignore[no-any-return]
 
             trace = Trace(given)
-            recording, found = trace.record(self.fxn, structure, leaves)
+            recording, found = trace.record(self.fxn, as_nest(structure), leaves)
             keeps = recordings.called_before and not trace.left_behind
             if recordings.kept or not keeps:
                 self._count_trace(args, kwargs, trace.left_behind)
@@ -150,8 +151,6 @@ class TinyJit(Generic[T]):
 
 def _variables(expressions: Sequence[UOp]) -> tuple[list[UOp], tuple[UOp, ...]]:
     """The bound variables in the arguments, and the arguments with those numbered instead."""
-    if not expressions:
-        return [], ()
     given = [node for node in toposort(expressions) if node.op is Ops.BIND]
     numbered = {b: b.src[0].rebuilt((), b.src[0].arg._replace(name=n)) for n, b in enumerate(given)}
     return given, substitute(expressions, numbered)

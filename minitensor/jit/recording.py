@@ -6,26 +6,23 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from sys import getrefcount
 from typing import Any, NamedTuple
 
 from minitensor.config import TRAINING
 from minitensor.engine.graph import Result
-from minitensor.engine.plan import Plan
+from minitensor.engine.plan import Blocks, Plan
 from minitensor.engine.realize import uninterrupted
-from minitensor.engine.values import node_for, storage_of
+from minitensor.engine.values import ALONE, node_for, storage_of
 from minitensor.jit.structure import unflatten
-from minitensor.runtime.storage import Spec, Storage, allocate
+from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone
 from minitensor.tensor.random import generator
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Shape, UOp
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute
-
-
-@dataclass(frozen=True)
-class Argument:
-    position: int
 
 
 @dataclass(frozen=True)
@@ -33,8 +30,38 @@ class GradOf:
     source: int
 
 
-# A way to reach a tensor's cell at the time of a call. A weak reference is a captured tensor.
-Path = Argument | GradOf | weakref.ref[Cell]
+# A way to reach a tensor's cell at the time of a call: an argument's position, or a weak
+# reference to a captured tensor's.
+Path = int | GradOf | weakref.ref[Cell]
+Found = tuple[list[Cell], list[Blocks]]  # for each source
+
+_LEAF = Ops.LEAF
+
+
+def _reach(path: Path, arguments: Sequence[Tensor], earlier: list[Cell]) -> Cell | None:
+    if type(path) is int:
+        return arguments[path]._own
+    if type(path) is not GradOf:
+        return path()  # type: ignore[operator]
+    grad = earlier[path.source].grad if path.source < len(earlier) else None
+    return None if grad is None else grad._own
+
+
+def _spare_grad(cell: Cell, spec: Spec) -> Storage | None:
+    """The memory of a `.grad` that is about to be dropped, if it can stay as the new one."""
+    grad = cell.grad
+    if grad is None or getrefcount(grad) != ALONE:
+        return None
+    own = grad._own
+    if (
+        getrefcount(own) != ALONE
+        or own.uop.src
+        or own.requires_grad is not False
+        or own.grad is not None
+    ):
+        return None
+    storage = own.sole_storage()
+    return storage if storage is not None and storage.spec == spec else None
 
 
 def rebound(shape: Shape, bindings: Mapping[UOp, UOp]) -> Shape:
@@ -52,6 +79,13 @@ class Signature(NamedTuple):
     anywhere: bool
     requires_grad: bool | None
     has_history: bool
+
+    @property
+    def plain_spec(self) -> Spec | None:
+        """The spec, if this is the signature of a tensor that is nothing but its memory."""
+        return (
+            self.spec if (*self[1:3], self.has_history) == (self.spec.shape, False, False) else None
+        )
 
     @staticmethod
     def of(cell: Cell) -> tuple[Signature, Storage]:
@@ -99,129 +133,154 @@ class Recording:
     # Cells that the function made and left behind. Only the call that recorded has them.
     strays: list[tuple[Cell, Value]] = field(default_factory=list)
 
-    def find(
-        self, arguments: Sequence[Tensor], given: Sequence[UOp]
-    ) -> list[tuple[Cell, Storage]] | None:
+    def __post_init__(self) -> None:
+        """Works out all that a replay need not: it has a few microseconds per tensor."""
+        sources, specs = self.sources, self.plan.outputs
+        made: list[object] = [x for source in sources for x in (source.new_value, source.new_grad)]
+        made += [*self.returned, *(value for _, value in self.strays)]
+        results = [value.result for value in made if isinstance(value, Value)]
+        self._passed_on = {at: self.inputs[at] for is_input, at in results if is_input}
+        uses = Counter(results)
+
+        def alone(value: Value | int | None) -> int | None:
+            """The output that has this value, if it is a plain tensor's and nothing else's."""
+            if not isinstance(value, Value) or value.result.is_input or uses[value.result] > 1:
+                return None
+            return value.result.position
+
+        # Slots name the tensors that are replaced: a source by its position, its `.grad` by ~that.
+        # One that alone holds its node keeps it, and just gets the memory of its `_heirs` entry.
+        self._heirs: dict[int, int] = {}
+        self._grads = []
+        replaced = (at for at, source in enumerate(sources) if source.new_value is not None)
+        self._written = [at for at in replaced if at not in self._passed_on.values()]
+        offers = ((output, self.inputs[donor]) for output, donor in self.plan.donors.items())
+        donors = {output: at for output, at in offers if at in self._written}
+        for at, source in enumerate(sources):
+            value, grad = source.new_value, source.new_grad
+            heir = alone(value)
+            if value and heir is not None and (specs[heir], *value[1:3]) == source.signature[:3]:
+                self._heirs[at] = heir
+            if (heir := alone(grad)) is not None and grad[1:] == (specs[heir].shape, False, False):  # type: ignore[index]
+                self._grads.append((at, specs[heir]))
+                self._heirs[~at] = heir
+                if heir not in self.plan.early:  # a failed step must leave the old one whole
+                    donors.setdefault(heir, ~at)
+        self._outputs = [(parts_of(spec), donors.get(at)) for at, spec in enumerate(specs)]
+        self._changes = [
+            (at, source)
+            for at, source in enumerate(sources)
+            if source.new_value
+            or source.sets_grad
+            or source.requires_grad is not source.signature.requires_grad
+        ]
+        # A plain tensor needs no whole signature: its memory's spec says the rest.
+        self._checks = [
+            (source, source.paths[0], len(source.paths) > 1, source.signature.plain_spec)
+            for source in sources
+        ]
+
+    def find(self, arguments: Sequence[Tensor], given: Sequence[UOp]) -> Found | None:
         """The sources as they are now; None if the function might act differently on them."""
-        found: list[tuple[Cell, Storage]] = []
-        as_recorded = dict(zip(given, self.given, strict=True))
-        for source in self.sources:
-            cell = None
-            for path in source.paths:
-                reached: Cell | None
-                if isinstance(path, Argument):
-                    reached = arguments[path.position]._own
-                elif isinstance(path, GradOf):
-                    owner = found[path.source][0] if path.source < len(found) else None
-                    reached = None if owner is None or owner.grad is None else owner.grad._own
-                else:
-                    reached = path()
-                if reached is None or (cell is not None and reached is not cell):
-                    return None
-                cell = reached
+        cells: list[Cell] = []
+        memory: list[Blocks] = []
+        for source, path, has_more_paths, plain_spec in self._checks:
+            cell = _reach(path, arguments, cells)
             if cell is None or (source.had_no_grad and cell.grad is not None):
                 return None
-            signature, storage = Signature.of(cell)
-            if as_recorded and isinstance(source.paths[0], Argument):
-                signature = signature._replace(shape=rebound(signature.shape, as_recorded))
-            if signature != source.signature:
+            if has_more_paths and any(
+                _reach(x, arguments, cells) is not cell for x in source.paths
+            ):
                 return None
-            found.append((cell, storage))
-        return found if len({id(cell) for cell, _ in found}) == len(found) else None
+            node = cell.uop
+            node = node.src[0] if node.op is _LEAF else node
+            storage = node.memory
+            plain = storage is not None and not node.src and storage.spec == plain_spec
+            if not plain or cell.requires_grad is not source.signature.requires_grad:
+                signature, storage = Signature.of(cell)
+                if given and isinstance(path, int):
+                    as_recorded = dict(zip(given, self.given, strict=True))
+                    signature = signature._replace(shape=rebound(signature.shape, as_recorded))
+                if signature != source.signature:
+                    return None
+            cells.append(cell)
+            memory.append(storage.blocks)
+        return (cells, memory) if len(set(cells)) == len(cells) else None
 
-    def replay(self, found: list[tuple[Cell, Storage]], given: Sequence[UOp]) -> Any:
-        """Runs the plan, in one native call, then updates the tensors. It empties `found`."""
-        cells = [cell for cell, _ in found]
-        inputs = [(found[at][1] if isinstance(at, int) else at).blocks for at in self.inputs]
-        found.clear()  # our own references must not count as readers
-        bound = dict(zip(self.given, given, strict=True))
+    def replay(self, found: Found, given: Sequence[UOp]) -> Any:
+        """Runs the plan, in one native call, then updates the tensors."""
+        cells, held = found
+        bound = dict(zip(self.given, given, strict=True)) if given else {}
+        variables = self._variables(bound) if self.variables or self.draws else ()
+
+        # The old memory of what is replaced is free if nothing else can read the old value.
+        free: dict[Any, Storage] = {}
+        for at in self._written:
+            if (storage := cells[at].sole_storage()) is not None:
+                free[at] = storage
+        for at, spec in self._grads:
+            if (storage := _spare_grad(cells[at], spec)) is not None:
+                free[~at] = storage
+        outputs = [
+            free[at].blocks if at in free else allocate(parts) for parts, at in self._outputs
+        ]
+        inputs = [held[at] if type(at) is int else at.blocks for at in self.inputs]  # type: ignore[union-attr]
+        with uninterrupted():
+            self.plan.whole.run([*inputs, *outputs, self.plan.arenas()], variables)
+            return self._commit(cells, free, outputs, bound)
+
+    def _variables(self, bound: dict[UOp, UOp]) -> list[int]:
         values = {old: new.arg for old, new in bound.items()}
         for draw in self.draws:
             if isinstance(draw, int):
                 generator.seed(draw)
             else:
                 values[draw] = generator.key()
-
-        # A written tensor's old memory is free if nothing else can read the old value.
-        free = {
-            at
-            for at, source in enumerate(self.sources)
-            if source.new_value is not None
-            and at not in self._passed_on
-            and cells[at].is_sole_owner()
-        }
-        outputs = [
-            inputs[donor] if donor is not None and self.inputs[donor] in free else allocate(spec)
-            for spec, donor in self._outputs
-        ]
-        memory = [*inputs, *outputs, self.plan.arenas()]
-        with uninterrupted():
-            self.plan.run(self.plan.whole, memory, [values.get(v, v.arg) for v in self.variables])
-            return self._commit(cells, free, outputs, bound)
-
-    def __post_init__(self) -> None:
-        self._outputs = [
-            (spec, self.plan.donors.get(at)) for at, spec in enumerate(self.plan.outputs)
-        ]
-        made: list[object] = [
-            value for source in self.sources for value in (source.new_value, source.new_grad)
-        ]
-        made += [*self.returned, *(value for _, value in self.strays)]
-        results = [value.result for value in made if isinstance(value, Value)]
-        self._passed_on = {self.inputs[at] for is_input, at in results if is_input}
-        self._passed_slots = {at for is_input, at in results if is_input}
-        self._shared = {result for result, uses in Counter(results).items() if uses > 1}
+        return [values.get(variable, variable.arg) for variable in self.variables]
 
     def _commit(
-        self, cells: list[Cell], free: set[int], outputs: list[Any], bound: dict[UOp, UOp]
+        self,
+        cells: list[Cell],
+        free: dict[int, Storage],
+        outputs: list[Blocks],
+        bound: dict[UOp, UOp],
     ) -> Any:
-        storages: dict[Result, Storage | None] = {}
-        for slot in self._passed_slots:
-            origin = self.inputs[slot]
-            storages[Result(True, slot)] = (
-                storage_of(cells[origin].uop) if isinstance(origin, int) else origin
-            )
+        storages: dict[tuple[bool, int], Storage | None] = {}
+        for slot, origin in self._passed_on.items():
+            is_source = isinstance(origin, int)
+            storages[True, slot] = storage_of(cells[origin].uop) if is_source else origin  # type: ignore[index, assignment]
 
         def node(value: Value) -> UOp:
             storage = storages.get(value.result)
             if storage is None:
                 at = value.result.position
                 storage = storages[value.result] = Storage(self.plan.outputs[at], outputs[at])
-            return node_for(storage, rebound(value.shape, bound), value.anywhere)
+            shape = rebound(value.shape, bound) if bound else value.shape
+            return node_for(storage, shape, value.anywhere)
 
         def tensor(value: Value) -> Tensor:
             cell = Cell(node(value), False if value.requires_grad is False else None)
             cell.born = -1
             return Tensor._of(cell)
 
-        for at, (cell, source) in enumerate(zip(cells, self.sources, strict=True)):
-            value, before = source.new_value, source.signature
-            if value is not None:
-                if at in free and self._fits_in_place(value, before):
-                    storage_of(cell.uop).blocks = outputs[value.result.position]  # type: ignore[union-attr]
-                else:
-                    cell.requires_grad = value.requires_grad
-                    cell.hold(node(value))
+        kept = free.keys() & self._heirs.keys()
+        for slot in kept:
+            free[slot].blocks = outputs[self._heirs[slot]]
+        for at, source in self._changes:
+            cell, value, grad = cells[at], source.new_value, source.new_grad
+            if value is not None and at not in kept:
+                cell.requires_grad = value.requires_grad
+                cell.hold(node(value))
             if cell.requires_grad is not source.requires_grad:
                 cell.set_requires_grad(source.requires_grad)
-            if source.sets_grad:
-                grad = source.new_grad
+            if source.sets_grad and ~at not in kept:
                 cell.grad = (
                     Tensor._of(cells[grad]) if isinstance(grad, int) else grad and tensor(grad)
                 )
         for cell, value in self.strays:
             cell.hold(node(value))
         TRAINING.value = self.training
-        leaves = (
-            tensor(x) if isinstance(x, Value) else substitute([x], bound)[0] for x in self.returned
-        )
-        return unflatten(self.structure, leaves)
-
-    def _fits_in_place(self, value: Value, before: Signature) -> bool:
-        """Whether a tensor that alone holds its node can keep it, and just get the new memory."""
-        return (
-            not value.result.is_input
-            and value.result not in self._shared
-            and (self.plan.outputs[value.result.position], value.shape, value.anywhere)
-            == before[:3]
-        )
+        leaves = [
+            substitute([x], bound)[0] if isinstance(x, UOp) else tensor(x) for x in self.returned
+        ]
+        return leaves[0] if self.structure is None else unflatten(self.structure, iter(leaves))

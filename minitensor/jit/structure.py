@@ -84,10 +84,10 @@ def outline(structure: Any) -> Any:
 
 def flatten(value: Any, leaves: list[Any], is_result: bool = False) -> Any:
     """The structure of `value`. Its tensors and variables are appended to `leaves`."""
-    if isinstance(value, Tensor | UOp):
+    if isinstance(value, (Tensor, UOp)):
         leaves.append(value)
         return None
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return Nest(type(value), None, tuple([flatten(x, leaves, is_result) for x in value]))
     if isinstance(value, dict):
         kind = (
@@ -103,6 +103,20 @@ def flatten(value: Any, leaves: list[Any], is_result: bool = False) -> Any:
     if isinstance(value, np.ndarray | bytearray) and not is_result:
         raise JitError("a jitted function cannot see an array change; pass Tensor(array) instead")
     return Plain(value, hold=is_result)
+
+
+_NO_KEYWORDS = Nest(dict, (), ())
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> Any:
+    """The structures of a call's positional and keyword arguments."""
+    positional = tuple([flatten(x, leaves) for x in args])
+    return positional, flatten(kwargs, leaves) if kwargs else _NO_KEYWORDS
+
+
+def as_nest(call: Any) -> Nest:
+    """What `flatten_call` gave, as `flatten((args, kwargs))` would have."""
+    return Nest(tuple, None, (Nest(tuple, None, call[0]), call[1]))
 
 
 def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:

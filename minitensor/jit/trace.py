@@ -10,12 +10,12 @@ from typing import Any
 
 from minitensor.config import TRAINING, this_thread
 from minitensor.engine.graph import Graph
-from minitensor.engine.plan import plan_for
-from minitensor.engine.values import bare, computed, node_for
+from minitensor.engine.plans import plan_for
+from minitensor.engine.values import bare, node_for
 from minitensor.errors import JitError
 from minitensor.helpers import user_line
 from minitensor.jit.recording import (
-    Argument,
+    Found,
     GradOf,
     Path,
     Recording,
@@ -96,7 +96,7 @@ class Trace:
         self._draws.append(key)
 
     def _argument(self, tensor: Tensor, position: int) -> Tensor:
-        handle = self._handle(tensor._own, Argument(position))
+        handle = self._handle(tensor._own, position)
         if tensor._write_back is not None:
             handle._write_back = _refuse_write_back
         return handle
@@ -114,7 +114,7 @@ class Trace:
                 signature, storage = Signature.of(cell)
             finally:
                 this_thread.recorder = recorder
-            if isinstance(path, Argument):
+            if isinstance(path, int):
                 signature = signature._replace(shape=rebound(signature.shape, self._renamed))
             before = cell.state
             # A node of its own, even if two tensors share their memory just now.
@@ -132,7 +132,7 @@ class Trace:
 
     def record(
         self, function: Callable[..., Any], structure: Any, leaves: Sequence[Any]
-    ) -> tuple[Recording, list[tuple[Cell, Storage]]]:
+    ) -> tuple[Recording, Found]:
         """The recording, and its sources. Every tensor from outside is left as it was."""
         random_state, training = generator.state, TRAINING.value
         this_thread.recorder = self
@@ -145,7 +145,7 @@ class Trace:
             generator.state, TRAINING.value = random_state, training
             for cell, outside in self._outside.items():
                 cell.state = outside.before
-        return recording, [(cell, outside.storage) for cell, outside in self._outside.items()]
+        return recording, (list(self._outside), [x.storage.blocks for x in self._outside.values()])
 
     def _call(self, function: Callable[..., Any], structure: Any, leaves: Sequence[Any]) -> Any:
         """The structure of the result, and for each tensor in it its node and `requires_grad`."""
@@ -215,7 +215,7 @@ class Trace:
         return Recording(
             [outside.source for outside in self._outside.values()],
             plan_for(graph),
-            [stand_ins.get(node, computed[node]) for node in graph.inputs],
+            [stand_ins.get(node, node.memory) for node in graph.inputs],
             list(graph.variables),
             list(self._renamed.values()),
             self._draws,

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import numbers
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from minitensor.config import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
+from minitensor.engine.values import moved
 from minitensor.errors import DTypeError, MinitensorError, ShapeError
 from minitensor.helpers import dedup
 from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.nn.schedules import CosineAnnealingLR, LRSchedule, OneCycleLR, StepLR, WarmupLR
+from minitensor.sharding.placement import sharding_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone, realize
+from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
 __all__ = [
@@ -38,7 +41,7 @@ __all__ = [
     "clip_grad_norm_",
 ]
 
-Update = tuple[Tensor, Tensor]  # a tensor and its next value
+Update = tuple[Tensor, UOp]  # a tensor and its next value
 
 
 def _distinct_tensors(name: str, params: Iterable[Tensor]) -> list[Tensor]:
@@ -52,8 +55,17 @@ def _distinct_tensors(name: str, params: Iterable[Tensor]) -> list[Tensor]:
     return dedup(given)
 
 
-def _norm(x: Tensor) -> Tensor:
-    return x.square().sum().sqrt()
+def _placed(x: UOp, sharding: Sharding) -> UOp:
+    return x if x.device is not None and sharding_of(x) == sharding else moved(x, sharding)
+
+
+def _beside(x: UOp, other: UOp) -> UOp:
+    """A small value, copied to each device of another."""
+    return _placed(x, Sharding.replicated(to_mesh(other.device)))
+
+
+def _norm(x: UOp) -> UOp:
+    return Tensor(x).square().sum().sqrt().uop
 
 
 def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
@@ -138,12 +150,11 @@ class Optimizer:
 
     def schedule_step(self) -> list[Tensor]:
         """Makes one update lazily, and returns the tensors that it wrote."""
-        return [tensor.assign(value) for tensor, value in self._all_updates()]
+        return [tensor.assign(Tensor(value)) for tensor, value in self._all_updates()]
 
     def _writes(self) -> dict[Cell, UOp]:
         return {
-            x._cell: x._placed_like_self(value.cast(x.dtype).uop)
-            for x, value in self._all_updates()
+            x._cell: x._placed_like_self(value.cast(x.dtype)) for x, value in self._all_updates()
         }
 
     def _all_updates(self) -> list[Update]:
@@ -161,12 +172,21 @@ class Optimizer:
         with Tensor.no_grad():
             return self._updates(active) if active else []
 
-    def _operands(self, at: int) -> list[Tensor]:
-        """The learning rate, a parameter, its gradient and its state, all beside the parameter."""
-        param: Any = self.params[at]
-        alike = (param, param.grad, *(kind[at] for kind in self._state_by_parameter()))
-        operands = [self.lr.reshape(()).to(param.uop.device), *(x.shard_like(param) for x in alike)]
-        return [x.cast(accumulator_dtype(param.dtype)) for x in operands]
+    def _operands(self, active: list[int]) -> Iterator[tuple[int, list[UOp]]]:
+        """For each parameter: the learning rate, itself, its gradient and its state, all beside it.
+
+        They are nodes, because without a JIT this runs for every parameter in every step.
+        """
+        rate, states = self.lr.uop.reshape(()), self._state_by_parameter()
+        for at in active:
+            param: Any = self.params[at]
+            sharding, wide = param._sharding(), accumulator_dtype(param.dtype)
+            alike = (param, param.grad, *(kind[at] for kind in states))
+            operands = [
+                _beside(rate, param.uop),
+                *(_placed(x.uop.detach(), sharding) for x in alike),
+            ]
+            yield at, [x.cast(wide) for x in operands]
 
     def _state_by_parameter(self) -> list[list[Tensor]]:
         return []
@@ -239,8 +259,7 @@ class LARS(Optimizer):
 
     def _updates(self, active: list[int]) -> list[Update]:
         updates = []
-        for at in active:
-            lr, weight, change, *state = self._operands(at)
+        for at, (lr, weight, change, *state) in self._operands(active):
             rate = lr
             if self.tcoef:
                 size, push = _norm(weight), _norm(change)
@@ -256,8 +275,8 @@ class LARS(Optimizer):
                 change = change + velocity * self.momentum if self.nesterov else velocity
                 updates.append((self.b[at], velocity))
             if self.ns_steps:
-                matrix = change.reshape((*change.shape, 1)[0], -1)
-                change = matrix.newton_schulz(self.ns_steps, self.ns_coefficients).reshape(
+                matrix = Tensor(change).reshape((*change.shape, 1)[0], -1)
+                change = matrix.newton_schulz(self.ns_steps, self.ns_coefficients).uop.reshape(
                     change.shape
                 )
             updates.append((self.params[at], weight - (change if self.classic else change * rate)))
@@ -350,10 +369,12 @@ class LAMB(Optimizer):
         # In float64, because 1 - b2**steps loses most of its digits at first.
         first, second = (1 - steps.double().pow(beta, reverse=True) for beta in (self.b1, self.b2))
         corrections = [x.cast(self.lr.dtype).contiguous() for x in (1 / first, second.rsqrt())]
-        updates = [(self.steps, steps)]
-        for at in active:
-            lr, weight, gradient, m, v = self._operands(at)
-            m_scale, v_scale = (x.to(weight.uop.device)[at].cast(weight.dtype) for x in corrections)
+        updates = [(self.steps, steps.uop)]
+        for at, (lr, weight, gradient, m, v) in self._operands(active):
+            m_scale, v_scale = (
+                tensors.narrow(_beside(x.uop, weight), 0, at, 1).reshape(()).cast(weight.dtype)
+                for x in corrections
+            )
             m = m * self.b1 + gradient * (1 - self.b1)
             v = v * self.b2 + gradient * gradient * (1 - self.b2)
             change = m * m_scale / (v.sqrt() * v_scale + self.eps)

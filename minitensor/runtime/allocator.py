@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import threading
@@ -26,6 +26,7 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.free.argtypes = (ctypes.c_void_p,)
 
 
+@functools.lru_cache(maxsize=4096)
 def _size_class(size: int) -> int:
     """Eight sizes per doubling, so that nearby sizes share memory and little is wasted."""
     return round_up(max(size, 1), max(_ALIGNMENT, 1 << max(size.bit_length() - 4, 0)))
@@ -107,8 +108,10 @@ class Block:
         count_memory(device, self.nbytes)
 
     def __del__(self) -> None:
-        with contextlib.suppress(AttributeError, TypeError):  # the interpreter is shutting down
+        try:
             if self._reserved:
                 _allocator.returned.append((self.address, self._reserved))
             if self.device is not None:
                 count_memory(self.device, -self.nbytes)
+        except (AttributeError, TypeError):  # the interpreter is shutting down
+            pass

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from minitensor.config import MINITENSOR_CACHE_MB
@@ -19,10 +18,10 @@ _writes = itertools.count()
 
 @functools.cache
 def _version() -> bytes:
-    """A hash of the code that makes kernels, so that no other version's are used."""
+    """A hash of the code that makes plans and kernels, so that no other version's are used."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for pattern in ("dtype.py", "uop/*.py", "codegen/*.py", "runtime/*.py", "engine/programs.py"):
-        for path in sorted(package.glob(pattern)):
+    for folder in (".", "uop", "sharding", "schedule", "codegen", "runtime", "engine"):
+        for path in sorted((package / folder).glob("*.py")):
             digest.update(path.read_bytes())
     return digest.digest()
 
@@ -38,29 +37,33 @@ def _private_folder() -> Path | None:
     return folder if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
 
 
-def remember(key: object, make: Callable[[], bytes]) -> bytes:
-    """The bytes stored under `repr(key)`, which `make` supplies on a miss."""
+def _path(key: str) -> Path | None:
     folder = _private_folder()
-    if folder is None:
-        return make()
-    name = hashlib.sha256(_version() + repr(key).encode()).hexdigest()
+    return folder and folder / hashlib.sha256(_version() + key.encode()).hexdigest()
 
-    def checksum(data: bytes) -> bytes:
-        return hashlib.sha256(name.encode() + data).digest()
 
+def _checksum(path: Path, data: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + data).digest()
+
+
+def get(key: str) -> bytes | None:
     with contextlib.suppress(OSError):
-        entry = (folder / name).read_bytes()
-        if entry[:32] == checksum(entry[32:]):  # loading a damaged object would crash
-            with contextlib.suppress(OSError):
-                os.utime(folder / name)
-            return entry[32:]
-    data = make()
+        if (path := _path(key)) is not None:
+            entry = path.read_bytes()
+            if entry[:32] == _checksum(path, entry[32:]):  # loading a damaged object would crash
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                return entry[32:]
+    return None
+
+
+def put(key: str, data: bytes) -> None:
     with contextlib.suppress(OSError):
-        with replacing(folder / name, durable=False) as temporary:
-            temporary.write_bytes(checksum(data) + data)
-        if next(_writes) % _WRITES_PER_TRIM == 0:
-            trim(folder)
-    return data
+        if (path := _path(key)) is not None:
+            with replacing(path, durable=False) as temporary:
+                temporary.write_bytes(_checksum(path, data) + data)
+            if next(_writes) % _WRITES_PER_TRIM == 0:
+                trim(path.parent)
 
 
 def trim(folder: Path) -> None:

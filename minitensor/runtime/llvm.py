@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from minitensor.errors import CompileError, DeviceError
 from minitensor.target import TARGETS, Target
+from minitensor.uop.records import Source, joined
 
 # For each instruction set: its architecture, and LLVM's name for a processor that has just that.
 _PROCESSORS = {
@@ -75,13 +77,25 @@ class Compiler:
         self._machine = binding.Target.from_triple(self._triple).create_target_machine(
             cpu=processor, features=features, opt=2, reloc="pic", codemodel="small", jit=True
         )
-        self.identity = (self._triple, processor, features, self.target, binding.llvm_version_info)
+        self.identity: object = (
+            self._triple,
+            processor,
+            features,
+            self.target,
+            binding.llvm_version_info,
+        )
 
-    def compile(self, text: str) -> bytes:
+    def compile(self, sources: Sequence[Source]) -> list[bytes]:
+        return [self.object_code(joined(sources))] * len(sources)
+
+    def load(self, binary: bytes) -> Library:
+        return Library(binary)
+
+    def object_code(self, text: str) -> bytes:
         return bytes(self._emit(text, self._machine.emit_object))
 
-    def assembly(self, text: str) -> str:
-        return str(self._emit(text, self._machine.emit_assembly))
+    def assembly(self, source: Source) -> str:
+        return str(self._emit(joined([source]), self._machine.emit_assembly))
 
     def _emit(self, text: str, emit: Any) -> Any:
         binding = _binding()

@@ -3,10 +3,11 @@
 ; A plan is a list of stages. A stage calls one function for each of its instances (devices) and
 ; each part of the work. These calls are numbered and dealt out to the threads in ranges. A thread
 ; that has finished its range takes from the others, so a descheduled thread holds nobody up.
-; pool.py declares the same structures.
+; pool.py and engine/batches.py build the same structures.
 
 %Stage = type { ptr, ptr, i64, i64, i64, i64 } ; function, arguments, instances, words of each,
-                                               ; most parts, parts per thread
+                                               ; most parts, cheap parts
+%Batch = type { ptr, i64, ptr, ptr, i64 } ; stages, their count, arguments, links, their count
 %Thread = type { i64, ptr, ptr, i64, [12 x i64] } ; range (next | end << 32), scratch, pool, number
 %Pool = type {
   i64, ptr, ptr, i64, i64, [11 x i64], ; thread count, threads, current stage, its parts, stop
@@ -21,6 +22,7 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
 declare ptr @memcpy(ptr, ptr, i64)
+declare i64 @llvm.umax.i64(i64, i64)
 declare i64 @llvm.umin.i64(i64, i64)
 
 ; Waits a moment. Now and then it lets another thread have the core.
@@ -165,9 +167,13 @@ entry:
   %instances = load i64, ptr %instances.at
   %most.at = getelementptr %Stage, ptr %stage, i64 0, i32 4
   %most = load i64, ptr %most.at
-  %each.at = getelementptr %Stage, ptr %stage, i64 0, i32 5
-  %each = load i64, ptr %each.at
-  ; Enough parts that all instances together occupy every thread.
+  %cheap.at = getelementptr %Stage, ptr %stage, i64 0, i32 5
+  %cheap = load i64, ptr %cheap.at
+  ; Enough parts that all instances together give every thread one call or, if cheap, up to eight.
+  %offered = mul i64 %cheap, %instances
+  %share.cheap = udiv i64 %offered, %count
+  %share.some = call i64 @llvm.umax.i64(i64 %share.cheap, i64 1)
+  %each = call i64 @llvm.umin.i64(i64 %share.some, i64 8)
   %wanted = mul i64 %count, %each
   %padded = add i64 %wanted, %instances
   %rounded = sub i64 %padded, 1
@@ -226,9 +232,14 @@ done:
 
 ; Sets argument n to table[links[2n]] + links[2n + 1], then runs the stages. Returns the status:
 ; zero, or the size that an index was out of range for, which ends the run after its stage.
-define i64 @run(ptr %pool, ptr %stages, i64 %count, ptr %arguments, ptr %links, i64 %words,
-                ptr %table) nounwind {
+define i64 @run(ptr %pool, ptr %batch, ptr %table) nounwind {
 entry:
+  %all = load %Batch, ptr %batch
+  %stages = extractvalue %Batch %all, 0
+  %count = extractvalue %Batch %all, 1
+  %arguments = extractvalue %Batch %all, 2
+  %links = extractvalue %Batch %all, 3
+  %words = extractvalue %Batch %all, 4
   %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
   store i64 0, ptr %status.at
   br label %next_word

@@ -8,19 +8,15 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
+from ctypes import c_char_p, c_int64, c_void_p
 from importlib import resources
 from pathlib import Path
 
 from minitensor.config import THREADS
 from minitensor.errors import DeviceError
-from minitensor.helpers import round_up
 from minitensor.runtime import cache, llvm
 from minitensor.runtime.allocator import Block
-from minitensor.uop.records import Program
 
-STAGE_WORDS = 6
 _MOST_THREADS = 1024
 _MOST_IDLE_SCRATCH = 8 << 20  # per thread; one long sort must not keep its memory for ever
 
@@ -56,7 +52,9 @@ def source(architecture: str) -> str:
 def library() -> llvm.Library:
     compiler = llvm.compiler_for("")
     text = source(compiler.architecture)
-    binary = cache.remember((text, compiler.identity), lambda: compiler.compile(text))
+    key = repr((text, compiler.identity))
+    if (binary := cache.get(key)) is None:
+        cache.put(key, binary := compiler.object_code(text))
     return llvm.Library(binary)
 
 
@@ -88,8 +86,7 @@ class Pool:
         self._scratch_bytes = 0
         libc.pthread_mutex_init(self._shared.mutex, None)
         libc.pthread_cond_init(self._shared.condition, None)
-        signature = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_void_p)
-        self._run = ctypes.CFUNCTYPE(c_int64, *signature)(native.address("run"))
+        self._run = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p, c_char_p)(native.address("run"))
         self._workers: list[c_void_p] = []
         for number, thread in enumerate(self._threads):
             thread.pool, thread.number = self._address, number
@@ -101,26 +98,15 @@ class Pool:
                 raise DeviceError(f"the system refused thread {number + 1}; set THREADS lower")
             self._workers += [handle] if number else []
 
-    def reserve_scratch(self, size: int) -> None:
-        """Gives each thread at least `size` bytes of its own."""
-        if size > self._scratch_bytes or self._scratch_bytes > max(size, _MOST_IDLE_SCRATCH):
-            self._scratch, self._scratch_bytes = Block(None, size * self.count), size
-            for number, thread in enumerate(self._threads):
-                thread.scratch = self._scratch.address + number * size
-
-    def run(
-        self, stages: int, count: int, arguments: int, links: int, words: int, table: object
-    ) -> int:
+    def run(self, batch: int, table: bytes, scratch_bytes: int) -> int:
         """See `@run`. The interpreter lock is released meanwhile."""
-        return int(self._run(self._address, stages, count, arguments, links, words, table))
-
-    def run_alone(self, function: int, program: Program, arguments: Sequence[int]) -> None:
-        """Runs one kernel that is not part of a plan."""
-        self.reserve_scratch(round_up(program.scratch_bytes, 4096))
-        words = (c_int64 * len(arguments))(*arguments)
-        parts = program.max_parts, program.parts_per_thread
-        stage = (c_int64 * STAGE_WORDS)(function, ctypes.addressof(words), 1, len(words), *parts)
-        self.run(ctypes.addressof(stage), 1, 0, 0, 0, None)
+        held = self._scratch_bytes
+        if scratch_bytes > held or (held > _MOST_IDLE_SCRATCH and held > scratch_bytes):
+            self._scratch = Block(None, scratch_bytes * self.count)
+            self._scratch_bytes = scratch_bytes
+            for number, thread in enumerate(self._threads):
+                thread.scratch = self._scratch.address + number * scratch_bytes
+        return self._run(self._address, batch, table)  # type: ignore[no-any-return]
 
     def stop(self) -> None:
         self._shared.stop = 1

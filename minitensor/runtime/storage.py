@@ -26,17 +26,19 @@ class Spec(NamedTuple):
     sharding: Sharding
 
 
+Parts = tuple[tuple[str, int], ...]
+
+
 @functools.lru_cache(maxsize=4096)
-def part_bytes(spec: Spec) -> tuple[int, ...]:
-    """The bytes on each device of the mesh."""
-    shapes = (
-        spec.sharding.local_shape(spec.shape, rank) for rank in range(len(spec.sharding.mesh))
+def parts_of(spec: Spec) -> Parts:
+    """Each device of the mesh, with the bytes that it holds."""
+    return tuple(
+        (device, math.prod(spec.sharding.local_shape(spec.shape, rank)) * spec.dtype.itemsize)
+        for rank, device in enumerate(spec.sharding.mesh.devices)
     )
-    return tuple(math.prod(shape) * spec.dtype.itemsize for shape in shapes)
 
 
-def allocate(spec: Spec, counted: bool = True) -> tuple[Block, ...]:
-    parts = zip(spec.sharding.mesh.devices, part_bytes(spec), strict=True)
+def allocate(parts: Parts, counted: bool = True) -> tuple[Block, ...]:
     return tuple([Block(device, size, counted) for device, size in parts])
 
 
@@ -59,11 +61,11 @@ class Storage:
 
     @staticmethod
     def read_from(read: Reader, spec: Spec) -> Storage:
-        storage = Storage(spec, allocate(spec))
+        storage = Storage(spec, allocate(parts_of(spec)))
         for rank, block in enumerate(storage.blocks):
             if block.address and block.nbytes:
                 with np.errstate(all="ignore"):
-                    np.copyto(storage.view(rank), read(storage._where(rank)), casting="unsafe")
+                    np.copyto(storage._view(rank), read(storage._where(rank)), casting="unsafe")
         return storage
 
     def numpy(self) -> NDArray[Any]:
@@ -75,14 +77,14 @@ class Storage:
             self.spec.sharding.box(self.spec.shape, r): r for r in range(len(self.blocks))[::-1]
         }
         for rank in holders.values():
-            array[self._where(rank)] = self.view(rank)
+            array[self._where(rank)] = self._view(rank)
         return array
 
     def _where(self, rank: int) -> tuple[slice, ...]:
         box = self.spec.sharding.box(self.spec.shape, rank)
         return tuple(slice(start, start + size) for start, size in box)
 
-    def view(self, rank: int) -> NDArray[Any]:
+    def _view(self, rank: int) -> NDArray[Any]:
         block = self.blocks[rank]
         memory = memoryview(_AnyMemory.from_address(block.address))
         shape = self.spec.sharding.local_shape(self.spec.shape, rank)

@@ -150,16 +150,21 @@ class _KernelWriter:
         may_overwrite = {}
         if not seeds and _stores_last(group):
             for node, store in zip(writes, stores, strict=True):
-                may_overwrite[node] = self._read_only_at(store.src[1], node)
+                may_overwrite[node] = self._read_only_at(store, node)
         kernel = Kernel(_name(group), group.family, group.rows, group.columns, tuple(stores))
         return _kernel_step(kernel, list(self._pointers), writes, seeds, may_overwrite)
 
-    def _read_only_at(self, offset: UOp, output: UOp) -> tuple[UOp, ...]:
-        """The inputs of which each element is read just before the same one is written."""
+    def _read_only_at(self, store: UOp, output: UOp) -> tuple[UOp, ...]:
+        """The values of which each element is read just before the same one is written.
+
+        One of the plan's inputs is left to the outputs that are computed from it.
+        """
+        used = set(toposort(store.src[2:]))
         return tuple(
             source
             for source, offsets in self._offsets_read.items()
-            if offsets == {offset}
+            if offsets == {store.src[1]}
+            and (source.op is not Ops.PARAM or self._pointers[source] in used)
             and source is not output
             and source.dtype.itemsize == output.dtype.itemsize
             and capacity(source.shape) == capacity(output.shape)

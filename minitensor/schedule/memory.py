@@ -30,7 +30,8 @@ class _Chain:
 
 def plan_memory(steps: Sequence[Step], roots: Sequence[Sequence[UOp]]) -> Schedule:
     output_of = {part: position for position, root in enumerate(roots) for part in root}
-    chains = _chains(steps, output_of)
+    last_check = max((at for at, step in enumerate(steps) if step.checks), default=-1)
+    chains = _chains(steps, output_of, last_check)
 
     places = {}
     temporaries = []
@@ -55,19 +56,23 @@ def plan_memory(steps: Sequence[Step], roots: Sequence[Sequence[UOp]]) -> Schedu
         donor = offered.pop() if len(offered) == 1 else None
         if donor is not None and donor not in donors.values():
             donors[position] = donor
-    return Schedule(tuple(steps), places, dict(arena_bytes), donors)
+    early = (
+        at for part, at in output_of.items() if part in chains and chains[part].first <= last_check
+    )
+    return Schedule(tuple(steps), places, dict(arena_bytes), donors, frozenset(early))
 
 
-def _chains(steps: Sequence[Step], output_of: dict[UOp, int]) -> dict[UOp, _Chain]:
+def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -> dict[UOp, _Chain]:
     last_read = {value: at for at, step in enumerate(steps) for value in step.reads}
-    last_check = max((at for at, step in enumerate(steps) if step.checks), default=-1)
     chains: dict[UOp, _Chain] = {}
     for at, step in enumerate(steps):
         for value in step.reads:
             chains.setdefault(value, _Chain([value], at, at)).last = at
         free = {value for value in step.reads if last_read[value] == at and value not in output_of}
         # Outputs choose first, because only they can use an input's memory.
-        for value in sorted(step.writes, key=lambda value: value not in output_of):
+        # Then those with the least choice do.
+        choices = {x: (x not in output_of, len(step.may_overwrite.get(x, ()))) for x in step.writes}
+        for value in sorted(choices, key=choices.__getitem__):
             victims = [victim for victim in step.may_overwrite.get(value, ()) if victim in free]
             inputs = [victim for victim in victims if victim.op is Ops.PARAM and at > last_check]
             temporaries = [victim for victim in victims if victim.op is not Ops.PARAM]

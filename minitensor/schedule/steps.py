@@ -52,6 +52,7 @@ class Schedule:
     # For an output, the input whose memory it can have if nothing else will read that again.
     # The steps are right either way, and none up to the last that checks writes to such memory.
     donors: dict[int, int]
+    early: frozenset[int]  # the outputs whose memory is written before the last check is over
 
 
 def nbytes(value: UOp) -> int:

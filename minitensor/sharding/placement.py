@@ -36,6 +36,10 @@ _choices: weakref.WeakKeyDictionary[UOp, Choice] = weakref.WeakKeyDictionary()
 
 def sharding_of(node: UOp) -> Sharding:
     """How a node that has devices is laid out on them."""
+    if node.op in _SOURCES:
+        return node.arg if node.op is Ops.RESHARD else node.arg[-1]  # type: ignore[no-any-return]
+    if node.device is not None and _is_alone(node.device):
+        return Sharding.replicated(node.device)
     return choice_of(node).output
 
 
@@ -59,7 +63,7 @@ def _is_alone(mesh: Mesh) -> bool:
 def _choose(node: UOp, mesh: Mesh) -> Choice:
     copied = Sharding.replicated(mesh)
     if node.op in _SOURCES:
-        return Choice((), node.arg if node.op is Ops.RESHARD else node.arg[-1])
+        return Choice((), sharding_of(node))
     if _is_given(node):
         return Choice((copied,) * len(node.src), copied)
     if node.op is Ops.RESULT:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from minitensor.config import this_thread
 from minitensor.engine.realize import compute
-from minitensor.engine.values import Holder, bare, computed, node_for, storage_of
+from minitensor.engine.values import Holder, bare, is_computed, node_for, storage_of
 from minitensor.errors import DTypeError, IndexingError
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
@@ -71,9 +71,10 @@ class Cell(Holder):
     def follow(self, parents: Sequence[Cell]) -> None:
         """Takes note of the cells that this one's value is computed from."""
         for parent in parents:
-            self.history = max(self.history, parent.history)
-            if parent.born >= 0:
-                self.age = max(self.age, parent.age + (parent.born != self.born))
+            if parent.history > self.history:
+                self.history = parent.history
+            if parent.born >= 0 and parent.age >= self.age:
+                self.age = parent.age + (parent.born != self.born)
         if self.uop.needs_grad and not self.uop.shape:
             scalars = [
                 parent for parent in parents if not parent.uop.shape and parent.keeps_history
@@ -166,6 +167,17 @@ def at_home(value: UOp) -> UOp:
     return tensors.reshard(value, Sharding.replicated(to_mesh(None)))
 
 
+def is_settled(cells: Iterable[Cell]) -> bool:
+    """Whether there is plainly nothing to compute. If so, this counts as a read."""
+    for cell in cells:
+        if cell.uop.src or type(cell.uop.memory) is not Storage:
+            return False
+    if _pending.cells:
+        return False
+    _pending.reads += 1
+    return True
+
+
 def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:
     """Computes the cells and everything that is pending.
 
@@ -192,7 +204,7 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
 def _undo_failing_writes() -> None:
     """A bad batch must not stay in a running statistic, where it would fail every later step."""
     for cell, (_, before) in list(_pending.cells.items()):
-        nodes = () if before is None else toposort([cell.uop], computed.__contains__)
+        nodes = () if before is None else toposort([cell.uop], is_computed)
         if before is not None and any(node.op is Ops.CHECK for node in nodes):
             try:
                 compute_alone([cell])
@@ -202,7 +214,7 @@ def _undo_failing_writes() -> None:
 
 def _unborn_under(roots: list[UOp]) -> list[Cell]:
     """Weights are initialised once, and apart from the first step, whose plan then lasts."""
-    leaves = (node for node in toposort(roots, computed.__contains__) if node.op is Ops.LEAF)
+    leaves = (node for node in toposort(roots, is_computed) if node.op is Ops.LEAF)
     cells = dict.fromkeys(leaf.arg() for leaf in leaves)
     return [cell for cell in cells if cell is not None and cell in _unborn]
 
@@ -215,7 +227,7 @@ def compute_alone(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) 
         storage = storage_of(cell.uop)
         if storage is None or not storage.is_loaded or cell.history is History.SPENT:
             values[cell] = cell.uop
-        elif not cell.keeps_history and bare(cell.uop) in computed and bare(cell.uop).src:
+        elif not cell.keeps_history and is_computed(bare(cell.uop)) and bare(cell.uop).src:
             values[cell] = cell.uop  # it was computed for another tensor, and still has its graph
         del storage
 

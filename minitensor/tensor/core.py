@@ -20,10 +20,12 @@ from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.blame import name_errors
-from minitensor.tensor.cell import Cell, History, at_home, realize
+from minitensor.tensor.cell import Cell, History, at_home, is_settled, realize
 from minitensor.tensor.data import as_array, as_axis, broadcast_shape
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
+
+_KEPT = History.KEPT
 
 
 class _TensorType(type):
@@ -87,13 +89,19 @@ class Core(metaclass=_TensorType):
 
     def _result(self, uop: UOp, *others: Any) -> Self:
         """The tensor for a node that was computed from this one and the tensors among `others`."""
-        parents = [self._own, *(other._own for other in others if isinstance(other, Core))]
-        frozen = all(parent.requires_grad is False for parent in parents)
-        cell = Cell(uop.detach() if uop.needs_grad and NO_GRAD else uop, False if frozen else None)
+        parents, frozen = [self._own], self._own.requires_grad is False
+        for other in others:
+            if isinstance(other, Core):
+                parents.append(other._own)
+                frozen = frozen and other._own.requires_grad is False
+        no_grad = NO_GRAD.value
+        cell = Cell(uop.detach() if no_grad else uop, False if frozen else None)
         cell.follow(parents)
-        if NO_GRAD or uop.dtype.kind != "float":
-            cell.history = History.KEPT
-        return self._of(cell)
+        if no_grad or uop.dtype.kind != "float":
+            cell.history = _KEPT
+        tensor = object.__new__(type(self))
+        tensor._own = cell
+        return tensor
 
     def _as_tensor(self, name: str, value: Any) -> Self:
         """An operand that is a tensor, a list or an array. Data goes to this tensor's devices."""
@@ -110,7 +118,7 @@ class Core(metaclass=_TensorType):
     @property
     def uop(self) -> UOp:
         """The node that stands for this tensor's present value."""
-        return self._cell.uop
+        return (self._own if this_thread.recorder is None else self._cell).uop
 
     @property
     def shape(self) -> Shape:
@@ -176,7 +184,8 @@ class Core(metaclass=_TensorType):
         cells = [self._cell, *(tensor._cell for tensor in others)]
         for cell in cells:
             cell.uop = at_home(cell.uop)
-        realize(cells)
+        if not is_settled(cells):
+            realize(cells)
         return self
 
     def numpy(self) -> NDArray[Any]:

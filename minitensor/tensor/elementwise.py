@@ -71,6 +71,17 @@ class Elementwise(Movement):
         return value if is_scalar else self._as_tensor(name, value).uop
 
     def _binary(self, name: str, op: Ops, x: Any, reverse: builtins.bool = False) -> Self:
+        a = self.uop
+        if a.dtype is dtypes.float32 and op in _ARITHMETIC:  # most calls, with nothing to promote
+            b = (
+                UOp.const(x, a.dtype)
+                if type(x) is builtins.float
+                else type(x) is type(self) and x.uop
+            )
+            if b is not False and b.dtype is a.dtype:
+                if b.shape not in ((), a.shape) or b.device not in (None, a.device):
+                    a, b = aligned(name, a, b)
+                return self._result(UOp(op, a.dtype, (b, a) if reverse else (a, b)), x)
         x = x.item() if isinstance(x, np.generic) else x
         is_number = isinstance(x, builtins.int | builtins.float)
         if is_number and op in _ARITHMETIC and self.is_floating_point() and self.dtype.itemsize < 4:

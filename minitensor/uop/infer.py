@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from minitensor.dtype import dtypes
+from minitensor.dtype import DType, dtypes
 from minitensor.mesh import Mesh
 from minitensor.uop.opcodes import EFFECTS, ELEMENTWISE, Ops
 
@@ -18,13 +18,6 @@ if TYPE_CHECKING:
 def as_dim(size: Dim) -> Dim:
     """A plain int where the size is known, so that equal shapes compare equal."""
     return size if isinstance(size, int) or size.op is not Ops.CONST else int(size.arg)
-
-
-def _widest(src: Sources, arg: Any) -> Shape:
-    for node in src:
-        if node.shape:
-            return node.shape
-    return ()
 
 
 def _windowed(src: Sources, windows: Any) -> Shape:
@@ -53,9 +46,8 @@ _SCALARS = (Ops.CONST, Ops.VAR, Ops.BIND, Ops.AFFINE, Ops.RANGE, Ops.LANE, Ops.A
 _CALLS = (Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.ATTENTION)
 _SECOND = (Ops.PAD, Ops.SHRINK, Ops.FOLD, Ops.BUFFER, Ops.RESULT, Ops.PARAM, Ops.POINTER)
 
-# Any other op has the shape of its first source.
+# An elementwise op has the shape of its tensors, and any other that of its first source.
 _SHAPES: dict[Ops, Callable[[Sources, Any], Shape]] = {
-    **dict.fromkeys(ELEMENTWISE, _widest),
     **dict.fromkeys((*_SCALARS, *_CALLS, *EFFECTS), lambda src, arg: ()),
     **dict.fromkeys((Ops.RESHAPE, Ops.EXPAND, Ops.EMPTY, Ops.LOAD), lambda src, shape: shape),
     **dict.fromkeys((Ops.MULTI, Ops.VIEW), lambda src, arg: arg[0]),
@@ -84,31 +76,38 @@ _DEVICES: dict[Ops, Callable[[Any], Mesh | None]] = {
 }
 
 
-def shape_of(op: Ops, src: Sources, arg: Any) -> Shape:
-    rule = _SHAPES.get(op)
-    return src[0].shape if rule is None else rule(src, arg)
+# Which sources a gradient can flow to, where that is not all of them.
+_FLOWS = {
+    **dict.fromkeys((Ops.DETACH, Ops.BITCAST), slice(0)),
+    Ops.COMPOSITE: slice(1),
+    Ops.CUSTOM_GRADIENT: slice(1, None),
+}
+_RULES = {op: (op in ELEMENTWISE, _SHAPES.get(op), _DEVICES.get(op), _FLOWS.get(op)) for op in Ops}
+_LEAF, _CUSTOM_KERNEL = Ops.LEAF, Ops.CUSTOM_KERNEL
 
 
-def device_of(op: Ops, src: Sources, arg: Any) -> Mesh | None:
-    """The node's mesh. Where sources arrange the same devices differently, the most axes win."""
-    if (rule := _DEVICES.get(op)) is not None:
-        return rule(arg)
-    mesh = None
+def facts_of(op: Ops, dtype: DType, src: Sources, arg: Any) -> tuple[Shape, Mesh | None, bool]:
+    """A node's shape and mesh, and whether a gradient could flow from it to a LEAF.
+
+    Where sources arrange the same devices differently, the mesh with the most axes wins.
+    """
+    elementwise, shape_rule, device_rule, flows = _RULES[op]
+    shape: Shape = ()
+    mesh, needs_grad = None, op is _LEAF
     for node in src:
-        if node.device is not None and (mesh is None or len(node.device.shape) > len(mesh.shape)):
-            mesh = node.device
-    return mesh
-
-
-def needs_grad(op: Ops, src: Sources) -> bool:
-    """Whether a gradient could flow from a floating-point node to a LEAF."""
-    if op is Ops.LEAF:
-        return True
-    if op in (Ops.DETACH, Ops.BITCAST):
-        return False
-    if op is Ops.COMPOSITE:
-        return src[0].needs_grad
-    return any(node.needs_grad for node in (src[1:] if op is Ops.CUSTOM_GRADIENT else src))
+        shape, needs_grad, other = shape or node.shape, needs_grad or node.needs_grad, node.device
+        if (
+            other is not None
+            and other is not mesh
+            and (mesh is None or len(other.shape) > len(mesh.shape))
+        ):
+            mesh = other
+    if not elementwise:
+        shape = src[0].shape if shape_rule is None else shape_rule(src, arg)
+        mesh = mesh if device_rule is None else device_rule(arg)
+    if needs_grad and flows is not None:
+        needs_grad = any(node.needs_grad for node in src[flows])
+    return shape, mesh, needs_grad and (dtype.kind == "float" or op is _CUSTOM_KERNEL)
 
 
 def bounds_of(op: Ops, src: Sources, arg: Any) -> tuple[int, int]:

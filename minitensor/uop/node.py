@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, TypeAlias, Union
@@ -37,15 +39,32 @@ Operand: TypeAlias = Union[Scalar, "UOp"]
 # takes the sources and the arg, and applies where the last source is an index.
 SIMPLIFYING: dict[Ops, Callable[[tuple[UOp, ...], Any], UOp]] = {}
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], UOp] = weakref.WeakValueDictionary()
+
+class _Entry(weakref.ref["UOp"]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# What a WeakValueDictionary does, in a third of the time: every op of an eager step comes here.
+_interned: dict[tuple[Any, ...], _Entry] = {}
 _serials = count()
+_BUFFER, _INDEX = Ops.BUFFER, dtypes.index
+
+
+def _forget(entry: _Entry, remove: Any = _remove_dead_weakref, table: Any = _interned) -> None:
+    remove(table, entry.key)  # atomic, in case another thread has made the node again
 
 
 def _operator(op: Ops, reverse: bool = False) -> Callable[[UOp, Operand], UOp]:
     def apply(self: UOp, other: Operand) -> UOp:
-        if not isinstance(other, UOp | int | float | np.number):
+        if type(other) is UOp and other.dtype is self.dtype:
+            a, b = self, other
+        elif type(other) is float and self.dtype.kind == "float":
+            a, b = self, UOp.const(other, self.dtype)
+        elif isinstance(other, (UOp, int, float, np.number)):
+            a, b = _agree(self, other)
+        else:
             return NotImplemented
-        a, b = _agree(self, other)
         return b.alu(op, a) if reverse else a.alu(op, b)
 
     return apply
@@ -56,7 +75,7 @@ class UOp:
 
     __slots__ = (
         *("op", "dtype", "src", "arg", "shape", "device", "needs_grad"),
-        *("vmin", "vmax", "serial", "__weakref__"),
+        *("vmin", "vmax", "serial", "memory", "__weakref__"),
     )
     __array_ufunc__ = None  # a NumPy scalar on the left defers to our reflected operators
 
@@ -70,24 +89,33 @@ class UOp:
     vmin: int  # index nodes only
     vmax: int
     serial: int  # the order of creation
+    memory: Any  # the one thing that changes: None until the engine has computed the value
 
     def __new__(
         cls, op: Ops, dtype: DType = dtypes.void, src: tuple[UOp, ...] = (), arg: Any = None
     ) -> UOp:
         # As keys, 0.0 and -0.0 would be equal and NaN would equal nothing.
         key = (op, dtype, src, arg.hex() if type(arg) is float else arg)
-        if (node := _interned.get(key)) is not None:
+        unique = op is _BUFFER
+        if (
+            not unique
+            and (entry := _interned.get(key)) is not None
+            and (node := entry()) is not None
+        ):
             return node
         node = object.__new__(cls)
-        node.op, node.dtype, node.src, node.arg = op, dtype, src, arg
-        node.shape = infer.shape_of(op, src, arg)
-        node.device = infer.device_of(op, src, arg)
-        differentiable = dtype.kind == "float" or op is Ops.CUSTOM_KERNEL
-        node.needs_grad = differentiable and infer.needs_grad(op, src)
-        node.serial = next(_serials)
-        if dtype is dtypes.index:
+        node.op, node.dtype, node.src = op, dtype, src
+        node.arg, node.serial, node.memory = arg, next(_serials), None
+        node.shape, node.device, node.needs_grad = infer.facts_of(op, dtype, src, arg)
+        if dtype is _INDEX:
             node.vmin, node.vmax = infer.bounds_of(op, src, arg)
-        return _interned.setdefault(key, node)
+        if unique:
+            return node
+        entry = _Entry(node, _forget)
+        entry.key = key
+        if (first := _interned.setdefault(key, entry)()) is None:
+            _interned[key] = entry
+        return node if first is None else first
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UOp, (self.op, self.dtype, self.src, self.arg)
@@ -124,7 +152,9 @@ class UOp:
     @staticmethod
     def const(value: Scalar, dtype: DType | None = None) -> UOp:
         dtype = dtype or scalar_dtype(value)
-        return UOp(Ops.CONST, dtype, (), as_scalar(value, dtype))
+        return (
+            _constant(value, dtype) if value else UOp(Ops.CONST, dtype, (), as_scalar(value, dtype))
+        )
 
     @staticmethod
     def variable(name: str, min_val: int, max_val: int) -> UOp:
@@ -251,7 +281,7 @@ class UOp:
         return self.cast(dtypes.bool).alu(Ops.WHERE, yes, no)
 
     def cast(self, dtype: DTypeLike) -> UOp:
-        wanted = to_dtype(dtype)
+        wanted = dtype if type(dtype) is DType else to_dtype(dtype)
         return self if wanted is self.dtype else UOp(Ops.CAST, wanted, (self,))
 
     def bitcast(self, dtype: DType) -> UOp:
@@ -268,12 +298,14 @@ class UOp:
 
     def reshape(self, *shape: Any) -> UOp:
         """The same elements in another shape. One size may be -1."""
-        sizes = tuple(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
+        sizes = tuple(
+            shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, Sequence)) else shape
+        )
         if -1 in sizes and (rest := -math.prod(sizes)) != 0:
             sizes = tuple(infer.as_dim(self.size // rest) if s == -1 else s for s in sizes)
         if sizes == self.shape:
             return self
-        negative = any(isinstance(size, int) and size < 0 for size in sizes)
+        negative = [size for size in sizes if isinstance(size, int) and size < 0]
         if negative or volume(sizes) != self.size:
             raise ShapeError(f"reshape: cannot make {self.shape} into {sizes}")
         if self.op in (Ops.POINTER, Ops.VIEW, Ops.AFTER):
@@ -403,12 +435,18 @@ class UOp:
         return UOp(Ops.SINK, dtypes.void, roots, arg)
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
+def _constant(value: Scalar, dtype: DType) -> UOp:
+    """Keeps a step's constants for the next step. Not for zeros, whose signs compare equal."""
+    return UOp(Ops.CONST, dtype, (), as_scalar(value, dtype))
+
+
 def as_index(value: Dim) -> UOp:
     if isinstance(value, UOp):
         if value.dtype.kind == "float":
             raise DTypeError(f"an index must be an integer, not {value.dtype}")
         return value.cast(dtypes.index)
-    if not isinstance(value, int | np.integer):
+    if not isinstance(value, (int, np.integer)):
         raise DTypeError(f"an index must be an integer, not {value!r}")
     return UOp(Ops.CONST, dtypes.index, (), int(value))
 
@@ -420,7 +458,8 @@ def upper(size: Dim) -> int:
 
 def volume(shape: Iterable[Dim]) -> Dim:
     """The number of elements."""
-    return infer.as_dim(math.prod(shape))
+    total = math.prod(shape)
+    return total if type(total) is int else infer.as_dim(total)
 
 
 def capacity(shape: Sequence[Dim]) -> int:
@@ -444,7 +483,7 @@ def _agree(a: UOp, b: Operand) -> tuple[UOp, UOp]:
         else:
             dtype = promote(a.dtype, b.dtype)
         return a.cast(dtype), b.cast(dtype)
-    if isinstance(b, float | np.floating):
+    if isinstance(b, (float, np.floating)):
         a = a._floating()
     elif a.dtype is dtypes.bool and not isinstance(b, bool):
         a = a.cast(dtypes.default_int)

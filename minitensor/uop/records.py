@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -160,15 +160,29 @@ class Kernel:
     stores: tuple[UOp, ...]
 
 
-@dataclass(frozen=True)
-class Program:
-    """A compiled kernel: `symbol(arguments, part, parts, scratch, status)` in an object file.
+class Source(NamedTuple):
+    """A rendered kernel, and the declarations that it may share with others in one module."""
+
+    symbol: str
+    text: str
+    declarations: tuple[str, ...]
+    scratch_bytes: int
+
+
+class Program(NamedTuple):
+    """A compiled kernel: `symbol(arguments, part, parts, scratch, status)` in a module of code.
 
     The arguments are the buffers' addresses, then the variables, as 64-bit integers.
     """
 
+    module: str  # the digest of the binary
     symbol: str
-    binary: bytes
     max_parts: int  # the most pieces that the work is worth cutting into
-    parts_per_thread: int
+    cheap_parts: int  # how many cost nothing extra. More than one a thread lets a fast one help
     scratch_bytes: int
+
+
+def joined(sources: Sequence[Source]) -> str:
+    """The text of one module."""
+    declarations = dict.fromkeys(line for source in sources for line in source.declarations)
+    return "\n".join([*declarations, "", *(source.text for source in sources)])

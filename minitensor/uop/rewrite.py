@@ -82,8 +82,8 @@ def graph_rewrite(
 
 def map_symbols(arg: Any, replace: Callable[[UOp], Any]) -> Any:
     """An arg with each symbolic size or offset in it replaced."""
-    if isinstance(arg, UOp):
+    if type(arg) is UOp:
         return replace(arg)
-    if type(arg) is tuple:
+    if type(arg) is tuple and not {int}.issuperset(map(type, arg)):
         return tuple([item if type(item) is int else map_symbols(item, replace) for item in arg])
     return arg

@@ -7,11 +7,10 @@ import pytest
 from minitensor import Context, Tensor, codegen
 from minitensor.codegen.linearize import linearize
 from minitensor.codegen.llvm import render
-from minitensor.engine import plan, programs
 from minitensor.errors import DeviceError
 from minitensor.runtime import llvm, pool
 from minitensor.target import TARGETS
-from test.common import close, normal
+from test.common import close, kernels_of, normal
 
 FUSED_MULTIPLY_ADD = {
     "avx512": r"vfmadd\d+ps.*zmm",
@@ -29,6 +28,7 @@ def every_family():
     )
     x = image.conv2d(weight, padding=1).gelu().max_pool2d().reshape(57, 20)
     x = (x + table[Tensor.randint(57, high=7)]).layernorm().half().float()
+    x = x.scaled_dot_product_attention(x, x, is_causal=True) + x.T.contiguous().T
     (x @ x.T).softmax().sin().sum().backward()
     return [tensor.grad.numpy() for tensor in (image, weight, table)]
 
@@ -42,23 +42,15 @@ def test_each_runnable_target_matches_plain_loops(target):
             close(actual, wanted, 5e-3)  # the pass through float16 may round the other way
 
 
-def kernels_of(monkeypatch, compute):
-    kernels, load = [], programs.load
-    monkeypatch.setattr(programs, "load", lambda kernel: kernels.append(kernel) or load(kernel))
-    plan._plans.clear()
-    compute()
-    return kernels
-
-
 def assembly(kernel, target):
     compiler = llvm.compiler_for(target)
-    loops = codegen.lower(kernel, compiler.target, optimise=True)
-    return compiler.assembly(render("kernel", linearize(loops.sink)).text)
+    loops = codegen.lower(*codegen.choose(kernel, compiler.target, optimise=True))
+    return compiler.assembly(render("kernel", linearize(loops.sink)))
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_each_target_compiles_to_its_vectors_and_calls_no_helper(target, monkeypatch):
-    text = "".join(assembly(kernel, target) for kernel in kernels_of(monkeypatch, every_family))
+def test_each_target_compiles_to_its_vectors_and_calls_no_helper(target):
+    text = "".join(assembly(kernel, target) for kernel in kernels_of(every_family))
     assert re.search(FUSED_MULTIPLY_ADD[target], text)
     # Without SSE4.1 there is no instruction that rounds, and the C library does it.
     allowed = {"rint", "floor"} if target == "generic" else set()
@@ -66,9 +58,9 @@ def test_each_target_compiles_to_its_vectors_and_calls_no_helper(target, monkeyp
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx2", "neon"])
-def test_the_register_tile_stays_in_registers(target, monkeypatch):
+def test_the_register_tile_stays_in_registers(target):
     a = Tensor(normal(96, 192))
-    (kernel,) = kernels_of(monkeypatch, (a.T.contiguous().realize() @ a).realize)
+    (kernel,) = kernels_of((a.T.contiguous().realize() @ a).realize)
     blocks = re.split(r"^\.LBB\w+:", assembly(kernel, target), flags=re.MULTILINE)
     inner = max(blocks, key=lambda block: len(re.findall(FUSED_MULTIPLY_ADD[target], block)))
     loop = re.split(r"^\s+(?:j\w+|b\.\w+|cbn?z)\s", inner, flags=re.MULTILINE)[0]
@@ -78,7 +70,7 @@ def test_the_register_tile_stays_in_registers(target, monkeypatch):
 
 @pytest.mark.parametrize(("target", "architecture"), [("avx2", "x86"), ("neon", "arm")])
 def test_the_thread_pool_compiles_for_both_architectures(target, architecture):
-    assert b"pthread_cond_wait" in llvm.compiler_for(target).compile(pool.source(architecture))
+    assert b"pthread_cond_wait" in llvm.compiler_for(target).object_code(pool.source(architecture))
 
 
 def test_a_target_that_cannot_run_is_refused():

@@ -390,3 +390,36 @@ def test_a_captured_variable_is_not_the_argument_and_symbolic_shapes_replay():
         524,
     ]
     assert len(calls) == 2
+
+
+def test_a_gradient_that_is_held_in_any_way_keeps_its_value(make):
+    w = make([1.0, 2.0]).requires_grad_()
+
+    @TinyJit
+    def step(x):
+        w.grad = None
+        (w * x).sum().backward()
+
+    holds = [lambda: w.grad, lambda: w.grad.detach(), lambda: w.grad * 1, lambda: w.grad[:]]
+    held = []
+    for n in range(16):
+        step(make([float(n), 1.0]))
+        if n % 2 and n > 7:
+            held.append(holds[n // 2 - 4]())
+    assert [x.tolist()[0] for x in held] == [9, 11, 13, 15]
+
+
+def test_a_failed_replay_leaves_the_last_gradient_whole():
+    w = Tensor([1.0, 2.0], requires_grad=True)
+
+    @TinyJit
+    def step(x, index):
+        w.grad = None
+        (w * x).sum().backward()
+        return x[(w.grad * 0).int() + index]
+
+    for _ in range(4):
+        step(Tensor([3.0, 4.0]), Tensor([0, 1]))
+    with pytest.raises(IndexError):
+        step(Tensor([5.0, 6.0]), Tensor([0, 2]))
+    assert w.grad.tolist() == [3, 4]

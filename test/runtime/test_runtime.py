@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from minitensor import Context, GlobalCounters, Tensor, TinyJit, getenv
-from minitensor.engine import plan, programs
+from minitensor import Context, GlobalCounters, Tensor, TinyJit, getenv, nn
+from minitensor.engine import plans, programs
 from minitensor.helpers import LruCache
 from minitensor.runtime import allocator, cache, llvm
-from test.common import close, counted, normal, run_python
+from test.common import close, counted, forgetting_everything, normal, run_python
 
 COMPUTE = """
 from minitensor import GlobalCounters, Tensor
@@ -92,6 +92,56 @@ def test_the_disk_cache_is_reused_and_survives_damage(tmp_path):
     assert run_python("-c", COMPUTE, MINITENSOR_CACHE=str(blocked)).stdout == "9.0 1\n"
 
 
+def long_chain(x, factor=0.5):
+    for _ in range(20):
+        x = (x * factor + 1).flip(0)
+    return x
+
+
+def test_a_stored_plan_needs_no_scheduling_and_survives_the_loss_of_its_code(tmp_path, monkeypatch):
+    def run(factor=0.5):
+        with forgetting_everything(tmp_path):
+            result = long_chain(Tensor(normal(9)), factor).numpy()
+        gc.collect()
+        expected = normal(9)
+        for _ in range(20):
+            expected = (expected * np.float32(factor) + 1)[::-1]
+        np.testing.assert_allclose(result, expected, 1e-6)
+        return len(scheduled)
+
+    scheduled, create = [], plans.create_schedule
+    monkeypatch.setattr(plans, "create_schedule", lambda *x: scheduled.append(1) or create(*x))
+    assert (run(), run(), run(0.25)) == (1, 1, 2)
+    for entry in (tmp_path / "kernels").iterdir():
+        if b"ELF" in entry.read_bytes()[:40]:
+            entry.unlink()
+    assert (run(), run()) == (3, 3)
+
+
+def test_another_process_finds_a_stored_plan(tmp_path):
+    arguments = "examples/train_gpt.py", "--steps", 3, "--devices", 2
+    listings = []
+    for seed in "12":
+        assert not run_python(
+            *arguments, MINITENSOR_CACHE=str(tmp_path), PYTHONHASHSEED=seed
+        ).returncode
+        listings.append(set((tmp_path / "kernels").iterdir()))
+    assert listings[0] == listings[1]
+
+
+def test_equal_layers_share_their_optimizer_kernels():
+    def compiled(layers):
+        weights = [Tensor(normal(8, 8, seed=n), requires_grad=True) for n in range(layers)]
+        optimizer, x = nn.optim.AdamW(weights), Tensor(normal(4, 8))
+        x.sequential([lambda x, w=w: (x @ w).tanh() for w in weights]).sum().backward()
+        with forgetting_everything():
+            before = GlobalCounters.compile_count
+            optimizer.step()
+            return GlobalCounters.compile_count - before
+
+    assert compiled(4) == compiled(12)
+
+
 def test_four_processes_share_the_disk_cache(tmp_path):
     def run(_):
         return run_python("-c", COMPUTE, MINITENSOR_CACHE=str(tmp_path)).stdout
@@ -155,7 +205,7 @@ def test_settings_that_other_tools_wrote(monkeypatch):
 
 
 def test_many_shapes_leave_a_bounded_number_of_kernels_loaded(monkeypatch):
-    for owner, name in ((plan, "_plans"), (programs, "_loaded")):
+    for owner, name in ((plans, "_plans"), (programs, "_loaded")):
         monkeypatch.setattr(owner, name, LruCache(4))
 
     def loaded_after(sizes):

@@ -16,6 +16,10 @@ def test_random_programs_match_plain_loops(seed):
     programs.assert_same(programs.run(seed, length=8), expected)
 
 
+def convolved(x):
+    return x.reshape(1, 4, 32, 32).conv2d(x[:8, :36].reshape(8, 4, 3, 3))
+
+
 @pytest.mark.parametrize(
     ("function", "kernels"),
     [
@@ -25,8 +29,9 @@ def test_random_programs_match_plain_loops(seed):
         (lambda x: [(x @ x + x[0]).relu().T], 1),
         (lambda x: [x.sum(1), x.square().sum(1)], 1),
         (lambda x: [(y := x.exp()), y * 2], 1),
-        (lambda x: [x.reshape(1, 4, 32, 32).conv2d(x[:8, :36].reshape(8, 4, 3, 3)).relu()], 1),
-        (lambda x: [x.scaled_dot_product_attention(x, x, is_causal=True)], 3),
+        (lambda x: [convolved(x).relu().permute(0, 2, 3, 1)], 1),
+        (lambda x: [convolved(x).relu()], 2),  # the second transposes to channels first
+        (lambda x: [x.scaled_dot_product_attention(x, x, is_causal=True)], 1),
     ],
 )
 def test_kernel_counts(function, kernels):

@@ -5,9 +5,8 @@ import gc
 import pytest
 
 from minitensor import Context, GlobalCounters, Mesh, Shard, Tensor, nn
-from minitensor.engine import plan, programs
 from minitensor.errors import DeviceError
-from test.common import close, counted, devices, normal
+from test.common import close, counted, devices, forgetting_everything, normal
 
 
 def on(count, axis, *shape):
@@ -77,11 +76,10 @@ def test_each_device_holds_its_share():
     assert grown == dict.fromkeys(("CPU", "CPU:1", "CPU:2", "CPU:3"), 6400)
 
 
-def test_even_shards_compile_the_same_number_of_kernels(tmp_path):
+def test_even_shards_compile_the_same_number_of_kernels():
     def compiled(count):
         x, w = on(count, 0, 64, 24), on(count, None, 24, 16).requires_grad_()
-        plan._plans.clear(), programs._loaded.clear()
-        with Context(MINITENSOR_CACHE=str(tmp_path / str(count))):
+        with forgetting_everything():
             return counted("compile_count", (x @ w).tanh().mean().backward())
 
     assert compiled(2) == compiled(8) > 0

@@ -1,0 +1,123 @@
+"""Gets the plan for a graph: from memory, from the disk cache, or through the whole pipeline."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from minitensor.config import BEAM, CPU_TARGET, DEBUG, NOOPT
+from minitensor.counters import GlobalCounters, log
+from minitensor.engine import programs
+from minitensor.engine.backends import Library, backend_for
+from minitensor.engine.batches import Call
+from minitensor.engine.graph import Graph, Structure, build
+from minitensor.engine.link import Linked, link
+from minitensor.engine.plan import Plan, names
+from minitensor.helpers import LruCache
+from minitensor.mesh import Mesh, device_kind
+from minitensor.runtime import cache
+from minitensor.runtime.storage import Spec
+from minitensor.schedule import create_schedule
+from minitensor.sharding import partition
+from minitensor.uop.node import UOp, upper
+from minitensor.uop.printer import fingerprint
+from minitensor.uop.verify import verify
+
+_WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
+
+_plans: LruCache[object, Plan] = LruCache(64)
+
+
+def settings() -> tuple[Any, ...]:
+    """The settings that a plan depends on. DEBUG is one, because making a plan prints."""
+    level = DEBUG.value
+    return NOOPT.value, CPU_TARGET.value, BEAM.value, level if level >= 3 else level > 0
+
+
+def plan_for(graph: Graph) -> Plan:
+    return _plans.get(_Key((graph.structure, settings())), lambda: _find_or_make(graph))
+
+
+class _Key:
+    """A key that is hashed once, however large."""
+
+    def __init__(self, value: object) -> None:
+        self._value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self._value == other._value
+
+
+class _Describer(pickle.Pickler):
+    """Writes a structure as bytes that are the same in every process, and notes its devices."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fast = True  # no memo: which equal objects are the same object must not matter
+        self.devices: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Mesh):
+            self.devices.update(value.devices)
+            return tuple, ((value.devices, value.shape),)
+        return (str, (fingerprint([value]),)) if isinstance(value, UOp) else NotImplemented
+
+
+def _disk_key(structure: Structure) -> str:
+    describer = _Describer(file := io.BytesIO())
+    describer.dump(structure)
+    running = sorted(name for name in describer.devices if device_kind(name) != "NULL")
+    compilers = [backend_for(device).compiler.identity for device in running]
+    return hashlib.sha256(file.getvalue() + repr((compilers, settings())).encode()).hexdigest()
+
+
+def _find_or_make(graph: Graph) -> Plan:
+    inputs = [node.memory.spec for node in graph.inputs]
+    if DEBUG or len(graph.structure[0]) < _WORTH_STORING:
+        return Plan(*_make(graph.structure, inputs))
+    key = _disk_key(graph.structure)
+    if (entry := cache.get(key)) is not None:
+        linked = pickle.loads(entry)
+        if (libraries := _libraries_of(linked)) is not None:
+            return Plan(linked, libraries)
+    linked, libraries = _make(graph.structure, inputs)
+    cache.put(key, pickle.dumps(linked))
+    return Plan(linked, libraries)
+
+
+def _libraries_of(linked: Linked) -> dict[str, Library] | None:
+    found = {}
+    for call in (c for x in linked.launches for c in x.commands if isinstance(c, Call)):
+        if (module := call.program.module) not in found:
+            if (library := programs.library_of(module, backend_for(call.devices[0]))) is None:
+                return None
+            found[module] = library
+    return found
+
+
+def _make(structure: Structure, inputs: Sequence[Spec]) -> tuple[Linked, dict[str, Library]]:
+    started, compiled = time.perf_counter(), GlobalCounters.compile_count
+    sink = build(structure)
+    verify([sink], "global")
+    local = partition(sink)
+    verify([local], "local")
+    schedule = create_schedule(local)
+    scheduled = time.perf_counter()
+    outputs = [Spec(tuple(map(upper, m.shape)), m.dtype, m.arg[1]) for m in local.src]
+    linked, libraries = link(schedule, inputs, outputs)
+    if DEBUG >= 1:
+        devices = list(dict.fromkeys(name for launch in linked.launches for name in launch.devices))
+        log(
+            f"plan: {len(linked.launches)} steps on {names(devices)}, "
+            f"{sum(size for _, size in linked.arenas) / 1e6:.1f} MB of temporaries; scheduled in "
+            f"{(scheduled - started) * 1e3:.0f} ms, {GlobalCounters.compile_count - compiled} "
+            f"kernels compiled in {(time.perf_counter() - scheduled) * 1e3:.0f} ms"
+        )
+    return linked, libraries

@@ -1,0 +1,126 @@
+"""Every schedule that a family offers gives NumPy's answer, and BEAM takes only better ones."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from minitensor import Context, Tensor, codegen
+from minitensor.codegen.rows import PLAIN, RowSchedule
+from minitensor.codegen.tiling import Tiling
+from minitensor.codegen.transpose import Transposition
+from test.common import close, counted, forgetting_everything, kernels_of, normal
+
+
+def convolved(x, w):
+    if isinstance(x, Tensor):
+        return x.conv2d(w, padding=1).relu()
+    return torch.conv2d(torch.tensor(x), torch.tensor(w), padding=1).relu()
+
+
+def attended(x):
+    if isinstance(x, Tensor):
+        return x.scaled_dot_product_attention(x, x)
+    return torch.nn.functional.scaled_dot_product_attention(*[torch.tensor(x)] * 3)
+
+
+# Each runs on tensors and on arrays.
+CASES = {
+    "product": (lambda a, b: a @ b, (37, 1100), (1100, 150)),
+    "left transposed": (lambda a, b: a.T @ b, (431, 133), (431, 259)),
+    "right transposed": (lambda a, b: a @ b.T, (5, 1131), (70, 1131)),
+    "deep convolution": (convolved, (2, 131, 5, 7), (37, 131, 3, 3)),
+    "transposes": (lambda a, b: a + b.T * (b.T > 0), (131, 47), (47, 131)),
+    "leading sum": (lambda a: a.sum(0), (1031, 29)),
+    "wide sum": (lambda a: a.sum(0), (53, 4201)),
+    "middle maximum": (lambda a: a.max(1), (9, 1100, 251)),
+    "vector and matrix": (lambda a, b: a @ b, (389,), (389, 1201)),
+    "two passes": (lambda a: a - a.sum(1).reshape(-1, 1), (19, 333)),
+    "attention": (attended, (2, 77, 20)),
+}
+
+
+def check(name):
+    function, *shapes = CASES[name]
+    arrays = [normal(*shape) for shape in shapes]
+    close(function(*map(Tensor, arrays)), function(*arrays))
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 4])
+@pytest.mark.parametrize("name", CASES)
+def test_a_walk_through_the_neighbours_keeps_the_answer(name, steps, monkeypatch):
+    choose, rng = codegen.choose, random.Random(f"{name}{steps}")
+
+    def wandering(kernel, target, optimise):
+        kernel, schedule = choose(kernel, target, optimise)
+        for _ in range(steps):
+            schedule = rng.choice([*schedule.neighbours(kernel, target)] or [schedule])
+        return kernel, schedule
+
+    monkeypatch.setattr(codegen, "choose", wandering)
+    with forgetting_everything():
+        check(name)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float64"])
+def test_transposes_of_each_width(dtype):
+    array = (normal(3, 37, 70) * 9).round().astype(dtype)
+    assert np.array_equal(Tensor(array).permute(0, 2, 1).contiguous().numpy(), array.swapaxes(1, 2))
+
+
+def test_a_convolution_leaves_its_transposing_to_a_map():
+    kernels = kernels_of(lambda: check("deep convolution"))
+    target = codegen.Target("avx2", 32, 16)
+    kinds = [type(codegen.choose(kernel, target, True)[1]) for kernel in kernels]
+    assert kinds[-2:] == [Tiling, Transposition]
+
+
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """A schedule with just one neighbour."""
+
+    own: object
+    other: object
+
+    def lower(self, kernel):
+        return self.own.lower(kernel)
+
+    def neighbours(self, kernel, target):
+        return [self.other]
+
+
+class Wrong:
+    """Very fast, because it does a single row."""
+
+    def lower(self, kernel):
+        (row,) = kernel.rows
+        first = row.with_src(row.src[0] // row.src[0].arg)
+        stores = tuple(codegen.axes.substitute(kernel.stores, {row: first}))
+        return PLAIN.lower(dataclasses.replace(kernel, rows=(first,), stores=stores))
+
+
+VECTORS = RowSchedule(vector_axis=0, lanes=16, parts=1)
+
+
+@pytest.mark.parametrize(
+    ("default", "other", "winner"),
+    [(PLAIN, VECTORS, "RowSchedule"), (VECTORS, PLAIN, "Offer"), (VECTORS, Wrong(), "Offer")],
+    ids=["vectors win", "scalars lose", "a wrong one is refused"],
+)
+def test_beam_takes_only_what_is_right_and_faster(default, other, winner, monkeypatch, capsys):
+    monkeypatch.setattr(codegen, "choose", lambda kernel, *_, **__: (kernel, Offer(default, other)))
+    array = normal(1 << 18)
+    with forgetting_everything(), Context(BEAM=1, DEBUG=1):
+        close(Tensor(array).tanh(), np.tanh(array))
+    assert f"schedules: {winner}(" in capsys.readouterr().err
+
+
+def test_beam_remembers_its_winner(tmp_path):
+    a = Tensor(normal(150, 150))
+    for compiles in (1, 0):
+        product = a @ a
+        with forgetting_everything(tmp_path), Context(BEAM=1):
+            assert counted("compile_count", product) == compiles
+        close(product, normal(150, 150) @ normal(150, 150))
