@@ -7,6 +7,7 @@ demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
 
 test: lint
+	test/install_tools.sh $(BIN)/python
 	$(BIN)/python -m pytest -q -n auto
 
 lint: .venv/installed-test

@@ -19,7 +19,8 @@ import numpy as np
 
 from bench import chart, peaks, worker, workloads
 
-PEERS = ["PyTorch", "torch.compile", "JAX", "tinygrad"]
+PEERS = ["PyTorch", "torch.compile", "JAX", "tinygrad", "tinygrad CL"]
+BACKENDS = ["CPU", "CL"]  # ours, besides LLVM
 TOLERANCE = 1e-4  # relative, in norm; ten times that for the losses after updates
 PAUSE_SECONDS = 0.25  # for the last contender's threads to stop spinning
 
@@ -76,7 +77,7 @@ def measure(
 
 def contenders(name: str, peers: list[str]) -> list[str]:
     if name in workloads.PRETRAINED:
-        able = ["PyTorch", "torch.compile"] if name.startswith("resnet") else ["PyTorch"]
+        able = ["PyTorch", *BACKENDS, *["torch.compile"] * name.startswith("resnet")]
         return ["minitensor", *(peer for peer in peers if peer in able)]
     return ["minitensor", *peers, *["2 devices"] * (name in workloads.STEPS)]
 
@@ -107,7 +108,7 @@ def main() -> None:
         metavar="WORKLOAD",
         help=f"a group ({', '.join(workloads.GROUPS)}) or one of {', '.join(everything)}",
     )
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS[:3])
+    parser.add_argument("--peers", nargs="+", choices=PEERS + BACKENDS, default=PEERS[:3])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and round")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the times as SVG")

@@ -6,7 +6,7 @@ from typing import Any
 
 from bench import workloads
 from examples import models
-from minitensor import Tensor, TinyJit, nn
+from minitensor import Device, Tensor, TinyJit, nn
 
 
 def _convolution(x: Tensor, w: Tensor, stride: int = 1) -> Tensor:
@@ -55,14 +55,15 @@ def training_step(net: Any) -> Callable[[Tensor, Tensor], Tensor]:
     return step
 
 
-def prepare(name: str, devices: int = 1) -> Callable[[], Any]:
+def prepare(name: str, devices: int = 1, kind: str = "LLVM") -> Callable[[], Any]:
     """A function that does the work once and returns when it is finished."""
+    Device.DEFAULT = kind
     if name == "gpt2-decoding":
         from gpt2 import GPT2
 
         gpt2 = GPT2(workloads.GPT2_NAME)
         return lambda: list(gpt2.generate(workloads.PROMPT, workloads.NEW_TOKENS))
-    names = [f"LLVM:{at}" for at in range(devices)]
+    names = [f"{kind}:{at}" for at in range(devices)]
     inputs = [Tensor(array).shard(names, axis=0).realize() for array in workloads.inputs(name)]
     if name in workloads.OPS:
         function = TinyJit(operation(name))
@@ -75,4 +76,11 @@ def prepare(name: str, devices: int = 1) -> Callable[[], Any]:
         for parameter in nn.state.get_parameters(net):
             parameter.to_(names)
         function = TinyJit(training_step(net))
-    return lambda: function(*inputs).realize()
+
+    def run() -> Tensor:
+        result = function(*inputs).realize()
+        for device in names * (kind == "CL"):
+            Device[device].synchronize()
+        return result
+
+    return run

@@ -1,14 +1,11 @@
-"""The workloads in tinygrad, untuned, on its CPU back end, which needs clang.
+"""The workloads in tinygrad, untuned, on its CPU back end, which needs clang, or on OpenCL.
 
 The two share an API, so this runs the very models of the examples with the other import.
 """
 
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
-
-os.environ.setdefault("DEV", "CPU")
 
 import tinygrad
 from tinygrad import Context, Device, Tensor, TinyJit, nn

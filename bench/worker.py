@@ -1,6 +1,7 @@
 """One framework in a process of its own, which prepares and times workloads when it is asked."""
 
 import importlib
+import os
 import statistics
 import time
 from multiprocessing.connection import Connection
@@ -11,10 +12,13 @@ import numpy as np
 CONTENDERS = {
     "minitensor": ("with_minitensor", {}),
     "2 devices": ("with_minitensor", {"devices": 2}),
+    "CPU": ("with_minitensor", {"kind": "CPU"}),
+    "CL": ("with_minitensor", {"kind": "CL"}),
     "PyTorch": ("with_torch", {}),
     "torch.compile": ("with_torch", {"compiled": True}),
     "JAX": ("with_jax", {}),
     "tinygrad": ("with_tinygrad", {}),
+    "tinygrad CL": ("with_tinygrad", {}),
 }
 WARM_UP_CALLS = 3
 
@@ -22,6 +26,8 @@ WARM_UP_CALLS = 3
 def serve(contender: str, pipe: Connection) -> None:
     """A workload's name is answered with its first results, and seconds with a median time."""
     module, options = CONTENDERS[contender]
+    if module == "with_tinygrad":  # it reads this when it is imported
+        os.environ["DEV"] = "CL" if contender.endswith("CL") else "CPU"
     while (request := pipe.recv()) is not None:
         try:
             if isinstance(request, str):

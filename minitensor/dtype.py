@@ -23,6 +23,7 @@ class AddrSpace(enum.Enum):
     GLOBAL = enum.auto()  # an argument
     LOCAL = enum.auto()  # scratch memory of one thread
     REG = enum.auto()  # registers
+    SHARED = enum.auto()  # by the items of a work-group; the kernel families alone use it
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -75,6 +75,11 @@ def round_up(a: T, multiple: int) -> T:
     return rounded
 
 
+def power_of_two(n: int) -> int:
+    """The least one that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def dedup(values: Iterable[K]) -> list[K]:
     """The distinct values, in order of first appearance.
 

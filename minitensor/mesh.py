@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 from minitensor.config import DEV
 from minitensor.errors import DeviceError, ShardingError
 
-DEVICE_KINDS = ("LLVM", "CPU", "NULL")
+DEVICE_KINDS = ("LLVM", "CPU", "CL", "NULL")
 
 
 def device_name(name: str | None) -> str:

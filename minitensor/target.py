@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from minitensor.dtype import DType
@@ -15,11 +16,18 @@ class Target:
     vector_bytes: int
     vector_registers: int
     l2_bytes: int = 512 << 10
+    group_size: int = 0  # the most work-items in a group; 0 where threads run vector code
+    shared_bytes: int = 0  # for one work-group
+    float64: bool = True
+    most_arguments: int = 1 << 20
+    has_addresses: bool = True  # whether an argument can start anywhere in a buffer
 
     def lanes(self, dtype: DType) -> int:
         """Elements in one vector register. Narrow types are computed on in 32-bit lanes."""
         return self.vector_bytes // max(4, dtype.itemsize)
 
+
+TargetOf = Callable[[str], Target]  # by the name of a device
 
 TARGETS = {
     target.name: target

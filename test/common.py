@@ -10,15 +10,22 @@ from unittest import mock
 
 import numpy as np
 
-from minitensor import Context, GlobalCounters, Tensor
+from minitensor import Context, Device, GlobalCounters, Tensor
 from minitensor.engine import plans, programs
 from minitensor.helpers import LruCache
 
 ROOT = Path(__file__).parent.parent
+BACKENDS = {
+    "LLVM": {"DEV": "LLVM"},
+    "gcc": {"DEV": "CPU", "CC": "gcc"},
+    "clang": {"DEV": "CPU", "CC": "clang"},
+    "CL": {"DEV": "CL", "CL_SCHEDULES": "cpu"},
+    "CL-gpu": {"DEV": "CL", "CL_SCHEDULES": "gpu"},
+}
 
 
-def devices(count, kind="LLVM"):
-    return tuple(f"{kind}:{n}" for n in range(count))
+def devices(count, kind=None):
+    return tuple(f"{kind or Device.DEFAULT}:{n}" for n in range(count))
 
 
 def normal(*shape, seed=0):

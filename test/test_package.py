@@ -16,7 +16,7 @@ LAYERS = [
     {"autodiff", "sharding", "schedule", "codegen", "runtime"},
     {"engine"},
     {"tensor"},
-    {"jit", "nn", "parallel"},
+    {"jit", "nn", "parallel", "__main__"},
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
 # These only give tinygrad's import paths, and nothing of ours imports them.
@@ -44,7 +44,7 @@ def test_imports_respect_the_layers(module):
 
 
 def test_importing_loads_no_other_package_than_numpy():
-    lazy = {"llvmlite", "ml_dtypes", "tqdm", "platformdirs", "safetensors"}
+    lazy = {"llvmlite", "ml_dtypes", "tqdm", "platformdirs", "safetensors", "pyopencl"}
     script = f"import sys, minitensor; print({lazy} & set(sys.modules))"
     assert run_python("-c", script).stdout == "set()\n"
 

@@ -9,6 +9,8 @@ from minitensor.codegen.attention import choose_attention
 from minitensor.codegen.axes import normalise
 from minitensor.codegen.builder import Loops
 from minitensor.codegen.custom import AsWritten
+from minitensor.codegen.group_rows import choose_group_rows
+from minitensor.codegen.group_tiling import choose_group_tiling
 from minitensor.codegen.legalize import legalize
 from minitensor.codegen.rows import PLAIN, choose_rows
 from minitensor.codegen.sort import MergeSort
@@ -39,13 +41,15 @@ def choose(kernel: Kernel, target: Target, optimise: bool) -> tuple[Kernel, Sche
     if not optimise:
         return kernel, PLAIN
     kernel = normalise(kernel)
+    if target.group_size:
+        return kernel, choose_group_tiling(kernel, target) or choose_group_rows(kernel, target)
     special = choose_tiling(kernel, target) or choose_transposition(kernel, target)
     return kernel, special or choose_rows(kernel, target)
 
 
-def lower(kernel: Kernel, schedule: Schedule) -> Loops:
+def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Loops:
     """The kernel as loops over ops that a renderer can print."""
     loops = schedule.lower(kernel)
-    loops = loops._replace(sink=legalize(loops.sink))
+    loops = loops._replace(sink=legalize(loops.sink, target))
     verify([loops.sink], "loops")
     return loops

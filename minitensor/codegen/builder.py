@@ -11,6 +11,7 @@ from minitensor.uop.index import FALSE, TRUE, ZERO
 from minitensor.uop.node import Dim, Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops
 
+MOST_STACK_BYTES = 4096  # larger arrays of registers go to scratch memory
 MOST_PARTS = 1 << 12
 # A kernel is called once per part, on whichever thread is free.
 PART = UOp.variable("part", 0, MOST_PARTS - 1)
@@ -28,6 +29,11 @@ def share(total: Dim) -> tuple[UOp, UOp]:
     if total == 1:
         return ZERO, as_index(1)
     return PART * total // PARTS, (PART + 1) * total // PARTS
+
+
+def work_item(groups: int, size: int) -> tuple[UOp, UOp]:
+    """On a GPU a part is a work-group. Gives its number, and an item's number within it."""
+    return UOp.variable("part", 0, groups - 1), UOp.variable("item", 0, size - 1)
 
 
 class Builder:
@@ -66,6 +72,13 @@ class Builder:
 
     def scratch(self, dtype: DType, size: int) -> UOp:
         return UOp.placeholder((size,), dtype, next(self._ids), AddrSpace.LOCAL)
+
+    def shared(self, dtype: DType, size: int) -> UOp:
+        return UOp.placeholder((size,), dtype, next(self._ids), AddrSpace.SHARED)
+
+    def barrier(self, item: UOp, for_buffers: bool = False) -> None:
+        """Waits for the group's other items, and for their accesses to shared memory or to all."""
+        self._advance(UOp(Ops.BARRIER, dtypes.void, (item, *self._before), for_buffers))
 
     def load(self, pointer: UOp, index: Dim, lanes: Shape = (), gate: UOp = TRUE) -> UOp:
         """A scalar, or `lanes` elements from a scalar index on, or those at a vector of indices."""

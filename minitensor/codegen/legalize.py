@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 from minitensor.codegen import maths
 from minitensor.dtype import dtypes
+from minitensor.target import Target
 from minitensor.uop.node import UOp, as_index
 from minitensor.uop.opcodes import ELEMENTWISE, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat
@@ -26,6 +29,11 @@ _FUNCTIONS: dict[Ops, Callable[..., UOp]] = {
     Ops.POW: maths.power,
     Ops.THREEFRY: maths.threefry,
 }
+
+
+class _Context(NamedTuple):
+    target: Target
+    depths: dict[UOp, int]  # the id of the innermost loop that each index depends on
 
 
 def _widened(x: UOp) -> UOp:
@@ -68,12 +76,13 @@ def in_float32(node: UOp) -> UOp | None:
     return _narrowed(wide, node) if node.dtype in _HALVES else wide
 
 
-def sum_outer_loops_first(ctx: dict[UOp, int], node: UOp) -> UOp:
+def sum_outer_loops_first(ctx: _Context, node: UOp) -> UOp:
     """Adds the terms in the order of their loops, so that each partial sum can be hoisted."""
-    for inner in toposort(node.src, ctx.__contains__):
+    depths = ctx.depths
+    for inner in toposort(node.src, depths.__contains__):
         own = inner.arg[0] if inner.op is Ops.RANGE else -1
-        ctx.setdefault(inner, max([own, *(ctx.get(source, -1) for source in inner.src)]))
-    terms = sorted(zip(node.src, node.arg[0], strict=True), key=lambda term: ctx[term[0]])
+        depths.setdefault(inner, max([own, *(depths.get(source, -1) for source in inner.src)]))
+    terms = sorted(zip(node.src, node.arg[0], strict=True), key=lambda term: depths[term[0]])
     parts = [x if k == 1 else UOp(Ops.MUL, x.dtype, (x, as_index(k))) for x, k in terms]
     # The constant comes last, where it folds into an address.
     parts += [as_index(node.arg[1])] if node.arg[1] else []
@@ -116,12 +125,39 @@ def shift_within_width(node: UOp, a: UOp, b: UOp) -> UOp | None:
     return (b & -width).eq(0).where(a.alu(node.op, b & (width - 1)), emptied)
 
 
+def through_wider_integer(node: UOp, x: UOp) -> UOp:
+    """So that a float that is out of range wraps round."""
+    return x.cast(dtypes.int64 if node.dtype is dtypes.uint32 else dtypes.int32).cast(node.dtype)
+
+
+def as_logic(node: UOp, a: UOp, b: UOp) -> UOp:
+    return _LOGIC[node.op](a, b)
+
+
+def as_polynomial(ctx: _Context, node: UOp) -> UOp | None:
+    """Ours need float64 for these three. A device without it has its own."""
+    is_left = node.op in (Ops.SIN, Ops.COS, Ops.POW) and not ctx.target.float64
+    return None if is_left else _FUNCTIONS[node.op](*node.src)
+
+
+_LOGIC: dict[Ops, Callable[[UOp, UOp], UOp]] = {
+    **dict.fromkeys((Ops.ADD, Ops.MAX), operator.or_),
+    **dict.fromkeys((Ops.MUL, Ops.MIN), operator.and_),
+    Ops.SUB: operator.xor,
+    Ops.CMPLT: lambda a, b: ~a & b,
+    Ops.CMPLE: lambda a, b: ~a | b,
+}
+_SHORT = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16, dtypes.uint32)
+_float = UPat(dtype=dtypes.floats, name="x")
+_bools = (UPat(dtype=dtypes.bool, name="a"), UPat(name="b"))
 _pair = (UPat(name="a"), UPat(name="b"))
 _rules = PatternMatcher(
     [
         (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), in_float32),
         (UPat(Ops.AFFINE, name="node"), sum_outer_loops_first),
-        (UPat(_FUNCTIONS, name="node"), lambda node: _FUNCTIONS[node.op](*node.src)),
+        (UPat(_FUNCTIONS, name="node"), as_polynomial),
+        (UPat(Ops.CAST, _SHORT, (_float,), name="node"), through_wider_integer),
+        (UPat(_LOGIC, src=_bools, name="node"), as_logic),
         (UPat((Ops.FLOORDIV, Ops.MOD), src=_pair, name="node"), rounding_down),
         (UPat((Ops.MAX, Ops.MIN), dtypes.floats, _pair, name="node"), nan_wins),
         (UPat((Ops.SHL, Ops.SHR), src=_pair, name="node"), shift_within_width),
@@ -129,5 +165,5 @@ _rules = PatternMatcher(
 )
 
 
-def legalize(sink: UOp) -> UOp:
-    return graph_rewrite(sink, _rules, {})
+def legalize(sink: UOp, target: Target) -> UOp:
+    return graph_rewrite(sink, _rules, _Context(target, {}))

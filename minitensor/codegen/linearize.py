@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from minitensor.dtype import AddrSpace
 from minitensor.errors import CompileError
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Interface
 from minitensor.uop.rewrite import toposort
 
 
@@ -49,3 +51,14 @@ def linearize(sink: UOp) -> list[UOp]:
             yield node
 
     return list(emit(None))
+
+
+def interface_of(nodes: Sequence[UOp]) -> Interface:
+    pointers = (node.arg for node in nodes if node.op is Ops.POINTER)
+    variables = {node.arg.name: node.arg.high for node in nodes if node.op is Ops.VAR}
+    return Interface(
+        tuple(sorted({slot for slot, _, space in pointers if space is AddrSpace.GLOBAL})),
+        tuple(sorted(name for name in variables if isinstance(name, int))),
+        variables.get("item", -1) + 1,
+        any(node.op is Ops.CHECK for node in nodes),
+    )

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from minitensor.codegen.builder import MOST_STACK_BYTES
 from minitensor.dtype import AddrSpace, DType, dtypes, to_numpy
 from minitensor.helpers import round_up
+from minitensor.target import Target
 from minitensor.uop.node import Shape, UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Source
@@ -41,10 +43,9 @@ _INTRINSICS = {
     Ops.ROUND: "rint",
     Ops.FMA: "fmuladd",
 }
-_MOST_STACK_BYTES = 4096  # larger arrays of registers go to scratch memory
 
 
-def render(symbol: str, nodes: Sequence[UOp]) -> Source:
+def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
     printer = _Printer()
     for node in nodes:
         printer.names[node] = _PRINTERS[node.op](printer, node)
@@ -154,7 +155,7 @@ class _Printer:
         if space is AddrSpace.GLOBAL:
             return self._argument(slot, "ptr")
         size = capacity(shape) * node.dtype.itemsize
-        if space is AddrSpace.REG and size <= _MOST_STACK_BYTES:
+        if space is AddrSpace.REG and size <= MOST_STACK_BYTES:
             element = _type(node.dtype, in_memory=True)
             return self.emit(f"alloca [{capacity(shape)} x {element}], align 64", self.entry)
         offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
@@ -196,13 +197,9 @@ class _Printer:
             test = "fcmp une" if old.kind == "float" else "icmp ne"
             return self.emit(f"{test} {self.typed(source)}, zeroinitializer")
         if old.kind == "float" and new.kind != "float":
-            # Through a wider signed integer, so that a value out of range wraps round.
-            wide = dtypes.int64 if new.itemsize == 8 or new is dtypes.uint32 else dtypes.int32
-            through = _type(wide, node.shape)
             name = "fptoui" if new is dtypes.uint64 else "fptosi"
-            whole = self.emit(f"{name} {self.typed(source)} to {through}")
-            whole = self.emit(f"freeze {through} {whole}")
-            return whole if through == kind else self.emit(f"trunc {through} {whole} to {kind}")
+            whole = self.emit(f"{name} {self.typed(source)} to {kind}")
+            return self.emit(f"freeze {kind} {whole}")
         if old.kind == "float":
             name = "fpext" if new.itemsize > old.itemsize else "fptrunc"
         elif new.kind == "float":

@@ -96,3 +96,22 @@ def vector_at(point: Point, axis: UOp, lanes: int, aligned: bool = True) -> Iter
         yield point.across(axis, lanes)
     for _ in point.builder.when(both(left < lanes, left > 0)):
         yield point.across(axis, lanes, lanes_below(left, lanes))
+
+
+def positions(counters: Sequence[UOp]) -> UOp:
+    """How far `place` has to count."""
+    return counters[0].src[0] * count(counters[1:]) if counters else as_index(1)
+
+
+def place(counters: Sequence[UOp], flat: UOp) -> tuple[dict[UOp, UOp], UOp]:
+    """The counters' values at a position in their flattened loops, and whether that exists.
+
+    Where it does not, they are still safe to read at.
+    """
+    sizes = [count([counter]) for counter in counters]
+    exists, values = flat < count(counters), {}
+    for counter, at in zip(
+        counters, unflatten(flat.minimum(count(counters) - 1), sizes), strict=True
+    ):
+        exists, values[counter] = both(exists, at < counter.src[0]), at
+    return values, exists

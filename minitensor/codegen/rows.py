@@ -14,32 +14,37 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from minitensor.codegen.axes import accesses, by_stride, count, extent, instructions, stride
+from minitensor.codegen.axes import accesses, by_stride, count, instructions, stride
 from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, lane, share, shuffle
 from minitensor.codegen.nest import Nest
+from minitensor.codegen.passes import (
+    TERMS_PER_LEVEL,
+    Ahead,
+    Pass,
+    Totals,
+    in_levels,
+    pass_count,
+    passes_of,
+    per_column,
+)
 from minitensor.codegen.point import Point, lane_cost
-from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, partition, round_up
 from minitensor.target import Target
-from minitensor.uop import tensors
-from minitensor.uop.index import TRUE, ZERO, position_of
-from minitensor.uop.node import Shape, UOp, as_index, capacity
+from minitensor.uop.index import TRUE, ZERO
+from minitensor.uop.node import Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Family, Kernel
-from minitensor.uop.rewrite import substitute, toposort
+from minitensor.uop.rewrite import toposort
 
-_TERMS_PER_LEVEL = 256  # of a sum: more in one accumulator loses too much accuracy
 _BLOCK_ELEMENTS = 2048  # enough that finding a block's place costs nothing
 _PART_INSTRUCTIONS = 1 << 13  # less than this is not worth waking a thread for
 _KEPT_ELEMENTS = 1 << 16  # the longest row that is kept between passes
 _STRIP_ROWS, _STRIP_COLUMNS = 4096, 4  # the sums fit the first cache; so many streams at a time
 _LONG = 12  # iterations
 _AHEAD_BYTES = 8192
-
-_Ahead = list[tuple[UOp, UOp, int]]  # accesses to prefetch, so many steps of a counter further on
 
 
 @dataclass(frozen=True)
@@ -68,36 +73,14 @@ class RowSchedule:
 PLAIN = RowSchedule(None, 1, 1, plain=True)
 
 
-def _varying(kernel: Kernel) -> set[UOp]:
-    """The nodes that must be evaluated for each column."""
-    found = set(kernel.columns)
-    for node in toposort(kernel.stores):
-        if node.op is not Ops.ACCUMULATE and not found.isdisjoint(node.src):
-            found.add(node)
-    return found | set(kernel.stores) if kernel.family is Family.SERIAL else found
-
-
-def _waits(kernel: Kernel) -> dict[UOp, int]:
-    """How many passes must be over before each node can be evaluated."""
-    waits: dict[UOp, int] = {}
-    for node in toposort(kernel.stores):
-        waits[node] = max((waits[x] for x in node.src), default=0) + (node.op is Ops.ACCUMULATE)
-    return waits
-
-
-def _pass_count(kernel: Kernel) -> int:
-    varying = _varying(kernel)
-    return max(waits + (node in varying) for node, waits in _waits(kernel).items())
-
-
 def _has_strips(kernel: Kernel) -> bool:
     """Whether strips can serve: a second pass would find its columns gone from the cache."""
-    return kernel.family is Family.ROW and bool(kernel.columns) and _pass_count(kernel) == 1
+    return kernel.family is Family.ROW and bool(kernel.columns) and pass_count(kernel) == 1
 
 
 def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
     nodes = toposort(kernel.stores)
-    in_passes, per_row = partition(nodes, _varying(kernel).__contains__)
+    in_passes, per_row = partition(nodes, per_column(kernel).__contains__)
     sums = sum(node.op is Ops.ACCUMULATE for node in nodes)
     native = min(target.lanes(node.dtype) for node in accesses(*kernel.stores))
     rows, columns = count(kernel.rows), count(kernel.columns)
@@ -131,7 +114,7 @@ def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
         lanes //= 2
     if axis in kernel.columns:
         # Between passes the memory would stand idle.
-        prefetches = columns <= _KEPT_ELEMENTS and _pass_count(kernel) > 1
+        prefetches = columns <= _KEPT_ELEMENTS and pass_count(kernel) > 1
         return RowSchedule(counters.index(axis), lanes, parts, prefetches=prefetches)
     strips = size > lanes and columns >= _LONG and _has_strips(kernel)
     # Processors do not foresee short runs that are masked or that interleave.
@@ -139,9 +122,9 @@ def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
     return RowSchedule(counters.index(axis), lanes, parts, _STRIP_ROWS * strips, prefetches)
 
 
-def _prefetched(kernel: Kernel, rows: list[UOp], columns: list[UOp], axis: UOp | None) -> _Ahead:
+def _prefetched(kernel: Kernel, rows: list[UOp], columns: list[UOp], axis: UOp | None) -> Ahead:
     """The next row of a pass that works in cache; else some way down the innermost long loop."""
-    varying = _varying(kernel)
+    varying = per_column(kernel)
     memory = [node for node in accesses(*kernel.stores) if node in varying]
     if axis in columns:
         return [(access, rows[-1], 1) for access in memory] if rows else []
@@ -165,15 +148,15 @@ def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
             columns = sorted(by_stride(columns, largest), key=lambda counter: counter is axis)
 
     per_block = min(_BLOCK_ELEMENTS // count(columns), count(rows) // schedule.parts)
-    terms = _TERMS_PER_LEVEL * (schedule.lanes if axis in columns else 1)
+    terms = TERMS_PER_LEVEL * (schedule.lanes if axis in columns else 1)
     if schedule.strip:
         per_block = min(schedule.strip, count(rows[-1:]), max(count(rows) // 8, 256))
         terms = _STRIP_COLUMNS
     row_nest = Nest(rows, per_block, axis, schedule.lanes)
     keeps = axis in columns and count(columns) <= _KEPT_ELEMENTS
-    passes, last_stores = _passes(kernel, builder, columns if keeps else None)
+    passes, last_stores = passes_of(kernel, builder, columns if keeps else None)
     if schedule.prefetches and passes:
-        max(passes, key=_Pass.cost).prefetched = _prefetched(kernel, rows, columns, axis)
+        max(passes, key=Pass.cost).prefetched = _prefetched(kernel, rows, columns, axis)
     column_nest = Nest(columns, terms, axis, schedule.lanes)
     runner = _Runner(builder, column_nest, () if axis is None else (schedule.lanes,), schedule)
 
@@ -199,82 +182,6 @@ def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
     return Loops(builder.sink(), parts)
 
 
-@dataclass
-class _Pass:
-    sums: list[UOp]  # ACCUMULATE nodes
-    terms: list[tuple[UOp, ...]]  # for each, the value to add, or two to multiply and add
-    stores: list[UOp]
-    prefetched: _Ahead = field(default_factory=list)
-
-    def cost(self) -> int:
-        roots = [*self.stores, *(factor for term in self.terms for factor in term)]
-        return instructions(toposort(roots, lambda node: node.op is Ops.ACCUMULATE))
-
-
-def _passes(
-    kernel: Kernel, builder: Builder, kept_along: Sequence[UOp] | None
-) -> tuple[list[_Pass], list[UOp]]:
-    """The passes over a row, and the stores that follow them."""
-    varying, waits = _varying(kernel), _waits(kernel)
-    inner, last_stores = partition(kernel.stores, varying.__contains__)
-    sums = [node for node in waits if node.op is Ops.ACCUMULATE]
-
-    passes: list[_Pass] = []
-    kept: dict[UOp, UOp] = {}
-    computed_in: dict[UOp, _Pass] = {}
-    for number in range(_pass_count(kernel)):
-        ready = [node for node in sums if waits[node] == number + 1]
-        stores = [store for store in inner if waits[store] == number]
-        factors = [_factors(node) for node in ready]
-        current = _Pass(ready, factors, stores)
-        roots = [*stores, *(factor for term in factors for factor in term)]
-        for node in toposort(roots, lambda node: node not in varying or node in computed_in):
-            if kept_along is None or node.op is not Ops.CONTIGUOUS or node not in varying:
-                continue
-            if computed_in.setdefault(node, current) is not current and node not in kept:
-                memory = builder.scratch(node.dtype, count(kept_along))
-                at = position_of(kept_along, [extent(column) for column in kept_along])
-                computed_in[node].stores.append(UOp(Ops.STORE, dtypes.void, (memory, at, node)))
-                kept[node] = UOp(Ops.LOAD, node.dtype, (memory, at), ())
-        if kept:
-            unchanged = {node: node for node in sums} | kept
-            current.stores = list(substitute(stores, unchanged))
-            current.terms = [substitute(term, unchanged) for term in factors]
-        passes.append(current)
-    return passes, last_stores
-
-
-def _factors(accumulate: UOp) -> tuple[UOp, ...]:
-    term = accumulate.src[0]
-    fuses = len(accumulate.src) == 1 and accumulate.arg is Ops.ADD and term.op is Ops.MUL
-    return term.src if fuses else accumulate.src
-
-
-class _Totals:
-    """A vector for each reduction of a pass, or `room` elements, starting from its identity."""
-
-    def __init__(self, builder: Builder, sums: Sequence[UOp], lanes: Shape, room: int = 0) -> None:
-        self._builder, self._sums, self._lanes = builder, sums, lanes
-        self._memory = [
-            builder.scratch(node.dtype, room) if room else builder.registers(node.dtype, lanes)
-            for node in sums
-        ]
-        width = capacity(lanes)
-        for step in builder.loop(room // width or 1):
-            for node, memory in zip(sums, self._memory, strict=True):
-                identity = tensors.identity_of(node.arg, node.dtype)
-                builder.store(memory, step * width, identity.expand(lanes))
-
-    def values(self, at: UOp = ZERO) -> list[UOp]:
-        return [self._builder.load(memory, at, self._lanes) for memory in self._memory]
-
-    def add(self, terms: Sequence[Sequence[UOp]], mask: UOp = TRUE, at: UOp = ZERO) -> None:
-        steps = zip(self._sums, self._memory, self.values(at), terms, strict=True)
-        for node, memory, old, term in steps:
-            new = term[0].fma(term[1], old) if len(term) == 2 else term[0].alu(node.arg, old)
-            self._builder.store(memory, at, new if mask is TRUE else mask.where(new, old))
-
-
 # Visits the vectors of some rows, each with its position among them.
 _Strip = Callable[[], Iterable[tuple[Point, UOp]]]
 
@@ -288,27 +195,26 @@ class _Runner:
     lanes: Shape
     schedule: RowSchedule
 
-    def over_row(self, one: _Pass, point: Point) -> list[UOp]:
+    def over_row(self, one: Pass, point: Point) -> list[UOp]:
         if self.columns.blocks == 1:
             return self._over_block(one, point, ZERO)
         return self.over_strip(one, lambda: [(point, ZERO)], room=0).values()
 
-    def over_strip(self, one: _Pass, strip: _Strip, room: int) -> _Totals:
-        def level(first: UOp, most: int) -> _Totals:
-            totals, step = _Totals(self.builder, one.sums, self.lanes, room), 1
-            while step * _TERMS_PER_LEVEL < most:
-                step *= _TERMS_PER_LEVEL
-            for n in self.builder.loop(ceildiv((self.columns.blocks - first).minimum(most), step)):
-                below = level(first + n * step, step) if step > 1 else None
-                for point, at in strip():
-                    terms = below.values(at) if below else self._over_block(one, point, first + n)
-                    totals.add([[term] for term in terms], at=at)
-            return totals
+    def over_strip(self, one: Pass, strip: _Strip, room: int) -> Totals:
+        def add(totals: Totals, below: Totals | UOp) -> None:
+            for point, at in strip():
+                terms = (
+                    self._over_block(one, point, below)
+                    if isinstance(below, UOp)
+                    else below.values(at)
+                )
+                totals.add([[term] for term in terms], at=at)
 
-        return level(ZERO, self.columns.blocks)
+        fresh = functools.partial(Totals, self.builder, one.sums, self.lanes, room)
+        return in_levels(self.builder, as_index(self.columns.blocks), fresh, add)
 
-    def _over_block(self, one: _Pass, point: Point, block: UOp) -> list[UOp]:
-        totals = _Totals(self.builder, one.sums, self.lanes)
+    def _over_block(self, one: Pass, point: Point, block: UOp) -> list[UOp]:
+        totals = Totals(self.builder, one.sums, self.lanes)
         for inner, _ in self.columns.visit(point, block, unroll=not self.schedule.plain):
             for access, counter, ahead in one.prefetched:
                 inner.prefetch([access], counter, ahead)

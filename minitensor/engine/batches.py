@@ -1,96 +1,21 @@
-"""The commands of a plan, and the batches in which devices are given them.
-
-Every argument of a command is a word: a slot of the run's table plus a constant.
-"""
+"""Cuts a plan's commands into batches, by the runtime that carries them out."""
 
 from __future__ import annotations
 
-import ctypes
-import struct
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
 from minitensor.engine.backends import Library
-from minitensor.helpers import round_up
-from minitensor.runtime import pool
-from minitensor.uop.records import Program
-
-Word = tuple[int, int]
-
-_COPY_BYTES_PER_PART = 1 << 17
+from minitensor.engine.commands import Batch, Call, Command
+from minitensor.engine.host_batch import HostBatch
+from minitensor.engine.opencl_batch import OpenCLBatch
+from minitensor.mesh import device_kind
 
 
-class Loaded(NamedTuple):
-    program: Program
-    library: Library
+def _runtime(command: Command) -> Callable[[Sequence[Command], Mapping[str, Library]], Batch]:
+    devices = command.devices[:1] if isinstance(command, Call) else command[0][:2]
+    return OpenCLBatch if "CL" in map(device_kind, devices) else HostBatch
 
 
-class Call(NamedTuple):
-    """One kernel on several devices at once, with each one's buffers and then its variables."""
-
-    program: Program
-    devices: tuple[str, ...]
-    arguments: list[list[Word]]
-
-
-class Move(NamedTuple):
-    """Rows of bytes, from one device's memory to the same or another's."""
-
-    to_device: str
-    from_device: str
-    to: Word
-    start: Word
-    length: int
-    rows: int = 1
-    to_step: int = 0
-    from_step: int = 0
-
-
-Command = Call | list[Move]  # the moves of one command are independent of each other
-
-
-def _array(words: Sequence[int]) -> bytearray:
-    return bytearray(struct.pack(f"{len(words) + 1}q", *words, 0))
-
-
-def _address(array: bytearray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
-
-
-class HostBatch:
-    """Commands as the tables that `pool.ll` walks in one native call."""
-
-    def __init__(self, commands: Sequence[Command], libraries: Mapping[str, Library]) -> None:
-        stages: list[tuple[int, ...]] = []
-        words: list[Word] = []
-        for command in commands:
-            if isinstance(command, Call):
-                program, instances = command.program, command.arguments
-                function = libraries[program.module].address(program.symbol)
-                parts = program.max_parts, program.cheap_parts
-            else:
-                instances = [[m.to, m.start, *((0, n) for n in m[4:])] for m in command]
-                function, largest = (
-                    pool.library().address("copy"),
-                    max(m.length * m.rows for m in command),
-                )
-                parts = 1 + largest // _COPY_BYTES_PER_PART, 1
-            stages.append((function, len(words), len(instances), len(instances[0]), *parts))
-            words += (word for instance in instances for word in instance)
-
-        arguments, links = _array([0] * len(words)), _array([n for word in words for n in word])
-        first = _address(arguments)
-        table = _array([n for f, at, *rest in stages for n in (f, first + 8 * at, *rest)])
-        header = _array([_address(table), len(stages), first, _address(links), len(words)])
-        self._alive, self._header = (arguments, links, table, header, libraries), _address(header)
-        needs = (command.program.scratch_bytes for command in commands if isinstance(command, Call))
-        self._scratch_bytes = round_up(max(needs, default=0), 4096)
-
-    def run(self, table: Sequence[int]) -> int:
-        """Zero, or the size that an index was out of range for."""
-        packed = struct.pack(f"{len(table)}q", *table)
-        return pool.current().run(self._header, packed, self._scratch_bytes)
-
-
-def batches(commands: Sequence[Command], libraries: Mapping[str, Library]) -> list[HostBatch]:
-    return [HostBatch(commands, libraries)] if commands else []
+def batches(commands: Sequence[Command], libraries: Mapping[str, Library]) -> list[Batch]:
+    return [make(list(run), libraries) for make, run in itertools.groupby(commands, _runtime)]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from minitensor.codegen.axes import count, operations
 from minitensor.engine import programs
 from minitensor.engine.backends import Library
-from minitensor.engine.batches import Call, Command, Loaded, Move, Word
+from minitensor.engine.commands import Call, Command, Loaded, Move, Word
 from minitensor.engine.transfers import copies, elements_sent, transfers
 from minitensor.errors import DeviceError
 from minitensor.mesh import device_kind
@@ -63,7 +63,7 @@ def link(
         for output, donor in schedule.donors.items()
         if parts_of(outputs[output]) == parts_of(inputs[donor])
     }
-    arenas = tuple(schedule.arena_bytes.items())
+    arenas = tuple((device, size) for (device, _), size in schedule.arena_bytes.items())
     libraries = {program.module: library for program, library in linker.loaded.values()}
     return Linked(launches, checking, outputs, donors, schedule.early, arenas), libraries
 
@@ -96,14 +96,13 @@ class _Linker:
             for position, spec in enumerate(specs)
             for device in spec.sharding.mesh.devices
         }
-        self._arenas = {device: next(slots) for device in schedule.arena_bytes}
+        for device, number in schedule.arena_bytes:
+            self._slots[Region.ARENA, number, device] = next(slots)
         self._first_variable = next(slots)
 
     def _address(self, value: UOp, device: str, offset: int = 0) -> Word:
-        region, at = self._places[value]
-        if region is Region.ARENA:
-            return self._arenas[device], at + offset
-        return self._slots[region, at, device], offset
+        region, number, start = self._places[value]
+        return self._slots[region, number, device], start + offset
 
     def _variable(self, variable: UOp, device: str) -> Word:
         name = variable.arg.name

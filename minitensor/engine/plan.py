@@ -12,7 +12,7 @@ from minitensor.engine.backends import Library
 from minitensor.engine.batches import batches
 from minitensor.engine.link import Launch, Linked
 from minitensor.errors import IndexingError
-from minitensor.runtime.allocator import Block
+from minitensor.runtime.block import Block
 from minitensor.runtime.storage import allocate
 
 Blocks = tuple[Block, ...]
@@ -36,7 +36,7 @@ class Span:
             self._run(table)
             return
         for launch, alone in zip(self._launches, self._one_by_one, strict=True):
-            seconds, size = alone._run(table), launch.sent or launch.memory
+            seconds, size = alone._run(table, waits=True), launch.sent or launch.memory
             log(
                 f"{names(launch.devices):<12} {launch.name:<48} {seconds * 1e6:9.1f} us "
                 f"{launch.operations / seconds / 1e9:7.1f} GFLOP/s {size / seconds / 1e9:7.1f} GB/s"
@@ -47,12 +47,14 @@ class Span:
     def _one_by_one(self) -> list[Span]:
         return [Span([launch], self._libraries) for launch in self._launches]
 
-    def _run(self, table: Sequence[int]) -> float:
-        status, started = 0, perf_counter()
+    def _run(self, table: Sequence[int], waits: bool = False) -> float:
+        status, seconds, started = 0, 1e-9, perf_counter()
         for batch in self._batches:
-            if status := batch.run(table):
+            status, took = batch.timed(table) if waits else (batch.run(table), 0.0)
+            seconds += took
+            if status:
                 break
-        seconds = perf_counter() - started + 1e-9
+        seconds += 0 if waits else perf_counter() - started
         kernels, operations, memory, sent = self._counts
         GlobalCounters.kernel_count += kernels
         GlobalCounters.global_ops += operations

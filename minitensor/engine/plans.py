@@ -9,11 +9,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from minitensor.config import BEAM, CPU_TARGET, DEBUG, NOOPT
+from minitensor.config import BEAM, CC, CL_SCHEDULES, CPU_TARGET, DEBUG, NOOPT
 from minitensor.counters import GlobalCounters, log
 from minitensor.engine import programs
-from minitensor.engine.backends import Library, backend_for
-from minitensor.engine.batches import Call
+from minitensor.engine.backends import Library, backend_for, target_of
+from minitensor.engine.commands import Call
 from minitensor.engine.graph import Graph, Structure, build
 from minitensor.engine.link import Linked, link
 from minitensor.engine.plan import Plan, names
@@ -35,7 +35,8 @@ _plans: LruCache[object, Plan] = LruCache(64)
 def settings() -> tuple[Any, ...]:
     """The settings that a plan depends on. DEBUG is one, because making a plan prints."""
     level = DEBUG.value
-    return NOOPT.value, CPU_TARGET.value, BEAM.value, level if level >= 3 else level > 0
+    compilers = CPU_TARGET.value, CC.value, CL_SCHEDULES.value
+    return NOOPT.value, compilers, BEAM.value, level if level >= 3 else level > 0
 
 
 def plan_for(graph: Graph) -> Plan:
@@ -108,7 +109,7 @@ def _make(structure: Structure, inputs: Sequence[Spec]) -> tuple[Linked, dict[st
     verify([sink], "global")
     local = partition(sink)
     verify([local], "local")
-    schedule = create_schedule(local)
+    schedule = create_schedule(local, target_of)
     scheduled = time.perf_counter()
     outputs = [Spec(tuple(map(upper, m.shape)), m.dtype, m.arg[1]) for m in local.src]
     linked, libraries = link(schedule, inputs, outputs)

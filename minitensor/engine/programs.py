@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import json
+import pickle
 import re
 import weakref
 from collections.abc import Iterable, Sequence
 
 from minitensor import codegen
-from minitensor.codegen.linearize import linearize
+from minitensor.codegen.linearize import interface_of
 from minitensor.config import BEAM, DEBUG, NOOPT
 from minitensor.counters import GlobalCounters, log
 from minitensor.engine import tuning
 from minitensor.engine.backends import Backend, Library, backend_for
-from minitensor.engine.batches import Loaded
+from minitensor.engine.commands import Loaded
+from minitensor.errors import DeviceError
 from minitensor.helpers import LruCache
 from minitensor.runtime import cache
 from minitensor.uop.printer import fingerprint, format_nodes
@@ -48,7 +49,7 @@ def load(kernels: Iterable[Kernel], device: str) -> dict[Kernel, Loaded]:
     for module, binary in binaries.items():
         cache.put(module, binary)
     for (kernel, key), loaded in zip(missing.items(), built, strict=True):
-        cache.put(key, json.dumps(loaded.program).encode())
+        cache.put(key, pickle.dumps(loaded.program))
         found[kernel] = loaded
     for kernel, loaded in found.items():
         _loaded.put((kernel, setting), loaded)
@@ -77,7 +78,7 @@ def _symbol(kernel: Kernel, key: str) -> str:
 def _from_disk(key: str, backend: Backend) -> Loaded | None:
     if (entry := cache.get(key)) is None:
         return None
-    program = Program(*json.loads(entry))
+    program = pickle.loads(entry)
     library = library_of(program.module, backend)
     return None if library is None else Loaded(program, library)
 
@@ -100,21 +101,26 @@ def _build(
 ) -> tuple[list[Loaded], dict[str, bytes]]:
     """Each job's program, and the binaries that those are in, by digest."""
     sources: list[Source] = []
-    parts = []
+    programs, target = [], backend.compiler.target
     for symbol, kernel, schedule in jobs:
-        loops = codegen.lower(kernel, schedule)
-        sources.append(backend.render(symbol, linearize(loops.sink)))
-        parts.append((loops.max_parts, loops.cheap_parts))
+        loops = codegen.lower(kernel, schedule, target)
+        interface = interface_of(nodes := backend.line(loops.sink))
+        if (count := len(interface.buffers + interface.variables)) > target.most_arguments:
+            raise DeviceError(
+                f"the kernel {kernel.name} has {count} arguments, but the device takes at most "
+                f"{target.most_arguments}"
+            )
+        sources.append(source := backend.render(symbol, nodes, target))
+        programs.append(
+            Program("", symbol, loops.max_parts, loops.cheap_parts, source.scratch_bytes, interface)
+        )
     binaries = backend.compiler.compile(sources) if sources else []
     modules = {binary: hashlib.sha256(binary).hexdigest() for binary in set(binaries)}
     libraries = {binary: backend.compiler.load(binary) for binary in modules}
     _libraries.update({(modules[b], backend.compiler): x for b, x in libraries.items()})
     built = [
-        Loaded(
-            Program(modules[binary], source.symbol, *counts, source.scratch_bytes),
-            libraries[binary],
-        )
-        for source, counts, binary in zip(sources, parts, binaries, strict=True)
+        Loaded(program._replace(module=modules[binary]), libraries[binary])
+        for program, binary in zip(programs, binaries, strict=True)
     ]
     return built, {module: binary for binary, module in modules.items()}
 
@@ -122,8 +128,8 @@ def _build(
 def _show(kernel: Kernel, backend: Backend) -> None:
     target = backend.compiler.target
     kernel, schedule = codegen.choose(kernel, target, optimise=not NOOPT)
-    nodes = linearize(codegen.lower(kernel, schedule).sink)
-    source = backend.render(_symbol(kernel, _key(kernel, backend)), nodes)
+    nodes = backend.line(codegen.lower(kernel, schedule, target).sink)
+    source = backend.render(_symbol(kernel, _key(kernel, backend)), nodes, target)
     log(f"{kernel.name} for {target.name}: {schedule}")
     if DEBUG >= 5:
         log(format_nodes(toposort(kernel.stores)))

@@ -19,9 +19,9 @@ from minitensor.config import BEAM, DEBUG
 from minitensor.counters import log
 from minitensor.dtype import dtypes, to_numpy
 from minitensor.engine.backends import backend_for
-from minitensor.engine.batches import Call, Loaded, batches
+from minitensor.engine.batches import batches
+from minitensor.engine.commands import Call, Loaded
 from minitensor.mesh import Sharding, to_mesh
-from minitensor.runtime.device import Device
 from minitensor.runtime.storage import Storage
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -70,10 +70,7 @@ class _Track:
 
         def lap() -> float:
             table = [storage.blocks[0].address for storage in self._memory.values()]
-            start = time.perf_counter()
-            batch.run(table + [variable.low for variable in self._variables])
-            Device[self._device].synchronize()
-            return time.perf_counter() - start
+            return batch.timed(table + [variable.low for variable in self._variables])[1] + 1e-9
 
         return lap
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minitensor.config import DEV
-from minitensor.mesh import device_name
+from minitensor.mesh import device_kind, device_name
+from minitensor.runtime import opencl
 from minitensor.runtime.allocator import LOCK
 
 
@@ -16,7 +17,8 @@ class DeviceHandle:
     def synchronize(self) -> None:
         """Waits for the work in flight. A host device's own calls return only when it is done."""
         with LOCK:
-            pass
+            if device_kind(self.device) == "CL":
+                opencl.queue_for(self.device).finish()
 
 
 class _Devices:

@@ -35,16 +35,20 @@ def _binding() -> Any:
     return binding
 
 
-def _host_architecture() -> str:
+def host_architecture() -> str:
     machine = _binding().get_process_triple().partition("-")[0]
     return {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}.get(machine, "other")
+
+
+def host_processor() -> str:
+    return str(_binding().get_host_cpu_name())
 
 
 @functools.cache
 def runnable_targets() -> list[str]:
     """The instruction sets that this processor has, the best first."""
-    if _host_architecture() != "x86":
-        return ["neon", "generic"] if _host_architecture() == "arm" else ["generic"]
+    if host_architecture() != "x86":
+        return ["neon", "generic"] if host_architecture() == "arm" else ["generic"]
     has = _binding().get_host_cpu_features()
     return [*(name for name, needs in _FEATURES.items() if all(map(has.get, needs))), "generic"]
 
@@ -66,13 +70,13 @@ class Compiler:
         if name not in TARGETS:
             raise DeviceError(f"CPU_TARGET={name}: the instruction sets are {', '.join(TARGETS)}")
         self.target = _with_host_cache(TARGETS[name])
-        self.architecture, processor = _PROCESSORS.get(name, (_host_architecture(), ""))
+        self.architecture, processor = _PROCESSORS.get(name, (host_architecture(), ""))
         features = ""
         if name == runnable_targets()[0]:
-            processor = binding.get_host_cpu_name()
+            processor = host_processor()
             with contextlib.suppress(RuntimeError):  # not every system lists them
                 features = binding.get_host_cpu_features().flatten()
-        native = self.architecture == _host_architecture()
+        native = self.architecture == host_architecture()
         self._triple = binding.get_process_triple() if native else _TRIPLES[self.architecture]
         self._machine = binding.Target.from_triple(self._triple).create_target_machine(
             cpu=processor, features=features, opt=2, reloc="pic", codemodel="small", jit=True

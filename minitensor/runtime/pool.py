@@ -15,7 +15,7 @@ from pathlib import Path
 from minitensor.config import THREADS
 from minitensor.errors import DeviceError
 from minitensor.runtime import cache, llvm
-from minitensor.runtime.allocator import Block
+from minitensor.runtime.block import Block
 
 _MOST_THREADS = 1024
 _MOST_IDLE_SCRATCH = 8 << 20  # per thread; one long sort must not keep its memory for ever
@@ -59,7 +59,7 @@ def library() -> llvm.Library:
 
 
 @functools.cache
-def _available_cores() -> int:
+def available_cores() -> int:
     """The cores in the affinity mask, or fewer if the cgroup's quota is lower."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -120,7 +120,7 @@ _current: list[Pool] = []
 
 def current() -> Pool:
     """The pool for the present value of `THREADS`."""
-    count = THREADS.value or _available_cores()
+    count = THREADS.value or available_cores()
     if not _current or _current[0].count != count:
         if not 0 < count <= _MOST_THREADS:
             raise DeviceError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from minitensor.dtype import DType, to_numpy
 from minitensor.errors import DeviceError
 from minitensor.mesh import Sharding
-from minitensor.runtime.allocator import Block
+from minitensor.runtime.block import Block
 
 # Gives the values in a box of a tensor.
 Reader = Callable[[tuple[slice, ...]], NDArray[Any]]
@@ -63,9 +62,10 @@ class Storage:
     def read_from(read: Reader, spec: Spec) -> Storage:
         storage = Storage(spec, allocate(parts_of(spec)))
         for rank, block in enumerate(storage.blocks):
-            if block.address and block.nbytes:
+            if block.allocator is not None and block.nbytes:
+                values = np.asarray(read(storage._where(rank)))
                 with np.errstate(all="ignore"):
-                    np.copyto(storage._view(rank), read(storage._where(rank)), casting="unsafe")
+                    block.allocator.write(block.address, values, to_numpy(spec.dtype))
         return storage
 
     def numpy(self) -> NDArray[Any]:
@@ -77,18 +77,14 @@ class Storage:
             self.spec.sharding.box(self.spec.shape, r): r for r in range(len(self.blocks))[::-1]
         }
         for rank in holders.values():
-            array[self._where(rank)] = self._view(rank)
+            block, shape = self.blocks[rank], self.spec.sharding.local_shape(self.spec.shape, rank)
+            if block.allocator is not None and block.nbytes:
+                array[self._where(rank)] = block.allocator.read(block.address, shape, array.dtype)
         return array
 
     def _where(self, rank: int) -> tuple[slice, ...]:
         box = self.spec.sharding.box(self.spec.shape, rank)
         return tuple(slice(start, start + size) for start, size in box)
-
-    def _view(self, rank: int) -> NDArray[Any]:
-        block = self.blocks[rank]
-        memory = memoryview(_AnyMemory.from_address(block.address))
-        shape = self.spec.sharding.local_shape(self.spec.shape, rank)
-        return np.ndarray(shape, to_numpy(self.spec.dtype), memory)
 
 
 class Deferred(Storage):
@@ -109,7 +105,3 @@ class Deferred(Storage):
             raise AttributeError(name)
         self.blocks, self.read = Storage.read_from(self.read, self.spec).blocks, None
         return self.blocks
-
-
-# One type for every size, because ctypes keeps each array type that it has made.
-_AnyMemory = ctypes.c_char * (1 << 56)

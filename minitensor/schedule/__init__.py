@@ -5,17 +5,19 @@ from minitensor.schedule.kernels import steps_of
 from minitensor.schedule.layout import choose_layouts
 from minitensor.schedule.memory import plan_memory
 from minitensor.schedule.order import order_steps
+from minitensor.schedule.precision import within_precision
 from minitensor.schedule.prepare import prepare
 from minitensor.schedule.stages import find_stages
 from minitensor.schedule.steps import Schedule
+from minitensor.target import TargetOf
 from minitensor.uop.node import UOp
 
 
-def create_schedule(sink: UOp) -> Schedule:
+def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     """Schedules a partitioned graph, whose roots are each a MULTI."""
-    roots = prepare(sink)
+    roots = prepare(within_precision(sink, target_of), target_of)
     outputs = {part for root in roots for part in root}
     stages = find_stages([part for root in roots for part in root])
     layouts = choose_layouts(stages)
-    steps = steps_of(fuse(stages, layouts), layouts, outputs)
-    return plan_memory(order_steps(steps, outputs), roots)
+    steps = steps_of(fuse(stages, layouts, target_of), layouts, outputs)
+    return plan_memory(order_steps(steps, outputs), roots, target_of)

@@ -15,7 +15,9 @@ from minitensor.config import NOOPT
 from minitensor.schedule.elements import Index
 from minitensor.schedule.layout import Layouts
 from minitensor.schedule.stages import Read, Stage, Stages
+from minitensor.schedule.steps import devices_of
 from minitensor.schedule.storing import IN_ORDER, SEEDED
+from minitensor.target import TargetOf
 from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -60,8 +62,8 @@ class Fusion:
     stored: set[UOp]
 
 
-def fuse(stages: Stages, layouts: Layouts) -> Fusion:
-    fuser = _Fuser(layouts)
+def fuse(stages: Stages, layouts: Layouts, target_of: TargetOf) -> Fusion:
+    fuser = _Fuser(layouts, target_of)
     for position, work in enumerate(stages.work):
         fuser.add(work, position)
     groups = sorted(set(fuser.group_of.values()), key=lambda group: group.position)
@@ -69,8 +71,8 @@ def fuse(stages: Stages, layouts: Layouts) -> Fusion:
 
 
 class _Fuser:
-    def __init__(self, layouts: Layouts) -> None:
-        self._layouts = layouts
+    def __init__(self, layouts: Layouts, target_of: TargetOf) -> None:
+        self._layouts, self._target_of = layouts, target_of
         self.group_of: dict[UOp, Group] = {}
         self._stage_of: dict[UOp, Stage] = {}
         self._reducers: dict[UOp, list[tuple[Stage, Read]]] = defaultdict(list)
@@ -112,7 +114,8 @@ class _Fuser:
     def _link(self, stage: Stage, here: UOp, other: Stage, there: UOp, shared: UOp) -> None:
         """Fuses two stages' groups, if it can. `here` and `there` are one element of `shared`."""
         ours, theirs = self.group_of[stage.node], self.group_of[other.node]
-        if ours is theirs or _is_too_large(ours, theirs) or _has_detour(ours, theirs):
+        room = self._target_of(devices_of(stage.node)[0]).most_arguments
+        if ours is theirs or _is_too_large(ours, theirs, room) or _has_detour(ours, theirs):
             return
         if theirs.family is Family.CONTRACTION and stage in self._layouts.transposing:
             return  # an epilogue would store lane by lane, where a map of its own has squares
@@ -152,10 +155,11 @@ def _count(counters: Iterable[UOp]) -> int:
     return capacity([counter.src[0] for counter in counters])
 
 
-def _is_too_large(a: Group, b: Group) -> bool:
+def _is_too_large(a: Group, b: Group, most_arguments: int) -> bool:
     stages = [*a.members, *b.members]
     nodes, reads = sum(stage.size for stage in stages), sum(len(stage.reads) for stage in stages)
-    return nodes > _MOST_NODES or reads > _MOST_READS
+    arguments = 2 * reads + len(stages)  # a read may bring a variable
+    return nodes > _MOST_NODES or reads > _MOST_READS or arguments > most_arguments
 
 
 def _has_detour(a: Group, b: Group) -> bool:

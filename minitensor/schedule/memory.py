@@ -1,17 +1,19 @@
 """The memory plan: which values take over another's memory, and where temporaries lie.
 
-Temporaries share one arena per device, by lifetime.
+Temporaries share one arena per device, by lifetime. Where a kernel takes only whole buffers, as in
+OpenCL, they take turns in many.
 """
 
 from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from minitensor.helpers import round_up
+from minitensor.helpers import partition, round_up
 from minitensor.schedule.steps import Place, Region, Schedule, Step, devices_of, nbytes
+from minitensor.target import TargetOf
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
@@ -27,8 +29,18 @@ class _Chain:
     last: int
     donor: int | None = None  # the input that the first value could overwrite
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return devices_of(self.values[0])
 
-def plan_memory(steps: Sequence[Step], roots: Sequence[Sequence[UOp]]) -> Schedule:
+    @property
+    def size(self) -> int:
+        return nbytes(self.values[0])
+
+
+def plan_memory(
+    steps: Sequence[Step], roots: Sequence[Sequence[UOp]], target_of: TargetOf
+) -> Schedule:
     output_of = {part: position for position, root in enumerate(roots) for part in root}
     last_check = max((at for at, step in enumerate(steps) if step.checks), default=-1)
     chains = _chains(steps, output_of, last_check)
@@ -44,11 +56,12 @@ def plan_memory(steps: Sequence[Step], roots: Sequence[Sequence[UOp]]) -> Schedu
         else:
             temporaries.append(chain)
 
-    arena_bytes: dict[str, int] = defaultdict(int)
-    for chain, (start, end) in _pack(temporaries).items():
-        places.update(dict.fromkeys(chain.values, Place(Region.ARENA, start)))
-        for device in devices_of(chain.values[0]):
-            arena_bytes[device] = max(arena_bytes[device], end)
+    arena_bytes: dict[tuple[str, int], int] = defaultdict(int)
+    packed, whole = partition(temporaries, lambda x: target_of(x.devices[0]).has_addresses)
+    for chain, place in (*_pack(packed), *_take_turns(whole)):
+        places.update(dict.fromkeys(chain.values, place))
+        for arena in ((device, place.number) for device in chain.devices):
+            arena_bytes[arena] = max(arena_bytes[arena], place.offset + chain.size)
 
     donors: dict[int, int] = {}
     for position, root in enumerate(roots):
@@ -88,19 +101,33 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
     return chains
 
 
-def _pack(chains: Sequence[_Chain]) -> dict[_Chain, tuple[int, int]]:
+def _pack(chains: Sequence[_Chain]) -> Iterator[tuple[_Chain, Place]]:
     """Gives each chain, in order of birth, the lowest gap that is large enough."""
     spans: dict[_Chain, tuple[int, int]] = {}
     alive: list[_Chain] = []  # by offset
     for chain in sorted(chains, key=lambda chain: chain.first):
         alive = [other for other in alive if other.last >= chain.first]
-        devices = set(devices_of(chain.values[0]))
-        start, size = 0, round_up(nbytes(chain.values[0]), _ALIGNMENT)
+        devices = set(chain.devices)
+        start, size = 0, round_up(chain.size, _ALIGNMENT)
         for other in alive:
-            if not devices.isdisjoint(devices_of(other.values[0])):
+            if not devices.isdisjoint(other.devices):
                 if start + size <= spans[other][0]:
                     break
                 start = max(start, spans[other][1])
         spans[chain] = (start, start + size)
         bisect.insort(alive, chain, key=spans.__getitem__)
-    return spans
+        yield chain, Place(Region.ARENA, 0, start)
+
+
+def _take_turns(chains: Sequence[_Chain]) -> Iterator[tuple[_Chain, Place]]:
+    """Gives each chain, the largest first, the smallest buffer that is free for all its life."""
+    busy: list[dict[str, int]] = []  # for each buffer and device, a bit set of steps
+    for chain in sorted(chains, key=lambda chain: -chain.size):
+        life = (2 << chain.last) - (1 << chain.first)
+        numbers = reversed(range(len(busy)))
+        free = (n for n in numbers if not any(busy[n][name] & life for name in chain.devices))
+        if (number := next(free, len(busy))) == len(busy):
+            busy.append(defaultdict(int))
+        for name in chain.devices:
+            busy[number][name] |= life
+        yield chain, Place(Region.ARENA, number)

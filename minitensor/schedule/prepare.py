@@ -7,6 +7,8 @@ import math
 
 from minitensor.config import NOOPT
 from minitensor.schedule import split
+from minitensor.schedule.steps import devices_of
+from minitensor.target import TargetOf
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops
@@ -162,12 +164,13 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
     return whole
 
 
-def composite_as_call(ctx: bool, node: UOp) -> UOp:
-    """`ctx` says whether there is a family for it. A few queries would leave its lanes empty."""
+def composite_as_call(ctx: TargetOf, node: UOp) -> UOp:
+    """The family is for vectors, and a few queries would leave their lanes empty."""
     (definition, *operands), (form, position) = node.src, node.arg
     query, _, value = operands[:3]
     sizes = [upper(size) for size in (*query.shape[-2:], *value.shape[-2:])]
-    if not ctx or 0 in query.shape or min(sizes) < 2 or sizes[0] < _FEWEST_QUERIES:
+    is_plain = NOOPT or ctx(devices_of(node)[0]).group_size
+    if is_plain or 0 in query.shape or min(sizes) < 2 or sizes[0] < _FEWEST_QUERIES:
         return definition
     call = UOp(Ops.ATTENTION, node.dtype, tuple(operands), form)
     return tensors.result(call, position, node, node.device)
@@ -213,9 +216,11 @@ _reductions = PatternMatcher(
 )
 
 
-def prepare(sink: UOp) -> list[list[UOp]]:
+def prepare(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     """The parts of each root, rewritten. No two are the same node, and none is an input."""
-    sink = graph_rewrite(graph_rewrite(sink, _forms, not NOOPT), _reductions, set())
+    sink = graph_rewrite(
+        graph_rewrite(sink, _forms, target_of), _reductions, split.Splits(target_of)
+    )
     claimed: set[UOp] = set()
 
     def own(part: UOp) -> UOp:

@@ -1,18 +1,31 @@
 """Splits long reductions with few outputs in two, so that threads can share the first half.
 
-The number of pieces depends on the shapes alone. Results are the same for any thread count.
+The number of pieces depends on the shapes and on whether the device is a GPU, which needs many.
+Results are the same for any thread count.
 """
 
 from __future__ import annotations
 
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv
+from minitensor.schedule.steps import devices_of
+from minitensor.target import TargetOf
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 
 _WORTH_THREADS = 1 << 15  # elements
 _MOST_PIECES = 32
+_GPU_ITEMS = 1 << 17  # that keep a large GPU busy
+
+
+class Splits:
+    def __init__(self, target_of: TargetOf) -> None:
+        self._target_of = target_of
+        self.first_halves: set[UOp] = set()  # which must not be split again
+
+    def group_size(self, node: UOp) -> int:
+        return self._target_of(devices_of(node)[0]).group_size
 
 
 def _pieces(size: object, most: int) -> int:
@@ -24,20 +37,28 @@ def _cut(x: UOp, axis: int, pieces: int) -> UOp:
     return x.reshape((*x.shape[:axis], pieces, x.shape[axis] // pieces, *x.shape[axis + 1 :]))
 
 
-def split_reduce(ctx: set[UOp], node: UOp) -> UOp | None:
-    """`ctx` holds the first halves, which must not be split again."""
-    (source,), (op, axes) = node.src, node.arg
-    outputs, inputs = capacity(node.shape), capacity(source.shape)
+def _reduce_pieces(node: UOp, group_size: int) -> int:
+    """The most that are worth having."""
+    axes, outputs, inputs = node.arg[1], capacity(node.shape), capacity(node.src[0].shape)
+    across, terms = capacity(node.shape[axes[0] :]) > 1, inputs // outputs
+    if group_size:  # a group's items share a row, or a wave of rows that lie side by side
+        sharing = max(1, group_size // 32) if across else group_size
+        return min(512, terms // sharing // 16, _GPU_ITEMS // sharing // outputs)
     # Where kept axes lie inside reduced ones, vectors run across outputs and use them up.
     # Pieces then also give each thread one stretch of memory, which it reads fastest.
-    across = capacity(node.shape[axes[0] :]) > 1
     wide = across and capacity(node.shape[: axes[0]]) < 8
-    few = outputs <= (1 << 14 if wide else 1024 if across else 8) and inputs // outputs >= 256
-    if node in ctx or not few or inputs < _WORTH_THREADS:
-        return None
+    few = outputs <= (1 << 14 if wide else 1024 if across else 8) and terms >= 256
+    return min(_MOST_PIECES, terms // (32 if outputs <= 1024 else 96)) if few else 1
 
-    most = min(_MOST_PIECES, inputs // outputs // (32 if outputs <= 1024 else 96))
-    axis = next((axis for axis in axes if _pieces(source.shape[axis], most) >= min(4, most)), None)
+
+def split_reduce(ctx: Splits, node: UOp) -> UOp | None:
+    (source,), (op, axes) = node.src, node.arg
+    if node in ctx.first_halves or capacity(source.shape) < _WORTH_THREADS:
+        return None
+    if (most := _reduce_pieces(node, ctx.group_size(node))) < 2:
+        return None
+    enough = max(min(4, most), most // 8)
+    axis = next((axis for axis in axes if _pieces(source.shape[axis], most) >= enough), None)
     if axis is None:
         axis = max(axes, key=lambda axis: capacity([source.shape[axis]]))
         size = source.shape[axis]
@@ -53,18 +74,20 @@ def split_reduce(ctx: set[UOp], node: UOp) -> UOp | None:
             source = (line.expand(shape) < size).where(source, tensors.identity_of(op, node.dtype))
     pieces = _cut(source, axis, _pieces(source.shape[axis], most))
     first = tensors.reduce(pieces, op, (other + (other >= axis) for other in axes))
-    ctx.add(first)
+    ctx.first_halves.add(first)
     return tensors.reduce(first, op, [axis]).reshape(node.shape)
 
 
-def split_dot(ctx: set[UOp], dot: UOp) -> UOp | None:
+def split_dot(ctx: Splits, dot: UOp) -> UOp | None:
     """For weight gradients: otherwise every thread would read and pack all of one operand."""
     (a, b), labels = dot.src, dot.arg
     summed = [axis for axis, label in enumerate(labels.a) if label not in labels.out]
     depth, outputs = capacity([a.shape[axis] for axis in summed]), capacity(dot.shape)
-    if dot in ctx or outputs > 1 << 16 or depth < 4096:
+    most = min(_MOST_PIECES // 2, depth // 1024) if depth >= 4096 else 1
+    if ctx.group_size(dot):  # each item has up to 16 sums
+        most = min(256, depth // 256, 4 * _GPU_ITEMS // outputs)
+    if dot in ctx.first_halves or outputs > 1 << 16 or most < 2:
         return None
-    most = min(_MOST_PIECES // 2, depth // 1024)
     axis = next((axis for axis in summed if _pieces(a.shape[axis], most) >= 2), None)
     if axis is None:
         return None
@@ -77,5 +100,5 @@ def split_dot(ctx: set[UOp], dot: UOp) -> UOp | None:
         (*labels.b[:b_axis], new, *labels.b[b_axis:]),
         (new, *labels.out),
     )
-    ctx.add(first)
+    ctx.first_halves.add(first)
     return tensors.reduce(first, Ops.ADD, [0]).reshape(dot.shape)

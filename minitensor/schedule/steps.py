@@ -41,14 +41,15 @@ class Region(enum.Enum):
 
 class Place(NamedTuple):
     region: Region
-    at: int  # which input or output, or the byte offset in the device's arena
+    number: int  # which input or output, or which of the device's arenas
+    offset: int = 0
 
 
 @dataclass(frozen=True)
 class Schedule:
     steps: tuple[Step, ...]
     places: dict[UOp, Place]
-    arena_bytes: dict[str, int]
+    arena_bytes: dict[tuple[str, int], int]  # by device and number
     # For an output, the input whose memory it can have if nothing else will read that again.
     # The steps are right either way, and none up to the last that checks writes to such memory.
     donors: dict[int, int]

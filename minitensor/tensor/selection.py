@@ -126,7 +126,7 @@ class Selection(Scans):
         cls, n: int, device: Any = None, dtype: DTypeLike = dtypes.int32, **kwargs: Any
     ) -> Self:
         """The integers below `n` in a random order."""
-        keys = cls.rand(as_shape("randperm", [n]), dtype=dtypes.float64)
+        keys = cls.randint(as_shape("randperm", [n]), high=1 << 62, dtype=dtypes.int64)
         return cls(keys.argsort().uop, device, dtype, **kwargs)
 
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
@@ -143,4 +143,4 @@ class Selection(Scans):
             raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
         # Each choice waits an exponential time at its own rate; the first to come are drawn.
         waits = -(-self.rand(self.shape, dtype=dtypes.float64) + 1).log()
-        return (weights / waits).topk(num_samples)[1]
+        return (weights / waits).log().float().topk(num_samples)[1]

@@ -104,6 +104,7 @@ class Ops(enum.IntEnum):
     LOAD = auto()  # POINTER, index, gate?; shape. Zero where the gate is false
     STORE = auto()  # POINTER, index, value, gate?
     PREFETCH = auto()  # POINTER, index; whether it will be written. A hint: any index is safe
+    BARRIER = auto()  # item, *effects; whether it orders buffers too. A work-group meets here
     ACCUMULATE = auto()  # value, factor?; op or SORT. Over the kernel's columns
     SHUFFLE = auto()  # a, b; for each lane, its position in a followed by b
     STACK = auto()  # *scalars
@@ -135,4 +136,4 @@ VIEWS = frozenset(op for op in Ops if Ops.RESHAPE <= op <= Ops.WINDOW)
 # The primitives that make one tensor from others on the same devices.
 COMPUTING = (ELEMENTWISE - {Ops.TRUNCDIV}) | VIEWS | {Ops.CONTIGUOUS}
 COMPUTING |= {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
-EFFECTS = frozenset({Ops.STORE, Ops.PREFETCH, Ops.END, Ops.GROUP, Ops.SINK})
+EFFECTS = frozenset({Ops.STORE, Ops.PREFETCH, Ops.BARRIER, Ops.END, Ops.GROUP, Ops.SINK})

@@ -169,6 +169,15 @@ class Source(NamedTuple):
     scratch_bytes: int
 
 
+class Interface(NamedTuple):
+    """What a kernel's loops take from outside."""
+
+    buffers: tuple[int, ...]  # the positions of the arguments that they use
+    variables: tuple[int, ...]
+    group_size: int  # the work-items in a part, or 0 if it is one thread's
+    checks: bool
+
+
 class Program(NamedTuple):
     """A compiled kernel: `symbol(arguments, part, parts, scratch, status)` in a module of code.
 
@@ -180,6 +189,7 @@ class Program(NamedTuple):
     max_parts: int  # the most pieces that the work is worth cutting into
     cheap_parts: int  # how many cost nothing extra. More than one a thread lets a fast one help
     scratch_bytes: int
+    interface: Interface
 
 
 def joined(sources: Sequence[Source]) -> str:

@@ -17,7 +17,11 @@ _TENSOR = (_SCALAR - ELEMENTWISE) | COMPUTING | {Ops.EMPTY, Ops.IOTA}
 _TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE}
 _KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
 _LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
-_UNPRINTABLE = (COSTLY - {Ops.SQRT}) | {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
+_UNPRINTABLE = (COSTLY - {Ops.SQRT, Ops.SIN, Ops.COS, Ops.POW}) | {
+    Ops.AFFINE,
+    Ops.FLOORDIV,
+    Ops.MOD,
+}
 
 # The ops that may stand in each stage's output.
 STAGES = {
@@ -25,7 +29,7 @@ STAGES = {
     "local": _TENSOR | {Ops.PARAM, Ops.ON, Ops.MULTI},
     "kernel": _KERNEL | {Ops.ACCUMULATE, Ops.CONTIGUOUS, Ops.ATTENTION, Ops.RESULT},
     "custom": _KERNEL | _LOOP,
-    "loops": (_KERNEL | _LOOP | {Ops.PREFETCH}) - _UNPRINTABLE,
+    "loops": (_KERNEL | _LOOP | {Ops.PREFETCH, Ops.BARRIER}) - _UNPRINTABLE,
 }
 
 

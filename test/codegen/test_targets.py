@@ -44,8 +44,8 @@ def test_each_runnable_target_matches_plain_loops(target):
 
 def assembly(kernel, target):
     compiler = llvm.compiler_for(target)
-    loops = codegen.lower(*codegen.choose(kernel, compiler.target, optimise=True))
-    return compiler.assembly(render("kernel", linearize(loops.sink)))
+    loops = codegen.lower(*codegen.choose(kernel, compiler.target, optimise=True), compiler.target)
+    return compiler.assembly(render("kernel", linearize(loops.sink), compiler.target))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 
-from minitensor import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
+from minitensor import Context, Device, GlobalCounters, Tensor, TinyJit, Variable, nn
 from minitensor.errors import IndexingError, JitError
 from minitensor.runtime.pool import Pool
 from test.common import close, normal
@@ -335,10 +335,10 @@ def test_a_step_updates_the_weights_in_place(trainer):
     optimizer.zero_grad()
     gc.collect()
     GlobalCounters.reset()
-    before = GlobalCounters.mem_used_per_device["LLVM"]
+    before = GlobalCounters.mem_used_per_device[Device.DEFAULT]
     step(labels)
     # The gradient is new. A second weight, m or v would each be as much again.
-    assert GlobalCounters.mem_peak_per_device["LLVM"] - before < 2 * 3600
+    assert GlobalCounters.mem_peak_per_device[Device.DEFAULT] - before < 2 * 3600
 
 
 def test_ctrl_c_leaves_a_whole_step(trainer, monkeypatch):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from minitensor import Context, GlobalCounters, Tensor, nn
+from minitensor import Context, Device, GlobalCounters, Tensor, nn
 from test import programs
 from test.common import counted, normal
 
@@ -56,9 +56,9 @@ def test_temporaries_share_memory_by_lifetime():
     for _ in range(20):
         x = (x @ w).tanh()
     GlobalCounters.reset()
-    before = GlobalCounters.mem_used_per_device["LLVM"]
+    before = GlobalCounters.mem_used_per_device[Device.DEFAULT]
     x.realize()
-    assert GlobalCounters.mem_peak_per_device["LLVM"] - before <= 3 * w.nbytes()
+    assert GlobalCounters.mem_peak_per_device[Device.DEFAULT] - before <= 3 * w.nbytes()
 
 
 def test_scans_gathers_and_their_gradients_do_work_in_proportion():

@@ -1,0 +1,50 @@
+"""What a plan has devices do. An argument is a word: a slot of the run's table plus a constant."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from minitensor.engine.backends import Library
+from minitensor.uop.records import Program
+
+Word = tuple[int, int]
+
+
+class Loaded(NamedTuple):
+    program: Program
+    library: Library
+
+
+class Call(NamedTuple):
+    """One kernel on several devices at once, with each one's buffers and then its variables."""
+
+    program: Program
+    devices: tuple[str, ...]
+    arguments: list[list[Word]]
+
+
+class Move(NamedTuple):
+    """Rows of bytes, from one device's memory to the same or another's."""
+
+    to_device: str
+    from_device: str
+    to: Word
+    start: Word
+    length: int
+    rows: int = 1
+    to_step: int = 0
+    from_step: int = 0
+
+
+Command = Call | list[Move]  # the moves of one command are independent of each other
+
+
+class Batch(Protocol):
+    """Commands that one kind of runtime is given together."""
+
+    def run(self, table: Sequence[int]) -> int:
+        """Zero, or the size that an index was out of range for. Devices may still be at work."""
+
+    def timed(self, table: Sequence[int]) -> tuple[int, float]:
+        """Runs, waits, and also gives the seconds that the devices took."""

@@ -1,0 +1,55 @@
+"""A piece of one device's memory."""
+
+from __future__ import annotations
+
+import functools
+
+from minitensor.counters import count_memory
+from minitensor.mesh import device_kind
+from minitensor.runtime import opencl
+from minitensor.runtime.allocator import HOST, LOCK, Allocator
+
+
+@functools.cache
+def allocator_for(device: str | None) -> Allocator | None:
+    kind = device and device_kind(device)
+    return opencl.queue_for(device) if device and kind == "CL" else None if kind == "NULL" else HOST
+
+
+class Block:
+    """Aligned memory that returns to its allocator when the last reference goes.
+
+    It counts towards a device's use from when it has one. A block on `NULL` only counts.
+    """
+
+    __slots__ = ("_reserved", "address", "allocator", "device", "nbytes")
+
+    def __init__(self, device: str | None, nbytes: int, counted: bool = True) -> None:
+        self.address, self.nbytes, self._reserved = 0, nbytes, 0
+        self.device: str | None = None
+        self.allocator = allocator = allocator_for(device)
+        if allocator is not None:
+            size = allocator.room_for(nbytes)
+            with LOCK:
+                address = allocator.take(size)
+            if address is None:
+                limit = f", which takes at most {allocator.largest:,}" * (size > allocator.largest)
+                raise MemoryError(
+                    f"cannot allocate {nbytes:,} bytes on {device or 'the host'}{limit}"
+                )
+            self.address, self._reserved = address, size
+        if counted and device is not None:
+            self.count_on(device)
+
+    def count_on(self, device: str) -> None:
+        self.device = device
+        count_memory(device, self.nbytes)
+
+    def __del__(self) -> None:
+        try:
+            if self._reserved:
+                self.allocator.returned.append((self.address, self._reserved))  # type: ignore[union-attr]
+            if self.device is not None:
+                count_memory(self.device, -self.nbytes)
+        except (AttributeError, TypeError):  # the interpreter is shutting down
+            pass

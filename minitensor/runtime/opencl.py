@@ -1,0 +1,176 @@
+"""OpenCL through pyopencl: the choice of a device, and a queue with memory for each ordinal."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.config import CL_DEVICE
+from minitensor.errors import DeviceError
+from minitensor.runtime.allocator import Allocator, size_class
+
+HOW_TO_INSTALL = (
+    "Install your GPU's OpenCL driver, or one for the processor: `apt install pocl-opencl-icd`, "
+    "or on x86 `pip install 'pyopencl[pocl]'`."
+)
+_EXACT_BYTES = 1 << 16  # smaller buffers have no slack, so a checking driver sees any overrun
+
+_addresses = itertools.count(1)
+buffers: dict[int, Any] = {}  # by the number that stands for an address
+
+
+@functools.cache
+def api() -> Any:
+    # PoCL would compile each kernel once more at its first launch, for sizes that it knows already.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    try:
+        import pyopencl
+    except ImportError as error:
+        raise DeviceError(f"CL needs pyopencl, which did not load: {error}") from error
+    return pyopencl
+
+
+@contextlib.contextmanager
+def reporting(device: str) -> Iterator[None]:
+    """Turns the driver's errors into ours. Most allocate lazily, so any call can run out."""
+    driver().check_process()
+    try:
+        yield
+    except api().MemoryError as error:
+        raise MemoryError(f"{device} is out of memory: {error}") from error
+    except api().Error as error:
+        raise DeviceError(f"{device}: {error}") from error
+
+
+def label(device: Any) -> str:
+    return f"{device.platform.name}: {device.name}".strip()
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.type & api().device_type.GPU)
+
+
+def real_devices() -> list[Any]:
+    """Those of all platforms that can compile, GPUs first."""
+    cl, found = api(), []
+    with contextlib.suppress(cl.Error):  # the loader has no driver
+        for platform in cl.get_platforms():
+            with contextlib.suppress(cl.Error):  # the driver has no device
+                found += [x for x in platform.get_devices() if x.available and x.compiler_available]
+    return sorted(found, key=lambda device: not is_gpu(device))
+
+
+def chosen_devices() -> list[Any]:
+    """The first that `CL_DEVICE` names, then its like on the same platform."""
+    if not (devices := real_devices()):
+        raise DeviceError(f"CL: there is no OpenCL driver with a device. {HOW_TO_INSTALL}")
+    wanted = str(CL_DEVICE.value).lower()
+    for number, first in enumerate(devices):
+        if number == int(wanted) if wanted.isdecimal() else wanted in label(first).lower():
+            like = [x for x in devices if (x.platform, x.name) == (first.platform, first.name)]
+            return like[like.index(first) :] + like[: like.index(first)]
+    listed = "; ".join(f"{number} is {label(device)}" for number, device in enumerate(devices))
+    raise DeviceError(f"CL_DEVICE={CL_DEVICE.value} names no OpenCL device: {listed}")
+
+
+@dataclass(frozen=True)
+class Driver:
+    devices: list[Any]
+    context: Any
+    process: int
+
+    def check_process(self) -> None:
+        if os.getpid() != self.process:
+            raise DeviceError(
+                "CL: the driver was opened before this process was forked, and its threads did not "
+                "come along. Start processes with multiprocessing's 'spawn' method."
+            )
+
+
+@functools.cache
+def driver() -> Driver:
+    devices = chosen_devices()
+    try:
+        return Driver(devices, api().Context(devices), os.getpid())
+    except api().Error as error:
+        raise DeviceError(f"CL: cannot open {label(devices[0])}: {error}") from error
+
+
+class Queue(Allocator):
+    """One of our devices. Its commands run in order, so memory can be reused without waiting."""
+
+    def __init__(self, name: str) -> None:
+        devices, self.name, cl = driver().devices, name, api()
+        device = devices[int(name.partition(":")[2] or 0) % len(devices)]
+        super().__init__(device.max_mem_alloc_size)
+        self._capacity = device.global_mem_size
+        with reporting(name):
+            timed = cl.command_queue_properties.PROFILING_ENABLE
+            self.commands = cl.CommandQueue(driver().context, device, timed)
+            self.status = self._buffer(4)
+        self._scratch = self._buffer(4)
+        self.clear_status()
+
+    def _buffer(self, size: int) -> Any:
+        return api().Buffer(driver().context, api().mem_flags.READ_WRITE, size)
+
+    def room_for(self, size: int) -> int:
+        # A buffer of no bytes is an error.
+        return (
+            max(size, 1) if size < _EXACT_BYTES else max(size, min(size_class(size), self.largest))
+        )
+
+    def fresh(self, size: int) -> int | None:
+        if self.held + size > self._capacity:
+            return None
+        with contextlib.suppress(MemoryError), reporting(self.name):
+            buffer = self._buffer(size)
+            buffers[address := next(_addresses)] = buffer
+            return address
+        return None
+
+    def free(self, address: int) -> None:
+        buffer = buffers.pop(address)
+        with reporting(self.name):
+            buffer.release()  # the driver keeps it until the commands that use it are done
+
+    def write(self, address: int, values: NDArray[Any], dtype: np.dtype[Any]) -> None:
+        plain = np.ascontiguousarray(values.astype(dtype, copy=False)).reshape(-1).view(np.uint8)
+        with reporting(self.name):
+            api().enqueue_copy(self.commands, buffers[address], plain)
+
+    def read(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        values = np.empty(shape, dtype)
+        with reporting(self.name):
+            api().enqueue_copy(self.commands, values.reshape(-1).view(np.uint8), buffers[address])
+        return values
+
+    def scratch(self, size: int) -> Any:
+        if size > self._scratch.size:
+            self._scratch = self._buffer(size)
+        return self._scratch
+
+    def clear_status(self) -> None:
+        api().enqueue_copy(self.commands, self.status, np.zeros(1, np.int32))
+
+    def take_status(self) -> int:
+        status = np.zeros(1, np.int32)
+        api().enqueue_copy(self.commands, status, self.status)
+        if status[0]:
+            self.clear_status()
+        return int(status[0])
+
+    def finish(self) -> None:
+        with reporting(self.name):
+            self.commands.finish()
+
+
+queue_for = functools.cache(Queue)

@@ -1,0 +1,92 @@
+"""One suite for every back end. The reference is plain loops on LLVM, which PyTorch has checked."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from minitensor import Context, Device, Mesh, Partial, Shard, Tensor, TinyJit, nn
+from minitensor.errors import IndexingError
+from test.backends.cases import CASES, FAMILIES, computed, gemm
+from test.common import BACKENDS, close, devices, normal
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    with Context(**BACKENDS[request.param]):
+        yield
+
+
+@functools.cache
+def reference(name):
+    with Context(DEV="LLVM", NOOPT=1):
+        return computed(name)
+
+
+def check(name):
+    for actual, expected in zip(computed(name), reference(name), strict=True):
+        assert actual.dtype == expected.dtype
+        if name in FAMILIES or name.startswith("maths"):
+            close(actual, expected, {2: 1e-3, 4: 1e-5}.get(actual.itemsize, 1e-13))
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_gives_the_reference(backend, name):
+    check(name)
+
+
+def test_plain_loops(backend):
+    with Context(NOOPT=1):
+        check("variables")
+
+
+def losses(where):
+    Tensor.manual_seed(0)
+    first, last = nn.Embedding(17, 12), nn.Linear(12, 5)
+    weights = [weight.to_(where) for weight in nn.state.get_parameters([first, last])]
+    optimizer = nn.optim.AdamW(weights, lr=0.05)
+
+    @TinyJit
+    @Tensor.train()
+    def step(tokens):
+        optimizer.zero_grad()
+        loss = last(first(tokens).dropout(0.2).gelu()).cross_entropy(tokens % 5).backward()
+        optimizer.step()
+        return loss
+
+    found = [step(Tensor((np.arange(14) + n) % 17).shard(where, axis=0)) for n in range(6)]
+    before = [weight.numpy() for weight in weights]
+    with pytest.raises(IndexingError, match="size 17"):
+        step(Tensor(np.arange(4, 18)).shard(where, axis=0))
+    assert all(map(np.array_equal, before, (weight.numpy() for weight in weights)))
+    found.append(step(Tensor(np.arange(14)).shard(where, axis=0)))
+    return [loss.item() for loss in found]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_jitted_step_trains_and_survives_a_bad_batch(backend, count):
+    with Context(DEV="LLVM", NOOPT=1, JIT=0):
+        expected = losses(devices(1))
+    close(losses(devices(count)), expected)
+
+
+def test_every_collective(backend):
+    a, b, mesh = normal(7, 10), normal(10, 5), Mesh(devices(4), dp=2, tp=2)
+    x, w = Tensor(a).shard(mesh, dp=0, tp=1), Tensor(b).shard(mesh, tp=0)
+    line = Tensor(a).shard(devices(3), axis=0)
+    rules = [(Partial(), Shard(1), Shard(0))]
+    out, right = Tensor.empty(7, 5).to(devices(3)), Tensor(b).to(devices(3))
+    results = [
+        (x @ w, a @ b),
+        ((x @ w).shard(mesh, dp=0, tp=1), a @ b),
+        (line.shard(devices(3), axis=1), a),
+        (line.shard(devices(3), axis=1).to(devices(3)), a),
+        (Tensor.custom_kernel(out, line, right, fxn=gemm, rules=rules)[0], a @ b),
+        (Tensor(a[:1]).shard(devices(3), axis=0).max(0), a[0]),
+    ]
+    Tensor.realize(*(actual for actual, _ in results))
+    Device[devices(2)[1]].synchronize()
+    for actual, expected in results:
+        close(actual, expected)
