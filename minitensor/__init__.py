@@ -1,6 +1,6 @@
 """A lazy tensor framework that compiles whole training steps for CPUs, and shards any program."""
 
-from minitensor import errors, nn, parallel
+from minitensor import amp, errors, nn, parallel
 from minitensor.config import Context, getenv
 from minitensor.counters import GlobalCounters
 from minitensor.download import fetch
@@ -9,6 +9,7 @@ from minitensor.jit import TinyJit
 from minitensor.mesh import Mesh, Partial, Replicate, Shard
 from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
+from minitensor.tensor.autocast import autocast
 from minitensor.tensor.function import function
 from minitensor.uop.node import UOp
 
@@ -28,6 +29,8 @@ __all__ = [
     "TinyJit",
     "UOp",
     "Variable",
+    "amp",
+    "autocast",
     "dtypes",
     "errors",
     "fetch",

@@ -108,6 +108,7 @@ class _ThreadState(threading.local):
     # While a function is traced, nothing is computed and tensors report to this object: see
     # `created`, `touched`, `grad_touched` and `drew` in jit/trace.py.
     recorder: Any = None
+    autocast: Any = None  # the 16-bit dtype, inside an `autocast` block
 
 
 this_thread = _ThreadState()

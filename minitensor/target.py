@@ -18,6 +18,7 @@ class Target:
     l2_bytes: int = 512 << 10
     group_size: int = 0  # the most work-items in a group; 0 where threads run vector code
     shared_bytes: int = 0  # for one work-group
+    bfloat16_dot: bool = False  # whether it has DOT2, and that beats two multiply-adds
     float64: bool = True
     most_arguments: int = 1 << 20
     has_addresses: bool = True  # whether an argument can start anywhere in a buffer

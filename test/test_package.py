@@ -15,7 +15,7 @@ LAYERS = [
     {"uop"},
     {"autodiff", "sharding", "schedule", "codegen", "runtime"},
     {"engine"},
-    {"tensor"},
+    {"tensor", "amp"},
     {"jit", "nn", "parallel", "__main__"},
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}

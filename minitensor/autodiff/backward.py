@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from minitensor.autodiff.again import Again
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -17,19 +18,34 @@ def leaf_gradients(
 
     A tensor that was written between two uses has two LEAF nodes and one token; it gets the sum.
     """
-    order = [node for node in toposort([root], lambda n: not n.needs_grad) if node.needs_grad]
+    by_token: dict[object, UOp] = {}
+    for leaf, gradient in gradients_at_leaves(root, seed, tokens).items():
+        if leaf.arg not in by_token:
+            by_token[leaf.arg] = gradient
+        elif not leaf.src[0].needs_grad:  # else an intermediate, under its later self
+            by_token[leaf.arg] += gradient
+    return by_token
+
+
+def gradients_at_leaves(
+    root: UOp, seed: UOp, tokens: Container[object] | None = None, outermost: bool = False
+) -> dict[UOp, UOp]:
+    """By LEAF node, the latest first. With `outermost`, nothing flows on below one."""
+    under = toposort([root], lambda n: not n.needs_grad or (outermost and n.op is Ops.LEAF))
+    order = [node for node in under if node.needs_grad]
     wanted: set[UOp] = set()
     for node in order:
         is_target = node.op is Ops.LEAF and (tokens is None or node.arg in tokens)
         if is_target or not wanted.isdisjoint(node.src):
             wanted.add(node)
 
-    gradients = {root: seed}
+    gradients, again = {root: seed}, Again()
     by_kernel: dict[UOp, dict[int, UOp]] = {}
-    by_token: dict[object, UOp] = {}
+    by_leaf: dict[UOp, UOp] = {}
     for node in reversed(order):
         if node in by_kernel:
-            flows = custom_kernel_gradients(node, by_kernel[node])
+            seen = again.seen_by_rule(node, next(iter(by_kernel[node].values())))
+            flows = custom_kernel_gradients(seen, by_kernel[node])
         elif node not in gradients:
             continue
         elif node.op is Ops.RESULT:
@@ -38,14 +54,13 @@ def leaf_gradients(
         else:
             gradient = gradients[node]
             if node.op is Ops.LEAF:
-                if node.arg not in by_token:
-                    by_token[node.arg] = gradient
-                elif not node.src[0].needs_grad:  # else an intermediate, under its later self
-                    by_token[node.arg] += gradient
-            flows = RULES[node.op](gradient, node)
+                by_leaf[node] = gradient
+                if outermost:
+                    continue
+            flows = RULES[node.op](gradient, again.seen_by_rule(node, gradient))
         for source, flow in zip(node.src, flows, strict=True):
             if flow is not None and source in wanted:
                 # Undoing broadcasts and casts here keeps that out of every rule.
                 flow = sum_to(flow, source.shape).cast(source.dtype)
                 gradients[source] = gradients[source] + flow if source in gradients else flow
-    return by_token
+    return by_leaf

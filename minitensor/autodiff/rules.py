@@ -174,6 +174,10 @@ def _same(g: UOp, y: UOp) -> Gradients:
     return (g,)
 
 
+def _to_first(g: UOp, y: UOp) -> Gradients:
+    return g, *[None] * (len(y.src) - 1)
+
+
 def _flat(g: UOp, y: UOp) -> Gradients:
     return [tensors.zeros_like(source) for source in y.src]
 
@@ -259,7 +263,7 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.SCATTER: _scatter,
     Ops.LEAF: _same,
     Ops.CONTIGUOUS: _same,
-    Ops.COMPOSITE: lambda g, y: (g, *[None] * (len(y.src) - 1)),
+    **dict.fromkeys((Ops.COMPOSITE, Ops.RECOMPUTE, Ops.DELAY), _to_first),
     Ops.CUSTOM_GRADIENT: _custom_gradient,
     Ops.RESHARD: _reshard,
     Ops.PART: _part,

@@ -12,6 +12,7 @@ from minitensor.codegen.custom import AsWritten
 from minitensor.codegen.group_rows import choose_group_rows
 from minitensor.codegen.group_tiling import choose_group_tiling
 from minitensor.codegen.legalize import legalize
+from minitensor.codegen.pairs import choose_pairs
 from minitensor.codegen.rows import PLAIN, choose_rows
 from minitensor.codegen.sort import MergeSort
 from minitensor.codegen.tiling import choose_tiling
@@ -43,8 +44,8 @@ def choose(kernel: Kernel, target: Target, optimise: bool) -> tuple[Kernel, Sche
     kernel = normalise(kernel)
     if target.group_size:
         return kernel, choose_group_tiling(kernel, target) or choose_group_rows(kernel, target)
-    special = choose_tiling(kernel, target) or choose_transposition(kernel, target)
-    return kernel, special or choose_rows(kernel, target)
+    tiled = choose_pairs(kernel, target) or choose_tiling(kernel, target)
+    return kernel, tiled or choose_transposition(kernel, target) or choose_rows(kernel, target)
 
 
 def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Loops:

@@ -23,6 +23,7 @@ from minitensor.helpers import ceildiv, round_up
 from minitensor.target import Target
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Attention, Kernel
 
 _PART_MULTIPLIES = 1 << 16  # less than this is not worth waking a thread for
@@ -115,6 +116,12 @@ class _Writer:
         self.square = Square(self.builder, self.dtype, self.lanes)
         self.queries = self.lines_for(self.feature)
         self.scores, self.mask, self.kept = (_Lines(self, self.block_keys) for _ in range(3))
+        # A block of 16-bit keys or values is converted by vectors, before it is broadcast.
+        self.widened = {
+            name: _Lines(self, self.block_keys, ceildiv(count([feature]), self.lanes))
+            for name, feature in (("key", self.feature), ("value", self.value_feature))
+            if self.operands[name].op is Ops.CAST
+        }
 
     def lines_for(self, counter: UOp, vectors: int | None = None) -> _Lines:
         """A line for each value of a counter, and for the rows of a last tile that pass its end."""
@@ -174,11 +181,23 @@ class _Writer:
                     operand = self.operands[name].cast(self.dtype)
                     operand = operand * self.form.dropout_scale if name == "kept" else operand
                     self.pack(into, operand, point, self.key, first, keys)
+            for name, feature in (("key", self.feature), ("value", self.value_feature)):
+                if name in self.widened:
+                    self._widen(name, feature, point, first, keys)
             self.by_keys(self.scores, "key", self.feature, self.queries, point, first, keys)
             yield first, keys
 
-    def element(self, name: str, point: Point, key: UOp, feature: UOp, at: UOp) -> UOp:
-        return point.knowing({self.key: key, feature: at}).values([self.operands[name]])[0]
+    def _widen(self, name: str, feature: UOp, point: Point, first: UOp, keys: UOp) -> None:
+        for row in self.builder.loop(keys):
+            here = point.knowing({self.key: first + row})
+            for inside, at in sweep(here, feature, feature.src[0], self.lanes):
+                value = inside.knowing({feature: at}).values([self.operands[name]])[0]
+                self.widened[name][row, at // self.lanes] = value
+
+    def element(self, name: str, point: Point, first: UOp, row: UOp, feature: UOp, at: UOp) -> UOp:
+        if name in self.widened:
+            return self.widened[name].scalar(row, at)
+        return point.knowing({self.key: first + row, feature: at}).values([self.operands[name]])[0]
 
     def by_keys(
         self,
@@ -193,8 +212,7 @@ class _Writer:
         """Each key's or value's product with each query's line."""
 
         def scalar(row: UOp, at: UOp) -> UOp:
-            key = (first + row).minimum(self.key.src[0] - 1)
-            return self.element(name, point, key, feature, at)
+            return self.element(name, point, first, row.minimum(keys - 1), feature, at)
 
         for row, vector, total in self.product(keys, feature.src[0], scalar, lines):
             into[row, vector] = total
@@ -205,7 +223,7 @@ class _Writer:
         """For each feature, the block's keys or values summed with the weights in `lines`."""
 
         def scalar(row: UOp, at: UOp) -> UOp:
-            return self.element(name, point, first + at, feature, row.minimum(feature.src[0] - 1))
+            return self.element(name, point, first, at, feature, row.minimum(feature.src[0] - 1))
 
         return self.product(feature.src[0], keys, scalar, lines)
 

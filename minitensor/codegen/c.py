@@ -93,7 +93,10 @@ class _C(Printer):
     def function(self, op: Ops, kind: Kind, operands: Sequence[str]) -> str:
         name, parameters = self.type(kind), "abc"[: len(operands)]
         builtin = f"__builtin_{FUNCTIONS[op]}{'f' * (kind.dtype is dtypes.float32)}"
-        if op in (Ops.MAX, Ops.MIN):
+        if op is Ops.DOT2:  # its builtin has another name or type in each compiler's version
+            operands = [self.reinterpreted(x, kind, kind) for x in operands[:2]] + [operands[2]]
+            lines = ['__asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));', "return c;"]
+        elif op in (Ops.MAX, Ops.MIN):
             test = "a > b" if op is Ops.MAX else "a < b"
             choice = self.selected(kind, test, "a", "b") if kind.lanes else f"{test} ? a : b"
             lines = [f"return {choice};"]

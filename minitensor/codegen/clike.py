@@ -44,6 +44,7 @@ FUNCTIONS = {
     Ops.FLOOR: "floor",
     Ops.ROUND: "rint",
     Ops.FMA: "fma",
+    Ops.DOT2: "dot2",
     Ops.REM: "fmod",
     Ops.MAX: "max",
     Ops.MIN: "min",
@@ -251,7 +252,11 @@ class Printer(abc.ABC):
         users = self._users[node]
         if node.op is Ops.CHECK:
             return False
-        if not users or node.op is Ops.CONST or (text.isalnum() and node.op is not Ops.LOAD):
+        if (
+            not users
+            or node.op is Ops.CONST
+            or ((text.isalnum() or node.op is Ops.VAR) and node.op is not Ops.LOAD)
+        ):
             return True
         user, *others = users
         repeats = user.op in (Ops.SHUFFLE, Ops.CHECK) or (
@@ -284,7 +289,12 @@ class Printer(abc.ABC):
         slot = node.arg[0]
         if not isinstance(slot, int):
             return str(slot)
-        self.argument(node, name := f"{'n' if node.op is Ops.VAR else 'data'}{slot}")
+        self.argument(
+            node,
+            name := self._name(f"{'n' if node.op is Ops.VAR else 'data'}{slot}_").removesuffix(
+                "_0"
+            ),
+        )
         return name
 
     def _binary(self, node: UOp) -> str:

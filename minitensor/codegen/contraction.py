@@ -9,7 +9,7 @@ epilogue runs over it while it is still in the first-level cache.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,16 +17,21 @@ from minitensor.codegen.axes import accesses, count, extent
 from minitensor.codegen.builder import MOST_PARTS, Builder, Loops, share
 from minitensor.codegen.nest import Nest, sweep, vector_at
 from minitensor.codegen.point import LINE_BYTES, Point
+from minitensor.codegen.roles import steps_by
 from minitensor.codegen.tiles import Tile, transposed
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import TRUE, ZERO, offset_of, unflatten
 from minitensor.uop.node import Dim, UOp, as_index, row_major, volume
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import substitute
 
 if TYPE_CHECKING:
     from minitensor.codegen.tiling import Tiling
 
+_Scalars = Callable[[Point, UOp, int], UOp]  # by point, position in the block of depth, and row
+
+_PACKED_ROWS = 8  # the most that a tile has
 _PREFETCHED_LINES = 8  # how far ahead of the packing
 _TILES_PER_PACKING = 64  # enough to make its cost a few percent
 _PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
@@ -73,7 +78,10 @@ class _Writer:
         # Blocks of depth follow the memory that is packed; within one, loops follow the scalars'.
         self.run_counters = roles.summed_run() if tiling.transposes else []
         order = [c for c in roles.summed if c not in self.run_counters] + self.run_counters
-        self.depth = Nest(order, tiling.depth, roles.summed[-1], lanes if tiling.transposes else 1)
+        converts = roles.scalar_operand.op is not Ops.LOAD
+        self.depth = Nest(
+            order, tiling.depth, roles.summed[-1], lanes if tiling.transposes or converts else 1
+        )
         self.width = tiling.vectors * lanes
         self.per_line = ceildiv(extent(roles.axis), lanes)  # vectors along the vector axis itself
         self.vectors = as_index(self.per_line * _total(roles.across[:-1]))
@@ -83,7 +91,11 @@ class _Writer:
         self.all_tiles = count(roles.batch) * self.blocks * self.tiles
 
         self.panel_size = (self.depth.size + 1) * self.width  # a spare line takes what is masked
-        self.panels = builder.scratch(dtype, tiling.block_panels * self.panel_size)
+        self.panels = builder.scratch(
+            roles.vector_operand.dtype, tiling.block_panels * self.panel_size
+        )
+        room = (self.depth.size + lanes) * _PACKED_ROWS
+        self.scalars = builder.scratch(roles.scalar_operand.dtype, room)
         # With several blocks of depth, every tile of a run keeps its sums until the last.
         self.run = tiling.run_tiles if self.depth.blocks > 1 else self.tiles
         self.line_size = tiling.block_panels * self.width
@@ -97,8 +109,10 @@ class _Writer:
                 for step in self.builder.loop(end - first):
                     tile, at = first + step, step * self.tiling.rows * self.line_size
                     at = at if self.depth.blocks > 1 else ZERO
+                    places = self._places(tile)
+                    read = self._pack_scalars(block, deep, tile)
                     for panel in self.builder.loop(block.panels):
-                        self._multiply(block, deep, tile, panel, at)
+                        self._multiply(block, deep, places, read, panel, at)
                     for _ in self.builder.when(deep >= self.depth.blocks - 1):
                         self._epilogue(block, tile, at)
 
@@ -201,27 +215,71 @@ class _Writer:
                         position = (offset + n < length).where(position, self.depth.size)
                     self.builder.store(self.panels, at + position * self.width, value)
 
-    def _multiply(self, block: _Block, deep: UOp, tile: UOp, panel: UOp, sums_at: UOp) -> None:
+    def _places(self, tile: UOp) -> list[dict[UOp, UOp]]:
+        rows = [tile * self.tiling.rows + row for row in range(self.tiling.rows)]
+        if (self.rows % self.tiling.rows).vmax > 0:
+            rows = [row.minimum(self.rows - 1) for row in rows]
+        return [_at(self.roles.down, row) for row in rows]
+
+    def _pack_scalars(self, block: _Block, deep: UOp, tile: UOp) -> _Scalars:
+        """Scalars that have to be converted are, a vector at a time, before they are broadcast."""
+        builder, roles, operand, lanes = (
+            self.builder,
+            self.roles,
+            self.roles.scalar_operand,
+            self.tiling.lanes,
+        )
+        places = self._places(tile)
+        if operand.op is Ops.LOAD:
+            return lambda point, position, row: point.knowing(places[row]).values([operand])[0]
+        if len(roles.down) == 1 and steps_by(operand, roles.down[0]):
+            for start in vector_at(
+                block.point.knowing(places[0]), roles.down[0], _PACKED_ROWS, False
+            ):
+                for point, position in self._positions(start, deep):
+                    point.prefetch(accesses(operand), roles.down[0], LINE_BYTES // 2)
+                    value = point.values([operand])[0].expand(point.shape)
+                    builder.store(self.scalars, position * _PACKED_ROWS, value)
+            return lambda point, position, row: builder.load(
+                self.scalars, position * _PACKED_ROWS + row
+            )
+        pitch, is_along = self.depth.size + lanes, steps_by(operand, roles.summed[-1])
+        for row in builder.loop(len(places)):
+            start = block.point.knowing(
+                _at(roles.down, (tile * len(places) + row).minimum(self.rows - 1))
+            )
+            for point, position in self.depth.visit(start, deep, roles.summed, vectors=is_along):
+                value = point.values([operand])[0].expand(point.shape)
+                builder.store(self.scalars, row * pitch + position, value)
+        return lambda point, position, row: builder.load(self.scalars, row * pitch + position)
+
+    def _multiply(
+        self,
+        block: _Block,
+        deep: UOp,
+        places: list[dict[UOp, UOp]],
+        read: _Scalars,
+        panel: UOp,
+        sums_at: UOp,
+    ) -> None:
         """One register tile, over one block of depth."""
         builder, tiling, roles = self.builder, self.tiling, self.roles
         shape, operand = (tiling.lanes,), roles.scalar_operand
         sums = Tile(builder, roles.product.dtype, tiling.rows, tiling.vectors, tiling.lanes)
-        rows = [tile * tiling.rows + row for row in range(tiling.rows)]
-        if (self.rows % tiling.rows).vmax > 0:
-            rows = [row.minimum(self.rows - 1) for row in rows]
-        places = [_at(roles.down, row) for row in rows]
         for point, position in self._positions(block.point, deep, unroll=True):
             line = panel * self.panel_size + position * self.width
             vectors = [
                 builder.load(self.panels, line + n * tiling.lanes, shape)
                 for n in range(tiling.vectors)
             ]
-            if tiling.prefetches_scalars:  # the next cache line, which a later tile begins on
+            if (
+                tiling.prefetches_scalars and operand.op is Ops.LOAD
+            ):  # the next cache line, which a later tile begins on
                 ahead = point.knowing(places[0]).across(roles.down[-1], 1)
                 ahead.prefetch(
                     accesses(operand), roles.down[-1], LINE_BYTES // operand.dtype.itemsize
                 )
-            sums.add((point.knowing(place).values([operand])[0] for place in places), vectors)
+            sums.add((read(point, position, row) for row in range(tiling.rows)), vectors)
 
         for row, n, total in sums.totals():
             at = sums_at + row * self.line_size + panel * self.width + n * tiling.lanes

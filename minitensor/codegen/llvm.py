@@ -174,6 +174,12 @@ class _Printer:
     def function(self, node: UOp) -> str:
         return self._intrinsic(_INTRINSICS[node.op], node)
 
+    def dot2(self, node: UOp) -> str:
+        halves = "<32 x bfloat>"
+        a, b = ((halves, self.emit(f"bitcast {self.typed(x)} to {halves}")) for x in node.src[:2])
+        kind = _type(node.dtype, node.shape)
+        return self.call("x86.avx512bf16.dpbf16ps.512", kind, (kind, self.names[node.src[2]]), a, b)
+
     def negate(self, node: UOp) -> str:
         if node.dtype.kind == "float":
             return self.emit(f"fneg {self.typed(node.src[0])}")
@@ -342,6 +348,7 @@ _PRINTERS: dict[Ops, Callable[[_Printer, UOp], str]] = {
     Ops.IOTA: _iota,
     Ops.VAR: _Printer.variable,
     Ops.POINTER: _Printer.pointer,
+    Ops.DOT2: _Printer.dot2,
     Ops.NEG: _Printer.negate,
     Ops.WHERE: _Printer.select,
     Ops.CHECK: _Printer.check,

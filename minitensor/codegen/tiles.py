@@ -8,6 +8,7 @@ from minitensor.codegen.builder import Builder, shuffle
 from minitensor.dtype import DType, dtypes
 from minitensor.target import Target
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
 
 _MOST_ROWS = 8  # each needs a register for its address
 
@@ -40,7 +41,11 @@ class Tile:
         for line, scalar in zip(self._sums, scalars, strict=True):
             for register, vector in zip(line, vectors, strict=True):
                 total = self._builder.load(register, 0, self._shape)
-                self._builder.store(register, 0, vector.fma(scalar, total))
+                if vector.dtype is total.dtype:
+                    total = vector.fma(scalar, total)
+                else:  # see pairs.py
+                    total = UOp(Ops.DOT2, total.dtype, (vector, scalar.expand(self._shape), total))
+                self._builder.store(register, 0, total)
 
     def totals(self) -> Iterator[tuple[int, int, UOp]]:
         """Each sum, after its row and the number of its vector."""

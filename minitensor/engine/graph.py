@@ -102,7 +102,7 @@ class Graph:
 
     def _arg(self, node: UOp) -> Any:
         if node.op is Ops.CUSTOM_KERNEL:
-            return dataclasses.replace(node.arg, gradient=None)
+            return dataclasses.replace(node.arg, gradient=None, remake=None)
         return map_symbols(node.arg, self._unbound)
 
     def _unbound(self, size: UOp) -> Dim:

@@ -58,14 +58,17 @@ def link(
         for step in schedule.steps
     ]
     checking = max((at + 1 for at, step in enumerate(schedule.steps) if step.checks), default=0)
-    donors = {
-        output: donor
-        for output, donor in schedule.donors.items()
-        if parts_of(outputs[output]) == parts_of(inputs[donor])
-    }
+    donors = usable_donors(schedule, inputs, outputs)
     arenas = tuple((device, size) for (device, _), size in schedule.arena_bytes.items())
     libraries = {program.module: library for program, library in linker.loaded.values()}
     return Linked(launches, checking, outputs, donors, schedule.early, arenas), libraries
+
+
+def usable_donors(
+    schedule: Schedule, inputs: Sequence[Spec], outputs: Sequence[Spec]
+) -> dict[int, int]:
+    offers = schedule.donors.items()
+    return {at: donor for at, donor in offers if parts_of(outputs[at]) == parts_of(inputs[donor])}
 
 
 def _runs(device: str) -> bool:
@@ -129,7 +132,7 @@ class _Linker:
                 for device in devices
             ]
             commands.append(Call(self.loaded[kernel, devices[0]].program, devices, arguments))
-        counts = (1, self._operations[kernel], _traffic(step, kernel))
+        counts = (1, self._operations[kernel], traffic(step, kernel))
         return Launch(kernel.name, devices, commands, *(n * len(devices) for n in counts))
 
     def exchange(self, step: Step, exchange: Exchange) -> Launch:
@@ -154,7 +157,7 @@ def _copying(moves: list[Move]) -> list[Command]:
     return [needed] if needed else []
 
 
-def _traffic(step: Step, kernel: Kernel) -> int:
+def traffic(step: Step, kernel: Kernel) -> int:
     """The bytes that a kernel touches: of each buffer, at most an element per iteration."""
     if kernel.family is Family.CUSTOM:
         return sum(map(nbytes, step.arguments))

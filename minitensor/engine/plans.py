@@ -22,6 +22,7 @@ from minitensor.mesh import Mesh, device_kind
 from minitensor.runtime import cache
 from minitensor.runtime.storage import Spec
 from minitensor.schedule import create_schedule
+from minitensor.schedule.steps import Schedule
 from minitensor.sharding import partition
 from minitensor.uop.node import UOp, upper
 from minitensor.uop.printer import fingerprint
@@ -103,22 +104,27 @@ def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     return found
 
 
-def _make(structure: Structure, inputs: Sequence[Spec]) -> tuple[Linked, dict[str, Library]]:
-    started, compiled = time.perf_counter(), GlobalCounters.compile_count
+def scheduled(structure: Structure) -> tuple[Schedule, list[Spec]]:
+    """The steps, and what they give. Nothing is compiled or allocated."""
     sink = build(structure)
     verify([sink], "global")
     local = partition(sink)
     verify([local], "local")
-    schedule = create_schedule(local, target_of)
-    scheduled = time.perf_counter()
     outputs = [Spec(tuple(map(upper, m.shape)), m.dtype, m.arg[1]) for m in local.src]
+    return create_schedule(local, target_of), outputs
+
+
+def _make(structure: Structure, inputs: Sequence[Spec]) -> tuple[Linked, dict[str, Library]]:
+    started, compiled = time.perf_counter(), GlobalCounters.compile_count
+    schedule, outputs = scheduled(structure)
+    ordered = time.perf_counter()
     linked, libraries = link(schedule, inputs, outputs)
     if DEBUG >= 1:
         devices = list(dict.fromkeys(name for launch in linked.launches for name in launch.devices))
         log(
             f"plan: {len(linked.launches)} steps on {names(devices)}, "
             f"{sum(size for _, size in linked.arenas) / 1e6:.1f} MB of temporaries; scheduled in "
-            f"{(scheduled - started) * 1e3:.0f} ms, {GlobalCounters.compile_count - compiled} "
-            f"kernels compiled in {(time.perf_counter() - scheduled) * 1e3:.0f} ms"
+            f"{(ordered - started) * 1e3:.0f} ms, {GlobalCounters.compile_count - compiled} "
+            f"kernels compiled in {(time.perf_counter() - ordered) * 1e3:.0f} ms"
         )
     return linked, libraries

@@ -11,7 +11,7 @@ from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.opcodes import Ops
 
 # These have the value of their first source.
-NOTES = frozenset({Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT})
+NOTES = frozenset({Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.RECOMPUTE})
 _WRAPPERS = frozenset({Ops.LEAF, Ops.ANYWHERE})
 
 

@@ -18,7 +18,7 @@ from minitensor.jit.recording import Recording
 from minitensor.jit.structure import as_nest, flatten, flatten_call
 from minitensor.jit.trace import Trace
 from minitensor.runtime.allocator import LOCK
-from minitensor.tensor import Tensor
+from minitensor.tensor import Tensor, autocast
 from minitensor.tensor.cell import is_settled, realize
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -101,7 +101,14 @@ class TinyJit(Generic[T]):
             tensors.append(leaf)
             cells.append(leaf._own)
         given, forms = _variables(symbols) if symbols else ([], ())
-        mode = TRAINING.value, NO_GRAD.value, DEFAULT_FLOAT.value, DEV.value, settings()
+        mode = (
+            TRAINING.value,
+            NO_GRAD.value,
+            DEFAULT_FLOAT.value,
+            DEV.value,
+            settings(),
+            autocast.mode(),
+        )
         with LOCK:
             if not is_settled(cells):
                 realize(cells)

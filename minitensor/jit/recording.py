@@ -19,6 +19,7 @@ from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone
 from minitensor.tensor.random import generator
+from minitensor.tensor.use import Use
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
@@ -79,6 +80,7 @@ class Signature(NamedTuple):
     anywhere: bool
     requires_grad: bool | None
     has_history: bool
+    use: Use | None
 
     @property
     def plain_spec(self) -> Spec | None:
@@ -93,7 +95,7 @@ class Signature(NamedTuple):
             compute_alone([cell])
             return Signature.of(cell)
         uop = cell.uop
-        facts = (uop.shape, uop.device is None, cell.requires_grad, cell.keeps_history)
+        facts = (uop.shape, uop.device is None, cell.requires_grad, cell.keeps_history, cell.use)
         return Signature(storage.spec, *facts), storage
 
 
@@ -196,7 +198,8 @@ class Recording:
             node = node.src[0] if node.op is _LEAF else node
             storage = node.memory
             plain = storage is not None and not node.src and storage.spec == plain_spec
-            if not plain or cell.requires_grad is not source.signature.requires_grad:
+            was = source.signature
+            if not plain or cell.requires_grad is not was.requires_grad or cell.use is not was.use:
                 signature, storage = Signature.of(cell)
                 if given and isinstance(path, int):
                     as_recorded = dict(zip(given, self.given, strict=True))

@@ -170,7 +170,7 @@ class Trace:
                 "not repeat. Return the new values, or write into the tensors with assign()."
             )
         return result_structure, [
-            (x.uop, x._own.requires_grad) if isinstance(x, Tensor) else x for x in results
+            (x._stored, x._own.requires_grad) if isinstance(x, Tensor) else x for x in results
         ]
 
     def _finish(self, structure: Any, results: list[Any]) -> Recording:

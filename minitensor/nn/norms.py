@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
 from minitensor.tensor import Tensor
+from minitensor.tensor.autocast import call_casting
 from minitensor.tensor.linear import Sizes
 from minitensor.tensor.reduce import wide_float
 
@@ -60,7 +61,9 @@ class BatchNorm:
         count = x.numel() // self.sz
         if count == 1:
             raise ShapeError(f"BatchNorm: shape {x.shape} has only one value per channel")
-        y, mean, variance = x._standardize([0, *range(2, x.ndim)], self.eps)
+        y, mean, variance = call_casting(
+            "batchnorm", Tensor._standardize, x, [0, *range(2, x.ndim)], self.eps
+        )
         if self.track_running_stats and count != 0:
             unbiased = variance.flatten() * (count / (count - 1))
             self.running_mean.assign(self.running_mean.lerp(mean.flatten(), self.momentum))
@@ -134,6 +137,9 @@ class RMSNorm:
         self.eps, self.weight = eps, _scale_and_shift(dim, elementwise_affine)[0]
 
     def __call__(self, x: Tensor) -> Tensor:
+        return _affine(call_casting("layernorm", self._normalised, x), self.weight, None)
+
+    def _normalised(self, x: Tensor) -> Tensor:
         wide = x.cast(wide_float(x.dtype))
         y = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        return _affine(y.cast(x.dtype) if x.is_floating_point() else y, self.weight, None)
+        return y.cast(x.dtype) if x.is_floating_point() else y

@@ -148,14 +148,27 @@ class Optimizer:
         """Makes one update, and computes it. If that fails, no parameter or state has changed."""
         realize([], self._writes())
 
+    def _step_unless(self, skip: Tensor) -> None:
+        realize([], self._writes(skip))
+
     def schedule_step(self) -> list[Tensor]:
         """Makes one update lazily, and returns the tensors that it wrote."""
         return [tensor.assign(Tensor(value)) for tensor, value in self._all_updates()]
 
-    def _writes(self) -> dict[Cell, UOp]:
-        return {
-            x._cell: x._placed_like_self(value.cast(x.dtype)) for x, value in self._all_updates()
-        }
+    def _writes(self, skip: Tensor | None = None) -> dict[Cell, UOp]:
+        writes = {}
+        for x, update in self._all_updates():
+            value = x._placed_like_self(update.cast(x.dtype))
+            if skip is not None:
+                value = _beside(skip.uop, value).where(x._stored.detach(), value)
+            writes[x._cell] = value
+        return writes
+
+    def _follow_parameters(self, which: Iterable[int] | None = None) -> None:
+        """A parameter may have been sharded since its state was made."""
+        for at in range(len(self.params)) if which is None else which:
+            for kind in self._state_by_parameter():
+                kind[at]._move(self._state_sharding(self.params[at]))
 
     def _all_updates(self) -> list[Update]:
         if thawed := {x for x in self._left_out if x._own.requires_grad}:
@@ -163,9 +176,7 @@ class Optimizer:
             message = f"{thawed.pop()} was frozen when the optimizer was made, so it is not trained"
             warnings.warn(f"{message}. Make another optimizer for it.", stacklevel=4)
         active = [at for at, p in enumerate(self.params) if p.requires_grad and p.grad is not None]
-        for kind in self._state_by_parameter():
-            for at in active:  # the parameter may have been sharded since
-                kind[at]._move(self._state_sharding(self.params[at]))
+        self._follow_parameters(active)
         if this_thread.recorder is None:
             # With the state's first zeros in memory, the first step's plan is every step's.
             compute_alone(kind[at]._own for kind in self._state_by_parameter() for at in active)
@@ -184,12 +195,16 @@ class Optimizer:
             alike = (param, param.grad, *(kind[at] for kind in states))
             operands = [
                 _beside(rate, param.uop),
-                *(_placed(x.uop.detach(), sharding) for x in alike),
+                *(_placed(x._stored.detach(), sharding) for x in alike),
             ]
             yield at, [x.cast(wide) for x in operands]
 
     def _state_by_parameter(self) -> list[list[Tensor]]:
         return []
+
+    def _states_of(self) -> dict[Tensor, int]:
+        """How many tensors of state each parameter has."""
+        return dict.fromkeys(self.params, len(self._state_by_parameter()))
 
     def _updates(self, active: list[int]) -> list[Update]:
         raise MinitensorError("use an optimizer such as SGD or AdamW, not the base class")
@@ -219,6 +234,13 @@ class OptimizerGroup(Optimizer):
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
         self.lr.assign(value)
+
+    def _follow_parameters(self, which: Iterable[int] | None = None) -> None:
+        for optimizer in self.optimizers:
+            optimizer._follow_parameters()
+
+    def _states_of(self) -> dict[Tensor, int]:
+        return {k: n for optimizer in self.optimizers for k, n in optimizer._states_of().items()}
 
     def _all_updates(self) -> list[Update]:
         return [update for optimizer in self.optimizers for update in optimizer._all_updates()]

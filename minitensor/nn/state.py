@@ -30,7 +30,8 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 def _walk(obj: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
-    obj = obj.fxn if isinstance(obj, TinyJit) else obj
+    while "__wrapped__" in getattr(type(obj), "__slots__", ()) or isinstance(obj, TinyJit):
+        obj = obj.__wrapped__
     if isinstance(obj, Tensor):
         yield prefix.removesuffix("."), obj
         return

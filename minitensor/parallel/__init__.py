@@ -1,5 +1,19 @@
 """Tools for working with sharded programs."""
 
+from minitensor.parallel.machine import Machine
+from minitensor.parallel.memory import fully_shard, recompute
+from minitensor.parallel.planner import ShardingPlan, auto_shard
+from minitensor.parallel.prediction import Prediction, predict
 from minitensor.parallel.rules import ShardingRule, sharding_rules
 
-__all__ = ["ShardingRule", "sharding_rules"]
+__all__ = [
+    "Machine",
+    "Prediction",
+    "ShardingPlan",
+    "ShardingRule",
+    "auto_shard",
+    "fully_shard",
+    "predict",
+    "recompute",
+    "sharding_rules",
+]

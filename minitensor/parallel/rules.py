@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.config import this_thread
 from minitensor.engine.values import NOTES
 from minitensor.errors import ShardingError
 from minitensor.mesh import Partial, Placement, Shard, Sharding, to_mesh
+from minitensor.parallel.undone import Undone
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import Cell
-from minitensor.tensor.random import generator
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -34,28 +32,6 @@ class ShardingRule:
     __repr__ = __str__
 
 
-class _Undone:
-    """Runs a function without computing, then undoes its writes and its random draws."""
-
-    def __enter__(self) -> None:
-        self._before: dict[Cell, tuple[Any, ...]] = {}
-        self._outer, self._random_state = this_thread.recorder, generator.state
-        this_thread.recorder = self
-
-    def __exit__(self, *error: object) -> None:
-        this_thread.recorder, generator.state = self._outer, self._random_state
-        for cell, state in self._before.items():
-            cell.state = state
-
-    def touched(self, tensor: Any, cell: Cell) -> None:
-        self._before.setdefault(cell, cell.state)
-
-    def _ignore(self, *event: Any, **details: Any) -> None:
-        pass
-
-    created = grad_touched = drew = _ignore
-
-
 def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[ShardingRule]:
     """The placements under which `fn` needs no communication. Only the examples' shapes are used.
 
@@ -74,7 +50,7 @@ def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[Sha
     meshes = [x.uop.device for x in example_tensors if x.uop.device is not None]
     home = Sharding.replicated(meshes[0] if meshes else to_mesh(None))
     inputs = [tensors.buffer(x.shape, x.dtype, home) for x in example_tensors]
-    with _Undone():
+    with Undone():
         result = fn(*map(Tensor, inputs))
         results = result if isinstance(result, tuple | list) else [result]
         if not all(isinstance(x, Tensor) for x in results):
@@ -114,7 +90,7 @@ def _search(
             yield tuple(placed.get(x, R) for x in inputs), tuple(placed[x] for x in outputs)
 
 
-_SAME_VALUE = (*NOTES, Ops.COMPOSITE)
+_SAME_VALUE = (*NOTES, Ops.COMPOSITE, Ops.DELAY)
 _NO_ROWS = (
     *_SAME_VALUE,
     Ops.ANYWHERE,

@@ -76,6 +76,9 @@ class Compiler:
             processor = host_processor()
             with contextlib.suppress(RuntimeError):  # not every system lists them
                 features = binding.get_host_cpu_features().flatten()
+            # Processors with AMX have the instruction too, but run it slowly.
+            has_dot = name == "avx512" and "+avx512bf16" in features and "+amx-bf16" not in features
+            self.target = dataclasses.replace(self.target, bfloat16_dot=has_dot)
         native = self.architecture == host_architecture()
         self._triple = binding.get_process_triple() if native else _TRIPLES[self.architecture]
         self._machine = binding.Target.from_triple(self._triple).create_target_machine(

@@ -83,10 +83,15 @@ class _Fuser:
             return
         group = Group(work.family, work.rows, work.columns, {work: work.counters})
         seed = work.node.src[:1] if work.node.op in SEEDED else ()
-        self._insert(work.node, group, (*(read.source for read in work.reads), *seed), position)
+        triggers = work.node.src[1:] if work.node.op is Ops.DELAY else ()
+        self._insert(
+            work.node, group, (*(x.source for x in work.reads), *seed, *triggers), position
+        )
         if work.node.op in (*IN_ORDER, Ops.CHECK, Ops.ATTENTION) or NOOPT:
             return
         self._stage_of[work.node] = work
+        if work.node.op is Ops.DELAY:  # its source is to be made early, and it late
+            return
         for read in sorted(work.reads, key=lambda read: -capacity(read.source.shape)):
             if _is_one_to_one(read.position, read.source) and not read.gated:
                 for other, other_position in self._partners(work, read):

@@ -34,7 +34,7 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
     results = {
         (value.src[0], value.arg[0]): value for value in fusion.stored if value.op is Ops.RESULT
     }
-    steps = []
+    steps: dict[Group, Step] = {}
     for group in fusion.groups:
         if group.call is None:
             # A stage is not needed if all that it was stored for turned out to be padding.
@@ -42,12 +42,14 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
             if group.family is Family.ATTENTION:
                 made = [results.get((made[0], at), made[0]) for at in range(3)]
             if writes := [value for value in made if value in needed]:
-                steps.append(_KernelWriter(group, fusion.stored, layouts).step(writes))
+                steps[group] = _KernelWriter(group, fusion.stored, layouts).step(writes)
         elif group.call.op is Ops.EXCHANGE:
-            steps.append(_exchange_step(group.call, results))
+            steps[group] = _exchange_step(group.call, results)
         else:
-            steps.append(_custom_step(group.call))
-    return steps
+            steps[group] = _custom_step(group.call)
+    for group, step in steps.items():
+        step.follows = {steps[source] for source in group.sources if source in steps}
+    return list(steps.values())
 
 
 def _exchange_step(call: UOp, results: dict[tuple[UOp, int], UOp]) -> Step:
@@ -94,7 +96,9 @@ def _kernel_step(
         if seed not in arguments and list(seeds.values()).count(seed) == 1:
             may_overwrite[output] = (seed,)
     checks = any(node.op is Ops.CHECK for node in nodes)
-    return Step(kernel, tuple(arguments), tuple(writes), variables, seeds, may_overwrite, checks)
+    return Step(
+        kernel, tuple(arguments), tuple(writes), variables, seeds, may_overwrite, checks=checks
+    )
 
 
 class _KernelWriter:

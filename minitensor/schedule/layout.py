@@ -7,7 +7,7 @@ its largest input, so no kernel transposes unless a result has to be row-major.
 from __future__ import annotations
 
 from minitensor.schedule.stages import Stage, Stages
-from minitensor.schedule.storing import SEEDED
+from minitensor.schedule.storing import SEEDED, unwidened
 from minitensor.uop import tensors
 from minitensor.uop.index import ZERO, offset_of, terms_of
 from minitensor.uop.node import UOp, capacity, row_major
@@ -67,7 +67,7 @@ def _is_windowed(node: UOp) -> bool:
 def _channels_last(dot: UOp) -> list[int] | None:
     labels = dot.arg
     for operand, own in zip(dot.src, labels, strict=False):
-        if _is_windowed(operand):
+        if _is_windowed(unwidened(operand)):
             return sorted(range(len(labels.out)), key=lambda axis: labels.out[axis] not in own)
     return None
 

@@ -9,6 +9,9 @@ from collections.abc import Collection, Sequence
 from minitensor.schedule.steps import Step, nbytes
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Exchange, Family
+
+_LATE_DEPTH = 4  # steps in a row, as in a cast, a gather and another cast
 
 
 def order_steps(steps: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
@@ -23,7 +26,7 @@ def order_steps(steps: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
     readers: dict[UOp, list[Step]] = defaultdict(list)
     needs: dict[Step, set[Step]] = {}
     for step in steps:
-        needs[step] = {writer[value] for value in step.reads if value in writer}
+        needs[step] = {writer[value] for value in step.reads if value in writer} | step.follows
         for value in step.reads:
             readers[value].append(step)
     urgent = _with_ancestors([step for step in steps if step.checks], needs)
@@ -61,7 +64,44 @@ def order_steps(steps: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
                 needs[later].discard(step)
                 yields_to[later].discard(step)
                 offer(later)
-    return list(done)
+    return _prepared_late(list(done), outputs)
+
+
+def _prepared_late(order: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
+    """A step that only converts or gathers one input waits until its result is needed."""
+    inputs: dict[UOp, set[int]] = {}  # for the results of such steps
+    waiting: dict[Step, None] = {}
+    writer = {value: step for step in order for value in step.writes}
+    late: list[Step] = []
+
+    def emit(step: Step) -> None:
+        waiting.pop(step, None)
+        for earlier in [writer.get(value) for value in step.reads]:
+            if earlier in waiting:
+                emit(earlier)
+        late.append(step)
+
+    depth: dict[Step | None, int] = defaultdict(int)
+    for step in order:
+        origins = [{x.arg[0]} if x.op is Ops.PARAM else inputs.get(x) for x in step.reads]
+        slots = set().union(*(origin or () for origin in origins))
+        depth[step] = 1 + max((depth[writer.get(value)] for value in step.reads), default=0)
+        is_plain = isinstance(step.call, Exchange) or step.call.family is Family.MAP
+        is_inner = not step.checks and not any(value in outputs for value in step.writes)
+        if (
+            is_plain
+            and is_inner
+            and None not in origins
+            and len(slots) <= 1
+            and depth[step] <= _LATE_DEPTH
+        ):
+            inputs.update(dict.fromkeys(step.writes, slots))
+            waiting[step] = None
+        else:
+            emit(step)
+    while waiting:
+        emit(next(iter(waiting)))
+    return late
 
 
 def _with_ancestors(pending: list[Step], needs: dict[Step, set[Step]]) -> set[Step]:

@@ -6,6 +6,7 @@ import itertools
 import math
 
 from minitensor.config import NOOPT
+from minitensor.dtype import dtypes
 from minitensor.schedule import split
 from minitensor.schedule.steps import devices_of
 from minitensor.target import TargetOf
@@ -14,7 +15,7 @@ from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.records import Window
-from minitensor.uop.rewrite import graph_rewrite
+from minitensor.uop.rewrite import graph_rewrite, toposort
 
 _MOST_PHASES = 16  # each is a kernel to compile
 _FEWEST_QUERIES = 6
@@ -176,6 +177,34 @@ def composite_as_call(ctx: TargetOf, node: UOp) -> UOp:
     return tensors.result(call, position, node, node.device)
 
 
+def rounded_already(cast: UOp) -> UOp | None:
+    narrow = tensors.before_cast(cast.src[0])
+    is_exact = narrow is not None and narrow.dtype is cast.dtype and cast.src[0].dtype.itemsize > 2
+    return narrow if is_exact else None
+
+
+def widen_last(node: UOp) -> UOp:
+    """A product reads 16-bit operands as they are stored, whatever views lie between."""
+
+    def widened(operand: UOp) -> UOp:
+        narrow = tensors.before_cast(operand)
+        return (
+            operand if narrow is None or narrow.dtype.itemsize > 2 else narrow.cast(operand.dtype)
+        )
+
+    return node.with_src(*map(widened, node.src))
+
+
+def wait_for_anchors(node: UOp) -> UOp:
+    """The triggers become what they are computed from that is stored in any case."""
+    value, *triggers = node.src
+    if 0 in value.shape or is_unset(value):
+        return value
+    anchors = (Ops.REDUCE, Ops.DOT, Ops.RESULT)
+    under = toposort(triggers, lambda x: x.op in anchors or x.op in (Ops.ON, Ops.DELAY))
+    return node.with_src(value, *(x for x in under if x.op in anchors))
+
+
 def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
     return source if source.shape == node.shape else None
 
@@ -196,6 +225,7 @@ _forms = PatternMatcher(
         (UPat(COMPUTING, name="node"), without_elements),
         (UPat(VIEWS - {Ops.PAD, Ops.WINDOW}, src=_source, name="node"), view_of_nothing),
         (UPat(Ops.COMPOSITE, name="node"), composite_as_call),
+        (UPat(Ops.CAST, (dtypes.float16, dtypes.bfloat16), name="cast"), rounded_already),
         (UPat(Ops.CAT, name="cat"), cat_as_writes),
         (UPat(Ops.FOLD, src=(_sum,), name="fold"), fold_of_sum),
         (UPat(Ops.FOLD, src=(UPat(Ops.DOT, name="dot"),), name="fold"), fold_of_dot),
@@ -212,6 +242,8 @@ _reductions = PatternMatcher(
         (UPat(Ops.DOT, name="dot"), dot_without_reuse),
         (UPat(Ops.DOT, name="dot"), split.split_dot),
         (UPat(Ops.REDUCE, name="node"), split.split_reduce),
+        (UPat((Ops.DOT, Ops.ATTENTION), name="node"), widen_last),
+        (UPat(Ops.DELAY, name="node"), wait_for_anchors),
     ]
 )
 

@@ -25,6 +25,7 @@ class Step:
     seeds: dict[UOp, UOp] = field(default_factory=dict)
     # For an output, the values whose memory it may have if nothing later needs them.
     may_overwrite: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)
+    follows: set[Step] = field(default_factory=set)  # these may include some that it does not read
     checks: bool = False  # whether it can report an index that is out of range
 
     @property

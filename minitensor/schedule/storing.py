@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from minitensor.dtype import dtypes
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import COSTLY, ELEMENTWISE, VIEWS, Ops
 from minitensor.uop.rewrite import toposort
@@ -18,7 +19,7 @@ CALLS = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
 SEEDED = (Ops.UPDATE, Ops.SCATTER)
 IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
 _ALWAYS = {*IN_ORDER, Ops.PARAM, Ops.RESULT, Ops.CONTIGUOUS, Ops.REDUCE, Ops.DOT, Ops.CHECK}
-_ALWAYS |= {Ops.ATTENTION}
+_ALWAYS |= {Ops.ATTENTION, Ops.DELAY}
 
 _MOST_NODES = 64  # per definition; this also bounds a kernel's arguments and our recursion
 _CHEAP_OPS = 8
@@ -45,6 +46,8 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
             stored.update(node.src)
         elif node.op in SEEDED:
             stored.add(node.src[0])
+        elif unwidened(node) is not node and node.shape:  # rather than what it was rounded from
+            stored.update(x for x in [_behind_strides(node)] if x.op in ELEMENTWISE)
         elif node.op is Ops.DOT:
             stored.update(map(_behind_strides, node.src))
         elif node.op is Ops.ATTENTION:
@@ -68,8 +71,15 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
     return stored
 
 
+def unwidened(node: UOp) -> UOp:
+    """The 16-bit floats that a product's operand is made of, or else that operand."""
+    is_narrow = node.op is Ops.CAST and node.src[0].dtype in (dtypes.float16, dtypes.bfloat16)
+    return node.src[0] if is_narrow else node
+
+
 def _behind_strides(node: UOp) -> UOp:
     """A contraction reads each element many times, so it should meet no test of bounds."""
+    node = unwidened(node)
     while node.op in VIEWS and node.op is not Ops.PAD:
         node = node.src[0]
     return node

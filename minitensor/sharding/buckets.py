@@ -13,7 +13,7 @@ from minitensor.uop.pattern import PatternMatcher
 from minitensor.uop.rewrite import graph_rewrite, toposort
 
 # Above this, a collective's fixed cost is less than that of copying into and out of a bucket.
-_SMALL_BYTES = 64 << 10
+SMALL_BYTES = 64 << 10
 
 
 def _is_small_all_reduce(node: UOp) -> bool:
@@ -22,7 +22,7 @@ def _is_small_all_reduce(node: UOp) -> bool:
     held, size = sharding_of(node.src[0]), node.size
     return (
         isinstance(size, int)
-        and 0 < size * node.dtype.itemsize <= _SMALL_BYTES
+        and 0 < size * node.dtype.itemsize <= SMALL_BYTES
         and node.arg == held.settled() == Sharding.replicated(held.mesh)
         and not any(isinstance(placement, Shard) for placement in held.placements)
     )

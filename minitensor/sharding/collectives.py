@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from minitensor.helpers import ceildiv
-from minitensor.mesh import Box, Mesh, Partial, Shard, Sharding
+from minitensor.mesh import Box, Mesh, Shard, Sharding
 from minitensor.sharding.groups import Group, Groups
 from minitensor.sharding.rules import PARTIALS
 from minitensor.uop import tensors
@@ -39,14 +39,20 @@ def _received(exchange: UOp, position: int, group: Group, shape: Shape) -> UOp:
 def redistribute(groups: Groups, multi: UOp, wanted: Sharding) -> UOp:
     """All-gather, all-to-all or a copy to other devices: each device fetches what it lacks."""
     shape, held = multi.arg
-    lines = [axis for axis, p in enumerate(held.placements) if isinstance(p, Partial)]
-    sources, targets = (
-        _parts(side.mesh, groups[side.mesh], lines, lambda rank, s=side: s.box(shape, rank))  # type: ignore[misc]
-        for side in (held, wanted)
+    # Along an axis that is not split, a device's own line has all that it can need.
+    unsplit = (axis for axis, p in enumerate(held.placements) if not isinstance(p, Shard))
+    lines = list(unsplit) if held.mesh == wanted.mesh else []
+    changes = zip(held.placements, wanted.placements, strict=False)
+    splits_anew = any(isinstance(after, Shard) and after != before for before, after in changes)
+    name = "copy" if held.mesh != wanted.mesh else "all_to_all" if splits_anew else "all_gather"
+
+    def parts(side: Sharding) -> tuple[tuple[Part, ...], ...]:
+        return _parts(side.mesh, groups[side.mesh], lines, lambda rank: side.box(shape, rank))
+
+    call = groups.exchange(
+        (shape, held, wanted), lambda: Exchange(name, parts(held), parts(wanted))
     )
-    split = any(isinstance(placement, Shard) for placement in wanted.placements)
-    name = "copy" if held.mesh != wanted.mesh else "all_to_all" if split else "all_gather"
-    exchange = UOp(Ops.EXCHANGE, multi.dtype, multi.src, Exchange(name, sources, targets))
+    exchange = UOp(Ops.EXCHANGE, multi.dtype, multi.src, call)
     return groups.multi(multi, wanted, lambda *where: _received(exchange, *where))
 
 
@@ -67,8 +73,11 @@ def reduce_parts(groups: Groups, multi: UOp, wanted: Sharding, axis: int) -> UOp
     lines = [other for other in range(len(mesh.shape)) if other != axis]
 
     def exchange(name: str, parts: Sequence[UOp], *boxes: Callable[[int], Box]) -> UOp:
-        sources, targets = (_parts(mesh, members, lines, box) for box in boxes)
-        return UOp(Ops.EXCHANGE, multi.dtype, tuple(parts), Exchange(name, sources, targets))
+        def listed() -> Exchange:
+            return Exchange(name, *(_parts(mesh, members, lines, box) for box in boxes))
+
+        call = groups.exchange((name, shape, held, wanted, axis), listed)
+        return UOp(Ops.EXCHANGE, multi.dtype, tuple(parts), call)
 
     def reduce_scatter(have: Callable[[int], Box], own: Callable[[int], Box]) -> list[UOp]:
         """Each device stacks everyone's values for the box that it owns, and reduces them."""

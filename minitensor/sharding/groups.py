@@ -5,6 +5,7 @@ Even shards make one group however many devices there are, which keeps compile t
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from minitensor.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Coordinate, Symbol
+from minitensor.uop.records import Coordinate, Exchange, Symbol
 from minitensor.uop.rewrite import toposort
 
 
@@ -34,6 +35,13 @@ class Groups:
                 if len(node.device) > 1:
                     found.add(_split_of(node))
         self._groups = {mesh: _group(mesh, list(found)) for mesh, found in splits.items()}
+        self._exchanges: dict[object, Exchange] = {}
+
+    def exchange(self, key: object, make: Callable[[], Exchange]) -> Exchange:
+        """Each is listed once, because that takes time for every device."""
+        if key not in self._exchanges:
+            self._exchanges[key] = make()
+        return self._exchanges[key]
 
     def __getitem__(self, mesh: Mesh) -> tuple[Group, ...]:
         return self._groups[mesh]
@@ -70,6 +78,7 @@ def _is_even(sharding: Sharding, shape: Shape) -> bool:
     return sharding.local_shape(shape, 0) == sharding.local_shape(shape, len(sharding.mesh) - 1)
 
 
+@functools.lru_cache(maxsize=64)
 def coordinate(mesh: Mesh, axis: int) -> UOp:
     """A device's position along a mesh axis, as a variable that each device binds for itself."""
     positions = tuple((name, mesh.coordinates(r)[axis]) for r, name in enumerate(mesh.devices))

@@ -124,7 +124,7 @@ lower_multi = PatternMatcher(
     [
         (UPat(Ops.BUFFER, name="stored"), buffer_per_device),
         (UPat(Ops.RESHARD, name="node"), source_per_device),
-        (UPat((*COMPUTING, Ops.COMPOSITE), name="node"), compute_per_device),
+        (UPat((*COMPUTING, Ops.COMPOSITE, Ops.DELAY), name="node"), compute_per_device),
         (_result, kernel_per_device),
         (_reshard, finish_reduction),
         (_reshard, begin_sum),

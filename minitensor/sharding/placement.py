@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from minitensor.helpers import LruCache
 from minitensor.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.uop.node import UOp, capacity
@@ -27,11 +28,12 @@ class Choice(NamedTuple):
         return self.restored or self.computed
 
 
-_TRANSPARENT = (Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.COMPOSITE)
+_TRANSPARENT = (Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.RECOMPUTE, Ops.DELAY, Ops.COMPOSITE)
 _SOURCES = (Ops.BUFFER, Ops.RESHARD, Ops.MULTI)
 _LOCAL = 1e-6  # what a conversion costs that sends nothing: only enough to break ties
 
 _choices: weakref.WeakKeyDictionary[UOp, Choice] = weakref.WeakKeyDictionary()
+_by_form: LruCache[object, Choice] = LruCache(4096)  # layers and steps repeat
 
 
 def sharding_of(node: UOp) -> Sharding:
@@ -73,8 +75,13 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
         return Choice(held, held[0])
     if all(sharding == copied for sharding in held):
         return Choice(held, copied)
-    choice = cheapest(node.src, held, [Row((R,) * len(held), R), *rows_of(node)], node)
-    return choice._replace(restored=_restored(node, held, choice))
+
+    def choose() -> Choice:
+        choice = cheapest(node.src, held, [Row((R,) * len(held), R), *rows_of(node)], node)
+        return choice._replace(restored=_restored(node, held, choice))
+
+    sources = ((x.shape, x.dtype, x if x.op is Ops.CONST else is_zero(x)) for x in node.src)
+    return _by_form.get((node.op, node.dtype, node.arg, held, *sources), choose)
 
 
 def _restored(node: UOp, held: Sequence[Sharding], choice: Choice) -> Sharding | None:

@@ -60,7 +60,9 @@ def _gradients(g: UOp, y: UOp) -> list[UOp | None]:
     form = out.arg[0]
     named = dict(zip(form.operands, operands, strict=True))
     # The mean of the weights' gradient under the weights, without a pass over all of those.
-    mean = sum_to(g * y, top.shape)
+    # Where the result was rounded to 16 bits, that is kept anyway, and the wide one need not be.
+    dtype = y.dtype if (given := tensors.before_cast(g)) is None else given.dtype
+    mean = sum_to(g * (y.cast(dtype).cast(y.dtype) if dtype.itemsize == 2 else y), top.shape)
     by_weights = _dropped(_product(g, named["value"], "ie je ij"), form, named)
     by_scores = weights * (by_weights - mean.expand(weights.shape))
     definitions = [

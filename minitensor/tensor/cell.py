@@ -18,6 +18,7 @@ from minitensor.engine.values import Holder, bare, is_computed, node_for, storag
 from minitensor.errors import DTypeError, IndexingError
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
+from minitensor.tensor.use import Use
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -55,13 +56,14 @@ _unborn: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
 
 
 class Cell(Holder):
-    __slots__ = ("__weakref__", "age", "born", "grad", "history", "requires_grad", "terms")
+    __slots__ = ("__weakref__", "age", "born", "grad", "history", "requires_grad", "terms", "use")
 
     def __init__(self, uop: UOp, requires_grad: bool | None = None) -> None:
         self.uop = uop
         # What was asked for. With True the node is a LEAF, whose arg is a weak reference to us.
         self.requires_grad = requires_grad
         self.grad: Any = None
+        self.use: Use | None = None
         self.history = History.KEPT
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
         self.born, self.age = _pending.reads, 0  # born is -1 once the value has been computed
@@ -98,11 +100,11 @@ class Cell(Holder):
     @property
     def state(self) -> tuple[Any, ...]:
         """All that a function can change, so that tracing one can be undone."""
-        return self.uop, self.requires_grad, self.grad, self.history
+        return self.uop, self.requires_grad, self.grad, self.history, self.use
 
     @state.setter
     def state(self, state: tuple[Any, ...]) -> None:
-        self.uop, self.requires_grad, self.grad, self.history = state
+        self.uop, self.requires_grad, self.grad, self.history, self.use = state
 
     @property
     def is_leaf(self) -> bool:

@@ -19,9 +19,10 @@ from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.blame import name_errors
 from minitensor.tensor.cell import Cell, History, at_home, is_settled, realize
 from minitensor.tensor.data import as_array, as_axis, broadcast_shape
+from minitensor.tensor.dispatch import wrap_ops
+from minitensor.tensor.use import from_stored
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 
@@ -55,7 +56,7 @@ class Core(metaclass=_TensorType):
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, Core | UOp):
-            uop = data.uop.detach() if isinstance(data, Core) else data
+            uop = data._stored.detach() if isinstance(data, Core) else data
             uop = uop.cast(
                 wanted or (dtypes.default_int if uop.dtype is dtypes.index else uop.dtype)
             )
@@ -73,7 +74,7 @@ class Core(metaclass=_TensorType):
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(__package__):
-            name_errors(cls)
+            wrap_ops(cls)
 
     @property
     def _cell(self) -> Cell:
@@ -118,17 +119,23 @@ class Core(metaclass=_TensorType):
     @property
     def uop(self) -> UOp:
         """The node that stands for this tensor's present value."""
+        cell = self._own if this_thread.recorder is None else self._cell
+        return cell.uop if cell.use is None else cell.use.of(cell.uop)
+
+    @property
+    def _stored(self) -> UOp:
+        """The same, except that a fully sharded parameter is not gathered."""
         return (self._own if this_thread.recorder is None else self._cell).uop
 
     @property
     def shape(self) -> Shape:
         """The size of each axis."""
-        return self.uop.shape
+        return self._stored.shape
 
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return self.uop.dtype
+        return self._stored.dtype
 
     @property
     def device(self) -> str | tuple[str, ...]:
@@ -172,7 +179,7 @@ class Core(metaclass=_TensorType):
     def __repr__(self) -> str:
         where = f"device={self.device!r}"
         if isinstance(self.device, tuple):
-            where += f", placement=({sharding_of(self.uop).settled()})"
+            where += f", placement=({sharding_of(self._stored).settled()})"
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, {where})"
 
     # Reading.
@@ -265,9 +272,10 @@ class Core(metaclass=_TensorType):
         return tensors.broadcast(uop, shape)
 
     def _placed_like_self(self, value: UOp) -> UOp:
-        if self.uop.device is None:
+        if self._stored.device is None:
             return value
-        sharding = sharding_of(self.uop).settled()
+        sharding = sharding_of(self._stored).settled()
+        value = value if self._own.use is None else from_stored(value, self._stored)
         if value.device is not None and sharding_of(value) == sharding:
             return value
         return moved(value, sharding)
@@ -298,6 +306,8 @@ class Core(metaclass=_TensorType):
             raise ShapeError(f"replace: cannot replace shape {self.shape} with {value.shape}")
         if self.uop.needs_grad and not dtypes.is_float(value.dtype):
             raise DTypeError(f"replace: a tensor that requires a gradient cannot be {value.dtype}")
+        if self._cell.use is not None:
+            value = self._placed_like_self(value)
         self._keep_requires_grad()
         self._cell.write(value)
         self._write_back = None
@@ -307,7 +317,7 @@ class Core(metaclass=_TensorType):
         """`+=` and slice writes, which are differentiable unless this is a leaf."""
         value, history = self._placed_like_self(value), self._own.history
         if NO_GRAD:  # the history stays as it was
-            value = tensors.with_gradient(value, [self.uop], _same_gradient)
+            value = tensors.with_gradient(value, [self._stored], _same_gradient)
         elif isinstance(operand, Core):
             history = max(history, operand._own.history)
         self._own.write(value, history)
@@ -325,11 +335,11 @@ class Core(metaclass=_TensorType):
 
     def detach(self) -> Self:
         """The present value without its history. Later writes to this tensor do not reach it."""
-        snapshot = Cell(bare(self.uop).detach(), False)
+        snapshot = Cell(bare(self._stored).detach(), False)
         snapshot.follow([self._own])
         snapshot.history = History.KEPT
         if self.uop.needs_grad and not self._own.is_leaf:
-            if (storage := storage_of(self.uop)) is None:
+            if (storage := storage_of(self._stored)) is None:
                 snapshot.compute_soon()  # so that it does not keep the history alive
             else:
                 snapshot.settle(storage, self.uop)

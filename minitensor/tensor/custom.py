@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -47,23 +48,32 @@ class Custom(Interop):
             raise DTypeError("custom_kernel: every argument must be a tensor")
         nodes = [tensor.uop for tensor in given]
         check_devices("custom_kernel", *nodes)
-        mesh = UOp(Ops.CUSTOM_KERNEL, dtypes.void, tuple(nodes)).device or to_mesh(None)
-        held = [_held_on(mesh, node) for node in nodes]
-        placed = _placements(nodes, held, rules)
-        variants, written, read = _variants(fxn, nodes, placed)
-        if rules is None:
-            _refuse_diverging_copies(placed, written, read)
-
-        arguments = tuple(map(tensors.reshard, nodes, placed))
-        call = UOp(
-            Ops.CUSTOM_KERNEL, dtypes.void, arguments, CustomKernel(variants, written, grad_fxn)
-        )
-        results = [tensor.clone() for tensor in given]
-        for slot in written:
-            own = (held[slot] if nodes[slot].device is None else sharding_of(nodes[slot])).settled()
-            value = tensors.reshard(tensors.result(call, slot, nodes[slot], mesh), own)
-            results[slot] = self._result(value, *lst)
+        call = _call(fxn, grad_fxn, rules, nodes)
+        results, mesh = [tensor.clone() for tensor in given], to_mesh(call.device)
+        for slot in call.arg.written:
+            node = nodes[slot]
+            own = Sharding.replicated(mesh) if node.device is None else sharding_of(node).settled()
+            results[slot] = self._result(
+                tensors.reshard(tensors.result(call, slot, node, mesh), own), *lst
+            )
         return results
+
+
+def _call(
+    fxn: Callable[..., UOp],
+    grad_fxn: Callable[..., Any] | None,
+    rules: Sequence[Sequence[Placement]] | None,
+    nodes: Sequence[UOp],
+    placed: Sequence[Sharding] | None = None,
+) -> UOp:
+    mesh = UOp(Ops.CUSTOM_KERNEL, dtypes.void, tuple(nodes)).device or to_mesh(None)
+    placed = placed or _placements(nodes, [_held_on(mesh, node) for node in nodes], rules)
+    variants, written, read = _variants(fxn, nodes, placed)
+    if rules is None:
+        _refuse_diverging_copies(placed, written, read)
+    remake = functools.partial(_call, fxn, grad_fxn, rules)
+    kernel = CustomKernel(variants, written, grad_fxn, tuple(map(tuple, rules or ())), remake)
+    return UOp(Ops.CUSTOM_KERNEL, dtypes.void, tuple(map(tensors.reshard, nodes, placed)), kernel)
 
 
 def _held_on(mesh: Mesh, node: UOp) -> Sharding:

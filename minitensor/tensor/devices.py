@@ -17,7 +17,7 @@ from minitensor.uop.opcodes import Ops
 
 class Devices(Gradients):
     def _sharding(self) -> Sharding:
-        return sharding_of(at_home(self.uop)).settled()
+        return sharding_of(at_home(self._stored)).settled()
 
     def _split(
         self, devices: DeviceLike, axis: int | None, named: dict[str, int | None]
@@ -42,13 +42,15 @@ class Devices(Gradients):
         return Sharding.even(mesh, placements, self.shape)
 
     def _moved(self, sharding: Sharding) -> Self:
-        value = self.uop
+        value = self._stored
         if value.device is None or sharding_of(value) != sharding:
             value = moved(value, sharding)
         return self._result(value)
 
     def _move(self, sharding: Sharding) -> Self:
-        if self.uop.device is None or sharding_of(self.uop) != sharding:
+        if self._cell.use is not None and self._sharding() != sharding:
+            self._own.use = None
+        if self._stored.device is None or sharding_of(self._stored) != sharding:
             self.replace(self.detach()._moved(sharding))
             if self.grad is not None:
                 self.grad = self.grad._moved(sharding)

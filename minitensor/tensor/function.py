@@ -27,10 +27,10 @@ class _Gradient:
         return checked_gradients(self.grad_fxn(*given, call), call.src[1:])
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in _tensors_in(item)]
+        return [tensor for item in items for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -62,7 +62,7 @@ def function(
 
     @functools.wraps(fxn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        inputs = _tensors_in((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         nodes, result = [x.uop for x in inputs], fxn(*args, **kwargs)
         results = result if isinstance(result, tuple) else (result,)
         if not all(isinstance(x, Tensor) for x in results):

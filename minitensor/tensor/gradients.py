@@ -144,6 +144,7 @@ class Gradients(Core):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = self.detach().requires_grad_(self.requires_grad)
+        twin._own.use = self._own.use
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
@@ -151,7 +152,7 @@ class Gradients(Core):
         return self.__deepcopy__({})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        sharding = None if self.uop.device is None else sharding_of(self.uop).settled()
+        sharding = None if self.uop.device is None else sharding_of(self._stored).settled()
         return self._restored, (self.numpy(), self.dtype, sharding, self.requires_grad, self.grad)
 
     @classmethod

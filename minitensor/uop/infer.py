@@ -79,7 +79,7 @@ _DEVICES: dict[Ops, Callable[[Any], Mesh | None]] = {
 # Which sources a gradient can flow to, where that is not all of them.
 _FLOWS = {
     **dict.fromkeys((Ops.DETACH, Ops.BITCAST), slice(0)),
-    Ops.COMPOSITE: slice(1),
+    **dict.fromkeys((Ops.COMPOSITE, Ops.RECOMPUTE, Ops.DELAY), slice(1)),
     Ops.CUSTOM_GRADIENT: slice(1, None),
 }
 _RULES = {op: (op in ELEMENTWISE, _SHAPES.get(op), _DEVICES.get(op), _FLOWS.get(op)) for op in Ops}

@@ -49,6 +49,9 @@ class Ops(enum.IntEnum):
     THREEFRY = auto()  # counter, key. 32 random bits
     WHERE = auto()
     FMA = auto()  # a * b + c, rounded once or twice
+    DOT2 = (
+        auto()
+    )  # a, b, c. c plus the two products of the bfloat16 halves of a and b; kernels only
     CAST = auto()
     BITCAST = auto()
     CHECK = auto()  # index, size. The index; outside [0, size) the kernel reports an error
@@ -87,6 +90,8 @@ class Ops(enum.IntEnum):
     DETACH = auto()
     CUSTOM_GRADIENT = auto()  # result, *inputs; function. Gradients go straight to the inputs
     COMPOSITE = auto()  # definition, *operands; (Attention, which result). A kernel can give it
+    RECOMPUTE = auto()  # value, *inputs; whether value too. Gradients compute again what is between
+    DELAY = auto()  # x, *triggers; whether x is a weight. A copy, made once they are computed
     CONTIGUOUS = auto()  # The value is stored
     ANYWHERE = auto()  # x. Has no device: it is copied to wherever it is used
     RESHARD = auto()  # x; Sharding
@@ -134,6 +139,6 @@ COSTLY = frozenset(op for op in Ops if Ops.SQRT <= op <= Ops.ERF) | {Ops.POW, Op
 # Each element of the result is one element of the source, or zero.
 VIEWS = frozenset(op for op in Ops if Ops.RESHAPE <= op <= Ops.WINDOW)
 # The primitives that make one tensor from others on the same devices.
-COMPUTING = (ELEMENTWISE - {Ops.TRUNCDIV}) | VIEWS | {Ops.CONTIGUOUS}
+COMPUTING = (ELEMENTWISE - {Ops.TRUNCDIV, Ops.DOT2}) | VIEWS | {Ops.CONTIGUOUS}
 COMPUTING |= {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
 EFFECTS = frozenset({Ops.STORE, Ops.PREFETCH, Ops.BARRIER, Ops.END, Ops.GROUP, Ops.SINK})

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minitensor.mesh import Box, Sharding
+from minitensor.mesh import Box, Placement, Sharding
 
 if TYPE_CHECKING:
     from minitensor.uop.node import Shape, UOp
@@ -109,6 +109,9 @@ class CustomKernel:
     variants: tuple[tuple[tuple[Shape, ...], Kernel], ...]
     written: tuple[int, ...]  # the arguments that it stores into
     gradient: Callable[..., Any] | None = None
+    # For the planner: the user's rules, and the same call on other arguments and placements.
+    rules: tuple[tuple[Placement, ...], ...] = ()
+    remake: Callable[..., UOp] | None = field(default=None, compare=False)
 
 
 class Part(NamedTuple):
@@ -129,6 +132,10 @@ class Exchange:
     name: str
     sources: tuple[tuple[Part, ...], ...]
     targets: tuple[tuple[Part, ...], ...]
+
+    def __hash__(self) -> int:
+        # The first parts tell most exchanges apart, and there may be thousands of others.
+        return hash((self.name, self.sources[0][0], self.targets[0][0], self.targets[-1][-1]))
 
 
 class Family(enum.Enum):

@@ -10,7 +10,7 @@ from minitensor.dtype import DType, Scalar, dtypes
 from minitensor.mesh import Mesh, Sharding
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
-from minitensor.uop.opcodes import Ops
+from minitensor.uop.opcodes import VIEWS, Ops
 from minitensor.uop.records import Labels, Stored, Window
 
 _identities = itertools.count()
@@ -190,6 +190,20 @@ def with_gradient(value: UOp, inputs: Sequence[UOp], rule: Callable[..., Any]) -
     if not any(node.needs_grad for node in inputs):
         return value.detach()
     return UOp(Ops.CUSTOM_GRADIENT, value.dtype, (value, *inputs), rule)
+
+
+def before_cast(x: UOp) -> UOp | None:
+    """If `x` is views of a cast between floats, the same views of what was cast."""
+    views = []
+    while x.op in VIEWS:
+        views.append(x)
+        x = x.src[0]
+    if x.op is not Ops.CAST or not x.dtype.kind == x.src[0].dtype.kind == "float":
+        return None
+    x = x.src[0]
+    for view in reversed(views):
+        x = UOp(view.op, x.dtype, (x,), view.arg)
+    return x
 
 
 def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:

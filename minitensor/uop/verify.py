@@ -14,7 +14,7 @@ from minitensor.uop.rewrite import toposort
 
 _SCALAR = frozenset({Ops.CONST, Ops.VAR, Ops.AFFINE, Ops.SINK}) | ELEMENTWISE
 _TENSOR = (_SCALAR - ELEMENTWISE) | COMPUTING | {Ops.EMPTY, Ops.IOTA}
-_TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE}
+_TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE, Ops.DELAY}
 _KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
 _LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
 _UNPRINTABLE = (COSTLY - {Ops.SQRT, Ops.SIN, Ops.COS, Ops.POW}) | {
@@ -36,7 +36,7 @@ STAGES = {
 def _elementwise(node: UOp) -> str | None:
     if any(source.shape not in ((), node.shape) for source in node.src):
         return "its sources differ in shape"
-    if node.op in (Ops.CAST, Ops.THREEFRY):
+    if node.op in (Ops.CAST, Ops.THREEFRY, Ops.DOT2):
         return None
     if node.op is Ops.BITCAST:
         return None if node.dtype.itemsize == node.src[0].dtype.itemsize else "the sizes differ"

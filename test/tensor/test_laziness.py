@@ -157,7 +157,7 @@ def test_mistakes_raise_at_their_line(make):
         make(normal(32, 784)) @ make(normal(512, 10))
     with pytest.raises(ValueError, match=r"add: .*\(2,\) and \(3,\)"):
         make([1, 2]) + make([1, 2, 3])
-    with pytest.raises(DeviceError, match=r"mul: .*'LLVM.*'LLVM:7'.*\.to\("):
+    with pytest.raises(DeviceError, match=r"mul: .*'[A-Z]+[':].*'LLVM:7'.*\.to\("):
         make([1]) * Tensor([1], device="LLVM:7")
     with pytest.raises(MinitensorError, match="requires_grad=True"):
         make([1.0]).sum().backward()

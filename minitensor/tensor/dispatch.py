@@ -1,4 +1,4 @@
-"""Makes every op's errors name that op, whichever of the ops inside it found the fault."""
+"""What happens around every public op: `autocast`, and errors that name the op that was called."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from minitensor.config import this_thread
 from minitensor.errors import DeviceError, DTypeError, IndexingError, ShapeError, ShardingError
+from minitensor.tensor.autocast import call_casting
 
 _OURS = (DeviceError, DTypeError, IndexingError, ShapeError, ShardingError)
 # What Python raises for an argument that no check foresaw, such as a string for a number.
 _PYTHONS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 # These run the user's own functions, whose errors must arrive as they are.
-_CALL_BACK = ("backward", "gradient", "custom_kernel")
+_CALL_BACK = ("backward", "gradient", "custom_kernel", "sequential")
+_OPERATORS = {f"__{name}__" for name in ("add", "sub", "mul", "truediv", "mod", "pow", "matmul")}
 
 _short = reprlib.Repr()
 _short.maxother = 100
@@ -24,7 +27,9 @@ def _naming(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(op)
     def named(*args: Any, **kwargs: Any) -> Any:
         try:
-            return op(*args, **kwargs)
+            if this_thread.autocast is None:
+                return op(*args, **kwargs)
+            return call_casting(name, op, *args, **kwargs)
         except _OURS as error:
             if not str(error).startswith(f"{name}:"):
                 error.args = (f"{name}: {error}",)
@@ -38,12 +43,22 @@ def _naming(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
     return named
 
 
-def name_errors(family: type) -> None:
-    """Wraps the public methods that a class defines."""
+def _casting(op: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(op)
+    def operator(a: Any, b: Any) -> Any:
+        return op(a, b) if this_thread.autocast is None else call_casting(op.__name__, op, a, b)
+
+    return operator
+
+
+def wrap_ops(family: type) -> None:
+    """Wraps the public methods that a class defines, and the operators that stand for them."""
     for name, member in list(vars(family).items()):
-        if name.startswith("_") or name in _CALL_BACK:
+        if name in _OPERATORS and not member.__name__.startswith("_"):
+            setattr(family, name, _casting(member))
+        elif name.startswith("_") or name in _CALL_BACK:
             continue
-        if isinstance(member, FunctionType):
+        elif isinstance(member, FunctionType):
             setattr(family, name, _naming(name, member))
         elif isinstance(member, classmethod | staticmethod):
             setattr(family, name, type(member)(_naming(name, member.__func__)))

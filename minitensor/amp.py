@@ -1,0 +1,171 @@
+"""Mixed precision: each back end's policy under `autocast`, and loss scaling for float16."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from minitensor.dtype import accumulator_dtype, dtypes
+from minitensor.errors import DTypeError, MinitensorError, ShapeError
+from minitensor.mesh import device_kind, device_name
+from minitensor.tensor import Tensor
+from minitensor.tensor.autocast import SHARED, Precision, autocast, overrides
+
+__all__ = ["GradScaler", "autocast", "override", "policy"]
+
+
+def policy(device: str | None = None) -> Mapping[str, Precision]:
+    """What `autocast` does on a back end, by op: "low", "float32" or "promote".
+
+    An op that is absent takes its operands as they are.
+
+    >>> policy("CL")["conv2d"], "relu" in policy("CL")
+    ('low', False)
+    """
+    kind = device_kind(device_name(device))
+    own = {op: precision for (where, op), precision in overrides.items() if where == kind}
+    return MappingProxyType(SHARED | own)
+
+
+def override(device: str, **ops: Precision | None) -> None:
+    """Has one back end depart from the shared table for some ops. None undoes that."""
+    kind = device_kind(device_name(device))
+    for op, precision in ops.items():
+        if op.startswith("_") or not callable(getattr(Tensor, op, None)):
+            raise DTypeError(f"override: Tensor has no op {op!r}")
+        if precision not in ("low", "float32", "promote", None):
+            raise DTypeError(
+                f"override: {op} is 'low', 'float32', 'promote' or None, not {precision!r}"
+            )
+    for op, precision in ops.items():
+        if precision is None:
+            overrides.pop((kind, op), None)
+        else:
+            overrides[kind, op] = precision
+
+
+def _scalar(value: float) -> Tensor:
+    return Tensor(
+        value, dtype=dtypes.float32 if type(value) is float else None, requires_grad=False
+    )
+
+
+def _beside(scalar: Tensor, other: Tensor) -> Tensor:
+    return scalar if other.uop.device is None else scalar.to(other.uop.device)
+
+
+# For each scaler and optimizer, whether the gradients are unscaled already. That is a tensor, since
+# a replay runs no Python, and it is kept here, since a checkpoint has no use for it.
+_unscaled: weakref.WeakKeyDictionary[GradScaler, weakref.WeakKeyDictionary[Any, Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class GradScaler:
+    """Scales the loss so that small float16 gradients survive, and skips steps that overflow.
+
+    Its decisions are made in kernels, so it works inside `TinyJit` and all shards agree.
+
+    >>> w, scaler = Tensor([1.0], requires_grad=True), GradScaler()
+    >>> opt = nn.optim.SGD([w], lr=0.5)
+    >>> _ = scaler.scale(w.half().sum() * 2).backward()  # 2 * 65536 is too much for float16
+    >>> scaler.step(opt)
+    >>> scaler.update()
+    >>> w.item(), scaler.get_scale()
+    (1.0, 32768.0)
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 65536.0,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if not (init_scale > 0 and growth_factor > 1 > backoff_factor > 0 and growth_interval > 0):
+            raise ShapeError(
+                "GradScaler: needs init_scale > 0, growth_factor > 1 > backoff_factor > 0 and "
+                "growth_interval > 0"
+            )
+        self.growth_factor, self.backoff_factor = growth_factor, backoff_factor
+        self.growth_interval, self.enabled = growth_interval, enabled
+        self.factor = _scalar(float(init_scale) if enabled else 1.0)
+        self.good_steps, self.overflowed = _scalar(0), _scalar(False)
+
+    def get_scale(self) -> float:
+        """The present factor. This reads from the device."""
+        return float(self.factor.item())
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the factor, in at least float32."""
+        if not isinstance(loss, Tensor):
+            raise DTypeError(f"GradScaler.scale: needs a tensor, got {loss!r:.60}")
+        if not self.enabled:
+            return loss
+        return loss.cast(accumulator_dtype(loss.dtype)) * _beside(self.factor, loss)
+
+    def _flags(self) -> weakref.WeakKeyDictionary[Any, Tensor]:
+        return _unscaled.setdefault(self, weakref.WeakKeyDictionary())
+
+    def _unscale(self, optimizer: Any) -> Tensor:
+        """Divides the gradients once. Gives whether any of them is infinite or NaN."""
+        if not hasattr(optimizer, "_step_unless"):
+            raise DTypeError(f"GradScaler: needs an optimizer, got {optimizer!r:.60}")
+        grads = [p.grad for p in optimizer.params if p.requires_grad and p.grad is not None]
+        if not grads:
+            raise MinitensorError("GradScaler: there is no gradient; call scale(loss).backward()")
+        if optimizer not in self._flags():
+            self._flags()[optimizer] = _scalar(False)
+        done, home = self._flags()[optimizer], grads[0]
+        inverse = _beside(done, home).where(1.0, _beside(self.factor, home).reciprocal())
+        for grad in grads:
+            grad.assign(grad.cast(accumulator_dtype(grad.dtype)) * _beside(inverse, grad))
+        found = Tensor.stack(*(_beside(grad.isfinite().all(), home) for grad in grads))
+        return found.all().logical_not()
+
+    @autocast(enabled=False)
+    def unscale_(self, optimizer: Any) -> None:
+        """Gives the gradients their true size now, to clip them. Otherwise `step` does it."""
+        if self.enabled:
+            self._note(self._unscale(optimizer))
+            _set(self._flags()[optimizer], Tensor.ones((), dtype=dtypes.bool))
+
+    @autocast(enabled=False)
+    def step(self, optimizer: Any) -> None:
+        """The optimizer's step, unless a gradient is infinite or NaN."""
+        if not self.enabled:
+            optimizer.step()
+            return
+        self._note(overflowed := self._unscale(optimizer))
+        _set(self._flags()[optimizer], Tensor.zeros((), dtype=dtypes.bool))
+        optimizer._step_unless(overflowed)
+
+    def _note(self, overflowed: Tensor) -> None:
+        _set(self.overflowed, _beside(self.overflowed, overflowed) | overflowed)
+
+    @autocast(enabled=False)
+    def update(self, new_scale: float | None = None) -> None:
+        """Ends an iteration: lowers the factor after an overflow, or raises it when that is due."""
+        if not self.enabled:
+            return
+        failed = self.overflowed.detach()
+        factor, good = (
+            _beside(self.factor, failed),
+            failed.where(0, _beside(self.good_steps, failed) + 1),
+        )
+        is_due, grown = good >= self.growth_interval, factor * self.growth_factor
+        factor = failed.where(
+            factor * self.backoff_factor, (is_due & grown.isfinite()).where(grown, factor)
+        )
+        _set(self.factor, factor if new_scale is None else _scalar(float(new_scale)))
+        _set(self.good_steps, is_due.where(0, good))
+        for flag in (self.overflowed, *self._flags().values()):
+            _set(flag, Tensor.zeros((), dtype=dtypes.bool))
+
+
+def _set(state: Tensor, value: Tensor) -> None:
+    """The state follows its value's devices, and never loses them: a recording depends on that."""
+    (state.assign if value.uop.device is None else state.replace)(value)

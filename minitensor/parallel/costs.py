@@ -1,0 +1,353 @@
+"""Turns a step into units that each have a few strategies, with their time and memory.
+
+A unit is one node with the views and elementwise ops that only feed it. Those follow from its row
+of the rule table. Narrowing casts and sums stay units, because a collective may go on either side.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minitensor.codegen.axes import operations
+from minitensor.mesh import Mesh, Partial, Placement, Shard
+from minitensor.parallel.machine import Machine
+from minitensor.parallel.step import Decisions, Placements, Step, operands, pulled_back, rows
+from minitensor.sharding.buckets import SMALL_BYTES
+from minitensor.sharding.placement import sharding_of
+from minitensor.sharding.rules import SUM, R
+from minitensor.uop.node import UOp, capacity, upper
+from minitensor.uop.opcodes import ELEMENTWISE, VIEWS, Ops
+
+_DEEPEST = 24  # nodes in a row in one unit
+_MOST_UNEVEN = 1.34  # of the largest part over an equal share
+_WORTH_GATHERING = 0.01  # of the step's time, for all weights together
+_STORED = (Ops.DOT, Ops.REDUCE, Ops.COMPOSITE, Ops.GATHER, Ops.SCATTER, Ops.CUSTOM_KERNEL)
+
+Sizes = tuple[int, ...]
+
+
+class Strategy(NamedTuple):
+    wanted: tuple[Placements, ...]  # for the operands of the unit's node
+    needs: tuple[Placements, ...]  # for the unit's ports
+    gives: tuple[Placements, ...]  # for its results
+    seconds: float
+    held: float  # bytes that last until the backward pass, or for ever
+    largest: float  # bytes of its result
+
+
+class Port(NamedTuple):
+    """Where a unit reads another's result."""
+
+    unit: Unit
+    result: int
+    value: UOp  # ports with the same value share its reshardings
+    is_kept: bool  # whether the backward pass would have what a forward port is sent
+
+
+@dataclass(eq=False)
+class Unit:
+    node: UOp
+    ports: list[Port] = field(default_factory=list)
+    kind: int = 0  # equal for units with the same strategies
+    strategies: Sequence[Strategy] = ()
+    toll: float = 0  # seconds that are added to each resharding of its result
+
+
+class Tensors(NamedTuple):
+    """What is known of the step's sources. The rest stay where they are."""
+
+    copies: Mapping[UOp, float]  # for the model's: its bytes with gradient and state, over its own
+    inputs: Sequence[UOp]
+    results: Sequence[tuple[UOp, UOp]]  # gradients and new values, after the source they go to
+
+
+class Prices:
+    def __init__(self, mesh: Mesh, machine: Machine) -> None:
+        self.mesh, self.machine, self._links = mesh, machine, machine._links(mesh)
+        self.local, self.reshard = functools.cache(self._local), functools.cache(self._reshard)
+
+    def _local(self, sizes: Sizes, placements: Placements) -> float:
+        """The elements of the largest part; infinite if the parts would be too uneven."""
+        total = 1.0
+        for dim, size in enumerate(sizes):
+            parts = math.prod(
+                n for n, p in zip(self.mesh.shape, placements, strict=True) if p == Shard(dim)
+            )
+            if parts > 1 and (size < parts or -(-size // parts) * parts > _MOST_UNEVEN * size):
+                return math.inf
+            total *= -(-size // parts)
+        return total
+
+    def _exchange(self, size: float, axes: Sequence[int]) -> float:
+        """Seconds for each device to fill `size` bytes from those along some mesh axes."""
+        seconds = 2 * size / self.machine.memory_bandwidth + max(self._links[a][1] for a in axes)
+        for axis in sorted(axes, key=self._links.__getitem__):
+            seconds += size * (1 - 1 / self.mesh.shape[axis]) / self._links[axis][0]
+            size /= self.mesh.shape[axis]
+        return seconds
+
+    def _reshard(self, sizes: Sizes, itemsize: int, held: Placements, wanted: Placements) -> float:
+        """Seconds, by the steps that `sharding/reshard.py` takes."""
+        begun = [
+            (p, q) for p, q in zip(held, wanted, strict=True) if isinstance(q, Partial) and p != q
+        ]
+        if any(change != (R, SUM) for change in begun):
+            return math.inf
+        now = list(held)
+        seconds = (
+            bool(begun) * 2 * self.local(sizes, wanted) * itemsize / self.machine.memory_bandwidth
+        )
+        for axis, (before, after) in enumerate(zip(held, wanted, strict=True)):
+            if isinstance(before, Partial) and before != after:
+                size = self.local(sizes, tuple(now)) * itemsize
+                scatters = isinstance(after, Shard) and after not in now[axis + 1 :]
+                once = self._exchange(size, [axis])
+                if not scatters and size <= SMALL_BYTES and set(wanted) == {R}:
+                    once -= self._links[axis][1] * 0.9  # it will share a bucket
+                seconds += once * (1 if scatters else 2)
+                seconds += size / self.machine.memory_bandwidth
+                now[axis] = after if scatters else R
+        changed = [axis for axis, (p, q) in enumerate(zip(now, wanted, strict=True)) if p != q]
+        # Axes that split one dimension nest, so a change in an outer one moves the inner too.
+        moving = [
+            axis
+            for axis, p in enumerate(now)
+            if isinstance(p, Shard) and any(a <= axis and p in (now[a], wanted[a]) for a in changed)
+        ]
+        return seconds + (
+            self._exchange(self.local(sizes, wanted) * itemsize, moving) if moving else 0
+        )
+
+
+def sizes_of(node: UOp) -> Sizes:
+    return tuple(map(upper, node.shape))
+
+
+def _is_free(node: UOp) -> bool:
+    """Whether each user may as well compute it."""
+    widens = node.op is Ops.CAST and node.dtype.itemsize >= node.src[0].dtype.itemsize
+    return widens or node.op in VIEWS
+
+
+def _is_choice(node: UOp) -> bool:
+    if node.op in (Ops.ADD, Ops.SUB):
+        return all(x.shape == node.shape and x.op is not Ops.EXPAND for x in node.src)
+    return node.op not in ELEMENTWISE or node.op in (Ops.CAST, Ops.CHECK)
+
+
+class Units:
+    def __init__(self, step: Step, forward: int, tensors: Tensors, prices: Prices) -> None:
+        """The first `forward` nodes of the step's order give the loss."""
+        self._step, self._tensors, self._prices = step, tensors, prices
+        self._forward, self._rows = set(step.order[:forward]), functools.cache(rows)
+        inner = [node for node in step.order if not step.is_source(node)]
+        uses = Counter([*(x for node in inner for x in set(operands(node))), *step.roots * 2])
+        self.of: dict[UOp, tuple[Unit, int]] = {}
+        calls: dict[object, Unit] = {}
+        depths: Counter[UOp] = Counter()
+        self.all: list[Unit] = []
+        for node in step.order:
+            is_source = step.is_source(node)
+            depth = 0 if is_source else 1 + max(depths[x] for x in operands(node))
+            if node.op is Ops.RESULT and not is_source:
+                self.of[node] = self.of[node.src[0]][0], node.arg[0]
+            elif node.op is Ops.DELAY and node.arg and node.src[0] in self.of:
+                self.of[node] = self.of[node.src[0]]
+            elif (
+                is_source
+                or depth > _DEEPEST
+                or not (_is_free(node) or (uses[node] == 1 and not _is_choice(node)))
+            ):
+                key = (node.arg[0], operands(node)) if node.op is Ops.COMPOSITE else node
+                if key not in calls:
+                    self.all.append(calls.setdefault(key, Unit(node)))
+                self.of[node] = calls[key], 0
+            else:
+                depths[node] = depth
+
+        later = (x for node in inner if node not in self._forward for x in self._under(node))
+        self._saved = {self.of[x][0] for x in later if x in self._forward}
+        kinds: dict[object, tuple[int, list[Strategy]]] = {}
+        for unit in self.all:
+            description = self._connect(unit)
+            if description not in kinds:
+                kinds[description] = len(kinds), list(self._strategies(unit))
+            unit.kind, unit.strategies = kinds[description]
+
+        # Where it makes next to no difference, a weight is not split only to be gathered again.
+        least = sum(min((x.seconds for x in unit.strategies), default=0) for unit in self.all)
+        toll = _WORTH_GATHERING * least / max(len(tensors.copies), 1)
+        for unit in self.all:
+            unit.toll = toll * self._is_weight(unit)
+
+    def _is_weight(self, unit: Unit) -> bool:
+        sources = [port.unit for port in unit.ports] if unit.node.op is Ops.CAST else [unit]
+        return all(source.node in self._tensors.copies for source in sources)
+
+    def _under(self, node: UOp) -> Iterator[UOp]:
+        """The results of units that a node reads, once for each way."""
+        for source in operands(node):
+            yield from self._leaves(source)
+
+    def _leaves(self, node: UOp) -> Iterator[UOp]:
+        if node in self.of:
+            yield node
+        elif node.device == self._step.mesh:
+            yield from self._under(node)
+
+    def _reads(self, unit: Unit) -> list[UOp]:
+        """A tensor of the model takes in its gradient or its new value."""
+        if not self._step.is_source(unit.node):
+            return list(operands(unit.node))
+        return self._incoming.get(unit.node, [])
+
+    @functools.cached_property
+    def _incoming(self) -> dict[UOp, list[UOp]]:
+        found: dict[UOp, list[UOp]] = {}
+        for source, value in self._tensors.results:
+            found.setdefault(source, []).append(value)
+        return found
+
+    def _connect(self, unit: Unit) -> object:
+        """Fills in the ports. Gives all that the unit's strategies depend on."""
+
+        def described(node: UOp, is_inner: bool) -> object:
+            own = (node.shape, node.dtype, node.device is None)
+            if not is_inner:
+                return own
+            inside = (
+                described(x, x not in self.of and x.device == self._step.mesh)
+                for x in operands(node)
+            )
+            return node.op, node.arg, own, *inside
+
+        node, is_source = unit.node, self._step.is_source(unit.node)
+        for value in (leaf for read in self._reads(unit) for leaf in self._leaves(read)):
+            source, result = self.of[value]
+            is_kept = node in self._forward and self._is_saved(source) and not is_source
+            unit.ports.append(Port(source, result, value, is_kept))
+        if not is_source:
+            return described(node, True), self._is_saved(unit)
+        reads = (described(x, x not in self.of and x.device is not None) for x in self._reads(unit))
+        role = self._tensors.copies.get(node), node in self._tensors.inputs, sharding_of(node)
+        return described(node, False), role, *reads
+
+    def _is_saved(self, unit: Unit) -> bool:
+        return unit in self._saved and not self._is_weight(unit)
+
+    def _needs(self, node: UOp, wanted: Placements) -> list[Placements] | None:
+        """What the ports under a node must get for it to have these placements."""
+        if math.isinf(self._prices.local(sizes_of(node), wanted)):
+            return None
+        if node in self.of:
+            return [wanted]
+        if node.device != self._step.mesh:
+            return None if any(isinstance(p, Partial) and p != SUM for p in wanted) else []
+        inputs = pulled_back(self._rows(node), wanted)
+        return None if inputs is None else self._all_needs(operands(node), inputs)
+
+    def _all_needs(
+        self, nodes: Sequence[UOp], wanted: Sequence[Placements]
+    ) -> list[Placements] | None:
+        found = [self._needs(*pair) for pair in zip(nodes, wanted, strict=True)]
+        return None if None in found else [need for needs in found for need in needs or ()]
+
+    def _strategies(self, unit: Unit) -> Iterator[Strategy]:
+        if self._step.is_source(unit.node):
+            yield from self._source_strategies(unit)
+            return
+        node, table, local = unit.node, self._rows(unit.node), self._prices.local
+        is_kernel, is_saved = (
+            node.op is Ops.CUSTOM_KERNEL,
+            self._is_saved(unit),
+        )
+        for chosen in itertools.product(
+            *(table if n > 1 else table[:1] for n in self._step.mesh.shape)
+        ):
+            wanted = tuple(zip(*(row.inputs for row in chosen), strict=True))
+            output = tuple(row.output for row in chosen)
+            if len({p for p in output if isinstance(p, Partial)}) > 1:
+                continue
+            results = (
+                [(node.src[n], wanted[n]) for n in node.arg.written]
+                if is_kernel
+                else [(node, output)]
+            )
+            size = sum(local(sizes_of(x), placed) * x.dtype.itemsize for x, placed in results)
+            if math.isinf(size) or (needs := self._all_needs(operands(node), wanted)) is None:
+                continue
+            read = {(port.value, need) for port, need in zip(unit.ports, needs, strict=True)}
+            most = size if node.op is Ops.GATHER else math.inf
+            traffic = size + sum(
+                min(local(sizes_of(x), at) * x.dtype.itemsize, most) for x, at in read
+            )
+            # Elementwise work mostly fuses into a neighbour, and then reads or writes nothing.
+            traffic *= 1 if node.op in _STORED else 0.5
+            seconds = self._prices.machine._kernel_seconds(
+                self._operations(node, wanted, output), traffic
+            )
+            gives = wanted if is_kernel else (output,)
+            yield Strategy(wanted, tuple(needs), gives, seconds, size * is_saved, size)
+
+    def _operations(self, node: UOp, wanted: Sequence[Placements], output: Placements) -> float:
+        local = [
+            self._prices.local(sizes_of(x), p) for x, p in zip(operands(node), wanted, strict=True)
+        ]
+        if node.op is Ops.COMPOSITE:
+            form, keys = node.arg[0], upper(node.src[2].shape[-2])
+            return (10 if form.backward else 4) * local[0] * keys / (2 if form.causal else 1)
+        if node.op is Ops.DOT:
+            sizes = dict(
+                zip(node.arg.a + node.arg.b, sum(map(sizes_of, node.src), ()), strict=True)
+            )
+            whole = 2 * math.prod(sizes.values())
+            return whole / math.prod(
+                n for n, p in zip(self._step.mesh.shape, output, strict=True) if p != R
+            )
+        if node.op is Ops.CUSTOM_KERNEL:
+            whole = operations(node.arg.variants[0][1]) if node.arg.variants else 0
+            splits = zip(self._step.mesh.shape, zip(*wanted, strict=True), strict=True)
+            return whole / math.prod(
+                n for n, rule in splits if any(isinstance(p, Shard) for p in rule)
+            )
+        return max(local)
+
+    def _source_strategies(self, unit: Unit) -> Iterator[Strategy]:
+        node, mesh, machine = unit.node, self._step.mesh, self._prices.machine
+        copies, reads = self._tensors.copies.get(node), self._reads(unit)
+        options: list[Placement] = [
+            R,
+            *(Shard(dim) for dim, size in enumerate(node.shape) if isinstance(size, int)),
+        ]
+        choices = itertools.product(*(options if n > 1 else [R] for n in mesh.shape))
+        is_fixed = copies is None and node not in self._tensors.inputs
+        for placed in [sharding_of(node).placements] if is_fixed else choices:
+            size = self._prices.local(sizes_of(node), placed) * node.dtype.itemsize
+            size = (
+                capacity(node.shape) * node.dtype.itemsize
+                if is_fixed and math.isinf(size)
+                else size
+            )
+            if math.isinf(size) or (needs := self._all_needs(reads, [placed] * len(reads))) is None:
+                continue
+            # An optimizer reads and writes the weight and its state; an input has to be sent.
+            seconds = 2 * size * max((copies or 1) - 2, 0) / machine.memory_bandwidth
+            seconds += size / min(machine._links(mesh))[0] if node in self._tensors.inputs else 0
+            yield Strategy((), tuple(needs), (placed,), seconds, size * (copies or 1), 0)
+
+    def decisions(self, chosen: Mapping[Unit, Strategy]) -> Decisions:
+        order = self._step.order
+        is_own = [
+            x in self.of and (x.op is not Ops.DELAY or self.of[x][0].node is x) for x in order
+        ]
+        wanted = [
+            chosen[self.of[x][0]].wanted if own else None
+            for x, own in zip(order, is_own, strict=True)
+        ]
+        return Decisions(self._step.outline(), wanted)

@@ -1,0 +1,149 @@
+"""Two ways to trade time for memory: gathering weights again, and computing activations again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from minitensor.dtype import DType, DTypeLike, to_dtype
+from minitensor.errors import DTypeError, ShardingError
+from minitensor.mesh import (
+    DeviceLike,
+    Mesh,
+    Placement,
+    Replicate,
+    Shard,
+    Sharding,
+    describe,
+    to_mesh,
+)
+from minitensor.nn.state import get_state_dict
+from minitensor.tensor import Tensor
+from minitensor.tensor.function import tensors_in
+from minitensor.tensor.use import Use
+from minitensor.uop.node import UOp, capacity
+from minitensor.uop.opcodes import Ops
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _axes(mesh: Mesh, axis: str | None) -> list[int]:
+    if axis is not None and axis not in mesh.names:
+        raise ShardingError(f"fully_shard: {mesh} has no axis named {axis!r}")
+    return list(range(len(mesh.shape))) if axis is None else [mesh.names.index(axis)]
+
+
+def _used(key: str, tensor: Tensor, mesh: Mesh, axes: list[int]) -> list[Placement]:
+    """Whole along `axes`, and along the others as it is now."""
+    held = tensor._sharding()
+    if held.mesh != mesh:
+        if len(axes) < len(mesh.shape) and any(isinstance(p, Shard) for p in held.placements):
+            raise ShardingError(
+                f"fully_shard: {key} is split over {describe(held.mesh)}, not {mesh}"
+            )
+        return [Replicate()] * len(mesh.shape)
+    return [Replicate() if axis in axes else p for axis, p in enumerate(held.placements)]
+
+
+def _stored(
+    shape: tuple[int, ...], used: list[Placement], mesh: Mesh, axes: list[int]
+) -> list[Placement]:
+    """Splits the first axis that is free and divides evenly, or else the best there is."""
+    parts = capacity([mesh.shape[axis] for axis in axes])
+    if not shape or parts == 1:
+        return used
+
+    def flaws(dim: int) -> tuple[bool, int]:
+        return Shard(dim) in used, -shape[dim] % parts * capacity(shape) // max(shape[dim], 1)
+
+    split = Shard(min(range(len(shape)), key=flaws))
+    return [split if axis in axes and mesh.shape[axis] > 1 else p for axis, p in enumerate(used)]
+
+
+def _travel_dtype(tensor: Tensor, wanted: DType | None) -> DType | None:
+    is_statistic = tensor.requires_grad is False and tensor.ndim < 2
+    return wanted if tensor.is_floating_point() and not is_statistic else None
+
+
+def fully_shard(
+    model: T,
+    devs_or_mesh: DeviceLike,
+    axis: str | None = None,
+    param_dtype: DTypeLike | None = None,
+) -> T:
+    """Splits a model's tensors, and so their gradients and optimizer state, in place.
+
+    Each is gathered just before an op reads it, forward and again backward. `axis` names the mesh
+    axis to split along; placements along the others stay, so apply tensor parallelism first.
+    With `param_dtype`, weights are rounded to that before they travel.
+
+    >>> layer = fully_shard(nn.Linear(4, 6), ("LLVM:0", "LLVM:1"))
+    >>> layer.weight.placement, layer(Tensor.ones(4)).placement
+    ((Shard(dim=0),), (Replicate(),))
+    """
+    mesh, dtype = to_mesh(devs_or_mesh), None if param_dtype is None else to_dtype(param_dtype)
+    if dtype is not None and dtype.kind != "float":
+        raise DTypeError(f"fully_shard: param_dtype must be a float, not {dtype}")
+    axes = _axes(mesh, axis)
+    used = {x: _used(key, x, mesh, axes) for key, x in get_state_dict(model).items()}
+    if not used:
+        raise ShardingError(f"fully_shard: {model!r:.60} has no tensors")
+    for tensor, placements in used.items():
+        shape: Any = tensor.shape
+        tensor._move(Sharding.even(mesh, _stored(shape, placements, mesh, axes), shape))
+        tensor._cell.use = Use(Sharding.even(mesh, placements, shape), _travel_dtype(tensor, dtype))
+    return model
+
+
+def recompute(fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn`, with what it computes from its tensor arguments computed again in the backward pass.
+
+    Its Python code runs once, so dropout keeps its masks and statistics are updated once.
+
+    >>> x = Tensor([0.0, 1.0], requires_grad=True)
+    >>> recompute(lambda x: x.square().square())(x).sum().gradient(x)[0].tolist()
+    [0.0, 4.0]
+    """
+    if not callable(fn):
+        raise DTypeError(f"recompute: needs a function or a layer, got {fn!r:.60}")
+    return _Recomputed(fn)
+
+
+class _Recomputed:
+    """It has the attributes of the layer that it wraps, so a state dict keeps its keys."""
+
+    __slots__ = ("__weakref__", "__wrapped__")
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        object.__setattr__(self, "__wrapped__", fn)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Recomputed, (self.__wrapped__,)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        inputs = tuple(dict.fromkeys(x.uop for x in given if x.uop.device is not None))
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: marked(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return getattr(value, "_make", type(value))(map(marked, value))
+            if not isinstance(value, Tensor) or not value.uop.needs_grad or value.uop in inputs:
+                return value
+            if not inputs or value.uop.device != inputs[0].device:
+                return value
+            return value._result(UOp(Ops.RECOMPUTE, value.dtype, (value.uop, *inputs), False))
+
+        return marked(self.__wrapped__(*args, **kwargs))

@@ -1,0 +1,348 @@
+"""`auto_shard`: plans the placements of a training step, and applies them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from minitensor.autodiff.backward import gradients_at_leaves
+from minitensor.dtype import accumulator_dtype
+from minitensor.errors import MinitensorError, ShardingError
+from minitensor.jit.structure import flatten, unflatten
+from minitensor.mesh import DeviceLike, Mesh, Shard, Sharding, to_mesh
+from minitensor.nn.optim import Optimizer
+from minitensor.nn.state import get_parameters, get_state_dict
+from minitensor.parallel.costs import Prices, Tensors, Units
+from minitensor.parallel.machine import Machine
+from minitensor.parallel.memory import fully_shard
+from minitensor.parallel.prediction import Prediction, amount, checked_loss, rehearse
+from minitensor.parallel.solver import Solution, Solver
+from minitensor.parallel.step import Decisions, Placements, Step, constrained
+from minitensor.parallel.undone import Rehearsal
+from minitensor.sharding.placement import sharding_of
+from minitensor.sharding.rules import R
+from minitensor.tensor import Tensor
+from minitensor.tensor.use import Use
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.rewrite import toposort
+
+LossFunction = Callable[..., Tensor]
+
+_ROUNDS = 5  # of correcting the estimate of memory by a real schedule
+
+
+@contextlib.contextmanager
+def _reads_marked(weights: Sequence[Tensor]) -> Iterator[None]:
+    """The backward pass gets its own read of each weight, which a plan may gather again."""
+    before = [weight._cell.use for weight in weights]
+    try:
+        for weight in weights:
+            weight._own.use = Use()
+        yield
+    finally:
+        for weight, use in zip(weights, before, strict=True):
+            weight._own.use = use
+
+
+def _scattered(args: Any, mesh: Mesh, placed: Sequence[Placements]) -> tuple[Any, list[UOp]]:
+    """The arguments with their tensors on the mesh, and those tensors' nodes."""
+    leaves: list[Any] = []
+    structure = flatten(args, leaves)
+    given = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    for number, at in enumerate(given):
+        x, wanted = leaves[at], placed[number] if number < len(placed) else ()
+        dims = [p.dim for p in wanted if isinstance(p, Shard)]
+        fits = all(dim < x.ndim and isinstance(x.shape[dim], int) for dim in dims)
+        sharding = Sharding.even(mesh, wanted if fits else (), x.shape)
+        leaves[at] = x._result(UOp(Ops.RESHARD, x.dtype, (x.uop,), sharding))
+    return unflatten(structure, iter(leaves)), [leaves[at].uop for at in given]
+
+
+class _Call:
+    """One call of the user's function, whose model is on the mesh.
+
+    It keeps nodes, not tensors: the engine would compute a tensor that stayed alive.
+    """
+
+    def __init__(
+        self, model: Any, loss_fn: LossFunction, args: Any, mesh: Mesh, placed: Sequence[Placements]
+    ) -> None:
+        self.mesh, (args, self.inputs) = mesh, _scattered(args, mesh, placed)
+        self.weights = {weight: weight._stored for weight in get_parameters(model)}
+        with _reads_marked(list(self.weights)):
+            self.loss = checked_loss("auto_shard", loss_fn(*args)).uop
+        # Such as running statistics.
+        self.written = {
+            x: x._stored for x, before in self.weights.items() if x._stored is not before
+        }
+        under = toposort([self.loss], lambda x: not x.needs_grad or x.op is Ops.LEAF)
+        self.leaves = [node for node in under if node.op is Ops.LEAF]
+
+    def step(self, seed: UOp | None = None) -> tuple[Step, dict[UOp, UOp]]:
+        """Its roots are the loss, what was written, and with a `seed` the gradients."""
+        given, gradients = {*self.inputs, *self.weights.values()}, {}
+        if seed is not None and self.leaves:
+            given.add(seed := UOp(Ops.RESHARD, seed.dtype, (seed,), Sharding.replicated(self.mesh)))
+            gradients = gradients_at_leaves(self.loss, seed, outermost=True)
+        return Step(
+            [self.loss, *self.written.values(), *gradients.values()], given, self.mesh
+        ), gradients
+
+    def roots(
+        self, decisions: Decisions, seed: UOp | None = None
+    ) -> tuple[list[UOp], dict[UOp, UOp]]:
+        step, gradients = self.step(seed)
+        homes = enumerate([*self.written.values(), *gradients], 1)
+        ends = {at: sharding_of(home) for at, home in homes if home.device == self.mesh}
+        roots = constrained(step, decisions, ends)
+        return roots, dict(zip(gradients, roots[1 + len(self.written) :], strict=True))
+
+
+def _no_second_derivative(gradient: UOp, node: UOp) -> Any:
+    raise MinitensorError("a planned loss can be differentiated only once")
+
+
+def _planned_loss(call: _Call, decisions: Decisions) -> Tensor:
+    def backward(gradient: UOp, node: UOp) -> list[UOp | None]:
+        found = call.roots(decisions, gradient.detach())[1]
+        return [
+            tensors.with_gradient(found[leaf], [leaf], _no_second_derivative)
+            if leaf in found
+            else None
+            for leaf in call.leaves
+        ]
+
+    (loss, *values), _ = call.roots(decisions)
+    for tensor, value in zip(call.written, values, strict=True):
+        tensor._cell.write(value)
+    return Tensor(tensors.with_gradient(loss, call.leaves, backward))
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    """What `auto_shard` found. Print it, then `apply()` it."""
+
+    mesh: Mesh
+    placements: Mapping[str, Placements]  # by state-dict key
+    input_placements: tuple[Placements, ...]
+    prediction: Prediction
+    method: str  # "solver", or the simple plan that was fallen back on
+    _apply: Callable[[], LossFunction] = field(repr=False)
+
+    @property
+    def step_seconds(self) -> float:
+        """The predicted time of the loss, its backward pass and the optimizer's step."""
+        return self.prediction.step_seconds
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that a device will hold."""
+        return self.prediction.peak_bytes
+
+    @property
+    def bytes_moved(self) -> int:
+        """The bytes that all devices will send in a step."""
+        return self.prediction.bytes_moved
+
+    def apply(self) -> LossFunction:
+        """Shards the model in place. Returns the loss function, for the same plain inputs."""
+        return self._apply()
+
+    def __str__(self) -> str:
+        named = {f"input {at}": placed for at, placed in enumerate(self.input_placements)}
+        alike: dict[tuple[str, Placements], list[str]] = {}
+        for key, placed in (named | dict(self.placements)).items():
+            alike.setdefault((re.sub(r"\.\d+\.", ".*.", key), placed), []).append(key)
+        names = {
+            kind: keys[0] if len(keys) == 1 else f"{kind[0]} ({len(keys)})"
+            for kind, keys in alike.items()
+        }
+        width, sizes = max(map(len, names.values()), default=0), map(str, self.mesh.shape)
+        axes = ", ".join(map("=".join, zip(self.mesh.names, sizes, strict=False)))
+        lines = [
+            f"plan for {len(self.mesh)} devices{f' ({axes})' * bool(axes)}, by the {self.method}"
+        ]
+        lines += [
+            f"  {name:<{width}}  {', '.join(map(str, kind[1]))}" for kind, name in names.items()
+        ]
+        return "\n".join([*lines, str(self.prediction)])
+
+
+def _place(model: Any, mesh: Mesh, placements: Mapping[Tensor, Placements]) -> None:
+    for tensor in get_parameters(model):
+        tensor._move(Sharding.even(mesh, placements.get(tensor, ()), tensor.shape))
+        tensor._own.use = None
+
+
+class _Planner:
+    """A plan's functions do not refer to it, since it holds the example inputs and their graph."""
+
+    def __init__(
+        self,
+        model: Any,
+        loss_fn: LossFunction,
+        inputs: Sequence[Any],
+        mesh: Mesh,
+        optimizer: Optimizer | None,
+        machine: Machine,
+    ) -> None:
+        self._model, self._loss_fn, self._inputs, self._mesh = model, loss_fn, inputs, mesh
+        self._optimizer, self._machine = optimizer, machine
+        with Rehearsal() as rehearsal:
+            _place(model, mesh, {})
+            rehearsal.settle()
+            self._call = call = _Call(model, loss_fn, inputs, mesh, ())
+            step, gradients = call.step(tensors.full(call.loss.shape, 1, call.loss.dtype))
+            states = {} if optimizer is None else optimizer._states_of()
+            copies = {
+                node: 1
+                + (node in gradients)
+                * (1 + states.get(x, 0) * accumulator_dtype(x.dtype).itemsize / x.dtype.itemsize)
+                for x, node in call.weights.items()
+            }
+        homes = [*(call.weights[x] for x in call.written), *gradients]
+        known = Tensors(copies, call.inputs, list(zip(homes, step.roots[1:], strict=True)))
+        forward = step.order.index(step.roots[0]) + 1 if step.roots[0] in step.order else 0
+        prices = Prices(mesh, machine)
+        self._units = Units(step, forward, known, prices)
+        self.solver = Solver(self._units.all, prices)
+
+    def _plan(
+        self, method: str, apply: Callable[[], LossFunction], inputs: Sequence[Placements]
+    ) -> ShardingPlan:
+        placements = {}
+
+        def noting() -> LossFunction:
+            loss_fn = apply()
+            placements.update({key: x.placement for key, x in get_state_dict(self._model).items()})
+            return loss_fn
+
+        cost = rehearse(
+            self._model, noting, self._inputs, self._optimizer, self._machine, self._mesh
+        )
+        return ShardingPlan(self._mesh, placements, tuple(inputs), cost, method, apply)
+
+    def plan(self, solution: Solution) -> ShardingPlan:
+        def placed(node: UOp) -> Placements:
+            found = self._units.of.get(node)
+            return (
+                (R,) * len(self._mesh.shape)
+                if found is None
+                else solution.chosen[found[0]].gives[0]
+            )
+
+        weights = {tensor: placed(node) for tensor, node in self._call.weights.items()}
+        inputs, decisions = (
+            list(map(placed, self._call.inputs)),
+            self._units.decisions(solution.chosen),
+        )
+        model, loss_fn, mesh = self._model, self._loss_fn, self._mesh
+
+        @functools.wraps(loss_fn, updated=())
+        def planned(*args: Any) -> Tensor:
+            return _planned_loss(_Call(model, loss_fn, args, mesh, inputs), decisions)
+
+        def apply() -> LossFunction:
+            _place(model, mesh, weights)
+            return planned
+
+        return self._plan("solver", apply, inputs)
+
+    def simple_plans(self) -> Iterator[ShardingPlan]:
+        inputs = [
+            (Shard(0) if x.shape and len(self._mesh) > 1 else R,) * len(self._mesh.shape)
+            for x in self._call.inputs
+        ]
+
+        model, loss_fn, mesh = self._model, self._loss_fn, self._mesh
+
+        def by_batch(*args: Any) -> Tensor:
+            return loss_fn(*_scattered(args, mesh, inputs)[0])
+
+        def apply(is_split: bool) -> LossFunction:
+            _place(model, mesh, {})
+            if is_split:
+                fully_shard(model, mesh)
+            return by_batch
+
+        for method, is_split in (
+            ("data-parallel fallback", False),
+            ("fully sharded fallback", True),
+        ):
+            yield self._plan(method, functools.partial(apply, is_split), inputs)
+
+
+def auto_shard(
+    model: Any,
+    loss_fn: LossFunction,
+    *example_inputs: Any,
+    mesh: DeviceLike,
+    optimizer: Optimizer | None = None,
+    memory_limit: float | None = None,
+    machine: Machine | None = None,
+    time_limit: float = 20.0,
+) -> ShardingPlan:
+    """Plans where each tensor of a training step lies. Nothing is changed or computed.
+
+    It finds the fastest step on `machine` within `memory_limit` bytes a device. `time_limit` is the
+    seconds for each run of the solver, after which it takes the best plan so far or a simple one.
+
+    >>> layer = nn.Linear(8, 8)
+    >>> batch = Tensor.randn(1 << 16, 8)
+    >>> plan = auto_shard(layer, lambda x: layer(x).tanh().mean(), batch, mesh=("LLVM:0", "LLVM:1"))
+    >>> plan.input_placements, plan.placements["weight"]
+    (((Shard(dim=0),),), (Replicate(),))
+    >>> plan.apply()(batch).backward().shape
+    ()
+    """
+    if not callable(loss_fn) or not (optimizer is None or isinstance(optimizer, Optimizer)):
+        raise ShardingError(
+            "auto_shard: needs a model, its loss function, and an optimizer or None"
+        )
+    if memory_limit is not None and not (
+        isinstance(memory_limit, int | float) and memory_limit > 0
+    ):
+        raise ShardingError(
+            f"auto_shard: memory_limit is bytes for each device, not {memory_limit!r}"
+        )
+    planner = _Planner(
+        model, loss_fn, example_inputs, to_mesh(mesh), optimizer, machine or Machine()
+    )
+    limit, budget = memory_limit or math.inf, None
+    tried: list[ShardingPlan] = []
+    for turn in range(_ROUNDS):
+        if (solution := planner.solver.solve(budget, time_limit)) is None:
+            break
+        tried.append(plan := planner.plan(solution))
+        if plan.peak_bytes <= limit or budget == 0:
+            break
+        # The last turn asks for the smallest plan there is.
+        is_hopeless = turn == _ROUNDS - 2 or (
+            budget is not None and solution.memory > 1.01 * budget
+        )
+        budget = (
+            0 if is_hopeless else solution.memory * limit / plan.peak_bytes * (0.99 - 0.03 * turn)
+        )
+    if not any(plan.peak_bytes <= limit for plan in tried):
+        tried += planner.simple_plans()
+    if not (fitting := [plan for plan in tried if plan.peak_bytes <= limit]):
+        least = min(plan.peak_bytes for plan in tried)
+        raise ShardingError(
+            f"auto_shard: no plan fits {amount(limit)} a device. The least that will do is "
+            f"memory_limit={least} ({amount(least)}). More devices or a smaller batch need less."
+        )
+    best = min(fitting, key=lambda plan: plan.step_seconds)
+    if best.method != "solver":
+        warnings.warn(
+            f"auto_shard: the solver found no plan that fits, so this is the {best.method}",
+            stacklevel=2,
+        )
+    return best

@@ -1,0 +1,239 @@
+"""Picks a strategy for each unit, as an integer programme.
+
+A variable says whether a unit has a strategy. For each port, further variables pair what is given
+with what is needed, as in a transport problem, which keeps the relaxation close to whole numbers.
+A small step is solved in one piece. In a large one repeated layers are tied, and the mesh axes are
+solved in turn, each exactly while the others stay as they are.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minitensor.parallel.costs import Port, Prices, Strategy, Unit, sizes_of
+from minitensor.parallel.programme import Programme
+from minitensor.parallel.step import Placements
+
+_MOST_PAIRS = 8000  # variables in one programme
+_EXACT, _CLOSE = 1e-4, 5e-3  # gaps to the optimum, for a small step and a large one
+_MOST_SWEEPS = 3
+_EXCESS_COST = 1000  # of memory above the budget, against time, each over the least there could be
+
+Options = Mapping[int, Sequence[int]]  # for each class of units, some of its strategies
+
+
+class Solution(NamedTuple):
+    chosen: dict[Unit, Strategy]
+    seconds: float
+    memory: float  # bytes: an estimate, which ranks plans
+
+
+class _Outcome(NamedTuple):
+    cost: float
+    picks: dict[int, int]
+    seconds: float
+    memory: float
+
+
+class _Edge(NamedTuple):
+    source: int  # a class of units
+    result: int
+    user: int
+    needs: tuple[Placements, ...]  # by the user's strategy
+
+
+@dataclass
+class _Value:
+    """Results that are alike and read alike. One resharding serves all the edges that need it."""
+
+    port: Port
+    edges: list[_Edge]
+    is_kept: bool
+    count: int = 0
+
+
+def _pair_count(units: Sequence[Unit], colours: Mapping[Unit, int], axes: int = 1) -> float:
+    """The variables for all ports: along all mesh axes, or along one of so many."""
+    edges = {
+        (colours[unit], at, colours[port.unit]): len(unit.strategies) * len(port.unit.strategies)
+        for unit in units
+        for at, port in enumerate(unit.ports)
+    }
+    return sum(math.pow(pairs, 1 / axes) for pairs in edges.values())
+
+
+def _classes(units: Sequence[Unit], axes: int) -> dict[Unit, int]:
+    """Tells units apart by ever wider surroundings, for as long as the programme has room."""
+    if _pair_count(units, apart := {u: at for at, u in enumerate(units)}, axes) <= _MOST_PAIRS:
+        return apart
+    colours = {unit: unit.kind for unit in units}
+    for turn in itertools.count():
+        users = defaultdict(list)
+        for unit in units:
+            for at, port in enumerate(unit.ports):
+                users[port.unit].append((colours[unit], at))
+        numbers: dict[object, int] = {}
+        views = (
+            (colours[u], *(colours[p.unit] for p in u.ports), *sorted(users[u])) for u in units
+        )
+        finer = dict(zip(units, (numbers.setdefault(x, len(numbers)) for x in views), strict=True))
+        # Without a first turn, a weight could not be told from another of its shape.
+        is_too_fine = turn and _pair_count(units, finer, axes) > _MOST_PAIRS
+        if is_too_fine or len(numbers) == len(set(colours.values())):
+            break
+        colours = finer
+    return colours
+
+
+class Solver:
+    def __init__(self, units: Sequence[Unit], prices: Prices) -> None:
+        self._prices = prices
+        self._axes = [axis for axis, size in enumerate(prices.mesh.shape) if size > 1]
+        self._class_of = class_of = _classes(units, max(len(self._axes), 1))
+        self._counts = Counter(class_of.values())
+        self._strategies = {number: unit.strategies for unit, number in class_of.items()}
+        self._is_small = _pair_count(units, class_of) <= _MOST_PAIRS
+
+        readers: dict[object, list[tuple[Port, _Edge]]] = defaultdict(list)
+        for unit in units:
+            for at, port in enumerate(unit.ports):
+                needs = tuple(strategy.needs[at] for strategy in unit.strategies)
+                edge = _Edge(class_of[port.unit], port.result, class_of[unit], needs)
+                readers[port.value].append((port, edge))
+        values: dict[object, _Value] = {}
+        for reads in readers.values():
+            edges, is_kept = dict.fromkeys(e for _, e in reads), any(p.is_kept for p, _ in reads)
+            value = _Value(reads[0][0], list(edges), is_kept)
+            values.setdefault((frozenset(edges), is_kept), value).count += 1
+        self._values = list(values.values())
+
+        def least(figure: Callable[[Strategy], float]) -> float:
+            total = sum(min(map(figure, self._strategies[n])) * k for n, k in self._counts.items())
+            return max(total, 1e-12)
+
+        # Figures are scaled by these, to be near 1.
+        self._least_time, self._least_size = least(lambda x: x.seconds), least(lambda x: x.held)
+
+    def solve(self, budget: float | None, seconds: float) -> Solution | None:
+        """The fastest plan within `budget` bytes, or else the smallest. None if time runs out."""
+        if self._is_small or len(self._axes) == 1:
+            everything = {n: range(len(x)) for n, x in self._strategies.items()}
+            outcomes = [self._best_among(everything, budget, seconds)]
+        else:
+            turns = (self._axes[at:] + self._axes[:at] for at in range(len(self._axes)))
+            outcomes = [self._axis_by_axis(order, budget, seconds) for order in turns]
+        if (best := min(filter(None, outcomes), key=lambda x: x.cost, default=None)) is None:
+            return None
+        chosen = {unit: unit.strategies[best.picks[n]] for unit, n in self._class_of.items()}
+        return Solution(chosen, best.seconds, best.memory)
+
+    def _axis_by_axis(
+        self, order: list[int], budget: float | None, seconds: float
+    ) -> _Outcome | None:
+        best, picks = None, dict.fromkeys(self._strategies, 0)  # the first strategy has no split
+        for turn, axis in enumerate(order * _MOST_SWEEPS):
+
+            def elsewhere(strategy: Strategy, axis: int = axis) -> list[Placements]:
+                return [x[:axis] + x[axis + 1 :] for x in (*strategy.wanted, *strategy.gives)]
+
+            options = {
+                number: [
+                    at for at, x in enumerate(own) if elsewhere(x) == elsewhere(own[picks[number]])
+                ]
+                for number, own in self._strategies.items()
+            }
+            # The axes that have not had a turn yet will divide the memory further.
+            room = budget and budget * math.prod(
+                self._prices.mesh.shape[a] for a in order[turn + 1 :]
+            )
+            outcome = self._best_among(options, room, seconds)
+            if outcome is None or (best and outcome.cost > best.cost * (1 - _EXACT)):
+                break
+            picks, best = outcome.picks, outcome if turn >= len(order) - 1 else None
+        return best
+
+    def _best_among(
+        self, options: Options, budget: float | None, seconds: float
+    ) -> _Outcome | None:
+        programme, sizes = Programme(), defaultdict[int, float](float)
+        largest = programme.variable(highest=math.inf)
+        sizes[largest] = 3  # a result in the making, and operands of its size
+        chooses: dict[int, dict[int, Strategy]] = {}  # by class and variable
+        passing: list[dict[int, float]] = []  # values that are held for a moment
+        for number, positions in options.items():
+            own = chooses[number] = {}
+            for strategy in (self._strategies[number][at] for at in positions):
+                count = self._counts[number]
+                own[
+                    column := programme.variable(strategy.seconds * count / self._least_time, True)
+                ] = strategy
+                sizes[column] = strategy.held * count / self._least_size
+            programme.equal(dict.fromkeys(own, 1), 1)
+            passing.append({x: strategy.largest / self._least_size for x, strategy in own.items()})
+        passing += self._add_reshardings(programme, chooses, options, sizes)
+        for results in passing if budget is not None else ():
+            programme.at_most(results | {largest: -1}, 0)
+
+        times = list(programme.costs)
+        if budget is not None:
+            excess = programme.variable(_EXCESS_COST, highest=math.inf)
+            programme.at_most({**sizes, excess: -1}, budget / self._least_size)
+        programme.costs = [1000 * cost for cost in programme.costs]  # well above the tolerances
+        if (values := programme.solve(_EXACT if self._is_small else _CLOSE, seconds)) is None:
+            return None
+        picks = {n: options[n][int(values[list(own)].argmax())] for n, own in chooses.items()}
+        values[largest] = max(sum(values[x] * size for x, size in row.items()) for row in passing)
+        return _Outcome(
+            float(values @ programme.costs),
+            picks,
+            float(values[: len(times)] @ times) * self._least_time,
+            float(sum(values[x] * size for x, size in sizes.items())) * self._least_size,
+        )
+
+    def _add_reshardings(
+        self,
+        programme: Programme,
+        chooses: Mapping[int, Mapping[int, Strategy]],
+        options: Options,
+        sizes: dict[int, float],
+    ) -> list[dict[int, float]]:
+        """Gives, for each edge, the size of what it receives."""
+        passing = []
+        pairs_of: dict[_Edge, dict[tuple[Placements, Placements], int]] = {}
+        for value in self._values:
+            shape, itemsize = sizes_of(value.port.value), value.port.value.dtype.itemsize
+            for edge in (edge for edge in value.edges if edge not in pairs_of):
+                given: dict[Placements, dict[int, float]] = defaultdict(dict)
+                needed: dict[Placements, dict[int, float]] = defaultdict(dict)
+                for column, strategy in chooses[edge.source].items():
+                    given[strategy.gives[edge.result]][column] = -1
+                for column, at in zip(chooses[edge.user], options[edge.user], strict=True):
+                    needed[edge.needs[at]][column] = -1
+                pairs_of[edge] = pairs = {}
+                for held, wanted in itertools.product(given, needed):
+                    if math.isfinite(self._prices.reshard(shape, itemsize, held, wanted)):
+                        pairs[held, wanted] = column = programme.variable()
+                        given[held][column] = needed[wanted][column] = 1
+                for row in (*given.values(), *needed.values()):
+                    programme.equal(row, 0)
+                local, unit = self._prices.local, itemsize / self._least_size
+                passing.append({x: local(shape, q) * unit for (p, q), x in pairs.items() if p != q})
+
+            for pair in dict.fromkeys(pair for edge in value.edges for pair in pairs_of[edge]):
+                if seconds := self._prices.reshard(shape, itemsize, *pair):
+                    columns = [
+                        pairs_of[edge][pair] for edge in value.edges if pair in pairs_of[edge]
+                    ]
+                    paid = columns[0] if len(columns) == 1 else programme.variable()
+                    for column in columns if len(columns) > 1 else ():
+                        programme.at_most({column: 1, paid: -1}, 0)
+                    seconds += value.port.unit.toll
+                    programme.costs[paid] += seconds * value.count / self._least_time
+                    copy = self._prices.local(shape, pair[1]) * itemsize * value.is_kept
+                    sizes[paid] += copy * value.count / self._least_size
+        return passing

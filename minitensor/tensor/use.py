@@ -1,0 +1,46 @@
+"""How ops see a parameter that is stored split over devices, and gathered wherever it is read."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from minitensor.dtype import DType
+from minitensor.engine.values import bare
+from minitensor.mesh import Sharding
+from minitensor.sharding.placement import sharding_of
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import ELEMENTWISE, Ops
+from minitensor.uop.rewrite import toposort
+
+
+def _scattered(gradient: UOp, node: UOp) -> tuple[UOp]:
+    """Straight to the stored placement, which makes one reduce-scatter in the stored dtype."""
+    return (tensors.reshard(gradient, sharding_of(node.src[1])),)
+
+
+class Use(NamedTuple):
+    sharding: Sharding | None = None  # None if a plan will place each read
+    dtype: DType | None = None  # in which it travels
+
+    def of(self, stored: UOp) -> UOp:
+        value = stored
+        if self.sharding is not None:
+            gathered = tensors.reshard(stored.cast(self.dtype or stored.dtype), self.sharding)
+            value = tensors.with_gradient(gathered.cast(stored.dtype), [stored], _scattered)
+        return UOp(Ops.RECOMPUTE, stored.dtype, (value, stored), True)
+
+
+def from_stored(value: UOp, stored: UOp) -> UOp:
+    """For an update such as `w - lr * grad`, which must not start from a rounded copy of `w`."""
+
+    def passes(node: UOp) -> bool:
+        return node.op in ELEMENTWISE or node.op is Ops.DETACH
+
+    new: dict[UOp, UOp] = {}
+    for node in toposort([value], lambda node: not passes(node)):
+        if node.op is Ops.RECOMPUTE and node.arg and node.src[1] is stored:
+            new[node] = bare(stored).detach()
+        else:
+            new[node] = node.with_src(*(new[x] for x in node.src)) if passes(node) else node
+    return new[value]

@@ -1,0 +1,288 @@
+"""`auto_shard`: its choices against exhaustive search and known answers, and its predictions."""
+
+import functools
+import gc
+import itertools
+import math
+import re
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+from models import CNN, GPT
+
+from minitensor import (
+    GlobalCounters,
+    Mesh,
+    Partial,
+    Replicate,
+    Shard,
+    Tensor,
+    TinyJit,
+    autocast,
+    nn,
+    parallel,
+)
+from minitensor.errors import MinitensorError, ShardingError
+from minitensor.parallel import Machine, auto_shard, planner, programme
+from minitensor.parallel.costs import sizes_of
+from test.backends.cases import gemm
+from test.common import close, devices, normal, run_python
+
+R = Replicate()
+
+
+def mlp(*sizes, bias=False):
+    layers = [nn.Linear(a, b, bias) for a, b in itertools.pairwise(sizes)]
+
+    def loss_fn(x):
+        for layer in layers[:-1]:
+            x = layer(x).relu()
+        return layers[-1](x).square().mean()
+
+    return layers, loss_fn
+
+
+def exhaustive(units, prices):
+    """The least time over all combinations of strategies, taking out one unit at a time."""
+    tables, readers = [], {}
+
+    def tabulate(among, cost):
+        choices = itertools.product(*(unit.strategies for unit in among))
+        costs = [cost(dict(zip(among, chosen, strict=True))) for chosen in choices]
+        tables.append(np.reshape(costs, [len(u.strategies) if u in among else 1 for u in units]))
+
+    def moving(chosen, ports):
+        port = ports[0][0].ports[ports[0][1]]
+        value, held = port.value, chosen[port.unit].gives[port.result]
+        needs = {chosen[unit].needs[at] for unit, at in ports}
+        times = (prices.reshard(sizes_of(value), value.dtype.itemsize, held, x) for x in needs)
+        return sum(seconds + port.unit.toll for seconds in times if seconds)
+
+    for unit in units:
+        tabulate([unit], lambda chosen, unit=unit: chosen[unit].seconds)
+        for at, port in enumerate(unit.ports):
+            readers.setdefault((port.value, port.unit), []).append((unit, at))
+    for (_, source), ports in readers.items():
+        among = [unit for unit in units if unit is source or unit in dict(ports)]
+        tabulate(among, functools.partial(moving, ports=ports))
+
+    def size_with(axis):
+        return math.prod(np.broadcast_shapes(*(t.shape for t in tables if t.shape[axis] > 1)))
+
+    left = set(range(len(units)))
+    while left:
+        left.remove(axis := min(left, key=size_with))
+        if touching := [table for table in tables if table.shape[axis] > 1]:
+            tables = [table for table in tables if table.shape[axis] == 1]
+            tables.append(sum(touching).min(axis, keepdims=True))
+    return sum(tables).item()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_solver_matches_exhaustive_search(seed):
+    rng = np.random.default_rng(seed)
+    batch, *sizes = (int(n) for n in 4 ** rng.integers(1, 7, 3 if seed < 2 else 4))
+    mesh = Mesh(devices(4, "NULL"), **({"a": 2, "b": 2} if seed < 2 else {"a": 4}))
+    layers, loss_fn = mlp(*sizes)
+    machine = Machine(link_bandwidth=10 ** rng.uniform(9, 11), latency=10 ** rng.uniform(-7, -5))
+    found = planner._Planner(layers, loss_fn, [Tensor.empty(batch, sizes[0])], mesh, None, machine)
+    expected = exhaustive(found._units.all, found.solver._prices)
+    assert found.solver.solve(None, 60).seconds == pytest.approx(expected, rel=2e-4)
+
+
+def test_a_large_batch_gets_data_parallelism():
+    layers, loss_fn = mlp(32, 32, 32, bias=True)
+    plan = auto_shard(layers, loss_fn, Tensor.empty(1 << 16, 32), mesh=devices(4, "NULL"))
+    assert plan.input_placements == ((Shard(0),),) and set(plan.placements.values()) == {(R,)}
+
+
+def test_a_wide_mlp_is_split_by_columns_then_rows():
+    layers, loss_fn = mlp(1024, 16384, 1024, bias=True)
+    plan = auto_shard(layers, loss_fn, Tensor.empty(8, 1024), mesh=devices(4, "NULL"))
+    found = [plan.placements[key] for key in ("0.weight", "0.bias", "1.weight")]
+    assert found == [(Shard(0),), (Shard(0),), (Shard(1),)]
+    assert re.search(r"0\.weight +S\(0\).*reduce_scatter: .*predicted: ", str(plan), re.DOTALL)
+
+
+def test_a_tight_limit_shards_the_weights_and_an_impossible_one_says_what_would_do():
+    layers, loss_fn = mlp(*[512] * 9)
+    opt, x = nn.optim.AdamW(nn.state.get_parameters(layers)), Tensor.empty(4096, 512)
+
+    def plan(limit):
+        return auto_shard(
+            layers, loss_fn, x, mesh=devices(4, "NULL"), optimizer=opt, memory_limit=limit
+        )
+
+    free = plan(None)
+    tight = plan(free.peak_bytes * 0.75)
+    assert set(free.placements.values()) == {(R,)} and tight.method == "solver"
+    assert sum(placed != (R,) for placed in tight.placements.values()) >= 5
+    assert tight.peak_bytes <= free.peak_bytes * 0.75
+    with pytest.raises(ShardingError, match="no plan fits 1 MB") as error:
+        plan(1e6)
+    least = int(re.search(r"memory_limit=(\d+)", str(error.value))[1])
+    assert plan(least).peak_bytes <= least < tight.peak_bytes
+    assert layers[0].weight.device == opt.m[0].device == Tensor.empty(1).device
+
+
+def trained(build, batches, mesh=None, **options):
+    gc.collect()
+    before = GlobalCounters.mem_used_per_device.copy()
+    Tensor.manual_seed(0)
+    model, loss_fn = build()
+    opt, plan = nn.optim.AdamW(nn.state.get_parameters(model)), None
+    with Tensor.train():
+        if mesh is not None:
+            plan = auto_shard(
+                model, loss_fn, Tensor(batches[0]), mesh=mesh, optimizer=opt, **options
+            )
+            loss_fn = plan.apply()
+
+        @TinyJit
+        def step(x):
+            opt.zero_grad()
+            loss = loss_fn(x).backward()
+            opt.step()
+            return loss
+
+        losses = []
+        for batch in batches:
+            GlobalCounters.reset()
+            losses.append(step(Tensor(batch)).item())
+    peak = max(n - before.get(name, 0) for name, n in GlobalCounters.mem_peak_per_device.items())
+    if plan is not None:
+        assert plan.peak_bytes == pytest.approx(peak, rel=0.15)
+        assert plan.bytes_moved == pytest.approx(GlobalCounters.bytes_moved, rel=0.15)
+    with Tensor.no_grad():  # another mode and another size
+        losses.append(loss_fn(Tensor(batches[0][:3])).item())
+    return losses, plan
+
+
+def gpt(low=False):
+    model = GPT(32, 8, 32, 4, 2)
+    model.blocks[1] = parallel.recompute(model.blocks[1])
+
+    @autocast(enabled=low)
+    def loss_fn(tokens):
+        return model(tokens[:, :-1]).dropout(0.1).sparse_categorical_crossentropy(tokens[:, 1:])
+
+    return model, loss_fn
+
+
+def cnn():
+    model = CNN()
+    return model, lambda x: model(x).square().mean()
+
+
+FAST_LINKS = Machine(flops=1e9, link_bandwidth=1e11, latency=1e-8)
+TOKENS = np.random.default_rng(0).integers(0, 32, (4, 8, 9))
+
+
+@pytest.mark.parametrize(
+    ("build", "batches", "axes", "options"),
+    [
+        (lambda: mlp(64, 512, 64, 8, bias=True), normal(4, 7, 64), {"tp": 2}, {}),
+        (lambda: mlp(*[128] * 5), normal(4, 512, 128), {"dp": 4}, {"memory_limit": 1.2e6}),
+        (gpt, TOKENS, {"dp": 2, "tp": 2}, {}),
+        (cnn, normal(4, 8, 1, 28, 28), {"dp": 2}, {}),
+    ],
+    ids=["wide", "limited", "gpt", "cnn"],
+)
+def test_an_applied_plan_gives_one_devices_losses_at_the_predicted_cost(
+    build, batches, axes, options
+):
+    mesh = Mesh(devices(math.prod(axes.values())), **axes)
+    losses, plan = trained(build, batches, mesh, machine=FAST_LINKS, **options)
+    close(losses, trained(build, batches)[0], 2e-4)
+    assert plan.method == "solver" and plan.bytes_moved > 0
+
+
+def test_under_autocast_a_weight_is_cast_before_it_is_gathered():
+    def gathered(low):
+        layers, loss_fn = mlp(*[256] * 5)
+        opt, x = nn.optim.AdamW(nn.state.get_parameters(layers)), Tensor.empty(2048, 256)
+        options = {
+            "mesh": devices(4, "NULL"),
+            "optimizer": opt,
+            "machine": Machine(memory_bandwidth=1e13),
+        }
+        with autocast(enabled=low):
+            with pytest.raises(ShardingError) as error:
+                auto_shard(layers, loss_fn, x, memory_limit=1, **options)
+            least = int(re.search(r"memory_limit=(\d+)", str(error.value))[1])
+            plan = auto_shard(layers, loss_fn, x, memory_limit=least, **options)
+        return plan.prediction.collectives["all_gather"][1]
+
+    assert gathered(True) == pytest.approx(gathered(False) / 2, rel=0.01)
+
+
+def test_a_custom_kernels_rules_are_among_the_choices():
+    w = Tensor(normal(64, 256), requires_grad=True)
+
+    def gradients(gradient, kernel):
+        g, a, b = Tensor(gradient), Tensor(kernel.src[1]), Tensor(kernel.src[2])
+        return None, (g @ b.T).uop, (a.T @ g).uop
+
+    def loss_fn(x, rules):
+        out = Tensor.empty(x.shape[0], 256)
+        return out.custom_kernel(x, w, fxn=gemm, grad_fxn=gradients, rules=rules)[0].square().mean()
+
+    x = Tensor(normal(16, 64))
+    (expected,) = loss_fn(x, None).gradient(w)
+    for rules, placed in [
+        ([(Shard(1), R, Shard(1))], Shard(1)),
+        ([(Partial(), Shard(1), Shard(0))], Shard(0)),
+    ]:
+        plan = auto_shard(
+            {"w": w},
+            lambda x, rules=rules: loss_fn(x, rules),
+            x,
+            mesh=devices(2),
+            machine=FAST_LINKS,
+        )
+        assert plan.placements == {"w": (placed,)}
+        (actual,) = plan.apply()(x).gradient(w)
+        close(actual, expected)
+    with pytest.raises(MinitensorError, match="only once"):
+        actual.sum().backward()
+
+
+def test_without_a_solution_it_falls_back_and_says_so():
+    no_time = mock.patch.object(programme.Programme, "solve", lambda *problem: None)
+    with no_time, pytest.warns(UserWarning, match="data-parallel fallback"):
+        losses, plan = trained(lambda: mlp(16, 16, 16), normal(4, 64, 16), devices(2))
+    close(losses, trained(lambda: mlp(16, 16, 16), normal(4, 64, 16))[0])
+    assert "fallback" in str(plan)
+
+
+def test_a_measured_machine_has_figures_for_each_axis():
+    machine = Machine.measure(Mesh(devices(2), dp=2, tp=1))
+    assert set(machine.link_bandwidth) == set(machine.latency) == {"dp", "tp"}
+
+
+def test_bad_arguments():
+    (layers, loss_fn), x, two = mlp(4, 4), Tensor.empty(2, 4), devices(2)
+    for call, words in [
+        (lambda: auto_shard(layers, layers[0], x, mesh=two), "one element"),
+        (lambda: auto_shard(layers, loss_fn, x, mesh=two, memory_limit="1G"), "bytes"),
+        (
+            lambda: auto_shard(layers, loss_fn, x, mesh=two, machine=Machine(latency={"dp": 1})),
+            "dp",
+        ),
+        (lambda: Machine(flops=0), "positive"),
+        (lambda: Machine.measure("NULL"), "run nothing"),
+    ]:
+        with pytest.raises(ShardingError, match=words):
+            call()
+    with mock.patch.dict(sys.modules, highspy=None), pytest.raises(ShardingError, match="pip"):
+        auto_shard(layers, loss_fn, x, mesh=two)
+    assert layers[0].weight.device == x.device
+
+
+def test_the_llama_example_beats_the_plans_by_hand():
+    options = ["--layers", 3, "--dp", 4, "--tp", 2, "--batch", 8, "--memory", 20, "--compare"]
+    done = run_python("examples/plan_llama.py", *options)
+    planned, *by_hand = map(float, re.findall(r"predicted: (\S+) ms", done.stdout))
+    assert "by the solver" in done.stdout and planned <= min(by_hand)
