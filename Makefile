@@ -29,5 +29,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*,torch,examples,plan]'
+	$(BIN)/python -m pip install --quiet --editable '.[$*,torch,examples,plan,mpi]'
 	touch $@

@@ -6,10 +6,11 @@ import argparse
 import shlex
 import sys
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
 from minitensor.config import CC
 from minitensor.engine.backends import target_of
-from minitensor.errors import MinitensorError
+from minitensor.errors import DeviceError, MinitensorError
 from minitensor.mesh import device_name
 from minitensor.runtime import cc, llvm, opencl, pool
 from minitensor.tensor import Tensor
@@ -45,11 +46,20 @@ def _opencl() -> Iterator[str]:
         )
 
 
+def _workers() -> Iterator[str]:
+    if missing := [name for name in ("mpi4py", "cloudpickle") if find_spec(name) is None]:
+        raise DeviceError(
+            f"pip install {' '.join(missing)}, and mpich unless the system has an MPI"
+        )
+    yield "one for each process of `python -m minitensor.launch -n COUNT script.py`"
+
+
 _REPORTS: dict[str, Callable[[], Iterator[str]]] = {
     "LLVM": _llvm,
     "CPU": _cpu,
     "CL": _opencl,
     "NULL": lambda: iter(["counts work and runs none"]),
+    "WORKER": _workers,
 }
 
 

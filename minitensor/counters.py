@@ -13,6 +13,7 @@ class GlobalCounters:
     time_sum_s: ClassVar[float] = 0.0  # seconds in native code
     compile_count: ClassVar[int] = 0  # kernels compiled, not found in a cache
     bytes_moved: ClassVar[int] = 0  # bytes sent from one device to another
+    messages_sent: ClassVar[int] = 0  # commands that the script's process sent to workers
     mem_used: ClassVar[int] = 0
     mem_used_per_device: ClassVar[dict[str, int]] = {}
     mem_peak_per_device: ClassVar[dict[str, int]] = {}
@@ -21,7 +22,7 @@ class GlobalCounters:
     def reset(cls) -> None:
         """Zeroes the counts and sets the peaks to current use."""
         cls.kernel_count = cls.global_ops = cls.global_mem = 0
-        cls.compile_count = cls.bytes_moved = 0
+        cls.compile_count = cls.bytes_moved = cls.messages_sent = 0
         cls.time_sum_s = 0.0
         cls.mem_peak_per_device.update(cls.mem_used_per_device.copy())
 

@@ -38,7 +38,7 @@ class DType:
         return f"dtypes.{self.name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_dtype, (self.name,)
+        return getattr, (_DTypes, self.name)
 
     @property
     def base(self) -> DType:

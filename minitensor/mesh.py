@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
+import itertools
 import math
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -12,8 +15,9 @@ from typing import Any, Literal, TypeAlias
 
 from minitensor.config import DEV
 from minitensor.errors import DeviceError, ShardingError
+from minitensor.selection import Selection, StridedBox
 
-DEVICE_KINDS = ("LLVM", "CPU", "CL", "NULL")
+DEVICE_KINDS = ("LLVM", "CPU", "CL", "NULL", "WORKER")
 
 
 def device_name(name: str | None) -> str:
@@ -33,6 +37,10 @@ def device_name(name: str | None) -> str:
 
 def device_kind(name: str) -> str:
     return name.partition(":")[0]
+
+
+def device_ordinal(name: str) -> int:
+    return int(name.partition(":")[2] or 0)
 
 
 class Mesh:
@@ -79,6 +87,56 @@ class Mesh:
     def __repr__(self) -> str:
         axes = "".join(f", {n}={size}" for n, size in zip(self.names, self.shape, strict=False))
         return f"Mesh({self.devices}{axes})"
+
+    def slice(self, **axes: int | builtins.slice) -> Selection:
+        """The devices at an index or a Python slice of each named axis, by their ordinals.
+
+        >>> Mesh([f"WORKER:{n}" for n in range(6)], dp=3, tp=2).slice(dp=slice(1, None), tp=0)
+        Selection([2, 4])
+        """
+        for name, index in axes.items():
+            if name not in self.names:
+                raise ShardingError(f"slice: {self} has no axis named {name!r}")
+            try:
+                range(size := self.shape[self.names.index(name)])[index]
+            except (IndexError, TypeError, ValueError):
+                raise ShardingError(
+                    f"slice: {name}={index!r} does not fit its size {size}"
+                ) from None
+        return self._selection(tuple(map(axes.get, self.names)))
+
+    def _ranges(self, index: tuple[Any, ...]) -> list[range]:
+        """An entry of `index` is an int, a slice, or None or absent for the whole axis."""
+        pairs = itertools.zip_longest(self.shape, index)
+        picked = (range(size) if at is None else range(size)[at] for size, at in pairs)
+        return [x if isinstance(x, range) else range(x, x + 1) for x in picked]
+
+    def _positions(self, index: tuple[Any, ...]) -> list[int]:
+        positions = [0]
+        for size, along in zip(self.shape, self._ranges(index), strict=True):
+            positions = [outer * size + at for outer in positions for at in along]
+        return positions
+
+    @functools.cached_property
+    def _strides(self) -> tuple[int, ...] | None:
+        """By how much the ordinal grows along each axis, if it does so evenly."""
+        ordinals = list(map(device_ordinal, self.devices))
+        steps = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        strides = tuple(ordinals[step % len(self)] - ordinals[0] for step in steps)
+        even = (
+            ordinals[0] + sum(map(operator.mul, strides, self.coordinates(at)))
+            for at in range(len(self))
+        )
+        return strides if list(even) == ordinals else None
+
+    def _selection(self, index: tuple[Any, ...]) -> Selection:
+        ranges = self._ranges(index)
+        if self._strides is not None and all(ranges):
+            pairs = list(zip(self._strides, ranges, strict=True))
+            first = device_ordinal(self.devices[0]) + sum(stride * x.start for stride, x in pairs)
+            if box := StridedBox.of(first, ((stride * x.step, len(x)) for stride, x in pairs)):
+                return Selection._of(box)
+        return Selection(device_ordinal(self.devices[at]) for at in self._positions(index))
 
     def coordinates(self, rank: int) -> tuple[int, ...]:
         """The position along each axis of the device `devices[rank]`."""

@@ -11,12 +11,23 @@ from minitensor import helpers
 from test.common import ROOT, run_python
 
 LAYERS = [
-    {"errors", "config", "counters", "dtype", "download", "folders", "helpers", "mesh", "target"},
+    {
+        "errors",
+        "config",
+        "counters",
+        "dtype",
+        "download",
+        "folders",
+        "helpers",
+        "mesh",
+        "selection",
+        "target",
+    },
     {"uop"},
     {"autodiff", "sharding", "schedule", "codegen", "runtime"},
     {"engine"},
     {"tensor", "amp"},
-    {"jit", "nn", "parallel", "__main__"},
+    {"jit", "nn", "parallel", "launch", "__main__"},
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
 # These only give tinygrad's import paths, and nothing of ours imports them.
@@ -44,7 +55,16 @@ def test_imports_respect_the_layers(module):
 
 
 def test_importing_loads_no_other_package_than_numpy():
-    lazy = {"llvmlite", "ml_dtypes", "tqdm", "platformdirs", "safetensors", "pyopencl"}
+    lazy = {
+        "llvmlite",
+        "ml_dtypes",
+        "tqdm",
+        "platformdirs",
+        "safetensors",
+        "pyopencl",
+        "mpi4py",
+        "highspy",
+    }
     script = f"import sys, minitensor; print({lazy} & set(sys.modules))"
     assert run_python("-c", script).stdout == "set()\n"
 

@@ -60,5 +60,4 @@ def interface_of(nodes: Sequence[UOp]) -> Interface:
         tuple(sorted({slot for slot, _, space in pointers if space is AddrSpace.GLOBAL})),
         tuple(sorted(name for name in variables if isinstance(name, int))),
         variables.get("item", -1) + 1,
-        any(node.op is Ops.CHECK for node in nodes),
     )

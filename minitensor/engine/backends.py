@@ -15,6 +15,7 @@ from minitensor.config import CC, CL_SCHEDULES, CPU_TARGET
 from minitensor.errors import DeviceError
 from minitensor.mesh import device_kind
 from minitensor.runtime import cc, llvm, opencl_compiler
+from minitensor.runtime.world import world
 from minitensor.target import TARGETS, Target
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Source
@@ -60,8 +61,11 @@ def backend_for(device: str) -> Backend:
 
 
 def target_of(device: str) -> Target:
-    is_null = device_kind(device) == "NULL"
-    return TARGETS["generic"] if is_null else backend_for(device).compiler.target
+    if device_kind(device) == "WORKER":
+        return world().target
+    return (
+        TARGETS["generic"] if device_kind(device) == "NULL" else backend_for(device).compiler.target
+    )
 
 
 @functools.cache

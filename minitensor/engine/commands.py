@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from minitensor.engine.backends import Library
 from minitensor.uop.records import Program
@@ -19,9 +19,10 @@ class Loaded(NamedTuple):
 class Call(NamedTuple):
     """One kernel on several devices at once, with each one's buffers and then its variables."""
 
-    program: Program
+    program: Any  # a Program. Workers get the Kernel, and each compiles it for its own back end
     devices: tuple[str, ...]
     arguments: list[list[Word]]
+    checks: bool = False  # whether it can report an index that is out of range
 
 
 class Move(NamedTuple):

@@ -44,6 +44,7 @@ class Linked:
     donors: dict[int, int]  # see Schedule
     early: frozenset[int]
     arenas: Parts
+    layout: tuple[Parts, ...]  # of the table: each input, each output, and the arenas
 
 
 def link(
@@ -61,7 +62,8 @@ def link(
     donors = usable_donors(schedule, inputs, outputs)
     arenas = tuple((device, size) for (device, _), size in schedule.arena_bytes.items())
     libraries = {program.module: library for program, library in linker.loaded.values()}
-    return Linked(launches, checking, outputs, donors, schedule.early, arenas), libraries
+    layout = (*map(parts_of, (*inputs, *outputs)), arenas)
+    return Linked(launches, checking, outputs, donors, schedule.early, arenas, layout), libraries
 
 
 def usable_donors(
@@ -75,11 +77,17 @@ def _runs(device: str) -> bool:
     return device_kind(device) != "NULL"
 
 
+def is_compiled_here(device: str) -> bool:
+    return device_kind(device) not in ("NULL", "WORKER")
+
+
 def _load_all(steps: Sequence[Step]) -> dict[tuple[Kernel, str], Loaded]:
     """Each kernel's program, by the first device of its group."""
     wanted: dict[str, list[Kernel]] = defaultdict(list)
     for step in steps:
-        if isinstance(step.call, Kernel) and _runs(device := devices_of(step.writes[0])[0]):
+        if isinstance(step.call, Kernel) and is_compiled_here(
+            device := devices_of(step.writes[0])[0]
+        ):
             wanted[device].append(step.call)
     return {
         (kernel, device): loaded
@@ -131,7 +139,10 @@ class _Linker:
                 + [self._variable(variable, device) for variable in step.variables]
                 for device in devices
             ]
-            commands.append(Call(self.loaded[kernel, devices[0]].program, devices, arguments))
+            program = (
+                self.loaded[kernel, devices[0]].program if is_compiled_here(devices[0]) else kernel
+            )
+            commands.append(Call(program, devices, arguments, step.checks))
         counts = (1, self._operations[kernel], traffic(step, kernel))
         return Launch(kernel.name, devices, commands, *(n * len(devices) for n in counts))
 

@@ -140,7 +140,7 @@ class OpenCLBatch:
             for device, words in zip(command.devices, command.arguments, strict=True):
                 self._work.append(_Launch(program, kernel, device, words))
             devices.update(command.devices)
-            if program.interface.checks:
+            if command.checks:
                 self._checked = len(self._work)
                 self._checking.update(map(queue_for, command.devices))
         self._queues = [queue for queue in map(_queue, sorted(devices)) if queue is not None]

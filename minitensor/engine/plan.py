@@ -10,10 +10,12 @@ from minitensor.config import DEBUG
 from minitensor.counters import GlobalCounters, log
 from minitensor.engine.backends import Library
 from minitensor.engine.batches import batches
+from minitensor.engine.commands import Batch
 from minitensor.engine.link import Launch, Linked
+from minitensor.engine.worker_batch import WorkerBatch, devices_in, is_worker
 from minitensor.errors import IndexingError
 from minitensor.runtime.block import Block
-from minitensor.runtime.storage import allocate
+from minitensor.runtime.storage import Parts, allocate
 
 Blocks = tuple[Block, ...]
 
@@ -23,9 +25,19 @@ _KEPT_BYTES = 4096  # a plan this small would spend much of its time allocating
 class Span:
     """Launches that follow each other, and are given to the devices together."""
 
-    def __init__(self, launches: Sequence[Launch], libraries: Mapping[str, Library]) -> None:
-        self._launches, self._libraries = launches, libraries
-        self._batches = batches([c for launch in launches for c in launch.commands], libraries)
+    def __init__(
+        self, launches: Sequence[Launch], libraries: Mapping[str, Library], layout: Sequence[Parts]
+    ) -> None:
+        self._launches, self._libraries, self._layout = launches, libraries, layout
+        commands = [command for launch in launches for command in launch.commands]
+        is_remote = any(
+            map(is_worker, {name for command in commands for name in devices_in(command)})
+        )
+        self._batches: Sequence[Batch] = (
+            [WorkerBatch(commands, libraries, layout)]
+            if is_remote
+            else batches(commands, libraries)
+        )
         counts = ((x.kernels, x.operations, x.memory, x.sent) for x in launches)
         self._counts = [sum(column) for column in zip((0,) * 4, *counts, strict=True)]
 
@@ -45,7 +57,7 @@ class Span:
 
     @functools.cached_property
     def _one_by_one(self) -> list[Span]:
-        return [Span([launch], self._libraries) for launch in self._launches]
+        return [Span([launch], self._libraries, self._layout) for launch in self._launches]
 
     def _run(self, table: Sequence[int], waits: bool = False) -> float:
         status, seconds, started = 0, 1e-9, perf_counter()
@@ -81,15 +93,15 @@ class Plan:
 
     @functools.cached_property
     def whole(self) -> Span:
-        return Span(self._linked.launches, self._libraries)
+        return self._span(0, None)
 
     @functools.cached_property
     def halves(self) -> tuple[Span, Span]:
         """The checks and the rest. Checks overwrite no input, so a caller can still turn back."""
-        launches, checking = self._linked.launches, self._linked.checking
-        return Span(launches[:checking], self._libraries), Span(
-            launches[checking:], self._libraries
-        )
+        return self._span(0, self._linked.checking), self._span(self._linked.checking, None)
+
+    def _span(self, start: int, end: int | None) -> Span:
+        return Span(self._linked.launches[start:end], self._libraries, self._linked.layout)
 
 
 def names(devices: Sequence[str]) -> str:

@@ -15,10 +15,10 @@ from minitensor.engine import programs
 from minitensor.engine.backends import Library, backend_for, target_of
 from minitensor.engine.commands import Call
 from minitensor.engine.graph import Graph, Structure, build
-from minitensor.engine.link import Linked, link
+from minitensor.engine.link import Linked, is_compiled_here, link
 from minitensor.engine.plan import Plan, names
 from minitensor.helpers import LruCache
-from minitensor.mesh import Mesh, device_kind
+from minitensor.mesh import Mesh
 from minitensor.runtime import cache
 from minitensor.runtime.storage import Spec
 from minitensor.schedule import create_schedule
@@ -75,8 +75,10 @@ class _Describer(pickle.Pickler):
 def _disk_key(structure: Structure) -> str:
     describer = _Describer(file := io.BytesIO())
     describer.dump(structure)
-    running = sorted(name for name in describer.devices if device_kind(name) != "NULL")
-    compilers = [backend_for(device).compiler.identity for device in running]
+    devices = sorted(describer.devices)
+    compilers = [
+        backend_for(x).compiler.identity if is_compiled_here(x) else target_of(x) for x in devices
+    ]
     return hashlib.sha256(file.getvalue() + repr((compilers, settings())).encode()).hexdigest()
 
 
@@ -97,7 +99,7 @@ def _find_or_make(graph: Graph) -> Plan:
 def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     found = {}
     for call in (c for x in linked.launches for c in x.commands if isinstance(c, Call)):
-        if (module := call.program.module) not in found:
+        if is_compiled_here(call.devices[0]) and (module := call.program.module) not in found:
             if (library := programs.library_of(module, backend_for(call.devices[0]))) is None:
                 return None
             found[module] = library

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from sys import getrefcount
 
-from minitensor.mesh import Sharding
+from minitensor.mesh import Sharding, device_ordinal
+from minitensor.runtime.remote import is_remote
 from minitensor.runtime.storage import Deferred, Storage
+from minitensor.runtime.world import world
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.opcodes import Ops
@@ -48,8 +50,11 @@ def storage_of(node: UOp) -> Storage | None:
 def moved(value: UOp, sharding: Sharding) -> UOp:
     """A value with another sharding. If it is still in a file, each device will read its part."""
     storage = None if value.needs_grad else bare(value).memory
-    if isinstance(storage, Deferred) and storage.read is not None:
-        return node_for(Deferred(storage.spec._replace(sharding=sharding), storage.read))
+    if is_far := is_remote(sharding.mesh):
+        world().check(max(sharding.mesh.devices, key=device_ordinal))
+    if isinstance(storage, Deferred) and storage.read is not None and storage.is_portable >= is_far:
+        spec = storage.spec._replace(sharding=sharding)
+        return node_for(Deferred(spec, storage.read, storage.is_portable))
     return tensors.reshard(value, sharding)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import weakref
@@ -12,10 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.dtype import dtypes, to_numpy
+from minitensor.dtype import DType, dtypes, to_numpy
 from minitensor.errors import CheckpointError
 from minitensor.folders import replacing
+from minitensor.mesh import to_mesh
 from minitensor.nn.files import File, deferred, refusing
+from minitensor.nn.partwise import save_parts
+from minitensor.runtime.remote import is_remote
 from minitensor.tensor import Tensor
 
 FORMAT_KEY, FORMAT_VERSION = "minitensor_format", 1
@@ -48,14 +52,21 @@ def safe_save(
     for key, tensor in tensors.items():
         if not isinstance(key, str) or key == "__metadata__" or not isinstance(tensor, Tensor):
             raise CheckpointError(f"safe_save: cannot save {tensor!r:.60} under the key {key!r}")
-    # Each is a fresh row-major copy. safetensors would save any other layout wrongly.
-    arrays = {key: tensor._array() for key, tensor in tensors.items()}
+    # Each array is a fresh row-major copy. safetensors would save any other layout wrongly.
+    is_spread = any(is_remote(to_mesh(tensor.uop.device)) for tensor in tensors.values())
+    arrays = {} if is_spread else {key: tensor._array() for key, tensor in tensors.items()}
+    if is_spread:
+        next(iter(tensors.values()))._readable(*tensors.values())
     try:
         notes = {
             key: x if isinstance(x, str) else json.dumps(x) for key, x in (metadata or {}).items()
         }
+        notes[FORMAT_KEY] = str(FORMAT_VERSION)
         with replacing(Path(fn)) as temporary:
-            save_file(arrays, temporary, {**notes, FORMAT_KEY: str(FORMAT_VERSION)})
+            if is_spread:
+                save_parts(tensors, temporary, notes, {x: name for name, x in _DTYPES.items()})
+            else:
+                save_file(arrays, temporary, notes)
     except (OSError, TypeError, SafetensorError) as error:
         raise CheckpointError(f"cannot save {fn}: {error}") from error
 
@@ -63,19 +74,23 @@ def safe_save(
 class _Reader:
     """An open checkpoint. It outlives a save over its path, which puts a new file there."""
 
-    def __init__(self, path: File) -> None:
+    def __init__(self, path: File, stamp: tuple[int, int] | None = None) -> None:
         from safetensors import SafetensorError, safe_open
 
         self.path = path
         with refusing(path, SafetensorError):
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
-            self._stamp = self._now()
+            self._stamp, self._location = stamp or self._now(), os.path.abspath(path)
             file: Any = safe_open(path, framework="numpy")
             self.file = file
             version = (file.metadata() or {}).get(FORMAT_KEY, "1")
             if not version.isdecimal() or int(version) > FORMAT_VERSION:
                 raise ValueError(f"it has format version {version}, which needs a newer minitensor")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker opens the file for itself, and notices if it has been replaced.
+        return _Reader, (self._location, self._stamp)
 
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
@@ -88,16 +103,13 @@ class _Reader:
             raise CheckpointError(
                 f"{self.path}: {key!r} has the unsupported dtype {part.get_dtype()}"
             )
+        return deferred(shape, dtype, functools.partial(self._read, key, dtype), is_portable=True)
+
+    def _read(self, key: str, dtype: DType, index: tuple[slice, ...]) -> NDArray[Any]:
+        if self._now() != self._stamp:
+            raise CheckpointError(f"{self.path} was overwritten in place before {key!r} was read")
         to_numpy(dtype)  # which teaches NumPy, and so safetensors, the name bfloat16
-
-        def read(index: tuple[slice, ...]) -> NDArray[Any]:
-            if self._now() != self._stamp:
-                raise CheckpointError(
-                    f"{self.path} was overwritten in place before {key!r} was read"
-                )
-            return part[index] if shape else self.file.get_tensor(key)  # type: ignore[no-any-return]
-
-        return deferred(shape, dtype, read)
+        return self.file.get_slice(key)[index] if index else self.file.get_tensor(key)  # type: ignore[no-any-return]
 
 
 def safe_load(fn: File) -> dict[str, Tensor]:

@@ -12,7 +12,9 @@ from minitensor.dtype import DType
 from minitensor.engine.values import node_for
 from minitensor.errors import CheckpointError
 from minitensor.mesh import Sharding, to_mesh
+from minitensor.runtime.remote import is_remote
 from minitensor.runtime.storage import Deferred, Reader, Spec
+from minitensor.runtime.world import world
 from minitensor.tensor import Tensor
 
 File: TypeAlias = str | os.PathLike[str]
@@ -24,9 +26,14 @@ _IMPOSTORS = {
 }
 
 
-def deferred(shape: tuple[int, ...], dtype: DType, read: Reader) -> Tensor:
+def deferred(
+    shape: tuple[int, ...], dtype: DType, read: Reader, is_portable: bool = False
+) -> Tensor:
     """A tensor on the default device, whose parts `read` gives when they are first needed."""
-    return Tensor(node_for(Deferred(Spec(shape, dtype, Sharding.replicated(to_mesh(None))), read)))
+    home = to_mesh(None)
+    here = to_mesh(world().device) if is_remote(home) and not is_portable else home
+    node = node_for(Deferred(Spec(shape, dtype, Sharding.replicated(here)), read, is_portable))
+    return Tensor(node, home)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,17 @@ from minitensor.parallel.memory import fully_shard, recompute
 from minitensor.parallel.planner import ShardingPlan, auto_shard
 from minitensor.parallel.prediction import Prediction, predict
 from minitensor.parallel.rules import ShardingRule, sharding_rules
+from minitensor.parallel.workers import cast
+from minitensor.selection import Selection
 
 __all__ = [
     "Machine",
     "Prediction",
+    "Selection",
     "ShardingPlan",
     "ShardingRule",
     "auto_shard",
+    "cast",
     "fully_shard",
     "predict",
     "recompute",

@@ -8,12 +8,18 @@ from minitensor.counters import count_memory
 from minitensor.mesh import device_kind
 from minitensor.runtime import opencl
 from minitensor.runtime.allocator import HOST, LOCK, Allocator
+from minitensor.runtime.world import world
 
 
 @functools.cache
 def allocator_for(device: str | None) -> Allocator | None:
-    kind = device and device_kind(device)
-    return opencl.queue_for(device) if device and kind == "CL" else None if kind == "NULL" else HOST
+    """None if the device's memory is not in this process."""
+    kind = device_kind(device or "LLVM")
+    if device is not None and kind == "WORKER":
+        world().check(device)
+    return (
+        opencl.queue_for(device) if kind == "CL" else None if kind in ("NULL", "WORKER") else HOST
+    )
 
 
 class Block:
@@ -22,7 +28,8 @@ class Block:
     It counts towards a device's use from when it has one. A block on `NULL` only counts.
     """
 
-    __slots__ = ("_reserved", "address", "allocator", "device", "nbytes")
+    __slots__ = ("_reserved", "address", "allocator", "device", "lease", "nbytes")
+    lease: object  # on a worker
 
     def __init__(self, device: str | None, nbytes: int, counted: bool = True) -> None:
         self.address, self.nbytes, self._reserved = 0, nbytes, 0

@@ -8,6 +8,7 @@ from minitensor.config import DEV
 from minitensor.mesh import device_kind, device_name
 from minitensor.runtime import opencl
 from minitensor.runtime.allocator import LOCK
+from minitensor.runtime.world import world
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class _Devices:
 
     def __getitem__(self, name: str) -> DeviceHandle:
         return DeviceHandle(device_name(name))
+
+    def workers(self) -> tuple[str, ...]:
+        """A WORKER device for each process that `python -m minitensor.launch` has started."""
+        return tuple(f"WORKER:{rank}" for rank in range(world().size))
 
     def canonicalize(self, name: str | None) -> str:
         """The one spelling of a device's name.

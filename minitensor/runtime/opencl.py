@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from minitensor.config import CL_DEVICE
 from minitensor.errors import DeviceError
+from minitensor.mesh import device_ordinal
 from minitensor.runtime.allocator import Allocator, size_class
 
 HOW_TO_INSTALL = (
@@ -109,7 +110,7 @@ class Queue(Allocator):
 
     def __init__(self, name: str) -> None:
         devices, self.name, cl = driver().devices, name, api()
-        device = devices[int(name.partition(":")[2] or 0) % len(devices)]
+        device = devices[device_ordinal(name) % len(devices)]
         super().__init__(device.max_mem_alloc_size)
         self._capacity = device.global_mem_size
         with reporting(name):

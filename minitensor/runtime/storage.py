@@ -12,17 +12,24 @@ from numpy.typing import NDArray
 
 from minitensor.dtype import DType, to_numpy
 from minitensor.errors import DeviceError
-from minitensor.mesh import Sharding
+from minitensor.mesh import Shard, Sharding, device_kind, device_ordinal
+from minitensor.runtime import remote
 from minitensor.runtime.block import Block
+from minitensor.runtime.world import running, world
+from minitensor.selection import Selection
 
-# Gives the values in a box of a tensor.
-Reader = Callable[[tuple[slice, ...]], NDArray[Any]]
+Where = tuple[slice, ...]
+Reader = Callable[[Where], NDArray[Any]]  # gives the values in a box of a tensor
 
 
 class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     sharding: Sharding
+
+    def where(self, position: int) -> Where:
+        """What the device at a position of the mesh holds."""
+        return tuple(slice(at, at + size) for at, size in self.sharding.box(self.shape, position))
 
 
 Parts = tuple[tuple[str, int], ...]
@@ -37,8 +44,64 @@ def parts_of(spec: Spec) -> Parts:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def _workers_among(parts: Parts) -> Selection:
+    return Selection(device_ordinal(name) for name, _ in parts if device_kind(name) == "WORKER")
+
+
 def allocate(parts: Parts, counted: bool = True) -> tuple[Block, ...]:
-    return tuple([Block(device, size, counted) for device, size in parts])
+    """Workers' blocks have one lease's number as their address, and get memory at first use."""
+    blocks = tuple([Block(device, size, counted) for device, size in parts])
+    if running and (ranks := _workers_among(parts)):
+        lease = remote.Lease(ranks, max(size for _, size in parts))
+        for block in blocks:
+            if block.allocator is None:
+                block.address, block.lease = lease.number, lease
+    return blocks
+
+
+def leased_block(lease: int, position: int, size: int) -> Block:
+    """On a worker: its own part of what `allocate` gave the script."""
+    blocks: dict[int, Block] = remote.held.setdefault(lease, {})
+    if position not in blocks:
+        blocks[position] = Block(world().device, size, counted=False)
+    return blocks[position]
+
+
+def _block(position: int, memory: tuple[Block, ...] | int, spec: Spec) -> Block:
+    return (
+        leased_block(memory, position, parts_of(spec)[position][1])
+        if isinstance(memory, int)
+        else memory[position]
+    )
+
+
+def _fill(position: int, memory: tuple[Block, ...] | int, spec: Spec, read: Reader) -> None:
+    block = _block(position, memory, spec)
+    if block.allocator is not None and block.nbytes:
+        with np.errstate(all="ignore"):
+            block.allocator.write(
+                block.address, np.asarray(read(spec.where(position))), to_numpy(spec.dtype)
+            )
+
+
+def _visit(
+    position: int, memory: tuple[Block, ...] | int, spec: Spec, visitor: Callable[..., Any]
+) -> Any:
+    block, shape = _block(position, memory, spec), spec.sharding.local_shape(spec.shape, position)
+    if block.allocator is None:
+        raise DeviceError("a NULL device counts work and holds no values, so it cannot be read")
+    dtype = to_numpy(spec.dtype)
+    values = (
+        block.allocator.read(block.address, shape, dtype)
+        if block.nbytes
+        else np.empty(shape, dtype)
+    )
+    return visitor(spec.where(position), values)
+
+
+def _as_it_is(where: Where, values: NDArray[Any]) -> tuple[Where, NDArray[Any]]:
+    return where, values
 
 
 class Storage:
@@ -53,6 +116,10 @@ class Storage:
     def is_loaded(self) -> bool:
         return True
 
+    @property
+    def _memory(self) -> tuple[Block, ...] | int:
+        return self.blocks[0].address if remote.is_remote(self.spec.sharding.mesh) else self.blocks
+
     @staticmethod
     def holding(array: NDArray[Any], dtype: DType, sharding: Sharding) -> Storage:
         """A copy of an array, converted to `dtype`."""
@@ -60,40 +127,36 @@ class Storage:
 
     @staticmethod
     def read_from(read: Reader, spec: Spec) -> Storage:
+        """`read` is called in the process of each device."""
         storage = Storage(spec, allocate(parts_of(spec)))
-        for rank, block in enumerate(storage.blocks):
-            if block.allocator is not None and block.nbytes:
-                values = np.asarray(read(storage._where(rank)))
-                with np.errstate(all="ignore"):
-                    block.allocator.write(block.address, values, to_numpy(spec.dtype))
+        remote.on_each(spec.sharding.mesh, (), _fill, storage._memory, spec, read)
         return storage
+
+    def visit(self, visitor: Callable[[Where, NDArray[Any]], Any]) -> list[Any]:
+        """Calls `visitor` once for each distinct part, in the process that holds it."""
+        sharding = self.spec.sharding
+        distinct = tuple(None if isinstance(p, Shard) else 0 for p in sharding.placements)
+        return list(
+            remote.on_each(
+                sharding.mesh, distinct, _visit, self._memory, self.spec, visitor
+            ).values()
+        )
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the whole tensor."""
-        if not self.blocks[0].address:
-            raise DeviceError("a NULL device counts work and holds no values, so it cannot be read")
-        array = np.empty(self.spec.shape, to_numpy(self.spec.dtype))
-        holders = {
-            self.spec.sharding.box(self.spec.shape, r): r for r in range(len(self.blocks))[::-1]
-        }
-        for rank in holders.values():
-            block, shape = self.blocks[rank], self.spec.sharding.local_shape(self.spec.shape, rank)
-            if block.allocator is not None and block.nbytes:
-                array[self._where(rank)] = block.allocator.read(block.address, shape, array.dtype)
+        parts, array = self.visit(_as_it_is), np.empty(self.spec.shape, to_numpy(self.spec.dtype))
+        for where, values in parts:
+            array[where] = values
         return array
-
-    def _where(self, rank: int) -> tuple[slice, ...]:
-        box = self.spec.sharding.box(self.spec.shape, rank)
-        return tuple(slice(start, start + size) for start, size in box)
 
 
 class Deferred(Storage):
     """Values that are read when their memory is first needed. Until then, they move for free."""
 
-    __slots__ = ("read",)
+    __slots__ = ("is_portable", "read")
 
-    def __init__(self, spec: Spec, read: Reader) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, read: Reader, is_portable: bool = False) -> None:
+        self.spec, self.is_portable = spec, is_portable  # whether another process can read them
         self.read: Reader | None = read
 
     @property

@@ -204,14 +204,17 @@ class Core(metaclass=_TensorType):
         array = self._array()
         return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
 
-    def _array(self) -> NDArray[Any]:
+    def _readable(self, *others: Core) -> None:
         if this_thread.recorder is not None:
             raise JitError(
                 f"{user_line()}: a tensor's value is read inside a jitted function, which a replay "
                 "could not repeat. Return the tensor and read it outside."
             )
+        realize([tensor._own for tensor in (self, *others)])
+
+    def _array(self) -> NDArray[Any]:
         with LOCK:
-            realize([self._own])
+            self._readable()
             storage = storage_of(self._own.uop)
             array = storage.numpy()  # type: ignore[union-attr]
         if array.shape != self.shape:

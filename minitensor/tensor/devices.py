@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-from minitensor.engine.values import moved
-from minitensor.errors import ShapeError, ShardingError
+from minitensor.config import this_thread
+from minitensor.dtype import DTypeLike, dtypes, to_dtype
+from minitensor.engine.values import moved, node_for
+from minitensor.errors import JitError, ShapeError, ShardingError
 from minitensor.mesh import DeviceLike, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.cell import at_home
-from minitensor.tensor.data import as_axis
+from minitensor.tensor.data import as_axis, as_shape, static
 from minitensor.tensor.gradients import Gradients
+from minitensor.tensor.shards import load_shards
+from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
@@ -70,6 +75,32 @@ class Devices(Gradients):
         """
         result = self._moved(self._split(devices, axis, axes))
         return result.requires_grad_() if self._own.is_leaf and result.uop.needs_grad else result
+
+    @classmethod
+    def from_shards(
+        cls,
+        load: Callable[[tuple[slice, ...]], Any],
+        shape: Sequence[int],
+        devices: DeviceLike,
+        axis: int | None = None,
+        dtype: DTypeLike | None = None,
+        **axes: int | None,
+    ) -> Self:
+        """A tensor that is placed as by `shard`, and whose parts are what `load(slices)` gives.
+
+        Each worker calls `load` for its own part, so the data never passes through the script.
+
+        >>> data, devices = [10, 20, 30], ("LLVM:0", "LLVM:1")
+        >>> Tensor.from_shards(lambda index: data[index[0]], (3,), devices, axis=0).tolist()
+        [10, 20, 30]
+        """
+        if this_thread.recorder is not None:
+            raise JitError("from_shards: a replay would not load again; pass the tensor in instead")
+        sizes = tuple(static("from_shards", size) for size in as_shape("from_shards", [shape]))
+        sharding = cls(tensors.empty(sizes, dtypes.bool))._split(devices, axis, axes)
+        return cls(
+            node_for(load_shards(load, sizes, sharding, None if dtype is None else to_dtype(dtype)))
+        )
 
     def shard_(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:
         """`shard`, in place. This is the one for parameters."""

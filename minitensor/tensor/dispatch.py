@@ -16,7 +16,7 @@ _OURS = (DeviceError, DTypeError, IndexingError, ShapeError, ShardingError)
 # What Python raises for an argument that no check foresaw, such as a string for a number.
 _PYTHONS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 # These run the user's own functions, whose errors must arrive as they are.
-_CALL_BACK = ("backward", "gradient", "custom_kernel", "sequential")
+_CALL_BACK = ("backward", "gradient", "custom_kernel", "sequential", "from_shards")
 _OPERATORS = {f"__{name}__" for name in ("add", "sub", "mul", "truediv", "mod", "pow", "matmul")}
 
 _short = reprlib.Repr()

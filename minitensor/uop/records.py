@@ -166,6 +166,27 @@ class Kernel:
     columns: tuple[UOp, ...]
     stores: tuple[UOp, ...]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Flat, since pickle recurses, and so that sums get this process's normal form again."""
+        numbers: dict[UOp, int] = {}
+        pending = [*self.rows, *self.columns, *self.stores]
+        while pending:
+            if waiting := [source for source in pending[-1].src if source not in numbers]:
+                pending += waiting
+            else:
+                numbers.setdefault(pending.pop(), len(numbers))
+        table = [(x.op, x.dtype, [numbers[source] for source in x.src], x.arg) for x in numbers]
+        roots = [[numbers[x] for x in nodes] for nodes in (self.rows, self.columns, self.stores)]
+        return _kernel_from, (type(self.stores[0]), self.name, self.family, table, roots)
+
+
+def _kernel_from(kind: type[UOp], name: str, family: Family, table: Any, roots: Any) -> Kernel:
+    nodes: list[UOp] = []
+    for op, dtype, positions, arg in table:
+        sources = tuple(nodes[at] for at in positions)
+        nodes.append(kind(op, dtype, sources, arg).rebuilt(sources, arg))
+    return Kernel(name, family, *(tuple(nodes[at] for at in positions) for positions in roots))
+
 
 class Source(NamedTuple):
     """A rendered kernel, and the declarations that it may share with others in one module."""
@@ -182,7 +203,6 @@ class Interface(NamedTuple):
     buffers: tuple[int, ...]  # the positions of the arguments that they use
     variables: tuple[int, ...]
     group_size: int  # the work-items in a part, or 0 if it is one thread's
-    checks: bool
 
 
 class Program(NamedTuple):

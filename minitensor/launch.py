@@ -1,0 +1,151 @@
+"""Runs a script with a WORKER device for each process of an MPI job.
+
+    python -m minitensor.launch -n 4 train.py --its --args
+    mpiexec -n 64 -hostfile hosts python -m minitensor.launch train.py
+
+Rank 0 runs the script. Every rank computes on its own DEV.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import runpy
+import shutil
+import signal
+import sys
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from minitensor.config import THREADS
+from minitensor.engine.backends import target_of
+from minitensor.errors import MinitensorError
+from minitensor.mesh import device_kind, device_name
+from minitensor.runtime import pool
+from minitensor.runtime.world import World, running
+from minitensor.target import Target
+
+__all__: list[str] = []
+
+_HOW_TO_INSTALL = "pip install mpi4py cloudpickle, and mpich unless the system has an MPI"
+_JOB_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+
+
+def _start_job(count: int, command: Sequence[str]) -> NoReturn:
+    # mpi4py prefers an MPI in its own environment, and the launcher must be that one's.
+    program = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+    if program is None:
+        sys.exit(f"minitensor.launch: there is no mpiexec: {_HOW_TO_INSTALL}")
+    os.execv(program, [program, "-n", str(count), sys.executable, "-m", __spec__.name, *command])
+
+
+def _share_cores(machine: Any) -> None:
+    """Ranks that were given the same cores split them."""
+    cores = sorted(os.sched_getaffinity(0))
+    sharing = [at for at, its in enumerate(machine.allgather(cores)) if its == cores]
+    if THREADS.value == 0:
+        THREADS.value, nth = (
+            max(1, pool.available_cores() // len(sharing)),
+            sharing.index(machine.Get_rank()),
+        )
+        if each := len(cores) // len(sharing):
+            os.sched_setaffinity(0, cores[nth * each : (nth + 1) * each])
+
+
+def _suiting_all(targets: Sequence[Target]) -> Target:
+    """The scheduler plans for one target. Each rank then generates code for its own."""
+    return dataclasses.replace(
+        targets[0],
+        group_size=max(x.group_size for x in targets),
+        float64=all(x.float64 for x in targets),
+        most_arguments=min(x.most_arguments for x in targets),
+        has_addresses=all(x.has_addresses for x in targets),
+    )
+
+
+def _join_job() -> World:
+    try:
+        import cloudpickle  # noqa: F401
+        import mpi4py
+
+        mpi4py.rc.thread_level = "serialized"
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        sys.exit(f"minitensor.launch: MPI did not load ({error}): {_HOW_TO_INSTALL}")
+    everyone = MPI.COMM_WORLD
+    if everyone.Get_size() < max(int(os.environ.get(name, 1)) for name in _JOB_SIZES):
+        sys.exit(
+            "minitensor.launch: this mpiexec belongs to another MPI than the one that mpi4py loads"
+        )
+    _share_cores(everyone.Split_type(MPI.COMM_TYPE_SHARED))
+    try:
+        device = (
+            "LLVM" if device_kind(device_name(None)) in ("WORKER", "NULL") else device_name(None)
+        )
+        own: Target | str = target_of(device)
+    except MinitensorError as error:
+        device, own = "", f"WORKER:{everyone.Get_rank()}: {error}"
+    targets = everyone.allgather(own)
+    if problem := next((x for x in targets if isinstance(x, str)), None):
+        sys.exit(f"minitensor.launch: {problem}" if everyone.Get_rank() == 0 else 1)
+    running.append(World(MPI, device, _suiting_all(targets)))
+    return running[0]
+
+
+def _run_script(path: str) -> int:
+    """Its exit status."""
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as end:
+        if not isinstance(end.code, int | None):
+            print(end.code, file=sys.stderr)
+        return int(end.code or 0) if isinstance(end.code, int | None) else 1
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != path:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m minitensor.launch",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("-n", type=int, metavar="COUNT", help="start so many ranks on this machine")
+    parser.add_argument("script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    command = sys.argv[len(sys.argv) - len(args.arguments) - 1 :]
+    if args.n is not None:
+        if args.n < 1 or any(name in os.environ for name in _JOB_SIZES):
+            parser.error("-n is 1 or more, and is left out under mpiexec or srun")
+        if not Path(args.script).exists():
+            parser.error(f"there is no file {args.script}")
+        _start_job(args.n, command)
+
+    # Every rank can then import what the script's functions come from.
+    sys.argv, sys.path[0] = command, str(Path(args.script).resolve().parent)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    job = _join_job()
+    if job.rank > 0:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends the job
+        try:
+            job.serve()
+        except BaseException:
+            job.abort(f"WORKER:{job.rank} failed.\n{traceback.format_exc()}")
+    else:
+        status = _run_script(args.script)
+        job.stop()
+        sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Writes a safetensors file part by part, which the library cannot. Each worker writes its own."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.dtype import DType
+from minitensor.engine.values import storage_of
+from minitensor.errors import CheckpointError
+from minitensor.mesh import to_mesh
+from minitensor.runtime import remote
+from minitensor.runtime.storage import Where
+from minitensor.tensor import Tensor
+from minitensor.uop.node import row_major
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return open(path, "r+b")
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"this worker cannot see {path}; save to a shared file system"
+        ) from None
+
+
+def _write(
+    path: Path, start: int, shape: tuple[int, ...], where: Where, values: NDArray[Any]
+) -> None:
+    if not values.size:
+        return
+    # The axes from the last that is cut onwards lie in one run of the file.
+    cut = max((axis for axis, size in enumerate(shape) if values.shape[axis] != size), default=0)
+    strides = np.array(row_major(shape), np.int64) * values.itemsize
+    start += int(strides @ np.array([part.start for part in where], np.int64))
+    with _opened(path) as file:
+        for index in np.ndindex(values.shape[:cut]):
+            file.seek(start + int(strides[:cut] @ np.array(index, np.int64)))
+            file.write(np.ascontiguousarray(values[index]).reshape(-1).view(np.uint8))
+
+
+def _flush(position: int, path: Path) -> None:
+    with _opened(path) as file:
+        os.fsync(file.fileno())
+
+
+def save_parts(
+    tensors: Mapping[str, Tensor],
+    path: Path,
+    metadata: Mapping[str, str],
+    names: Mapping[DType, str],
+) -> None:
+    """The tensors have been computed. The widest come first, so that all are aligned."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    ordered, end = sorted(tensors.items(), key=lambda item: -item[1].element_size()), 0
+    for key, tensor in ordered:
+        shape = [size if isinstance(size, int) else size.val for size in tensor.shape]
+        start, end = end, end + math.prod(shape) * tensor.element_size()
+        header[key] = {"dtype": names[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+    for key, tensor in ordered:
+        shape, storage = header[key]["shape"], storage_of(tensor._stored)
+        write = functools.partial(
+            _write, path, 8 + len(text) + header[key]["data_offsets"][0], tuple(shape)
+        )
+        if storage is not None and storage.spec.shape == tuple(shape):
+            storage.visit(write)
+        else:  # only some of its memory is in use
+            write(tuple(slice(0, size) for size in shape), tensor._array())
+    for mesh in {to_mesh(tensor._stored.device) for tensor in tensors.values()}:
+        if remote.is_remote(mesh):
+            remote.on_each(mesh, (), _flush, path)

@@ -1,0 +1,80 @@
+"""What the workers hold for the script: blocks of memory and linked plans, each under a lease."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from minitensor.mesh import Mesh, device_kind, device_ordinal
+from minitensor.runtime.allocator import LOCK
+from minitensor.runtime.world import world
+from minitensor.selection import Selection
+
+_MOST_OWED = 64 << 20  # bytes that may stay on ranks that no command is going to
+_LEAST_BYTES = 1 << 16  # what a lease counts as, however little it holds
+
+_numbers = itertools.count(1)
+_ended: deque[tuple[int, Selection, int]] = deque()  # finalizers only append here
+_owed: dict[Selection, list[tuple[int, int]]] = defaultdict(list)
+
+# On each worker, by lease.
+held: dict[int, Any] = {}
+
+
+class Lease:
+    """When it goes, its ranks drop what they hold under its number, with their next command."""
+
+    __slots__ = ("_size", "number", "ranks")
+
+    def __init__(self, ranks: Selection, size: int = 0) -> None:
+        self.number, self.ranks, self._size = next(_numbers), ranks, max(size, _LEAST_BYTES)
+
+    def __del__(self, ended: Any = _ended) -> None:
+        ended.append((self.number, self.ranks, self._size))
+
+
+def _carry_out(
+    rank: int, ended: list[int], function: Callable[..., Any] | None, *arguments: Any
+) -> Any:
+    for number in ended:
+        held.pop(number, None)
+    return function and function(rank, *arguments)
+
+
+def command(chosen: Selection, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
+    """A cast that also brings the news of the leases that have ended."""
+    job = world()
+    with LOCK:
+        while _ended:
+            number, ranks, size = _ended.popleft()
+            _owed[ranks].append((number, size))
+        covered = [ranks for ranks in _owed if ranks == chosen or ranks | chosen == chosen]
+        for ranks, leases in list(_owed.items()):
+            if ranks not in covered and sum(size for _, size in leases) > _MOST_OWED:
+                job.cast(ranks, _carry_out, [number for number, _ in leases], None)
+                del _owed[ranks]
+        ended = [number for ranks in covered for number, _ in _owed[ranks]]
+        answers = job.cast(chosen, _carry_out, ended, function, *arguments)
+        for ranks in covered:
+            del _owed[ranks]
+    return answers
+
+
+def is_remote(mesh: Mesh) -> bool:
+    return device_kind(mesh.devices[0]) == "WORKER"
+
+
+def _at_position(rank: int, mesh: Mesh, function: Callable[..., Any], *arguments: Any) -> Any:
+    position = next(at for at, name in enumerate(mesh.devices) if device_ordinal(name) == rank)
+    return position, function(position, *arguments)
+
+
+def on_each(
+    mesh: Mesh, index: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
+) -> dict[int, Any]:
+    """Calls `function(position, *arguments)` in the process of each device in a slice."""
+    if not is_remote(mesh):
+        return {at: function(at, *arguments) for at in mesh._positions(index)}
+    return dict(command(mesh._selection(index), _at_position, mesh, function, *arguments).values())

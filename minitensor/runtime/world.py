@@ -1,0 +1,232 @@
+"""The processes of an MPI job. Rank 0 casts commands down a tree, and the answers come up it.
+
+One command is under way at a time, so all ranks see them in one order.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import math
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from minitensor import errors
+from minitensor.config import CAST_FANOUT, WORKER_TIMEOUT
+from minitensor.counters import GlobalCounters
+from minitensor.errors import DeviceError, MinitensorError
+from minitensor.mesh import device_ordinal
+from minitensor.runtime import tree
+from minitensor.runtime.allocator import LOCK
+from minitensor.selection import Selection
+from minitensor.target import Target
+
+_COMMAND, _ANSWER = 1, 2
+# A blocking call of MPI would hold a core. We poll for so many seconds, and then with naps.
+_BUSY_SPIN, _IDLE_SPIN, _LONGEST_NAP = 0.05, 0.003, 0.004
+
+
+class _Message(NamedTuple):
+    chosen: Selection
+    fanout: int
+    timeout: float
+    body: bytes  # apart, so that a rank which cannot read it still passes it on
+
+
+class _Failure(NamedTuple):
+    kind: str  # the nearest base of the exception that every process knows
+    text: str
+
+    @staticmethod
+    def of(error: BaseException) -> _Failure:
+        known = (x for x in type(error).__mro__ if x.__module__ in ("builtins", errors.__name__))
+        return _Failure(next(known).__name__, "".join(traceback.format_exception(error)).rstrip())
+
+    def raised(self, ranks: list[int]) -> Exception:
+        """An error that is ours, and also of the kind that the script may be catching."""
+        others = f" (and {len(ranks) - 1} more)" * (len(ranks) > 1)
+        message = f"WORKER:{ranks[0]}{others} failed.\n{self.text}"
+        kind = getattr(errors, self.kind, None) or getattr(builtins, self.kind)
+        if issubclass(kind, MinitensorError):
+            return kind(message)  # type: ignore[no-any-return]
+        if issubclass(kind, Exception):
+            with contextlib.suppress(TypeError):  # it needs other arguments, or cannot be a base
+                both = type(self.kind, (DeviceError, kind), {"__str__": lambda _: message})
+                return both(message)  # type: ignore[no-any-return]
+        return DeviceError(message)
+
+
+class World:
+    def __init__(self, mpi: Any, device: str, target: Target) -> None:
+        """`device` is the one that this rank computes on, and `target` suits every rank's."""
+        self.mpi, self.device, self.target = mpi, device, target
+        self._commands, self._data = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
+        self.rank: int = self._commands.Get_rank()
+        self.size: int = self._commands.Get_size()
+        self.is_busy, self._is_serving, self._process = self.rank > 0, True, os.getpid()
+        self._timeout = float(WORKER_TIMEOUT.value)
+        self._communicators: dict[tuple[int, ...], Any] = {}
+
+    def check(self, device: str) -> None:
+        if device_ordinal(device) >= self.size:
+            raise DeviceError(f"there is no {device}; the job has {self.size} ranks")
+
+    def abort(self, reason: str = "", status: int = 1) -> NoReturn:
+        if reason:
+            print(f"minitensor: {reason}", file=sys.stderr)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        self.mpi.COMM_WORLD.Abort(status)
+        os._exit(status)
+
+    def _gave_up(self, whom: object) -> NoReturn:
+        self.abort(
+            f"WORKER:{self.rank} has waited over {self._timeout:g} s for {whom}, so the job ends. "
+            "If that is no fault, set WORKER_TIMEOUT higher."
+        )
+
+    def wait(
+        self, poll: Callable[[], Any], whom: Callable[[], object] | None, patience: float = 1
+    ) -> Any:
+        """What `poll` gives once that is true. With no `whom`, this is idle and has no end."""
+        start = time.monotonic()
+        while not (result := poll()):
+            waited = time.monotonic() - start
+            if whom is not None and waited > self._timeout * patience:
+                self._gave_up(whom())
+            if waited < (_IDLE_SPIN if whom is None else _BUSY_SPIN):
+                os.sched_yield()
+            else:
+                time.sleep(min(waited / 50, _LONGEST_NAP))
+        return result
+
+    def finish(self, requests: list[tuple[int, Any]]) -> None:
+        """Waits for transfers, each after the rank at its other end."""
+
+        def late() -> str:
+            return names(sorted({rank for rank, request in requests if not request.Test()}))
+
+        pending = [request for _, request in requests]
+        self.wait(lambda: self.mpi.Request.Testall(pending), late)
+
+    def communicator(self, ranks: tuple[int, ...]) -> Any:
+        """For some ranks, such as those along a mesh axis. They must all ask in one order."""
+        if ranks not in self._communicators:
+            watch = threading.Timer(self._timeout, self._gave_up, [f"one of {names(ranks)}"])
+            watch.start()  # MPI has no form of this call that can be polled
+            self._communicators[ranks] = self._data.Create_group(self._data.Get_group().Incl(ranks))
+            watch.cancel()
+        return self._communicators[ranks]
+
+    def _receive(self, source: int, tag: int, patience: float = 1) -> tuple[int, bytearray]:
+        status, is_idle = self.mpi.Status(), tag == _COMMAND
+        whom = None if is_idle else lambda: names([source])
+        self.wait(lambda: self._commands.Iprobe(source, tag, status), whom, patience)
+        sender, data = status.Get_source(), bytearray(status.Get_count(self.mpi.BYTE))
+        self.finish([(sender, self._commands.Irecv(data, sender, tag))])
+        return sender, data
+
+    def _handle(self, data: bytes | bytearray) -> dict[int, bytes]:
+        """Passes a message on, carries it out, and collects the answers from here down."""
+        message: _Message = pickle.loads(data)
+        self._timeout = message.timeout
+        below = tree.children(self.rank, message.chosen, self.size, message.fanout)
+        GlobalCounters.messages_sent += len(below)
+        self.finish([(child, self._commands.Isend(data, child, _COMMAND)) for child in below])
+        answers = {self.rank: self._answer(message.body)} if self.rank in message.chosen else {}
+        for child in below:
+            # Those further down give up first, so that the right rank is named.
+            patience = 1.1 if self.rank else 1.2
+            answers |= pickle.loads(self._receive(child, _ANSWER, patience)[1])
+        return answers
+
+    def _answer(self, body: bytes) -> bytes:
+        try:
+            function, arguments = pickle.loads(body)
+            return _dumps(function(self.rank, *arguments))
+        except (Exception, SystemExit) as error:
+            return _dumps(_Failure.of(error))
+
+    def serve(self) -> None:
+        while self._is_serving:
+            parent, data = self._receive(self.mpi.ANY_SOURCE, _COMMAND)
+            answers = pickle.dumps(self._handle(data))
+            # The parent takes them only when it has done its own part.
+            self.wait(self._commands.Isend(answers, parent, _ANSWER).Test, None)
+
+    @contextlib.contextmanager
+    def _commanding(self) -> Iterator[None]:
+        with LOCK:
+            if self.is_busy or os.getpid() != self._process:
+                raise DeviceError(
+                    "only the script can use WORKER devices, not a function that it casts or a "
+                    "process that it forks"
+                )
+            self.is_busy = True
+            try:
+                yield
+            except BaseException:  # such as Ctrl-C: the answers can no longer be matched up
+                traceback.print_exc()
+                self.abort("a command to the workers was interrupted, so the job ends", 130)
+            self.is_busy = False
+
+    def cast(
+        self, chosen: Selection, function: Callable[..., Any], *arguments: Any
+    ) -> dict[int, Any]:
+        """Has each chosen rank call `function(rank, *arguments)`, and gives what they return."""
+        if chosen._meets(self.size, math.inf):
+            self.check(f"WORKER:{chosen.ranks[-1]}")
+        if CAST_FANOUT < 2 or not WORKER_TIMEOUT > 0:
+            raise DeviceError("CAST_FANOUT must be 2 or more, and WORKER_TIMEOUT above 0")
+        try:
+            body = _dumps((function, arguments))
+        except Exception as error:  # objects refuse with all kinds
+            raise DeviceError(f"this cannot be sent to the workers: {error}") from error
+        data = pickle.dumps(_Message(chosen, CAST_FANOUT.value, float(WORKER_TIMEOUT.value), body))
+        with self._commanding():
+            answers = self._handle(data)
+        return _unpacked(answers)
+
+    def stop(self) -> None:
+        self.cast(Selection(range(self.size)), _stop)
+
+
+def _stop(rank: int) -> None:
+    world()._is_serving = False
+
+
+def _dumps(value: object) -> bytes:
+    import cloudpickle
+
+    return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+
+
+def _unpacked(answers: Mapping[int, bytes]) -> dict[int, Any]:
+    results = {rank: pickle.loads(answers[rank]) for rank in sorted(answers)}
+    if failed := [rank for rank, result in results.items() if isinstance(result, _Failure)]:
+        raise results[failed[0]].raised(failed)
+    return results
+
+
+def names(ranks: Any) -> str:
+    return ", ".join(f"WORKER:{rank}" for rank in ranks[:8]) + " and others" * (len(ranks) > 8)
+
+
+running: list[World] = []  # the launcher puts it here
+
+
+def world() -> World:
+    if not running:
+        script = sys.argv[0] if sys.argv[0].endswith(".py") else "train.py"
+        raise DeviceError(
+            "WORKER devices exist only under the launcher: "
+            f"python -m minitensor.launch -n 2 {script}"
+        )
+    return running[0]

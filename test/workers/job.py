@@ -1,0 +1,169 @@
+"""Runs under the launcher. Each check compares workers with one process, and prints its name."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path[:0] = [str(Path(__file__).parents[2]), str(Path(__file__).parents[2] / "examples")]
+
+from models import GPT
+
+from minitensor import Context, Device, GlobalCounters, Mesh, Tensor, TinyJit, dtypes, nn, parallel
+from minitensor.errors import DeviceError, IndexingError
+from minitensor.runtime import remote
+from test.backends.cases import gemm
+from test.common import close, normal
+
+WORKERS = Device.workers()
+COUNT = len(WORKERS)
+TOKENS = np.random.default_rng(0).integers(0, 11, (5, 12, 4))
+
+
+def raised(kind, call):
+    try:
+        call()
+    except kind as error:
+        return str(error)
+    raise AssertionError(f"no {kind.__name__}")
+
+
+def training(mesh, shard=lambda model, mesh: None):
+    Tensor.manual_seed(0)
+    model = GPT(11, 4, 12, 2, 1)
+    weights = [weight.to_(mesh) for weight in nn.state.get_parameters(model)]
+    shard(model, mesh)
+    opt = nn.optim.SGD(weights, 0.1, momentum=0.9)
+
+    @TinyJit
+    @Tensor.train()
+    def step(tokens):
+        opt.zero_grad()
+        loss = model(tokens).dropout(0.1).sparse_categorical_crossentropy(tokens).backward()
+        opt.step()
+        return loss
+
+    return [step(Tensor(batch).shard(mesh, dp=0)).item() for batch in TOKENS], step, weights
+
+
+def data_tensor_and_fully_sharded_parallelism():
+    expected = training(Mesh(["LLVM"], dp=1))[0]
+    both = Mesh(WORKERS, dp=COUNT // 2, tp=2) if COUNT == 4 else Mesh(WORKERS, dp=1, tp=COUNT)
+    close(training(both, lambda model, mesh: model.split_weights(mesh, "tp"))[0], expected)
+    close(training(Mesh(WORKERS, dp=COUNT), parallel.fully_shard)[0], expected)
+    losses, step, weights = training(mesh := Mesh(WORKERS, dp=COUNT))
+    close(losses, expected)
+
+    batch, wrong = (
+        Tensor(x).shard(mesh, dp=0).realize()
+        for x in (TOKENS[0], TOKENS[0] + (np.arange(12) == 11)[:, None] * 11)
+    )
+    GlobalCounters.reset()
+    step(batch)
+    assert GlobalCounters.messages_sent == min(COUNT - 1, 2)
+    before = [[part.numpy() for part in weight.shards] for weight in weights[:2]]
+    assert "size 11" in raised(IndexingError, lambda: step(wrong))
+    for weight, parts in zip(weights, before, strict=False):
+        assert all(np.array_equal(part.numpy(), parts[0]) for part in weight.shards)
+
+    def holdings():
+        return parallel.cast(mesh, lambda rank: len(remote.held))
+
+    held = holdings()
+    for _ in range(20):
+        step(batch)
+    assert holdings() == held
+
+
+def the_mixed_custom_kernel():
+    a, b = normal(4 * COUNT, 16), normal(16, 16)
+    out = Tensor(Tensor.empty(4, 16, device=WORKERS).uop.multi(0), device=WORKERS)
+    close(
+        out.custom_kernel(Tensor(a).shard_(WORKERS, axis=0), Tensor(b).to(WORKERS), fxn=gemm)[0],
+        a @ b,
+    )
+
+
+def moves_between_meshes():
+    values = normal(3, 5, 7)
+    x = Tensor(values).shard(WORKERS, axis=2).shard(WORKERS[::-1], axis=1)
+    close(x.shard(WORKERS[1:], axis=0) + 1, values + 1)
+    close(x.max(1).to("CPU"), values.max(1))
+    close(Tensor(values, WORKERS[-1]) * 2, values * 2)
+    assert f"{COUNT} ranks" in raised(DeviceError, lambda: x.to(f"WORKER:{COUNT}"))
+    huge = Tensor.ones(1 << 42, device=WORKERS[-1]).cumsum(0)[-1].to(WORKERS)
+    assert f"WORKER:{COUNT - 1}" in raised(MemoryError, huge.item)
+
+
+def casts():
+    mesh = Mesh(WORKERS, dp=COUNT)
+    chosen = mesh.slice(dp=slice(1, None, 2)) | mesh.slice(dp=-1)
+
+    def note(rank, entry):
+        os.environ["SEEN"] = os.environ.get("SEEN", "") + entry
+        return os.environ["SEEN"]
+
+    for selection, entry in [(mesh, "a"), (chosen, "b"), ([mesh.slice(dp=0), chosen, chosen], "c")]:
+        parallel.cast(selection, note, entry)
+    seen = {rank: "abc" if rank in chosen else "a" if rank else "ac" for rank in range(COUNT)}
+    assert parallel.cast(mesh, note, "") == seen
+    assert len(set(parallel.cast(mesh, lambda rank: os.getpid()).values())) == COUNT
+
+    text = raised(ZeroDivisionError, lambda: parallel.cast(mesh, lambda rank: 1 / (rank - 1)))
+    assert "WORKER:1 failed" in text and "1 / (rank - 1)" in text
+    assert "only the script" in raised(
+        DeviceError, lambda: parallel.cast(mesh, lambda rank: Tensor([1], "WORKER"))
+    )
+    assert "cannot be sent" in raised(
+        DeviceError, lambda: parallel.cast(mesh, print, (n for n in ""))
+    )
+
+    before = parallel.cast(chosen, lambda rank: time.process_time())
+    time.sleep(1)
+    after = parallel.cast(chosen, lambda rank: time.process_time())
+    assert all(after[rank] - before[rank] < 0.25 for rank in chosen)
+
+
+def data_that_never_passes_through_the_script():
+    def load(index):
+        return np.full((index[0].stop - index[0].start, 2), os.getpid(), np.int64)
+
+    processes = list(parallel.cast(Mesh(WORKERS), lambda rank: os.getpid()).values())
+    x = Tensor.from_shards(load, (COUNT, 2), Mesh(WORKERS, dp=COUNT), dp=0)
+    assert x.dtype is dtypes.int64 and x[:, 0].tolist() == processes
+
+    path, shapes = Path(sys.argv[1], "state.safetensors"), [(5, 7, 3), (2,), (), (0, 3)]
+
+    def state(where):
+        Tensor.manual_seed(1)
+        found = {
+            str(shape): Tensor.randn(shape).shard(where, len(shape) // 2 if shape else None)
+            for shape in shapes
+        }
+        return found | {"low": Tensor.rand(9, 4).bfloat16().shard(where, 1), "here": Tensor([True])}
+
+    GlobalCounters.reset()
+    nn.state.safe_save(state(WORKERS), path, {"note": "x"})
+    stored, other = (
+        nn.state.safe_load(path),
+        {
+            key: x.zeros_like().shard(WORKERS[::-1], 0 if x.shape else None)
+            for key, x in state("LLVM").items()
+        },
+    )
+    nn.state.load_state_dict(other, stored)
+    assert GlobalCounters.bytes_moved == 0
+    for key, expected in state("LLVM").items():
+        assert stored[key].tolist() == other[key].tolist() == expected.tolist()
+
+
+def debug_output():
+    with Context(DEBUG=2):
+        Tensor.ones(8).shard(WORKERS, 0).sum().item()
+
+
+for check in sys.argv[2:]:
+    globals()[check]()
+    print(check)

@@ -1,0 +1,177 @@
+"""Real MPI jobs: their results, and how they end."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from test.common import ROOT, close, run_python
+
+CHECKS = [
+    "data_tensor_and_fully_sharded_parallelism",
+    "the_mixed_custom_kernel",
+    "moves_between_meshes",
+    "casts",
+    "data_that_never_passes_through_the_script",
+    "debug_output",
+]
+LAUNCH = ["-m", "minitensor.launch"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_workers_give_one_processes_results(count, tmp_path):
+    done = run_python(
+        *LAUNCH, "-n", count, "test/workers/job.py", tmp_path, *CHECKS, CAST_FANOUT="2", VERIFY="1"
+    )
+    assert (done.returncode, done.stdout.split()) == (0, CHECKS), done.stderr
+    assert re.search(r"WORKER.* all_gather", done.stderr)
+
+
+def test_under_mpiexec_each_rank_has_its_own_back_end(tmp_path):
+    command, checks = [sys.executable, *LAUNCH, "test/workers/job.py", tmp_path], CHECKS[1:3]
+    ranks = [["-n", "1", "-env", "DEV", kind, *command, *checks] for kind in ("LLVM", "CL", "CPU")]
+    mpiexec = [Path(sys.executable).with_name("mpiexec"), *ranks[0], ":", *ranks[1], ":", *ranks[2]]
+    done = subprocess.run(mpiexec, capture_output=True, text=True, timeout=300, cwd=ROOT)
+    assert (done.returncode, done.stdout.split()) == (0, checks), done.stderr
+
+
+PROLOGUE = """
+import os, signal, sys, time
+from minitensor import Device, Mesh, Tensor, parallel
+mesh = Mesh(Device.workers(), dp=len(Device.workers()))
+processes = parallel.cast(mesh, lambda rank: os.getpid())
+print(*processes.values(), flush=True)
+"""
+
+
+def start(count, *arguments, **environment):
+    command = [sys.executable, *LAUNCH, "-n", str(count), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(
+        command, cwd=ROOT, env={**os.environ, "CAST_FANOUT": "2", **environment}, **pipes
+    )
+
+
+def is_alive(process):
+    status = Path(f"/proc/{process}/stat")
+    try:
+        return status.read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def ended(job, processes):
+    """The job's output, once it has failed and left no process behind."""
+    job.wait(30)
+    deadline = time.monotonic() + 5
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert job.returncode != 0 and not any(map(is_alive, processes))
+    return job.stdout.read()
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("raise ValueError('no data')", r"line 7, in <module>.*ValueError: no data"),
+        ("sys.exit('giving up')", "giving up"),
+        (
+            "parallel.cast(mesh, lambda rank: [0][rank // 2])",
+            r"WORKER:2 \(and 1 more\) failed.*IndexError",
+        ),
+        (
+            "parallel.cast(mesh.slice(dp=2), lambda rank: time.sleep(99))",
+            "2 s for WORKER:2.*WORKER_TIMEOUT",
+        ),
+        (
+            "os.kill(processes[3], signal.SIGSTOP); Tensor.ones(9).shard(mesh, dp=0).sum().item()",
+            "for WORKER:3",
+        ),
+        ("os.kill(processes[1], signal.SIGKILL); time.sleep(99)", "Killed"),
+    ],
+    ids=["exception", "exit", "worker exception", "stuck", "stopped", "killed"],
+)
+def test_a_failure_ends_the_whole_job(ending, words, tmp_path):
+    patient = "from minitensor import Context\nwith Context(WORKER_TIMEOUT=2): " * (
+        "for W" in words
+    )
+    (script := tmp_path / "script.py").write_text(PROLOGUE + patient + ending)
+    job = start(4, script)
+    assert re.search(words, ended(job, job.stdout.readline().split()), re.DOTALL)
+
+
+def test_ctrl_c_ends_the_whole_job(tmp_path):
+    (script := tmp_path / "script.py").write_text(PROLOGUE + "while True: parallel.cast(mesh, abs)")
+    job = start(2, script)
+    processes = job.stdout.readline().split()
+    job.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in ended(job, processes)
+
+
+KILLED_WHILE_SAVING = """
+import os, runpy, signal, sys
+from minitensor import Device, Mesh, parallel
+
+def arm(rank):
+    from minitensor.nn import partwise
+    opened, files = partwise._opened, []
+    def opening(path):
+        files.append(path)
+        if len(set(files)) == 2 and files.count(path) == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return opened(path)
+    partwise._opened = opening if rank == 1 else opened
+    return os.getpid()
+
+print(*parallel.cast(Mesh(Device.workers()), arm).values(), flush=True)
+sys.path.append("examples")
+runpy.run_path("examples/train_gpt.py", run_name="__main__")
+"""
+
+
+def test_a_worker_killed_while_saving_and_a_resumed_run_on_other_workers(tmp_path):
+    def losses(output):
+        return {int(n): float(loss) for n, loss in re.findall(r"step (\d+): loss (\S+)", output)}
+
+    options = [
+        "--steps",
+        "8",
+        "--width",
+        "8",
+        "--heads",
+        "2",
+        "--layers",
+        "1",
+        "--context",
+        "8",
+        "--batch",
+        "6",
+        "--sample",
+        "1",
+        "--log",
+    ]
+    (text := tmp_path / "text").write_text("a worker writes its own part. " * 40)
+    options += ["--text", text, "--lr", "0.3", "--log"]
+    saving = [*options, "--workers", "--fsdp", "--save-every", 3, "--checkpoint", tmp_path / "run"]
+    (script := tmp_path / "script.py").write_text(KILLED_WHILE_SAVING)
+    job = start(2, script, *saving)
+    processes = job.stdout.readline().split()
+    while (line := job.stdout.readline()) and "step 4" not in line:
+        pass
+    assert "step 6" not in ended(job, processes) and list(tmp_path.glob(".run.*.partial"))
+
+    resumed = losses(run_python(*LAUNCH, "-n", 3, "examples/train_gpt.py", *saving).stdout)
+    expected = losses(run_python("examples/train_gpt.py", *options).stdout)
+    assert list(resumed) == [3, 4, 5, 6, 7]
+    close(list(resumed.values()), [expected[step] for step in resumed], 1e-4)
+
+
+def test_the_launchers_own_mistakes():
+    assert "no file" in run_python(*LAUNCH, "-n", 2, "absent.py").stderr
+    done = run_python(*LAUNCH, "-n", 2, "test/workers/job.py", DEV="CL", CL_DEVICE="abacus")
+    assert done.returncode and done.stderr.count("names no OpenCL device") == 1
