@@ -1,6 +1,6 @@
 """A lazy tensor framework that compiles whole training steps for CPUs, and shards any program."""
 
-from minitensor import amp, errors, nn, parallel
+from minitensor import amp, errors, nn, parallel, viz  # noqa: F401  # viz hooks itself in
 from minitensor.config import Context, getenv
 from minitensor.counters import GlobalCounters
 from minitensor.download import fetch

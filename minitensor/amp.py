@@ -56,11 +56,32 @@ def _beside(scalar: Tensor, other: Tensor) -> Tensor:
     return scalar if other.uop.device is None else scalar.to(other.uop.device)
 
 
-# For each scaler and optimizer, whether the gradients are unscaled already. That is a tensor, since
-# a replay runs no Python, and it is kept here, since a checkpoint has no use for it.
-_unscaled: weakref.WeakKeyDictionary[GradScaler, weakref.WeakKeyDictionary[Any, Tensor]] = (
+class _Progress:
+    """How far one optimizer's gradients have come. Tensors, since a replay runs no Python."""
+
+    def __init__(self) -> None:
+        self.unscaled, self.overflowed, self.used = (_scalar(False) for _ in range(3))
+
+
+# By scaler and optimizer. It is kept here, since a checkpoint has no use for it.
+_progress: weakref.WeakKeyDictionary[GradScaler, weakref.WeakKeyDictionary[Any, _Progress]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def _members(optimizer: Any) -> list[Any]:
+    if not hasattr(optimizer, "_step_unless"):
+        raise DTypeError(f"GradScaler: needs an optimizer, got {optimizer!r:.60}")
+    group = getattr(optimizer, "optimizers", None)
+    return [optimizer] if group is None else [x for member in group for x in _members(member)]
+
+
+def _gradients(optimizer: Any) -> list[Tensor]:
+    return [p.grad for p in optimizer.params if p.requires_grad and p.grad is not None]
+
+
+def _truth(value: bool) -> Tensor:
+    return Tensor.full((), value, dtype=dtypes.bool)
 
 
 class GradScaler:
@@ -105,48 +126,50 @@ class GradScaler:
             raise DTypeError(f"GradScaler.scale: needs a tensor, got {loss!r:.60}")
         if not self.enabled:
             return loss
+        for progress in self._progress().values():  # in case no update() came after the last step
+            _set(progress.unscaled, progress.unscaled & ~_beside(progress.used, progress.unscaled))
+            _set(progress.used, _truth(False))
         return loss.cast(accumulator_dtype(loss.dtype)) * _beside(self.factor, loss)
 
-    def _flags(self) -> weakref.WeakKeyDictionary[Any, Tensor]:
-        return _unscaled.setdefault(self, weakref.WeakKeyDictionary())
+    def _progress(self) -> weakref.WeakKeyDictionary[Any, _Progress]:
+        return _progress.setdefault(self, weakref.WeakKeyDictionary())
 
-    def _unscale(self, optimizer: Any) -> Tensor:
-        """Divides the gradients once. Gives whether any of them is infinite or NaN."""
-        if not hasattr(optimizer, "_step_unless"):
-            raise DTypeError(f"GradScaler: needs an optimizer, got {optimizer!r:.60}")
-        grads = [p.grad for p in optimizer.params if p.requires_grad and p.grad is not None]
-        if not grads:
+    def _unscale(self, optimizer: Any, uses: bool) -> Tensor:
+        """Divides the gradients once. Gives whether any was infinite or NaN then."""
+        members = [member for member in _members(optimizer) if _gradients(member)]
+        if not members:
             raise MinitensorError("GradScaler: there is no gradient; call scale(loss).backward()")
-        if optimizer not in self._flags():
-            self._flags()[optimizer] = _scalar(False)
-        done, home = self._flags()[optimizer], grads[0]
-        inverse = _beside(done, home).where(1.0, _beside(self.factor, home).reciprocal())
-        for grad in grads:
-            grad.assign(grad.cast(accumulator_dtype(grad.dtype)) * _beside(inverse, grad))
-        found = Tensor.stack(*(_beside(grad.isfinite().all(), home) for grad in grads))
-        return found.all().logical_not()
+        found = []
+        for member in members:
+            if member not in self._progress():
+                self._progress()[member] = _Progress()
+            progress, grads = self._progress()[member], _gradients(member)
+            done, home = _beside(progress.unscaled, grads[0]), grads[0]
+            inverse = done.where(1.0, _beside(self.factor, home).reciprocal())
+            for grad in grads:
+                grad.assign(grad.cast(accumulator_dtype(grad.dtype)) * _beside(inverse, grad))
+            finite = Tensor.stack(*(_beside(grad.isfinite().all(), home) for grad in grads)).all()
+            found.append(~finite | (done & _beside(progress.overflowed, home)))
+            _set(progress.overflowed, found[-1])
+            _set(progress.unscaled, _truth(True))
+            _set(progress.used, _truth(uses))
+        overflowed = Tensor.stack(*(_beside(x, found[0]) for x in found)).any()
+        _set(self.overflowed, _beside(self.overflowed, overflowed) | overflowed)
+        return overflowed
 
-    @autocast(enabled=False)
     def unscale_(self, optimizer: Any) -> None:
         """Gives the gradients their true size now, to clip them. Otherwise `step` does it."""
         if self.enabled:
-            self._note(self._unscale(optimizer))
-            _set(self._flags()[optimizer], Tensor.ones((), dtype=dtypes.bool))
+            self._unscale(optimizer, uses=False)
 
-    @autocast(enabled=False)
     def step(self, optimizer: Any) -> None:
         """The optimizer's step, unless a gradient is infinite or NaN."""
-        if not self.enabled:
+        if self.enabled:
+            overflowed = self._unscale(optimizer, uses=True)
+            optimizer._step_unless(overflowed)
+        else:
             optimizer.step()
-            return
-        self._note(overflowed := self._unscale(optimizer))
-        _set(self._flags()[optimizer], Tensor.zeros((), dtype=dtypes.bool))
-        optimizer._step_unless(overflowed)
 
-    def _note(self, overflowed: Tensor) -> None:
-        _set(self.overflowed, _beside(self.overflowed, overflowed) | overflowed)
-
-    @autocast(enabled=False)
     def update(self, new_scale: float | None = None) -> None:
         """Ends an iteration: lowers the factor after an overflow, or raises it when that is due."""
         if not self.enabled:
@@ -162,8 +185,8 @@ class GradScaler:
         )
         _set(self.factor, factor if new_scale is None else _scalar(float(new_scale)))
         _set(self.good_steps, is_due.where(0, good))
-        for flag in (self.overflowed, *self._flags().values()):
-            _set(flag, Tensor.zeros((), dtype=dtypes.bool))
+        for flag in (self.overflowed, *(x.unscaled for x in self._progress().values())):
+            _set(flag, _truth(False))
 
 
 def _set(state: Tensor, value: Tensor) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from minitensor.errors import MinitensorError
@@ -76,6 +76,29 @@ class ContextVar(Generic[T]):
         return f"{self.key}={self.value!r}"
 
 
+class Switch(ContextVar[T]):
+    """A setting that has the work inspected, from the value `least` on or with a file's name."""
+
+    on: ClassVar[set[Switch[Any]]] = set()
+    on_change: Callable[[], None] | None = None
+
+    def __init__(self, key: str, default_value: T, least: int = 1) -> None:
+        self._least = least
+        super().__init__(key, default_value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = vars(self).get(name)
+        super().__setattr__(name, value)
+        if name == "value" and value != before:
+            level = (
+                _WORDS.get(value.strip().lower(), value != "0") if isinstance(value, str) else value
+            )
+            is_on = isinstance(level, os.PathLike) or (level or 0) >= self._least
+            (Switch.on.add if is_on else Switch.on.discard)(self)
+            if self.on_change is not None:
+                self.on_change()
+
+
 class _ThreadVar(threading.local, ContextVar[int]):
     """A setting of which each thread has its own value."""
 
@@ -108,12 +131,16 @@ class _ThreadState(threading.local):
     # While a function is traced, nothing is computed and tensors report to this object: see
     # `created`, `touched`, `grad_touched` and `drew` in jit/trace.py.
     recorder: Any = None
+    origin: Any = None  # of new nodes, where they do not come straight from the user's line
     autocast: Any = None  # the 16-bit dtype, inside an `autocast` block
 
 
 this_thread = _ThreadState()
 
-DEBUG = ContextVar("DEBUG", 0)
+DEBUG = Switch("DEBUG", 0, least=2)
+CHECK_NAN = Switch("CHECK_NAN", 0)
+PROFILE = Switch("PROFILE", "")
+VIZ = Switch("VIZ", "")
 DEV = ContextVar("DEV", "")
 NOOPT = ContextVar("NOOPT", 0)
 JIT = ContextVar("JIT", 1)

@@ -35,3 +35,7 @@ class CompileError(MinitensorError):
 
 class CheckpointError(MinitensorError):
     """Stored state is damaged or does not fit the model."""
+
+
+class NanError(MinitensorError, FloatingPointError):
+    """An op made a NaN while CHECK_NAN was on."""

@@ -6,11 +6,9 @@ import contextlib
 import functools
 import operator
 import os
-import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from minitensor.config import (
@@ -53,7 +51,6 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 CI = os.environ.get("CI", "") != ""
-_PACKAGE = str(Path(__file__).parent) + os.sep
 
 
 def prod(values: Iterable[T]) -> T | int:
@@ -127,14 +124,6 @@ class LruCache(Generic[K, T]):
 
     def clear(self) -> None:
         self._entries.clear()
-
-
-def user_line() -> str:
-    """The file and line of the innermost caller outside this package."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 @contextlib.contextmanager

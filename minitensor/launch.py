@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minitensor.config import THREADS
+from minitensor.config import DEBUG, PROFILE, THREADS, VIZ
 from minitensor.engine.backends import target_of
 from minitensor.errors import MinitensorError
 from minitensor.mesh import device_kind, device_name
@@ -136,6 +136,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     job = _join_job()
     if job.rank > 0:
+        DEBUG.value, PROFILE.value, VIZ.value = 0, "", ""  # rank 0 reports for all
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends the job
         try:
             job.serve()

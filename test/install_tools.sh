@@ -2,7 +2,7 @@
 # Installs the system packages that the tests need, if any is missing.
 set -eu
 missing=""
-for tool in gcc clang oclgrind; do
+for tool in gcc clang oclgrind chromium; do
     command -v "$tool" >/dev/null || missing="$missing $tool"
 done
 "$1" -m minitensor CL >/dev/null || missing="$missing pocl-opencl-icd"

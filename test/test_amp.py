@@ -107,7 +107,8 @@ def test_a_back_end_overrides_single_entries():
 
 def test_bad_arguments():
     for call, words in [
-        (lambda: autocast(dtypes.float32).__enter__(), "bfloat16 or float16"),
+        (lambda: autocast(dtypes.float32), "bfloat16 or float16"),
+        (lambda: autocast(print), "brackets"),
         (lambda: amp.override("CL", conv4d="low"), "no op 'conv4d'"),
         (lambda: amp.override("CL", conv2d="half"), "not 'half'"),
         (lambda: amp.GradScaler().step(3), "needs an optimizer"),
@@ -152,6 +153,28 @@ def test_the_scaler_follows_pytorchs_when_one_shard_overflows(make, jit, clips):
         assert scaler.get_scale() == twin_scaler.get_scale()
         close(w, twin)
     assert opt.steps.tolist() == [9]
+
+
+def test_gradients_are_unscaled_once_and_an_overflow_is_remembered():
+    a, b = (Tensor([1.0], requires_grad=True) for _ in range(2))
+    group, scaler = (
+        nn.optim.OptimizerGroup(*(nn.optim.SGD([x], 0.25) for x in (a, b))),
+        amp.GradScaler(),
+    )
+    for expected in (0.5, 0.0):  # with no update() in between
+        group.zero_grad()
+        scaler.scale((a + b).sum()).backward()
+        scaler.unscale_(group[0])
+        scaler.step(group)
+        scaler.step(group)
+        assert a.item() == b.item() == expected
+    group.zero_grad()
+    scaler.scale(a.half().sum() * 2).backward()
+    scaler.unscale_(group)
+    a.grad.assign(a.grad.clamp(-1, 1))
+    scaler.step(group[0])
+    scaler.update()
+    assert (a.item(), scaler.get_scale()) == (0, 32768)
 
 
 def test_a_scaler_resumes_from_its_state_dict(tmp_path):

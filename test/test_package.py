@@ -19,6 +19,7 @@ LAYERS = [
         "download",
         "folders",
         "helpers",
+        "inspection",
         "mesh",
         "selection",
         "target",
@@ -27,7 +28,7 @@ LAYERS = [
     {"autodiff", "sharding", "schedule", "codegen", "runtime"},
     {"engine"},
     {"tensor", "amp"},
-    {"jit", "nn", "parallel", "launch", "__main__"},
+    {"jit", "nn", "parallel", "launch", "viz", "__main__"},
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
 # These only give tinygrad's import paths, and nothing of ours imports them.

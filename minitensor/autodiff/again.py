@@ -6,6 +6,9 @@ that needs it has been computed. The first can then be freed in the forward pass
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from minitensor.mesh import Sharding
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import VIEWS, Ops
 from minitensor.uop.rewrite import toposort
@@ -18,6 +21,8 @@ _READS_NOTHING = _THROUGH | {Ops.ADD, Ops.SUB, Ops.LEAF, Ops.RESHARD, Ops.RECOMP
 def _delayed(value: UOp, gradient: UOp, is_weight: bool) -> UOp:
     if value.device is None:
         return value
+    if is_weight and gradient.device not in (None, value.device):  # see parallel/step.py
+        gradient = UOp(Ops.RESHARD, gradient.dtype, (gradient,), Sharding.replicated(value.device))
     trigger = (gradient,) if gradient.device == value.device else ()
     return UOp(Ops.DELAY, value.dtype, (value, *trigger), is_weight)
 
@@ -31,6 +36,12 @@ def _passes_on(node: UOp) -> bool:
     if node.op is Ops.CUSTOM_GRADIENT:  # as autocast makes it
         return node.src[0].op is Ops.CAST and node.src[0].src == node.src[1:]
     return node.op in _THROUGH
+
+
+def _copy(node: UOp, sources: Sequence[UOp]) -> UOp:
+    copy = node.with_src(*sources)
+    copy.origin = node.origin
+    return copy
 
 
 class Again:
@@ -82,5 +93,5 @@ class Again:
                 sources = [copies.get(source, source) for source in node.src]
                 if node.op is Ops.THREEFRY:  # the same numbers, from another node
                     sources[1] = sources[1] ^ 0
-                copies[node] = made[node] = node.with_src(*sources)
+                copies[node] = made[node] = _copy(node, sources)
         return made

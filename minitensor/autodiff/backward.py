@@ -6,6 +6,8 @@ from collections.abc import Container
 
 from minitensor.autodiff.again import Again
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
+from minitensor.config import this_thread
+from minitensor.inspection import NOWHERE, coming_from
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
@@ -31,6 +33,13 @@ def gradients_at_leaves(
     root: UOp, seed: UOp, tokens: Container[object] | None = None, outermost: bool = False
 ) -> dict[UOp, UOp]:
     """By LEAF node, the latest first. With `outermost`, nothing flows on below one."""
+    with coming_from(NOWHERE):
+        return _flow_back(root, seed, tokens, outermost)
+
+
+def _flow_back(
+    root: UOp, seed: UOp, tokens: Container[object] | None, outermost: bool
+) -> dict[UOp, UOp]:
     under = toposort([root], lambda n: not n.needs_grad or (outermost and n.op is Ops.LEAF))
     order = [node for node in under if node.needs_grad]
     wanted: set[UOp] = set()
@@ -43,6 +52,8 @@ def gradients_at_leaves(
     by_kernel: dict[UOp, dict[int, UOp]] = {}
     by_leaf: dict[UOp, UOp] = {}
     for node in reversed(order):
+        if node.origin is not None:
+            this_thread.origin = node.origin._replace(is_backward=True)
         if node in by_kernel:
             seen = again.seen_by_rule(node, next(iter(by_kernel[node].values())))
             flows = custom_kernel_gradients(seen, by_kernel[node])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from minitensor.engine.backends import Library
@@ -41,11 +41,19 @@ class Move(NamedTuple):
 Command = Call | list[Move]  # the moves of one command are independent of each other
 
 
+def devices_in(command: Command) -> Iterable[str]:
+    return (
+        command.devices
+        if isinstance(command, Call)
+        else (name for move in command for name in move[:2])
+    )
+
+
 class Batch(Protocol):
     """Commands that one kind of runtime is given together."""
 
     def run(self, table: Sequence[int]) -> int:
         """Zero, or the size that an index was out of range for. Devices may still be at work."""
 
-    def timed(self, table: Sequence[int]) -> tuple[int, float]:
-        """Runs, waits, and also gives the seconds that the devices took."""
+    def timed(self, table: Sequence[int]) -> tuple[int, Mapping[str, float]]:
+        """Runs, waits, and also gives the seconds that each device took."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from minitensor.config import Switch
 from minitensor.engine.values import NOTES, bare
 from minitensor.errors import ShapeError
+from minitensor.inspection import Origin
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Dim, UOp
@@ -72,6 +74,14 @@ class Graph:
                         (op, node.dtype, arg, tuple(map(positions.__getitem__, sources)))
                     )
 
+        # By entry. Notes come after their values, and must not speak for them.
+        watched = reversed(positions.items()) if Switch.on else ()
+        self.origins = {
+            position: node.origin
+            for node, position in watched
+            if node.origin and node.src and node.op not in NOTES and node.memory is None
+        }
+
         outputs: dict[int, int] = {}
         self.results = []
         for root in roots:
@@ -119,7 +129,7 @@ class Graph:
         return substitute([symbol], self.variables)[0]
 
 
-def build(structure: Structure) -> UOp:
+def build(structure: Structure, origins: Mapping[int, Origin]) -> UOp:
     """The SINK of the graph that has this structure, with numbered inputs and variables."""
     entries, outputs = structure
     nodes: list[UOp] = []
@@ -129,5 +139,6 @@ def build(structure: Structure) -> UOp:
         else:
             op, dtype, arg, positions = entry
             sources = tuple(nodes[position] for position in positions)
-            nodes.append(UOp(op, dtype, sources, arg))
+            nodes.append(node := UOp(op, dtype, sources, arg))
+            node.origin = origins.get(len(nodes) - 1)
     return UOp.sink(*(nodes[position] for position in outputs))

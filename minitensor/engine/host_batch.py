@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 
 from minitensor.engine.backends import Library
-from minitensor.engine.commands import Call, Command, Word
+from minitensor.engine.commands import Call, Command, Word, devices_in
 from minitensor.helpers import round_up
 from minitensor.runtime import pool
 
@@ -49,6 +49,7 @@ class HostBatch:
         table = _array([n for f, at, *rest in stages for n in (f, first + 8 * at, *rest)])
         header = _array([_address(table), len(stages), first, _address(links), len(words)])
         self._alive, self._header = (arguments, links, table, header, libraries), _address(header)
+        self._devices = dict.fromkeys(name for command in commands for name in devices_in(command))
         needs = (command.program.scratch_bytes for command in commands if isinstance(command, Call))
         self._scratch_bytes = round_up(max(needs, default=0), 4096)
 
@@ -56,6 +57,6 @@ class HostBatch:
         packed = struct.pack(f"{len(table)}q", *table)
         return pool.current().run(self._header, packed, self._scratch_bytes)
 
-    def timed(self, table: Sequence[int]) -> tuple[int, float]:
-        started = perf_counter()
-        return self.run(table), perf_counter() - started
+    def timed(self, table: Sequence[int]) -> tuple[int, Mapping[str, float]]:
+        started, status = perf_counter(), self.run(table)
+        return status, dict.fromkeys(self._devices, perf_counter() - started)

@@ -23,7 +23,7 @@ from minitensor.uop.node import UOp
 from minitensor.uop.records import Coordinate, Exchange, Family, Fixed, Kernel
 
 
-@dataclass
+@dataclass(eq=False)
 class Launch:
     """One step on all its devices, with what it adds to the counters."""
 
@@ -34,6 +34,7 @@ class Launch:
     operations: int = 0
     memory: int = 0
     sent: int = 0
+    place: str = ""  # the user's file and line
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def link(
         else linker.kernel(step, step.call)
         for step in schedule.steps
     ]
+    for launch, step in zip(launches, schedule.steps, strict=True):
+        launch.place = step.place
     checking = max((at + 1 for at, step in enumerate(schedule.steps) if step.checks), default=0)
     donors = usable_donors(schedule, inputs, outputs)
     arenas = tuple((device, size) for (device, _), size in schedule.arena_bytes.items())
@@ -143,8 +146,9 @@ class _Linker:
                 self.loaded[kernel, devices[0]].program if is_compiled_here(devices[0]) else kernel
             )
             commands.append(Call(program, devices, arguments, step.checks))
-        counts = (1, self._operations[kernel], traffic(step, kernel))
-        return Launch(kernel.name, devices, commands, *(n * len(devices) for n in counts))
+        each = (1, self._operations[kernel], traffic(step, kernel))
+        kernels, work, memory = (count * len(devices) for count in each)
+        return Launch(kernel.name, devices, commands, kernels, work, memory)
 
     def exchange(self, step: Step, exchange: Exchange) -> Launch:
         itemsize, moves = step.writes[0].dtype.itemsize, []

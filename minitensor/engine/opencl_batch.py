@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minitensor.engine.backends import Library, target_of
-from minitensor.engine.commands import Call, Command, Move, Word
+from minitensor.engine.commands import Call, Command, Move, Word, devices_in
 from minitensor.mesh import device_kind
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.opencl import Queue, api, buffers, driver, queue_for, reporting
@@ -128,21 +128,19 @@ class OpenCLBatch:
         self._work: list[_Launch | _Copies] = []
         self._checking: set[Queue] = set()
         self._checked = 0
-        devices: set[str] = set()
         for command in commands:
             if not isinstance(command, Call):
                 self._work.append(_Copies([move for move in command if move.length]))
-                devices.update(name for move in command for name in move[:2])
                 continue
             program = command.program
             with reporting(command.devices[0]):
                 kernel = libraries[program.module].kernel(program.symbol)
             for device, words in zip(command.devices, command.arguments, strict=True):
                 self._work.append(_Launch(program, kernel, device, words))
-            devices.update(command.devices)
             if command.checks:
                 self._checked = len(self._work)
                 self._checking.update(map(queue_for, command.devices))
+        devices = {name for command in commands for name in devices_in(command)}
         self._queues = [queue for queue in map(_queue, sorted(devices)) if queue is not None]
 
     def _enqueue(self, table: Sequence[int]) -> tuple[int, list[Any]]:
@@ -161,11 +159,11 @@ class OpenCLBatch:
     def run(self, table: Sequence[int]) -> int:
         return self._enqueue(table)[0]
 
-    def timed(self, table: Sequence[int]) -> tuple[int, float]:
+    def timed(self, table: Sequence[int]) -> tuple[int, Mapping[str, float]]:
         status, events = self._enqueue(table)
         busy: dict[Any, int] = defaultdict(int)  # nanoseconds, by queue
         with reporting(self._queues[0].name):
             for event in events:
                 event.wait()
                 busy[event.command_queue] += event.profile.end - event.profile.start
-        return status, max(busy.values(), default=0) / 1e9
+        return status, {queue.name: busy[queue.commands] / 1e9 for queue in self._queues}

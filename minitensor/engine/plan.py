@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
-from minitensor.config import DEBUG
-from minitensor.counters import GlobalCounters, log
+from minitensor.config import Switch
+from minitensor.counters import GlobalCounters
 from minitensor.engine.backends import Library
 from minitensor.engine.batches import batches
-from minitensor.engine.commands import Batch
+from minitensor.engine.commands import Batch, devices_in
 from minitensor.engine.link import Launch, Linked
-from minitensor.engine.worker_batch import WorkerBatch, devices_in, is_worker
+from minitensor.engine.worker_batch import WorkerBatch, is_worker
 from minitensor.errors import IndexingError
+from minitensor.inspection import Run, observers
 from minitensor.runtime.block import Block
 from minitensor.runtime.storage import Parts, allocate
 
 Blocks = tuple[Block, ...]
+Guard = Callable[[Sequence[Blocks], Sequence[int]], None]  # gets what a run gets, and may raise
 
 _KEPT_BYTES = 4096  # a plan this small would spend much of its time allocating
 
@@ -29,44 +31,52 @@ class Span:
         self, launches: Sequence[Launch], libraries: Mapping[str, Library], layout: Sequence[Parts]
     ) -> None:
         self._launches, self._libraries, self._layout = launches, libraries, layout
-        commands = [command for launch in launches for command in launch.commands]
-        is_remote = any(
-            map(is_worker, {name for command in commands for name in devices_in(command)})
-        )
-        self._batches: Sequence[Batch] = (
-            [WorkerBatch(commands, libraries, layout)]
-            if is_remote
-            else batches(commands, libraries)
-        )
+        self.before: Guard | None = None
         counts = ((x.kernels, x.operations, x.memory, x.sent) for x in launches)
         self._counts = [sum(column) for column in zip((0,) * 4, *counts, strict=True)]
+
+    @functools.cached_property
+    def _batches(self) -> Sequence[Batch]:
+        commands = [command for launch in self._launches for command in launch.commands]
+        if any(map(is_worker, {name for command in commands for name in devices_in(command)})):
+            return [WorkerBatch(commands, self._libraries, self._layout)]
+        return batches(commands, self._libraries)
+
+    def prepared(self) -> Span:
+        """Does now what may fail, such as compiling on the workers."""
+        for span in self._one_by_one if Switch.on else [self]:
+            _ = span._batches
+        return self
 
     def run(self, memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         """`memory` is the inputs, the outputs and the arenas."""
         table = [0, *[block.address for blocks in memory for block in blocks], *variables]
-        if DEBUG.value < 2:
-            self._run(table)
+        if not Switch.on:
+            status, started = 0, perf_counter()
+            for batch in self._batches:
+                if status := batch.run(table):
+                    break
+            self._count(status, perf_counter() - started)
             return
+        if self.before is not None:
+            self.before(memory, variables)
         for launch, alone in zip(self._launches, self._one_by_one, strict=True):
-            seconds, size = alone._run(table, waits=True), launch.sent or launch.memory
-            log(
-                f"{names(launch.devices):<12} {launch.name:<48} {seconds * 1e6:9.1f} us "
-                f"{launch.operations / seconds / 1e9:7.1f} GFLOP/s {size / seconds / 1e9:7.1f} GB/s"
-                + (f" {launch.sent} bytes sent" if not launch.kernels else "")
-            )
+            alone._run_watched(launch, table)
+
+    def _run_watched(self, launch: Launch, table: Sequence[int]) -> None:
+        status, start, seconds = 0, perf_counter(), dict.fromkeys(launch.devices, 1e-9)
+        for batch in self._batches:
+            status, took = batch.timed(table)
+            seconds |= {device: seconds[device] + took.get(device, 0) for device in seconds}
+        for observer in observers():
+            observer.ran(Run(launch, start, seconds))
+        self._count(status, max(seconds.values()))
 
     @functools.cached_property
     def _one_by_one(self) -> list[Span]:
         return [Span([launch], self._libraries, self._layout) for launch in self._launches]
 
-    def _run(self, table: Sequence[int], waits: bool = False) -> float:
-        status, seconds, started = 0, 1e-9, perf_counter()
-        for batch in self._batches:
-            status, took = batch.timed(table) if waits else (batch.run(table), 0.0)
-            seconds += took
-            if status:
-                break
-        seconds += 0 if waits else perf_counter() - started
+    def _count(self, status: int, seconds: float) -> None:
         kernels, operations, memory, sent = self._counts
         GlobalCounters.kernel_count += kernels
         GlobalCounters.global_ops += operations
@@ -77,13 +87,13 @@ class Span:
             raise IndexingError(
                 f"an index or a label in a tensor is out of range for size {status}"
             )
-        return seconds
 
 
 class Plan:
     def __init__(self, linked: Linked, libraries: Mapping[str, Library]) -> None:
         self.outputs, self.donors, self.early = linked.outputs, linked.donors, linked.early
         self._linked, self._libraries = linked, libraries
+        self.guard: Guard | None = None
         is_small = sum(size for _, size in linked.arenas) <= _KEPT_BYTES
         self._kept = allocate(linked.arenas, counted=False) if is_small else None
 
@@ -93,15 +103,19 @@ class Plan:
 
     @functools.cached_property
     def whole(self) -> Span:
-        return self._span(0, None)
+        return self._span(0, None, self.guard)
 
     @functools.cached_property
     def halves(self) -> tuple[Span, Span]:
         """The checks and the rest. Checks overwrite no input, so a caller can still turn back."""
-        return self._span(0, self._linked.checking), self._span(self._linked.checking, None)
+        return self._span(0, self._linked.checking, self.guard), self._span(
+            self._linked.checking, None
+        )
 
-    def _span(self, start: int, end: int | None) -> Span:
-        return Span(self._linked.launches[start:end], self._libraries, self._linked.layout)
+    def _span(self, start: int, end: int | None, guard: Guard | None = None) -> Span:
+        span = Span(self._linked.launches[start:end], self._libraries, self._linked.layout)
+        span.before = guard
+        return span.prepared()
 
 
 def names(devices: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import pickle
@@ -9,23 +10,39 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from minitensor.config import BEAM, CC, CL_SCHEDULES, CPU_TARGET, DEBUG, NOOPT
+from minitensor.config import (
+    BEAM,
+    CC,
+    CHECK_NAN,
+    CL_SCHEDULES,
+    CPU_TARGET,
+    DEBUG,
+    NOOPT,
+    VIZ,
+    Switch,
+)
 from minitensor.counters import GlobalCounters, log
 from minitensor.engine import programs
 from minitensor.engine.backends import Library, backend_for, target_of
 from minitensor.engine.commands import Call
 from minitensor.engine.graph import Graph, Structure, build
 from minitensor.engine.link import Linked, is_compiled_here, link
-from minitensor.engine.plan import Plan, names
+from minitensor.engine.nans import NanCheck
+from minitensor.engine.plan import Blocks, Guard, Plan, names
+from minitensor.engine.transfers import describe_transfers
+from minitensor.engine.worker_batch import is_worker
 from minitensor.helpers import LruCache
+from minitensor.inspection import NOWHERE, coming_from, observers, unwatched, user_line, watching
 from minitensor.mesh import Mesh
 from minitensor.runtime import cache
-from minitensor.runtime.storage import Spec
+from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
+from minitensor.runtime.world import world
 from minitensor.schedule import create_schedule
-from minitensor.schedule.steps import Schedule
+from minitensor.schedule.steps import Schedule, devices_of
 from minitensor.sharding import partition
 from minitensor.uop.node import UOp, upper
 from minitensor.uop.printer import fingerprint
+from minitensor.uop.records import Exchange
 from minitensor.uop.verify import verify
 
 _WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
@@ -34,14 +51,15 @@ _plans: LruCache[object, Plan] = LruCache(64)
 
 
 def settings() -> tuple[Any, ...]:
-    """The settings that a plan depends on. DEBUG is one, because making a plan prints."""
-    level = DEBUG.value
+    """The settings that a plan depends on. Those that inspect want to see it being made."""
     compilers = CPU_TARGET.value, CC.value, CL_SCHEDULES.value
-    return NOOPT.value, compilers, BEAM.value, level if level >= 3 else level > 0
+    watchers = (DEBUG.value, CHECK_NAN.value, watching(VIZ)) if Switch.on else DEBUG.value
+    return NOOPT.value, compilers, BEAM.value, watchers
 
 
 def plan_for(graph: Graph) -> Plan:
-    return _plans.get(_Key((graph.structure, settings())), lambda: _find_or_make(graph))
+    key = _Key((graph.structure, settings(), *graph.origins.items()))
+    return _plans.get(key, lambda: _find_or_make(graph))
 
 
 class _Key:
@@ -84,16 +102,60 @@ def _disk_key(structure: Structure) -> str:
 
 def _find_or_make(graph: Graph) -> Plan:
     inputs = [node.memory.spec for node in graph.inputs]
+    if Switch.on:
+        return _watched(graph, inputs)
     if DEBUG or len(graph.structure[0]) < _WORTH_STORING:
-        return Plan(*_make(graph.structure, inputs))
+        return Plan(*_make(build(graph.structure, {}), inputs))
     key = _disk_key(graph.structure)
     if (entry := cache.get(key)) is not None:
         linked = pickle.loads(entry)
         if (libraries := _libraries_of(linked)) is not None:
             return Plan(linked, libraries)
-    linked, libraries = _make(graph.structure, inputs)
+    linked, libraries = _make(build(graph.structure, {}), inputs)
     cache.put(key, pickle.dumps(linked))
     return Plan(linked, libraries)
+
+
+def _watched(graph: Graph, inputs: Sequence[Spec]) -> Plan:
+    line = user_line()
+    with coming_from(NOWHERE):
+        sink, guard = build(graph.structure, graph.origins), None
+        if CHECK_NAN:
+            guard = _nan_guard(NanCheck(sink), inputs)
+        for observer in observers():
+            observer.rewritten("as written", sink, {})
+        linked, libraries = _make(sink, inputs)
+    for launch in linked.launches:
+        launch.place = launch.place or line
+    plan = Plan(linked, libraries)
+    plan.guard = guard
+    return plan
+
+
+def _nan_guard(check: NanCheck, inputs: Sequence[Spec]) -> Guard | None:
+    if not check.questions.src:
+        return None
+    with unwatched():
+        plan = Plan(*_make(check.questions, inputs))
+
+    def guard(memory: Sequence[Blocks], variables: Sequence[int]) -> None:
+        answers = [Storage(spec, allocate(parts_of(spec))) for spec in plan.outputs]
+        with unwatched():
+            plan.whole.run(
+                [*memory[: len(inputs)], *(x.blocks for x in answers), plan.arenas()], variables
+            )
+        check.judge([bool(answer.numpy().any()) for answer in answers])
+
+    return guard
+
+
+def _source(schedule: Schedule, position: int) -> str:
+    step = schedule.steps[position]
+    if isinstance(step.call, Exchange):
+        return describe_transfers(step.call)
+    device = devices_of(step.writes[0])[0]
+    here = device if is_compiled_here(device) else world().device if is_worker(device) else "LLVM"
+    return programs.describe(step.call, here, 4)
 
 
 def _libraries_of(linked: Linked) -> dict[str, Library] | None:
@@ -106,9 +168,8 @@ def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     return found
 
 
-def scheduled(structure: Structure) -> tuple[Schedule, list[Spec]]:
+def scheduled(sink: UOp) -> tuple[Schedule, list[Spec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
-    sink = build(structure)
     verify([sink], "global")
     local = partition(sink)
     verify([local], "local")
@@ -116,11 +177,15 @@ def scheduled(structure: Structure) -> tuple[Schedule, list[Spec]]:
     return create_schedule(local, target_of), outputs
 
 
-def _make(structure: Structure, inputs: Sequence[Spec]) -> tuple[Linked, dict[str, Library]]:
+def _make(sink: UOp, inputs: Sequence[Spec]) -> tuple[Linked, dict[str, Library]]:
     started, compiled = time.perf_counter(), GlobalCounters.compile_count
-    schedule, outputs = scheduled(structure)
+    schedule, outputs = scheduled(sink)
     ordered = time.perf_counter()
     linked, libraries = link(schedule, inputs, outputs)
+    for observer in observers() if Switch.on else ():
+        observer.worked("schedule", started, ordered - started)
+        observer.worked("compile", ordered, time.perf_counter() - ordered)
+        observer.planned(linked.launches, functools.partial(_source, schedule))
     if DEBUG >= 1:
         devices = list(dict.fromkeys(name for launch in linked.launches for name in launch.devices))
         log(

@@ -35,7 +35,7 @@ def load(kernels: Iterable[Kernel], device: str) -> dict[Kernel, Loaded]:
     missing: dict[Kernel, str] = {}
     for kernel in dict.fromkeys(kernels):
         if DEBUG >= 3:
-            _show(kernel, backend)
+            log(describe(kernel, device, DEBUG.value))
         if (loaded := _loaded.find((kernel, setting))) is None:
             key = _key(kernel, backend)
             if (loaded := _from_disk(key, backend)) is None:
@@ -66,7 +66,7 @@ def library_of(module: str, backend: Backend) -> Library | None:
 
 def _key(kernel: Kernel, backend: Backend) -> str:
     graph = fingerprint((*kernel.rows, *kernel.columns, *kernel.stores))
-    facts = (len(kernel.rows), kernel.name, kernel.family, bool(NOOPT), BEAM.value)
+    facts = (len(kernel.rows), kernel.family, bool(NOOPT), BEAM.value)
     return hashlib.sha256(repr((graph, facts, backend.compiler.identity)).encode()).hexdigest()
 
 
@@ -125,17 +125,16 @@ def _build(
     return built, {module: binary for binary, module in modules.items()}
 
 
-def _show(kernel: Kernel, backend: Backend) -> None:
-    target = backend.compiler.target
+def describe(kernel: Kernel, device: str, level: int) -> str:
+    """The schedule, and whatever else `DEBUG=level` shows of a kernel."""
+    backend = backend_for(device)
+    symbol, target = _symbol(kernel, _key(kernel, backend)), backend.compiler.target
     kernel, schedule = codegen.choose(kernel, target, optimise=not NOOPT)
-    nodes = backend.line(codegen.lower(kernel, schedule, target).sink)
-    source = backend.render(_symbol(kernel, _key(kernel, backend)), nodes, target)
-    log(f"{kernel.name} for {target.name}: {schedule}")
-    if DEBUG >= 5:
-        log(format_nodes(toposort(kernel.stores)))
-    if DEBUG >= 6:
-        log(format_nodes(nodes))
-    if DEBUG >= 4:
-        log(joined([source]))
-    if DEBUG >= 7:
-        log(backend.compiler.assembly(source))
+    parts = [f"{kernel.name} for {target.name}: {schedule}"]
+    if level >= 4:
+        nodes = backend.line(codegen.lower(kernel, schedule, target).sink)
+        source = backend.render(symbol, nodes, target)
+        parts += [format_nodes(toposort(kernel.stores))] if level >= 5 else []
+        parts += [format_nodes(nodes)] if level >= 6 else []
+        parts += [joined([source]), *([backend.compiler.assembly(source)] if level >= 7 else [])]
+    return "\n".join(parts)

@@ -74,6 +74,14 @@ def elements_sent(exchange: Exchange) -> int:
     return sum(math.prod(size for _, size in transfer.box) for transfer in remote)
 
 
+def describe_transfers(exchange: Exchange, most: int = 64) -> str:
+    lines = []
+    for source, target, box in transfers(exchange)[:most]:
+        spans = ", ".join(f"{start}:{start + size}" for start, size in box)
+        lines.append(f"{source.part.device} -> {target.part.device}  [{spans}]")
+    return "\n".join(lines + ["and more"] * (len(transfers(exchange)) > most))
+
+
 def copies(transfer: Transfer, itemsize: int) -> Iterator[Copy]:
     offsets, strides = [], []
     for end in (transfer.target, transfer.source):

@@ -70,7 +70,8 @@ class _Track:
 
         def lap() -> float:
             table = [storage.blocks[0].address for storage in self._memory.values()]
-            return batch.timed(table + [variable.low for variable in self._variables])[1] + 1e-9
+            _, seconds = batch.timed(table + [variable.low for variable in self._variables])
+            return seconds[self._device] + 1e-9
 
         return lap
 

@@ -17,7 +17,7 @@ from minitensor.config import BEAM, NOOPT, Context
 from minitensor.engine import programs
 from minitensor.engine.backends import Library, backend_for
 from minitensor.engine.batches import batches
-from minitensor.engine.commands import Batch, Call, Command, Move, Word
+from minitensor.engine.commands import Batch, Call, Command, Move, Word, devices_in
 from minitensor.mesh import device_kind, device_ordinal
 from minitensor.runtime import remote
 from minitensor.runtime.block import Block
@@ -40,14 +40,6 @@ def _here(device: str) -> str:
     return world().device if is_worker(device) else device
 
 
-def devices_in(command: Command) -> Iterable[str]:
-    return (
-        command.devices
-        if isinstance(command, Call)
-        else (name for move in command for name in move[:2])
-    )
-
-
 class WorkerBatch:
     """The script's side. `layout` has the parts of each group of slots in the table."""
 
@@ -67,10 +59,13 @@ class WorkerBatch:
     def run(self, table: Sequence[int]) -> int:
         return self.timed(table)[0]
 
-    def timed(self, table: Sequence[int]) -> tuple[int, float]:
+    def timed(self, table: Sequence[int]) -> tuple[int, Mapping[str, float]]:
         words = [table[slot] for slot in self._sent], table[self._first_variable :]
-        answers = remote.command(self._chosen, _run, self._lease.number, *words).values()
-        return max(status for status, _ in answers), max(seconds for _, seconds in answers)
+        answers = remote.command(self._chosen, _run, self._lease.number, *words)
+        seconds = {
+            f"WORKER:{rank}" if rank else "WORKER": took for rank, (_, took) in answers.items()
+        }
+        return max(status for status, _ in answers.values()), seconds
 
 
 class _Slot(NamedTuple):

@@ -13,7 +13,7 @@ from minitensor.engine.graph import Graph
 from minitensor.engine.plans import plan_for
 from minitensor.engine.values import bare, node_for
 from minitensor.errors import JitError
-from minitensor.helpers import user_line
+from minitensor.inspection import user_line
 from minitensor.jit.recording import (
     Found,
     GradOf,

@@ -2,6 +2,7 @@
 
 from minitensor.parallel.machine import Machine
 from minitensor.parallel.memory import fully_shard, recompute
+from minitensor.parallel.picture import picture
 from minitensor.parallel.planner import ShardingPlan, auto_shard
 from minitensor.parallel.prediction import Prediction, predict
 from minitensor.parallel.rules import ShardingRule, sharding_rules
@@ -17,6 +18,7 @@ __all__ = [
     "auto_shard",
     "cast",
     "fully_shard",
+    "picture",
     "predict",
     "recompute",
     "sharding_rules",

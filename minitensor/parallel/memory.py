@@ -20,7 +20,7 @@ from minitensor.mesh import (
 )
 from minitensor.nn.state import get_state_dict
 from minitensor.tensor import Tensor
-from minitensor.tensor.function import tensors_in
+from minitensor.tensor.function import map_tensors, tensors_in
 from minitensor.tensor.use import Use
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -63,8 +63,8 @@ def _stored(
 
 
 def _travel_dtype(tensor: Tensor, wanted: DType | None) -> DType | None:
-    is_statistic = tensor.requires_grad is False and tensor.ndim < 2
-    return wanted if tensor.is_floating_point() and not is_statistic else None
+    """What is not trained may be a statistic or a table of angles, which rounding would ruin."""
+    return wanted if tensor.is_floating_point() and tensor.requires_grad is not False else None
 
 
 def fully_shard(
@@ -77,7 +77,7 @@ def fully_shard(
 
     Each is gathered just before an op reads it, forward and again backward. `axis` names the mesh
     axis to split along; placements along the others stay, so apply tensor parallelism first.
-    With `param_dtype`, weights are rounded to that before they travel.
+    With `param_dtype`, weights that are not frozen are rounded to that before they travel.
 
     >>> layer = fully_shard(nn.Linear(4, 6), ("LLVM:0", "LLVM:1"))
     >>> layer.weight.placement, layer(Tensor.ones(4)).placement
@@ -135,15 +135,15 @@ class _Recomputed:
         given = tensors_in((args, kwargs))
         inputs = tuple(dict.fromkeys(x.uop for x in given if x.uop.device is not None))
 
-        def marked(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: marked(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return getattr(value, "_make", type(value))(map(marked, value))
-            if not isinstance(value, Tensor) or not value.uop.needs_grad or value.uop in inputs:
-                return value
-            if not inputs or value.uop.device != inputs[0].device:
-                return value
-            return value._result(UOp(Ops.RECOMPUTE, value.dtype, (value.uop, *inputs), False))
+        def marked(result: Tensor) -> Tensor:
+            node = result.uop
+            if (
+                not node.needs_grad
+                or node in inputs
+                or not inputs
+                or node.device != inputs[0].device
+            ):
+                return result
+            return result._result(UOp(Ops.RECOMPUTE, node.dtype, (node, *inputs), False))
 
-        return marked(self.__wrapped__(*args, **kwargs))
+        return map_tensors(marked, self.__wrapped__(*args, **kwargs))

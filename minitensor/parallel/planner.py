@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitensor.autodiff.backward import gradients_at_leaves
 from minitensor.dtype import accumulator_dtype
 from minitensor.errors import MinitensorError, ShardingError
-from minitensor.jit.structure import flatten, unflatten
 from minitensor.mesh import DeviceLike, Mesh, Shard, Sharding, to_mesh
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters, get_state_dict
@@ -28,6 +28,8 @@ from minitensor.parallel.undone import Rehearsal
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R
 from minitensor.tensor import Tensor
+from minitensor.tensor.cell import realize
+from minitensor.tensor.function import map_tensors, tensors_in
 from minitensor.tensor.use import Use
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -40,45 +42,57 @@ _ROUNDS = 5  # of correcting the estimate of memory by a real schedule
 
 
 @contextlib.contextmanager
-def _reads_marked(weights: Sequence[Tensor]) -> Iterator[None]:
-    """The backward pass gets its own read of each weight, which a plan may gather again."""
+def _read_as(weights: Sequence[Tensor], use: Use) -> Iterator[None]:
     before = [weight._cell.use for weight in weights]
     try:
         for weight in weights:
-            weight._own.use = Use()
+            weight._own.use = use
         yield
     finally:
-        for weight, use in zip(weights, before, strict=True):
-            weight._own.use = use
+        for weight, earlier in zip(weights, before, strict=True):
+            weight._own.use = earlier
 
 
-def _scattered(args: Any, mesh: Mesh, placed: Sequence[Placements]) -> tuple[Any, list[UOp]]:
-    """The arguments with their tensors on the mesh, and those tensors' nodes."""
-    leaves: list[Any] = []
-    structure = flatten(args, leaves)
-    given = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    for number, at in enumerate(given):
-        x, wanted = leaves[at], placed[number] if number < len(placed) else ()
+def _constrained(x: Tensor, sharding: Sharding) -> Tensor:
+    """Unlike `shard`, it always makes a node, so that every call has the same graph."""
+    return x._result(UOp(Ops.RESHARD, x.dtype, (x.uop,), sharding))
+
+
+def _scattered(args: Any, mesh: Mesh, placed: Sequence[Placements]) -> Any:
+    """The arguments with their tensors on the mesh."""
+    each = itertools.chain(placed, itertools.repeat(()))
+
+    def scatter(x: Tensor) -> Tensor:
+        wanted = next(each)
         dims = [p.dim for p in wanted if isinstance(p, Shard)]
         fits = all(dim < x.ndim and isinstance(x.shape[dim], int) for dim in dims)
-        sharding = Sharding.even(mesh, wanted if fits else (), x.shape)
-        leaves[at] = x._result(UOp(Ops.RESHARD, x.dtype, (x.uop,), sharding))
-    return unflatten(structure, iter(leaves)), [leaves[at].uop for at in given]
+        return _constrained(x, Sharding.even(mesh, wanted if fits else (), x.shape))
+
+    return map_tensors(scatter, args)
+
+
+class _Function(NamedTuple):
+    model: Any
+    loss_fn: LossFunction
+    home: Sharding  # where the model was, and so where the function expects its tensors
+    mesh: Mesh
 
 
 class _Call:
-    """One call of the user's function, whose model is on the mesh.
+    """One call of the user's function. It sees its tensors at home, as it was written for.
 
-    It keeps nodes, not tensors: the engine would compute a tensor that stayed alive.
+    That graph only shows what to compute. This keeps nodes, not tensors, because the engine would
+    compute a tensor that stayed alive.
     """
 
-    def __init__(
-        self, model: Any, loss_fn: LossFunction, args: Any, mesh: Mesh, placed: Sequence[Placements]
-    ) -> None:
-        self.mesh, (args, self.inputs) = mesh, _scattered(args, mesh, placed)
+    def __init__(self, function: _Function, arguments: Any, placed: Sequence[Placements]) -> None:
+        model, loss_fn, self._home, self.mesh = function
+        arguments = _scattered(arguments, self.mesh, placed)
+        self.inputs = [x.uop for x in tensors_in(arguments)]
+        args, kwargs = map_tensors(lambda x: _constrained(x, self._home), arguments)
         self.weights = {weight: weight._stored for weight in get_parameters(model)}
-        with _reads_marked(list(self.weights)):
-            self.loss = checked_loss("auto_shard", loss_fn(*args)).uop
+        with _read_as(list(self.weights), Use(self._home)):
+            self.loss = checked_loss("auto_shard", loss_fn(*args, **kwargs)).uop
         # Such as running statistics.
         self.written = {
             x: x._stored for x, before in self.weights.items() if x._stored is not before
@@ -86,24 +100,31 @@ class _Call:
         under = toposort([self.loss], lambda x: not x.needs_grad or x.op is Ops.LEAF)
         self.leaves = [node for node in under if node.op is Ops.LEAF]
 
-    def step(self, seed: UOp | None = None) -> tuple[Step, dict[UOp, UOp]]:
-        """Its roots are the loss, what was written, and with a `seed` the gradients."""
+    def step(self, seed: UOp | None = None) -> tuple[Step, list[UOp]]:
+        """Its roots are the loss, what was written, and with a `seed` these leaves' gradients."""
         given, gradients = {*self.inputs, *self.weights.values()}, {}
         if seed is not None and self.leaves:
             given.add(seed := UOp(Ops.RESHARD, seed.dtype, (seed,), Sharding.replicated(self.mesh)))
-            gradients = gradients_at_leaves(self.loss, seed, outermost=True)
-        return Step(
-            [self.loss, *self.written.values(), *gradients.values()], given, self.mesh
-        ), gradients
+            there = UOp(
+                Ops.RESHARD, seed.dtype, (seed,), Sharding.replicated(to_mesh(self.loss.device))
+            )
+            gradients = gradients_at_leaves(self.loss, there, outermost=True)
+        roots = [self.loss, *self.written.values(), *gradients.values()]
+        return Step(roots, given, self.mesh), list(gradients)
 
     def roots(
         self, decisions: Decisions, seed: UOp | None = None
     ) -> tuple[list[UOp], dict[UOp, UOp]]:
-        step, gradients = self.step(seed)
-        homes = enumerate([*self.written.values(), *gradients], 1)
-        ends = {at: sharding_of(home) for at, home in homes if home.device == self.mesh}
+        step, leaves = self.step(seed)
+        if seed is not None and step.outline() != decisions.outline:
+            warnings.warn(
+                "this step is not the one that auto_shard planned, so it may be slower and larger. "
+                "Plan in the same mode, with the same weights frozen.",
+                stacklevel=1,
+            )
+        ends = {at: sharding_of(x) for at, x in enumerate([*self.written.values(), *leaves], 1)}
         roots = constrained(step, decisions, ends)
-        return roots, dict(zip(gradients, roots[1 + len(self.written) :], strict=True))
+        return roots, dict(zip(leaves, roots[1 + len(self.written) :], strict=True))
 
 
 def _no_second_derivative(gradient: UOp, node: UOp) -> Any:
@@ -180,6 +201,8 @@ def _place(model: Any, mesh: Mesh, placements: Mapping[Tensor, Placements]) -> N
     for tensor in get_parameters(model):
         tensor._move(Sharding.even(mesh, placements.get(tensor, ()), tensor.shape))
         tensor._own.use = None
+    # Until they are computed, tensors with equal first values are one node, unlike in the plan.
+    realize([tensor._cell for tensor in get_parameters(model)])
 
 
 class _Planner:
@@ -196,11 +219,15 @@ class _Planner:
     ) -> None:
         self._model, self._loss_fn, self._inputs, self._mesh = model, loss_fn, inputs, mesh
         self._optimizer, self._machine = optimizer, machine
-        with Rehearsal() as rehearsal:
+        homes = (x.uop.device for x in get_parameters([model, inputs]))
+        home = Sharding.replicated(to_mesh(next(filter(None, homes), None)))
+        self._function = _Function(model, loss_fn, home, mesh)
+        with Rehearsal(model) as rehearsal:
             _place(model, mesh, {})
             rehearsal.settle()
-            self._call = call = _Call(model, loss_fn, inputs, mesh, ())
-            step, gradients = call.step(tensors.full(call.loss.shape, 1, call.loss.dtype))
+            self._call = call = _Call(self._function, (inputs, {}), ())
+            step, leaves = call.step(tensors.full(call.loss.shape, 1, call.loss.dtype))
+            gradients = dict.fromkeys(leaves)
             states = {} if optimizer is None else optimizer._states_of()
             copies = {
                 node: 1
@@ -208,8 +235,8 @@ class _Planner:
                 * (1 + states.get(x, 0) * accumulator_dtype(x.dtype).itemsize / x.dtype.itemsize)
                 for x, node in call.weights.items()
             }
-        homes = [*(call.weights[x] for x in call.written), *gradients]
-        known = Tensors(copies, call.inputs, list(zip(homes, step.roots[1:], strict=True)))
+        owners = [*(call.weights[x] for x in call.written), *gradients]
+        known = Tensors(copies, call.inputs, list(zip(owners, step.roots[1:], strict=True)))
         forward = step.order.index(step.roots[0]) + 1 if step.roots[0] in step.order else 0
         prices = Prices(mesh, machine)
         self._units = Units(step, forward, known, prices)
@@ -244,14 +271,14 @@ class _Planner:
             list(map(placed, self._call.inputs)),
             self._units.decisions(solution.chosen),
         )
-        model, loss_fn, mesh = self._model, self._loss_fn, self._mesh
+        function = self._function
 
-        @functools.wraps(loss_fn, updated=())
-        def planned(*args: Any) -> Tensor:
-            return _planned_loss(_Call(model, loss_fn, args, mesh, inputs), decisions)
+        @functools.wraps(function.loss_fn, updated=())
+        def planned(*args: Any, **kwargs: Any) -> Tensor:
+            return _planned_loss(_Call(function, (args, kwargs), inputs), decisions)
 
         def apply() -> LossFunction:
-            _place(model, mesh, weights)
+            _place(function.model, function.mesh, weights)
             return planned
 
         return self._plan("solver", apply, inputs)
@@ -264,8 +291,9 @@ class _Planner:
 
         model, loss_fn, mesh = self._model, self._loss_fn, self._mesh
 
-        def by_batch(*args: Any) -> Tensor:
-            return loss_fn(*_scattered(args, mesh, inputs)[0])
+        def by_batch(*args: Any, **kwargs: Any) -> Tensor:
+            args, kwargs = _scattered((args, kwargs), mesh, inputs)
+            return loss_fn(*args, **kwargs)
 
         def apply(is_split: bool) -> LossFunction:
             _place(model, mesh, {})

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitensor.codegen.axes import operations
-from minitensor.engine.graph import Graph
+from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
 from minitensor.engine.plans import scheduled
 from minitensor.engine.transfers import elements_sent, transfers
 from minitensor.engine.values import bare, storage_of
 from minitensor.errors import ShardingError
+from minitensor.inspection import unwatched
 from minitensor.mesh import DeviceLike, Mesh, to_mesh
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters
@@ -87,7 +88,7 @@ def rehearse(
     devices: DeviceLike = None,
 ) -> Prediction:
     """`prepare` may shard the model, which is undone, and gives the loss function."""
-    with Rehearsal() as rehearsal:
+    with Rehearsal(model) as rehearsal:
         loss_fn, held = prepare(), get_parameters([model, optimizer, inputs])
         meshes = [to_mesh(tensor.uop.device) for tensor in held]
         if optimizer is not None:
@@ -105,7 +106,8 @@ def rehearse(
         replaced = {storage_of(cells[cell]) for cell in changed}
         resident = {storage_of(value) for value in cells.values()}
 
-    schedule, outputs = scheduled(graph.structure)
+    with unwatched():
+        schedule, outputs = scheduled(build(graph.structure, {}))
     storages = [node.memory for node in graph.inputs]
     donors = usable_donors(schedule, [storage.spec for storage in storages], outputs)
     specs = [storage.spec for storage in {*storages, *resident} if storage is not None]

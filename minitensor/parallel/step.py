@@ -6,10 +6,11 @@ one call fits the next. A decision is the placements that a node's operands are 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from minitensor.engine.values import NOTES
+from minitensor.inspection import NOWHERE, coming_from
 from minitensor.mesh import Mesh, Partial, Placement, Shard, Sharding
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R, Row, rows_of
@@ -56,20 +57,39 @@ def pulled_back(table: Sequence[Row], wanted: Placements) -> tuple[Placements, .
     return tuple(zip(*((row or table[0]).inputs for row in chosen), strict=True))
 
 
-class Step:
-    """`roots` without notes and placements, down to `given` and whatever else holds a value."""
+def _unplaced(node: UOp, sources: tuple[UOp, ...], mesh: Mesh) -> UOp:
+    if node.op in NOTES or node.op is Ops.RESHARD:
+        return sources[0]
+    if node.op is Ops.PART:
+        return tensors.shrink(sources[0], [start for start, _ in node.arg[0]], node.shape)
+    if node.op is Ops.RESULT:
+        return tensors.result(sources[0], node.arg[0], node, mesh)
+    return node.with_src(*sources)
 
-    def __init__(self, roots: Iterable[UOp], given: Collection[UOp], mesh: Mesh) -> None:
-        self.mesh, self._given, roots = mesh, given, list(roots)
+
+class Step:
+    """`roots` without notes and placements, and on the mesh wherever they were written for.
+
+    It reaches down to `given`, and to whatever else holds a value.
+    """
+
+    def __init__(self, roots: Sequence[UOp], given: Collection[UOp], mesh: Mesh) -> None:
+        self.mesh, self._sources = mesh, set[UOp]()
         plain: dict[UOp, UOp] = {}
-        for node in toposort(roots, self.is_source):
-            if self.is_source(node):
-                plain[node] = node
-            elif node.op in NOTES or (node.op is Ops.RESHARD and node.device == mesh):
-                plain[node] = plain[node.src[0]]
-            else:
-                plain[node] = node.with_src(*(plain[source] for source in node.src))
-        self.plain = plain
+
+        def holds_value(node: UOp) -> bool:
+            return node in given or node.op in (Ops.LEAF, Ops.BUFFER, Ops.ANYWHERE)
+
+        for node in toposort(roots, holds_value):
+            with coming_from(node.origin or NOWHERE):
+                if holds_value(node):
+                    is_there = node.device in (None, mesh)
+                    plain[node] = (
+                        node if is_there else tensors.reshard(node, Sharding.replicated(mesh))
+                    )
+                    self._sources.add(plain[node])
+                else:
+                    plain[node] = _unplaced(node, tuple(plain[x] for x in node.src), mesh)
         self.roots = [plain[root] for root in roots]
 
         # A composite's definition and a delay's triggers are no part of the plan.
@@ -86,9 +106,7 @@ class Step:
                 pending += [(node, True), *((source, False) for source in reversed(under))]
 
     def is_source(self, node: UOp) -> bool:
-        if node in self._given or node.op in (Ops.LEAF, Ops.BUFFER, Ops.ANYWHERE) or node.memory:
-            return True
-        return node.op is Ops.RESHARD and node.src[0].device not in (None, self.mesh)
+        return node in self._sources
 
     def outline(self) -> list[object]:
         """Equal for as long as two steps are one program, whatever their sizes."""
@@ -118,10 +136,17 @@ def constrained(step: Step, decisions: Decisions, ends: Mapping[int, Sharding]) 
             planned[node] = wanted
     writer = _Writer(step, planned)
     for node in toposort(step.roots, step.is_source):
-        writer.visit(node)
+        with coming_from(node.origin or NOWHERE):
+            writer.visit(node)
     roots = [
-        writer.placed(root, ends[at].placements) if at in ends else writer.made(root)
+        writer.placed(root, ends[at].placements)
+        if at in ends and ends[at].mesh == step.mesh
+        else writer.made(root)
         for at, root in enumerate(step.roots)
+    ]
+    roots = [
+        tensors.reshard(x, ends[at]) if at in ends and x.device != ends[at].mesh else x
+        for at, x in enumerate(roots)
     ]
     return _without_idle_delays(roots, step)
 
@@ -186,7 +211,8 @@ def _without_idle_delays(roots: Sequence[UOp], step: Step) -> list[UOp]:
     kept: dict[UOp, UOp] = {}
     for node in order:
         sources = node.src if step.is_source(node) else [kept[source] for source in node.src]
-        kept[node] = kept[idle[node]] if node in idle else node.with_src(*sources)
+        with coming_from(node.origin or NOWHERE):
+            kept[node] = kept[idle[node]] if node in idle else node.with_src(*sources)
     return [kept[root] for root in roots]
 
 

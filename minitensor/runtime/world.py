@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
+import io
+import marshal
 import math
 import os
 import pickle
@@ -14,6 +17,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -202,10 +206,22 @@ def _stop(rank: int) -> None:
     world()._is_serving = False
 
 
-def _dumps(value: object) -> bytes:
+@functools.cache
+def _pickler() -> Any:
     import cloudpickle
 
-    return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    return Pickler
+
+
+def _dumps(value: object) -> bytes:
+    _pickler()(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def _unpacked(answers: Mapping[int, bytes]) -> dict[int, Any]:

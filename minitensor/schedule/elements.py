@@ -33,6 +33,9 @@ class Elements:
     def __len__(self) -> int:
         return len(self._known)
 
+    def inlined(self) -> list[UOp]:
+        return [node for node, _, _ in self._known if node not in self._stored]
+
     def at(self, node: UOp, index: Index, gate: UOp = TRUE) -> UOp:
         if node.device is None:
             return node

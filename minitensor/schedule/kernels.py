@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from minitensor.config import Switch
 from minitensor.dtype import dtypes
 from minitensor.mesh import to_mesh
 from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.fuse import Fusion, Group
 from minitensor.schedule.layout import Layouts
+from minitensor.schedule.names import kernel_name
 from minitensor.schedule.prepare import is_unset
 from minitensor.schedule.stages import Stage, attention_index
 from minitensor.schedule.steps import Step
 from minitensor.schedule.storing import SEEDED
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, offset_of
-from minitensor.uop.node import UOp, capacity, upper
+from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Family, Fixed, Kernel, Symbol
 from minitensor.uop.rewrite import substitute, toposort
@@ -48,6 +50,8 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
         else:
             steps[group] = _custom_step(group.call)
     for group, step in steps.items():
+        if group.call is not None and group.call.origin is not None:
+            step.place = group.call.origin.place
         step.follows = {steps[source] for source in group.sources if source in steps}
     return list(steps.values())
 
@@ -155,8 +159,12 @@ class _KernelWriter:
         if not seeds and _stores_last(group):
             for node, store in zip(writes, stores, strict=True):
                 may_overwrite[node] = self._read_only_at(store, node)
-        kernel = Kernel(_name(group), group.family, group.rows, group.columns, tuple(stores))
-        return _kernel_step(kernel, list(self._pointers), writes, seeds, may_overwrite)
+        nodes = (list(self._defined), self._elements.inlined()) if Switch.on else ([], [])
+        name, place = kernel_name(group.family, (*group.rows, *group.columns), *nodes)
+        kernel = Kernel(name, group.family, group.rows, group.columns, tuple(stores))
+        step = _kernel_step(kernel, list(self._pointers), writes, seeds, may_overwrite)
+        step.place = place
+        return step
 
     def _read_only_at(self, store: UOp, output: UOp) -> tuple[UOp, ...]:
         """The values of which each element is read just before the same one is written.
@@ -181,11 +189,3 @@ def _stores_last(group: Group) -> bool:
         return group.family is not Family.ATTENTION
     rows = capacity([row.src[0] for row in group.rows])
     return all(capacity(stage.node.shape) == rows for stage in group.members)
-
-
-def _name(group: Group) -> str:
-    rows, columns = (
-        "x".join(str(upper(counter.src[0])) for counter in counters)
-        for counters in (group.rows, group.columns)
-    )
-    return f"{group.family.value}_{rows or 1}" + (f"_over_{columns}" if columns else "")

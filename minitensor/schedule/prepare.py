@@ -205,6 +205,10 @@ def wait_for_anchors(node: UOp) -> UOp:
     return node.with_src(value, *(x for x in under if x.op in anchors))
 
 
+def stored_already(stored: UOp) -> UOp:
+    return stored
+
+
 def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
     return source if source.shape == node.shape else None
 
@@ -232,7 +236,7 @@ _forms = PatternMatcher(
         (UPat(Ops.WINDOW, src=_source, name="node"), pad_before_window),
         (UPat(Ops.REDUCE, src=_source, name="node"), reduce_nothing),
         (UPat((Ops.SCAN, Ops.SORT), name="node"), along_one_element),
-        (UPat(Ops.CONTIGUOUS, src=(UPat(Ops.PARAM, name="stored"),)), lambda stored: stored),
+        (UPat(Ops.CONTIGUOUS, src=(UPat(Ops.PARAM, name="stored"),)), stored_already),
     ]
 )
 
@@ -250,9 +254,8 @@ _reductions = PatternMatcher(
 
 def prepare(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     """The parts of each root, rewritten. No two are the same node, and none is an input."""
-    sink = graph_rewrite(
-        graph_rewrite(sink, _forms, target_of), _reductions, split.Splits(target_of)
-    )
+    sink = graph_rewrite(sink, _forms, target_of, name="prepare forms")
+    sink = graph_rewrite(sink, _reductions, split.Splits(target_of), name="prepare reductions")
     claimed: set[UOp] = set()
 
     def own(part: UOp) -> UOp:

@@ -26,6 +26,7 @@ class Step:
     # For an output, the values whose memory it may have if nothing later needs them.
     may_overwrite: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)
     follows: set[Step] = field(default_factory=set)  # these may include some that it does not read
+    place: str = ""  # the user's file and line, if that is known
     checks: bool = False  # whether it can report an index that is out of range
 
     @property

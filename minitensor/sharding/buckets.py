@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from minitensor.inspection import NOWHERE, Origin, coming_from
 from minitensor.mesh import Shard, Sharding
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
@@ -44,12 +45,13 @@ def share_all_reduces(sink: UOp) -> UOp:
     replacements = {}
     for members in buckets.values():
         if len(members) > 1:
-            joined = tensors.cat([member.src[0].flatten() for member in members], 0)
-            reduced, start = tensors.reshard(joined, members[0].arg), 0
+            with coming_from(Origin("bucket", (members[0].origin or NOWHERE).place)):
+                joined = tensors.cat([member.src[0].flatten() for member in members], 0)
+                reduced, start = tensors.reshard(joined, members[0].arg), 0
             for member in members:
                 piece = tensors.narrow(reduced, 0, start, member.size)
                 replacements[member] = piece.reshape(member.shape)
                 start += int(member.size)  # type: ignore[arg-type]
-    return (
-        graph_rewrite(sink, PatternMatcher([]), replacements=replacements) if replacements else sink
-    )
+    if not replacements:
+        return sink
+    return graph_rewrite(sink, PatternMatcher([]), None, replacements, name="share all-reduces")

@@ -136,4 +136,4 @@ lower_multi = PatternMatcher(
 
 
 def lower_to_devices(sink: UOp) -> UOp:
-    return graph_rewrite(sink, lower_multi, Groups(sink))
+    return graph_rewrite(sink, lower_multi, Groups(sink), name="lower to devices")

@@ -142,4 +142,4 @@ _insert = PatternMatcher(
 
 
 def insert_reshards(sink: UOp) -> UOp:
-    return graph_rewrite(sink, _insert, {})
+    return graph_rewrite(sink, _insert, {}, name="insert reshards")

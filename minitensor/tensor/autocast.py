@@ -30,8 +30,7 @@ SHARED = {op: precision for precision, ops in _OPS.items() for op in ops.split()
 overrides: dict[tuple[str, str], Precision] = {}  # by kind of device and op
 
 
-@contextlib.contextmanager
-def autocast(dtype: DTypeLike = dtypes.bfloat16, enabled: bool = True) -> Iterator[None]:
+def autocast(dtype: DTypeLike = dtypes.bfloat16, enabled: bool = True) -> Any:
     """Runs products in a 16-bit float and delicate ops in float32, as `amp.policy` lists them.
 
     It is a `with` block or a decorator, for this thread. Weights keep their dtype, and so do their
@@ -42,9 +41,16 @@ def autocast(dtype: DTypeLike = dtypes.bfloat16, enabled: bool = True) -> Iterat
     ...     product.dtype, product.softmax().dtype
     (dtypes.bfloat16, dtypes.float32)
     """
+    if callable(dtype):
+        raise DTypeError("autocast: as a decorator it needs brackets: @autocast()")
     if enabled and to_dtype(dtype) not in (dtypes.bfloat16, dtypes.float16):
         raise DTypeError(f"autocast: the dtype is bfloat16 or float16, not {to_dtype(dtype)}")
-    before, this_thread.autocast = this_thread.autocast, to_dtype(dtype) if enabled else None
+    return _casting_to(to_dtype(dtype) if enabled else None)
+
+
+@contextlib.contextmanager
+def _casting_to(dtype: DType | None) -> Iterator[None]:
+    before, this_thread.autocast = this_thread.autocast, dtype
     try:
         yield
     finally:

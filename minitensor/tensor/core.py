@@ -14,7 +14,7 @@ from minitensor.config import NO_GRAD, TRAINING, Context, this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import bare, moved, node_for, storage_of
 from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
-from minitensor.helpers import user_line
+from minitensor.inspection import user_line
 from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
@@ -177,9 +177,8 @@ class Core(metaclass=_TensorType):
         return id(self)
 
     def __repr__(self) -> str:
-        where = f"device={self.device!r}"
-        if isinstance(self.device, tuple):
-            where += f", placement=({sharding_of(self._stored).settled()})"
+        placement = sharding_of(at_home(self._stored)).settled()
+        where = f"device={self.device!r}, placement=({placement})"
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, {where})"
 
     # Reading.
@@ -207,8 +206,8 @@ class Core(metaclass=_TensorType):
     def _readable(self, *others: Core) -> None:
         if this_thread.recorder is not None:
             raise JitError(
-                f"{user_line()}: a tensor's value is read inside a jitted function, which a replay "
-                "could not repeat. Return the tensor and read it outside."
+                f"{user_line()}: a tensor's value is read inside a function that is jitted or "
+                "planned, which has no values yet. Return the tensor and read it outside."
             )
         realize([tensor._own for tensor in (self, *others)])
 
@@ -350,10 +349,10 @@ class Core(metaclass=_TensorType):
 
     def clone(self, device: DeviceLike = None) -> Self:
         """The same value in a tensor that can be written on its own. Gradients flow back."""
-        there = (
-            self.uop if device is None else moved(self.uop, Sharding.replicated(to_mesh(device)))
+        value = self._stored
+        return self._result(
+            value if device is None else moved(value, Sharding.replicated(to_mesh(device)))
         )
-        return self._result(there)
 
     def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Any:
         """Passes this tensor through each function in turn."""

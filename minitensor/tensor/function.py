@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,17 @@ def tensors_in(value: Any) -> list[Tensor]:
         items = value.values() if isinstance(value, dict) else value
         return [tensor for item in items for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The same lists, tuples and dicts, with each tensor changed."""
+    if isinstance(value, dict) and tensors_in(value):
+        changed = copy.copy(value)
+        changed.update({key: map_tensors(change, item) for key, item in value.items()})
+        return changed
+    if isinstance(value, list | tuple) and tensors_in(value):
+        return getattr(value, "_make", type(value))([map_tensors(change, item) for item in value])
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def function(

@@ -11,7 +11,7 @@ from minitensor.config import this_thread
 from minitensor.dtype import DType
 from minitensor.engine.values import node_for
 from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
-from minitensor.helpers import user_line
+from minitensor.inspection import user_line
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of

@@ -13,7 +13,7 @@ from typing import Any, Self
 from minitensor.config import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.errors import DTypeError, JitError, ShapeError
-from minitensor.helpers import user_line
+from minitensor.inspection import user_line
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor.creation import Creation, float_or
 from minitensor.tensor.data import as_shape

@@ -10,8 +10,10 @@ from minitensor.mesh import Sharding
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
-from minitensor.uop.opcodes import ELEMENTWISE, Ops
+from minitensor.uop.opcodes import ELEMENTWISE, VIEWS, Ops
 from minitensor.uop.rewrite import toposort
+
+_ONE_TO_ONE = ELEMENTWISE | VIEWS | {Ops.DETACH, Ops.CONTIGUOUS, Ops.CAT, Ops.UPDATE, Ops.SCATTER}
 
 
 def _scattered(gradient: UOp, node: UOp) -> tuple[UOp]:
@@ -20,14 +22,12 @@ def _scattered(gradient: UOp, node: UOp) -> tuple[UOp]:
 
 
 class Use(NamedTuple):
-    sharding: Sharding | None = None  # None if a plan will place each read
+    sharding: Sharding
     dtype: DType | None = None  # in which it travels
 
     def of(self, stored: UOp) -> UOp:
-        value = stored
-        if self.sharding is not None:
-            gathered = tensors.reshard(stored.cast(self.dtype or stored.dtype), self.sharding)
-            value = tensors.with_gradient(gathered.cast(stored.dtype), [stored], _scattered)
+        gathered = tensors.reshard(stored.cast(self.dtype or stored.dtype), self.sharding)
+        value = tensors.with_gradient(gathered.cast(stored.dtype), [stored], _scattered)
         return UOp(Ops.RECOMPUTE, stored.dtype, (value, stored), True)
 
 
@@ -35,7 +35,7 @@ def from_stored(value: UOp, stored: UOp) -> UOp:
     """For an update such as `w - lr * grad`, which must not start from a rounded copy of `w`."""
 
     def passes(node: UOp) -> bool:
-        return node.op in ELEMENTWISE or node.op is Ops.DETACH
+        return node.op in _ONE_TO_ONE
 
     new: dict[UOp, UOp] = {}
     for node in toposort([value], lambda node: not passes(node)):

@@ -105,6 +105,8 @@ def facts_of(op: Ops, dtype: DType, src: Sources, arg: Any) -> tuple[Shape, Mesh
     if not elementwise:
         shape = src[0].shape if shape_rule is None else shape_rule(src, arg)
         mesh = mesh if device_rule is None else device_rule(arg)
+        if flows is not None and op is not Ops.COMPOSITE:  # it is where its value is
+            mesh = src[0].device or mesh
     if needs_grad and flows is not None:
         needs_grad = any(node.needs_grad for node in src[flows])
     return shape, mesh, needs_grad and (dtype.kind == "float" or op is _CUSTOM_KERNEL)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, Union
 
 import numpy as np
 
-from minitensor.config import this_thread
+from minitensor.config import Switch, this_thread
 from minitensor.dtype import (
     AddrSpace,
     DType,
@@ -25,6 +25,7 @@ from minitensor.dtype import (
     to_dtype,
 )
 from minitensor.errors import DTypeError, IndexingError, JitError, ShapeError, ShardingError
+from minitensor.inspection import Origin, current_origin
 from minitensor.mesh import Mesh, Shard, Sharding
 from minitensor.uop import infer
 from minitensor.uop.opcodes import COMPARISONS, Ops
@@ -48,7 +49,7 @@ class _Entry(weakref.ref["UOp"]):
 # What a WeakValueDictionary does, in a third of the time: every op of an eager step comes here.
 _interned: dict[tuple[Any, ...], _Entry] = {}
 _serials = count()
-_BUFFER, _INDEX = Ops.BUFFER, dtypes.index
+_BUFFER, _INDEX, _inspecting = Ops.BUFFER, dtypes.index, Switch.on
 
 
 def _forget(entry: _Entry, remove: Any = _remove_dead_weakref, table: Any = _interned) -> None:
@@ -75,7 +76,7 @@ class UOp:
 
     __slots__ = (
         *("op", "dtype", "src", "arg", "shape", "device", "needs_grad"),
-        *("vmin", "vmax", "serial", "memory", "__weakref__"),
+        *("vmin", "vmax", "serial", "memory", "origin", "__weakref__"),
     )
     __array_ufunc__ = None  # a NumPy scalar on the left defers to our reflected operators
 
@@ -89,6 +90,7 @@ class UOp:
     vmin: int  # index nodes only
     vmax: int
     serial: int  # the order of creation
+    origin: Origin | None  # the user's op and line, while something inspects. No key has it
     memory: Any  # the one thing that changes: None until the engine has computed the value
 
     def __new__(
@@ -102,10 +104,13 @@ class UOp:
             and (entry := _interned.get(key)) is not None
             and (node := entry()) is not None
         ):
+            if _inspecting:
+                node.origin = current_origin(node.origin)
             return node
         node = object.__new__(cls)
         node.op, node.dtype, node.src = op, dtype, src
         node.arg, node.serial, node.memory = arg, next(_serials), None
+        node.origin = current_origin() if _inspecting else None
         node.shape, node.device, node.needs_grad = infer.facts_of(op, dtype, src, arg)
         if dtype is _INDEX:
             node.vmin, node.vmax = infer.bounds_of(op, src, arg)

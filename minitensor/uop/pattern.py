@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -74,12 +75,14 @@ class PatternMatcher:
     def __add__(self, other: PatternMatcher) -> PatternMatcher:
         return PatternMatcher(self.patterns + other.patterns)
 
-    def rewrite(self, node: UOp, ctx: Any = None) -> Any:
-        """What the first rule that applies to `node` returns, or None."""
+    def rewrite(self, node: UOp, ctx: Any = None, fired: Counter[str] | None = None) -> Any:
+        """What the first rule that applies to `node` returns, or None. `fired` counts that rule."""
         for pattern, rule, takes_context in self._by_op[node.op]:
             named: dict[str, UOp] = {}
             if pattern.match(node, named):
                 result = rule(ctx=ctx, **named) if takes_context else rule(**named)
                 if result is not None and result is not node:
+                    if fired is not None:
+                        fired[getattr(rule, "__name__", "a rule")] += 1
                     return result
         return None

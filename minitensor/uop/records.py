@@ -160,7 +160,7 @@ class Kernel:
     A custom kernel has its finished loops as its one store.
     """
 
-    name: str
+    name: str = field(compare=False)
     family: Family
     rows: tuple[UOp, ...]
     columns: tuple[UOp, ...]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from minitensor.config import Switch, this_thread
 from minitensor.errors import CompileError
+from minitensor.inspection import NOWHERE, coming_from, observers
 from minitensor.uop.node import UOp
 from minitensor.uop.pattern import PatternMatcher
 
@@ -47,11 +50,28 @@ def graph_rewrite(
     matcher: PatternMatcher,
     ctx: Any = None,
     replacements: Mapping[UOp, UOp] | None = None,
+    name: str | None = None,
 ) -> UOp:
     """Applies the rules, sources first and to what they return too, until none applies.
 
-    `replacements` act like rules that have matched already.
+    `replacements` act like rules that have matched already. `VIZ` shows a pass that has a `name`.
     """
+    if name is None or not Switch.on:
+        return _rewrite(root, matcher, ctx, replacements, None)
+    with coming_from(NOWHERE):
+        result = _rewrite(root, matcher, ctx, replacements, fired := Counter[str]())
+    for observer in observers():
+        observer.rewritten(name, result, fired)
+    return result
+
+
+def _rewrite(
+    root: UOp,
+    matcher: PatternMatcher,
+    ctx: Any,
+    replacements: Mapping[UOp, UOp] | None,
+    fired: Counter[str] | None,
+) -> UOp:
     done: dict[UOp, UOp] = {}
     becomes: dict[UOp, UOp] = {}  # nodes whose replacement is still being rewritten
     stack = [root]
@@ -69,9 +89,11 @@ def graph_rewrite(
         elif waiting := [source for source in node.src if source not in done]:
             stack.extend(reversed(waiting))
         else:
+            if fired is not None:  # what a node becomes comes from where it came from
+                this_thread.origin = node.origin or NOWHERE
             replacement = node.with_src(*[done[source] for source in node.src])
             if replacement is node:
-                replacement = matcher.rewrite(node, ctx)
+                replacement = matcher.rewrite(node, ctx, fired)
             if replacement is None:
                 done[node] = node
             else:

@@ -61,7 +61,7 @@ print(os.wait()[1], total())
 
 
 def test_memory_is_aligned_recycled_and_bounded():
-    pool = allocator._Allocator()
+    pool = type(allocator.HOST)(1 << 40)
     address = pool.take(4096)
     pool.returned.append((address, 4096))
     assert address % 64 == 0 and pool.take(4096) == address
@@ -173,7 +173,7 @@ def test_counters():
 def test_each_debug_level_adds_to_the_one_before(capsys):
     marks = [
         "plan: 1 steps on LLVM",
-        r"contraction_\S+ .* us .* GFLOP/s .* GB/s",
+        r"matmul_\S+ .* us .* GFLOP/s .* GB/s",
         r"Tiling\(",
         "define void @",
     ]

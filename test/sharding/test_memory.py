@@ -156,11 +156,13 @@ def test_reads_and_updates_by_hand_keep_the_full_precision(tmp_path):
     w.assign(w - 0.25)
     with Tensor.no_grad():
         w -= 0.25
+        w[1:3, 2] = w.detach()[1:3, 2]
     nn.state.safe_save({"w": w}, tmp_path / "w")
     nn.state.load_state_dict({"w": w}, nn.state.safe_load(tmp_path / "w"))
     for same in (
         w,
         w.detach(),
+        w.clone(),
         copy.deepcopy(w),
         w.to(devices(1)),
         w.shards[0].to(w.device[1]).cat(w.shards[1]),
@@ -172,6 +174,11 @@ def test_reads_and_updates_by_hand_keep_the_full_precision(tmp_path):
         (Replicate(),),
     )
     assert (w.shard_(devices(2), 1) + 0).placement == (Shard(1),)
+
+
+def test_a_frozen_table_is_not_rounded():
+    angles = Tensor(normal(4, 6) * 1000, requires_grad=False)
+    close(fully_shard([angles], devices(2), None, "bfloat16")[0] + 0, normal(4, 6) * 1000, 0)
 
 
 def test_fully_shard_refuses_what_it_cannot_do():

@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -249,6 +250,47 @@ def test_a_custom_kernels_rules_are_among_the_choices():
         actual.sum().backward()
 
 
+def test_the_function_runs_as_it_was_written_for_one_device():
+    def results(plans):
+        Tensor.manual_seed(0)
+        model = SimpleNamespace(
+            layer=nn.Linear(16, 16), state=Tensor.zeros(64, 16).is_param_(False)
+        )
+        outside, log, table = Tensor.randn(16, requires_grad=True), [], Tensor(normal(16, 16))
+
+        def loss_fn(x, scale, *, shift=0.0):
+            hidden = model.layer(x + model.state).tanh()
+            model.state = hidden.detach()
+            fixed = Tensor.empty(64, 16).custom_kernel(x, table, fxn=gemm)[0]  # it has no rules
+            loss = (hidden * outside * Tensor(scale) + fixed + shift).to(x.device).square().mean()
+            log.append(loss.detach())
+            return loss
+
+        arguments = Tensor(normal(64, 16)), normal(16)
+        if plans:
+            loss_fn = auto_shard(
+                model, loss_fn, *arguments, mesh=devices(2), machine=FAST_LINKS
+            ).apply()
+            with pytest.raises(ShardingError, match="only being planned"):
+                log[0].item()
+        losses = [loss_fn(*arguments, shift=0.0).backward().item() for _ in range(2)]
+        return losses, outside.grad, model.layer.weight.grad, log[-1]
+
+    for actual, expected in zip(results(True), results(False), strict=True):
+        close(actual, expected)
+
+
+def test_the_plan_holds_in_a_first_eager_step_with_an_early_read_or_says_that_it_does_not():
+    (model, loss_fn), x = cnn(), Tensor(normal(8, 1, 28, 28))
+    with Tensor.train():
+        plan = auto_shard(model, loss_fn, x, mesh=devices(2), machine=FAST_LINKS)
+        loss = (planned := plan.apply())(x)
+        loss.item()
+        loss.backward()
+    with pytest.warns(UserWarning, match="not the one that auto_shard planned"):
+        planned(x).backward()
+
+
 def test_without_a_solution_it_falls_back_and_says_so():
     no_time = mock.patch.object(programme.Programme, "solve", lambda *problem: None)
     with no_time, pytest.warns(UserWarning, match="data-parallel fallback"):
@@ -282,7 +324,7 @@ def test_bad_arguments():
 
 
 def test_the_llama_example_beats_the_plans_by_hand():
-    options = ["--layers", 3, "--dp", 4, "--tp", 2, "--batch", 8, "--memory", 20, "--compare"]
+    options = ["--layers", 3, "--dp", 4, "--tp", 2, "--batch", 8, "--memory", 40, "--compare"]
     done = run_python("examples/plan_llama.py", *options)
     planned, *by_hand = map(float, re.findall(r"predicted: (\S+) ms", done.stdout))
     assert "by the solver" in done.stdout and planned <= min(by_hand)

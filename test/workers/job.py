@@ -6,9 +6,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-
-sys.path[:0] = [str(Path(__file__).parents[2]), str(Path(__file__).parents[2] / "examples")]
-
 from models import GPT
 
 from minitensor import Context, Device, GlobalCounters, Mesh, Tensor, TinyJit, dtypes, nn, parallel

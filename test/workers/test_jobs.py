@@ -23,6 +23,11 @@ CHECKS = [
 LAUNCH = ["-m", "minitensor.launch"]
 
 
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "examples")]))
+
+
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_workers_give_one_processes_results(count, tmp_path):
     done = run_python(

@@ -1,0 +1,13 @@
+"""The observers behind `DEBUG=2`, `PROFILE` and `VIZ`."""
+
+from minitensor.config import DEBUG, PROFILE, VIZ
+from minitensor.inspection import watch
+from minitensor.viz.lines import Lines
+from minitensor.viz.page import Page
+from minitensor.viz.profile import Profile
+
+__all__: list[str] = []
+
+watch(DEBUG, lambda level: Lines())
+watch(PROFILE, Profile)
+watch(VIZ, Page)
