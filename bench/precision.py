@@ -1,4 +1,4 @@
-"""Times the GPT step under bfloat16 beside float32 and PyTorch's autocast, and counts its memory."""
+"""Times the GPT step in bfloat16 beside float32 and PyTorch's autocast, and counts its memory."""
 
 import statistics
 import time

@@ -45,7 +45,7 @@ def page(tmp_path_factory):
 
 def test_it_lists_a_plans_kernels_with_the_costliest_ones_source(page):
     body = shown(page, "plan=0")
-    assert re.search(r"matmul_bias_gelu_\w+</td><td class=\"number\">\d+\.\d<", body)
+    assert re.search(r"matmul_bias_gelu_\w+</td><td class=\"number sorts\">\d+\.\d<", body)
     assert "all_gather" in body and "models.py:" in body and "define void @kernel_" in body
     assert not re.search(r"(src|href)=|url\(|@import", page.read_text().partition('id="data"')[0])
 
