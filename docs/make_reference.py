@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import minitensor
-from minitensor import Tensor, helpers, nn, parallel
+from minitensor import Tensor, amp, helpers, nn, parallel
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -61,8 +61,9 @@ def page() -> str:
     blocks += module("minitensor", top, minitensor)
     for source in (nn, nn.optim, nn.state, nn.datasets, parallel):
         blocks += module(source.__name__.removeprefix("minitensor."), source.__all__, source)
-    only_here = [name for name in helpers.__all__ if name not in minitensor.__all__]
-    blocks += module("helpers", only_here, helpers)
+    for source in (amp, helpers):
+        only_here = [name for name in source.__all__ if name not in minitensor.__all__]
+        blocks += module(source.__name__.removeprefix("minitensor."), only_here, source)
     return "\n\n".join(blocks) + "\n"
 
 
