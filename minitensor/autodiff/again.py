@@ -45,6 +45,8 @@ def _copy(node: UOp, sources: Sequence[UOp]) -> UOp:
 
 
 class Again:
+    """The second copies of one backward pass."""
+
     def __init__(self) -> None:
         self._copies: dict[UOp, UOp] = {}
         self._weights: dict[UOp, UOp] = {}  # all uses of a weight share one copy

@@ -159,11 +159,9 @@ def _reshard(g: UOp, y: UOp) -> Gradients:
 def _part(g: UOp, y: UOp) -> Gradients:
     (whole,), (box, _) = y.src, y.arg
     padded = tensors.pad(g, [start for start, _ in box], whole.shape)
-    return (
-        padded
-        if whole.device is None
-        else tensors.reshard(padded, Sharding.replicated(whole.device)),
-    )
+    if whole.device is None:
+        return (padded,)
+    return (tensors.reshard(padded, Sharding.replicated(whole.device)),)
 
 
 def _custom_gradient(g: UOp, y: UOp) -> Gradients:

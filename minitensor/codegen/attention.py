@@ -170,9 +170,8 @@ class _Writer:
         """The first key and the number of keys of each block, with its raw scores computed."""
         end = self.key.src[0]
         if self.form.causal:  # in whole tiles, so that only the last key is ever repeated
-            end = end.minimum(
-                round_up(point.known[self.query] + self.block_queries, self.schedule.rows)
-            )
+            seen = point.known[self.query] + self.block_queries
+            end = end.minimum(round_up(seen, self.schedule.rows))
         for block in self.builder.loop(ceildiv(end, self.block_keys)):
             first = block * self.block_keys
             keys = (end - first).minimum(self.block_keys)
@@ -369,9 +368,8 @@ class _Sums:
 
     def add(self, weights: _Lines, point: Point, first: UOp, keys: UOp) -> None:
         queries = self._writer.queries_in(point)
-        for row, vector, total in self._writer.product(
-            keys, queries, weights.scalar, self._factors
-        ):
+        products = self._writer.product(keys, queries, weights.scalar, self._factors)
+        for row, vector, total in products:
             self._sums[first + row, vector] += total
 
     def store(self, entry: Point) -> None:

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minitensor.codegen.builder import MOST_STACK_BYTES
+from minitensor.codegen.linearize import is_on_stack, scratch_bytes_of
 from minitensor.codegen.narrow import lanes_of
 from minitensor.dtype import AddrSpace, DType, dtypes, integer_of, to_numpy
-from minitensor.helpers import round_up
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import COMPARISONS, EFFECTS, Ops
 
@@ -166,9 +165,8 @@ class Printer(abc.ABC):
     def body(self) -> list[str]:
         for node in self._nodes:
             if (text := _PRINTERS[node.op](self, node)) is not None:
-                self._texts[node] = (
-                    text if self._stands_in_place(node, text) else self._named(node, text)
-                )
+                in_place = self._stands_in_place(node, text)
+                self._texts[node] = text if in_place else self._named(node, text)
         return [f"  {line}" for line in (*self.entry, *self._body)]
 
     # What a dialect supplies.
@@ -234,9 +232,8 @@ class Printer(abc.ABC):
 
     def helper(self, name: str, result: str, parameters: Iterable[str], *lines: str) -> str:
         body = "".join(f"{'' if line[0] == '#' else '  '}{line}\n" for line in lines)
-        self.declarations[
-            f"static inline {result} {name}({', '.join(parameters)}) {{\n{body}}}"
-        ] = None
+        head = f"static inline {result} {name}({', '.join(parameters)})"
+        self.declarations[f"{head} {{\n{body}}}"] = None
         return name
 
     # Statements and names.
@@ -252,16 +249,12 @@ class Printer(abc.ABC):
         users = self._users[node]
         if node.op is Ops.CHECK:
             return False
-        if (
-            not users
-            or node.op is Ops.CONST
-            or ((text.isalnum() or node.op is Ops.VAR) and node.op is not Ops.LOAD)
-        ):
+        is_name = text.isalnum() and node.op is not Ops.LOAD  # a loaded variable may change
+        if not users or is_name or node.op in (Ops.CONST, Ops.VAR):
             return True
         user, *others = users
-        repeats = user.op in (Ops.SHUFFLE, Ops.CHECK) or (
-            user.op is Ops.RANGE and not _only_once(user)
-        )
+        is_loop = user.op is Ops.RANGE and not _only_once(user)
+        repeats = is_loop or user.op in (Ops.SHUFFLE, Ops.CHECK)
         is_near = not others and self._stretch[user] == self._stretch[node]
         return is_near and not repeats and len(text) <= _LONGEST_INLINED
 
@@ -276,9 +269,8 @@ class Printer(abc.ABC):
         text = self._texts[node]
         if node.shape or not lanes:
             return text
-        return self.vector(
-            Kind(node.dtype, lanes), [f"-{text}" if node.dtype is dtypes.bool else text]
-        )
+        sign = "-" * (node.dtype is dtypes.bool)
+        return self.vector(Kind(node.dtype, lanes), [sign + text])
 
     def _resized(self, vector: str, old: Kind, new: Kind) -> str:
         return vector if old.element == new.element else self.converted(vector, new)
@@ -289,12 +281,9 @@ class Printer(abc.ABC):
         slot = node.arg[0]
         if not isinstance(slot, int):
             return str(slot)
-        self.argument(
-            node,
-            name := self._name(f"{'n' if node.op is Ops.VAR else 'data'}{slot}_").removesuffix(
-                "_0"
-            ),
-        )
+        prefix = "n" if node.op is Ops.VAR else "data"
+        name = self._name(f"{prefix}{slot}_").removesuffix("_0")
+        self.argument(node, name)
         return name
 
     def _binary(self, node: UOp) -> str:
@@ -314,17 +303,19 @@ class Printer(abc.ABC):
         text = self.operation(op, kind, a, b)
         return self._resized(text, kind.mask, Kind(dtypes.bool, kind.lanes)) if kind.lanes else text
 
+    def _filled(self, kind: Kind, scalar: str) -> str:
+        return self.vector(kind, [scalar]) if kind.lanes else scalar
+
     def _is_nonzero(self, text: str, kind: Kind) -> str:
-        zero = literal(0, kind.dtype)
-        return self._compared(
-            Ops.CMPNE, kind, text, self.vector(kind, [zero]) if kind.lanes else zero
-        )
+        return self._compared(Ops.CMPNE, kind, text, self._filled(kind, literal(0, kind.dtype)))
 
     def _negate(self, node: UOp) -> str:
         kind, text = Kind.of(node), self._texts[node.src[0]]
-        if node.dtype.kind == "float" or node.dtype is dtypes.bool:
-            return f"(-{text})" if node.dtype.kind == "float" else text
-        return self.operation(Ops.SUB, kind, self.vector(kind, ["0"]) if kind.lanes else "0", text)
+        if node.dtype.kind == "float":
+            return f"(-{text})"
+        if node.dtype is dtypes.bool:
+            return text
+        return self.operation(Ops.SUB, kind, self._filled(kind, "0"), text)
 
     def _function(self, node: UOp) -> str:
         kind = Kind.of(node)
@@ -377,16 +368,12 @@ class Printer(abc.ABC):
 
     # Memory.
 
-    def is_on_stack(self, pointer: UOp) -> bool:
-        size = capacity(pointer.shape) * pointer.dtype.itemsize
-        return pointer.arg[2] is AddrSpace.REG and size <= MOST_STACK_BYTES
-
     def array(self, pointer: UOp, name: str) -> str:
         """The declaration of memory that is no argument."""
-        if self.is_on_stack(pointer):
+        if is_on_stack(pointer):
             return f"{Kind(pointer.dtype).stored.element} {name}[{capacity(pointer.shape) or 1}];"
         kind, offset = self.pointer_type(pointer), self.scratch_bytes
-        self.scratch_bytes += round_up(capacity(pointer.shape) * pointer.dtype.itemsize, 64)
+        self.scratch_bytes += scratch_bytes_of(pointer)
         return f"{kind}{name} = ({kind})(scratch + {offset});"
 
     def _pointer(self, node: UOp) -> None:
@@ -424,9 +411,8 @@ class Printer(abc.ABC):
             parameters[f"{self.type(Kind.of(index))} at"] = at
             name += f"_at_{Kind.of(index).element}"
         if gate is not None:
-            parameters[f"{self.type(Kind(dtypes.bool, kind.lanes))} mask"] = self._value(
-                gate, kind.lanes
-            )
+            mask = self.type(Kind(dtypes.bool, kind.lanes))
+            parameters[f"{mask} mask"] = self._value(gate, kind.lanes)
             name += "_masked"
         places = [f"p[{self.lane('at', n) if index.shape else n}]" for n in lanes]
         tests = ["" if gate is None else f"if ({self.lane('mask', n)}) " for n in lanes]
@@ -448,14 +434,12 @@ class Printer(abc.ABC):
         if node.src[1].shape or (gate is not None and gate.shape):
             text = self._lane_by_lane(node, kind)
         else:
-            text = (
-                self.vector_load(kind, f"{memory} + {at}")
-                if kind.lanes
-                else f"{memory}[{bare(at)}]"
-            )
+            if kind.lanes:
+                text = self.vector_load(kind, f"{memory} + {at}")
+            else:
+                text = f"{memory}[{bare(at)}]"
             if gate is not None:
-                zero = self.vector(kind, ["0"]) if kind.lanes else "0"
-                text = f"({self._texts[gate]} ? {text} : {zero})"
+                text = f"({self._texts[gate]} ? {text} : {self._filled(kind, '0')})"
         return self._is_nonzero(text, kind) if node.dtype is dtypes.bool else text
 
     def _store(self, node: UOp) -> None:

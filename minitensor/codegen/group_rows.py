@@ -105,17 +105,13 @@ class _Writer:
                 inner.store(one.stores)
 
         steps = ceildiv(positions(self.columns), self.schedule.lanes)
-        return in_levels(
-            self.builder, steps, functools.partial(Totals, self.builder, one.sums, ()), add
-        )
+        fresh = functools.partial(Totals, self.builder, one.sums, ())
+        return in_levels(self.builder, steps, fresh, add)
 
     def _over_lanes(self, one: Pass, totals: list[UOp]) -> list[UOp]:
-        builder, item, (rows, lanes, adjoin) = (
-            self.builder,
-            self.item,
-            dataclasses.astuple(self.schedule),
-        )
-        apart = 1 if adjoin else rows
+        builder, item = self.builder, self.item
+        rows, lanes = self.schedule.rows, self.schedule.lanes
+        apart = 1 if self.schedule.lanes_adjoin else rows
         shared = [builder.shared(total.dtype, rows * lanes) for total in totals]
         for memory, total in zip(shared, totals, strict=True):
             builder.store(memory, item, total)

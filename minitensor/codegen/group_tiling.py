@@ -47,11 +47,8 @@ class GroupTiling:
 
     def grid(self, roles: Roles) -> tuple[int, int, int]:
         height, width = self.tile
-        return (
-            count(roles.batch),
-            ceildiv(count(roles.down), height),
-            ceildiv(count(roles.across), width),
-        )
+        down, across = ceildiv(count(roles.down), height), ceildiv(count(roles.across), width)
+        return count(roles.batch), down, across
 
     def fits(self, roles: Roles, target: Target) -> bool:
         needed = (sum(self.tile) + 2) * self.depth * roles.product.dtype.itemsize
@@ -92,7 +89,7 @@ class _Writer:
     def __init__(self, kernel: Kernel, tiling: GroupTiling) -> None:
         self.kernel, self.tiling, self.roles = kernel, tiling, tiling.roles(kernel)
         self.builder, grid = Builder(kernel.stores), tiling.grid(self.roles)
-        self.groups, self.size = grid[0] * grid[1] * grid[2], tiling.items[0] * tiling.items[1]
+        self.groups, self.size = math.prod(grid), math.prod(tiling.items)
         group, self.item = work_item(self.groups, self.size)
         entry, *cell = unflatten(group, grid)
         batch, self.exists = place(self.roles.batch, entry)
@@ -135,17 +132,14 @@ class _Writer:
             self._fill(side, operand, below * tiling.depth)
         builder.barrier(self.item)
         for deep in builder.loop(tiling.depth):
-            lines = (
-                [
-                    builder.load(slab, deep * (length + 1) + nth * items + own)
-                    for nth in range(length // items)
-                ]
-                for slab, length, items, own in zip(
-                    self.slabs, tiling.tile, tiling.items, self.own, strict=True
-                )
-            )
-            totals.add(list(itertools.product(*lines)))
+            totals.add(list(itertools.product(self._factors(0, deep), self._factors(1, deep))))
         builder.barrier(self.item)
+
+    def _factors(self, side: int, deep: UOp) -> list[UOp]:
+        """This item's elements of one line of a slab."""
+        length, items = self.tiling.tile[side], self.tiling.items[side]
+        first = deep * (length + 1) + self.own[side]
+        return [self.builder.load(self.slabs[side], first + at) for at in range(0, length, items)]
 
     def _fill(self, side: int, operand: UOp, first: UOp) -> None:
         """Past the end of the sum, a slab holds zeros."""
@@ -153,9 +147,10 @@ class _Writer:
         along_sum = _nearest(operand, self.roles.summed) < _nearest(operand, self.counters[side])
         for step in builder.loop(ceildiv(length * depth, self.size)):
             flat = step * self.size + self.item
-            own, deep = (
-                (flat // depth, flat % depth) if along_sum else (flat % length, flat // length)
-            )
+            if along_sum:
+                own, deep = flat // depth, flat % depth
+            else:
+                own, deep = flat % length, flat // length
             for _ in builder.when(flat < length * depth):
                 summed, exists = place(self.roles.summed, first + deep)
                 point = self.point.knowing(place(self.counters[side], self.corner[side] + own)[0])

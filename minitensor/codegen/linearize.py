@@ -1,13 +1,18 @@
-"""Puts a kernel's nodes in a line. Each goes into the outermost loop that it can be in."""
+"""Puts a kernel's nodes in a line, and says what memory and arguments that line needs.
+
+Each node goes into the outermost loop that it can be in.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from minitensor.codegen.builder import MOST_STACK_BYTES
 from minitensor.dtype import AddrSpace
 from minitensor.errors import CompileError
-from minitensor.uop.node import UOp
+from minitensor.helpers import round_up
+from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Interface
 from minitensor.uop.rewrite import toposort
@@ -51,6 +56,16 @@ def linearize(sink: UOp) -> list[UOp]:
             yield node
 
     return list(emit(None))
+
+
+def is_on_stack(pointer: UOp) -> bool:
+    size = capacity(pointer.shape) * pointer.dtype.itemsize
+    return pointer.arg[2] is AddrSpace.REG and size <= MOST_STACK_BYTES
+
+
+def scratch_bytes_of(pointer: UOp) -> int:
+    """The room that it takes in scratch memory, in whole cache lines."""
+    return round_up(capacity(pointer.shape) * pointer.dtype.itemsize, 64)
 
 
 def interface_of(nodes: Sequence[UOp]) -> Interface:

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.codegen.builder import MOST_STACK_BYTES
+from minitensor.codegen.linearize import is_on_stack, scratch_bytes_of
 from minitensor.dtype import AddrSpace, DType, dtypes, to_numpy
-from minitensor.helpers import round_up
 from minitensor.target import Target
 from minitensor.uop.node import Shape, UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -43,6 +42,9 @@ _INTRINSICS = {
     Ops.ROUND: "rint",
     Ops.FMA: "fmuladd",
 }
+_SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
+# A load whose gate is false reads from here.
+_ZEROS = "@zeros = private constant [256 x i64] zeroinitializer, align 64"
 
 
 def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
@@ -50,16 +52,9 @@ def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
     for node in nodes:
         printer.names[node] = _PRINTERS[node.op](printer, node)
     parameters = "ptr %arguments, i64 %part, i64 %parts, ptr %scratch, ptr %status"
-    lines = [
-        f"define void @{symbol}({parameters}) nounwind {{",
-        *printer.entry,
-        *printer.body,
-        "  ret void",
-        "}",
-    ]
-    return Source(
-        symbol, "\n".join(lines) + "\n", tuple(sorted(printer.declarations)), printer.scratch_bytes
-    )
+    head = f"define void @{symbol}({parameters}) nounwind {{"
+    text = "\n".join([head, *printer.entry, *printer.body, "  ret void", "}\n"])
+    return Source(symbol, text, tuple(sorted(printer.declarations)), printer.scratch_bytes)
 
 
 def _type(dtype: DType, shape: Shape = (), in_memory: bool = False) -> str:
@@ -75,9 +70,7 @@ def _type(dtype: DType, shape: Shape = (), in_memory: bool = False) -> str:
 def _suffix(kind: str) -> str:
     """A type as it stands in the name of an intrinsic."""
     lanes, _, scalar = kind.strip("<>").rpartition(" x ")
-    return (f"v{lanes}" if lanes else "") + {"float": "f32", "double": "f64", "ptr": "p0"}.get(
-        scalar, scalar
-    )
+    return (f"v{lanes}" if lanes else "") + _SUFFIXES.get(scalar, scalar)
 
 
 def _masked(access: str, kind: str, pointer: str) -> str:
@@ -119,9 +112,8 @@ class _Printer:
             return f"splat ({scalar} {name})"
         kind = _type(node.dtype, shape)
         first = self.emit(f"insertelement {kind} poison, {scalar} {name}, i64 0")
-        return self.emit(
-            f"shufflevector {kind} {first}, {kind} poison, <{shape[0]} x i32> zeroinitializer"
-        )
+        lanes = f"<{shape[0]} x i32> zeroinitializer"
+        return self.emit(f"shufflevector {kind} {first}, {kind} poison, {lanes}")
 
     def typed(self, node: UOp, shape: Shape | None = None) -> str:
         shape = node.shape if shape is None else shape
@@ -154,11 +146,11 @@ class _Printer:
         slot, shape, space = node.arg
         if space is AddrSpace.GLOBAL:
             return self._argument(slot, "ptr")
-        size = capacity(shape) * node.dtype.itemsize
-        if space is AddrSpace.REG and size <= MOST_STACK_BYTES:
+        if is_on_stack(node):
             element = _type(node.dtype, in_memory=True)
             return self.emit(f"alloca [{capacity(shape)} x {element}], align 64", self.entry)
-        offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
+        offset = self.scratch_bytes
+        self.scratch_bytes += scratch_bytes_of(node)
         return self.emit(f"getelementptr i8, ptr %scratch, i64 {offset}", self.entry)
 
     def binary(self, node: UOp) -> str:
@@ -183,9 +175,8 @@ class _Printer:
     def negate(self, node: UOp) -> str:
         if node.dtype.kind == "float":
             return self.emit(f"fneg {self.typed(node.src[0])}")
-        return self.emit(
-            f"sub {_type(node.dtype, node.shape)} zeroinitializer, {self.names[node.src[0]]}"
-        )
+        kind = _type(node.dtype, node.shape)
+        return self.emit(f"sub {kind} zeroinitializer, {self.names[node.src[0]]}")
 
     def select(self, node: UOp) -> str:
         condition, yes, no = node.src
@@ -210,19 +201,19 @@ class _Printer:
             name = "fpext" if new.itemsize > old.itemsize else "fptrunc"
         elif new.kind == "float":
             name = "sitofp" if old.kind == "int" else "uitofp"
+        elif new.itemsize < old.itemsize:
+            name = "trunc"
         else:
-            name = (
-                "trunc" if new.itemsize < old.itemsize else "sext" if old.kind == "int" else "zext"
-            )
+            name = "sext" if old.kind == "int" else "zext"
         return self.emit(f"{name} {self.typed(source)} to {kind}")
 
     def check(self, node: UOp) -> str:
         index, size = node.src
         mask = _type(dtypes.bool, node.shape)
         bad = self.emit(f"icmp uge {self.typed(index, node.shape)}, {self.value(size, node.shape)}")
-        anywhere = (
-            self.call(f"vector.reduce.or.{_suffix(mask)}", "i1", (mask, bad)) if node.shape else bad
-        )
+        anywhere = bad
+        if node.shape:
+            anywhere = self.call(f"vector.reduce.or.{_suffix(mask)}", "i1", (mask, bad))
         label = self._name("check")
         self.body += [
             f"  br i1 {anywhere}, label %{label}.failed, label %{label}.done",
@@ -231,10 +222,8 @@ class _Printer:
             f"  br label %{label}.done",
             f"{label}.done:",
         ]
-        kind = _type(node.dtype, node.shape)
-        return self.emit(
-            f"select {mask} {bad}, {kind} zeroinitializer, {self.typed(index, node.shape)}"
-        )
+        zero = f"{_type(node.dtype, node.shape)} zeroinitializer"
+        return self.emit(f"select {mask} {bad}, {zero}, {self.typed(index, node.shape)}")
 
     def _address(self, node: UOp) -> tuple[str, str]:
         """The type and name of the address, or of a vector of them, that a node accesses."""
@@ -251,19 +240,11 @@ class _Printer:
             mask = _type(dtypes.bool, node.shape)
             name = _masked("load" if pointer == "ptr" else "gather", kind, pointer)
             lanes = "splat (i1 true)" if gate is None else self.value(gate, node.shape)
-            value = self.call(
-                name,
-                kind,
-                (pointer, address),
-                ("i32", str(size)),
-                (mask, lanes),
-                (kind, "zeroinitializer"),
-            )
+            place = (pointer, address), ("i32", str(size)), (mask, lanes)
+            value = self.call(name, kind, *place, (kind, "zeroinitializer"))
         else:
             if gate is not None:
-                self.declarations.add(
-                    "@zeros = private constant [256 x i64] zeroinitializer, align 64"
-                )
+                self.declarations.add(_ZEROS)
                 address = self.emit(f"select {self.typed(gate)}, ptr {address}, ptr @zeros")
             value = self.emit(f"load {kind}, ptr {address}, align {size}")
         if node.dtype is dtypes.bool:
@@ -282,10 +263,8 @@ class _Printer:
             return ""
         name = _masked("store" if pointer == "ptr" else "scatter", kind, pointer)
         lanes = self.value(node.src[3], data.shape) if len(node.src) > 3 else "splat (i1 true)"
-        mask = _type(dtypes.bool, data.shape)
-        return self.call(
-            name, "void", (kind, value), (pointer, address), ("i32", str(size)), (mask, lanes)
-        )
+        place = (pointer, address), ("i32", str(size)), (_type(dtypes.bool, data.shape), lanes)
+        return self.call(name, "void", (kind, value), *place)
 
     def prefetch(self, node: UOp) -> str:
         hints = (("i32", str(n)) for n in (int(node.arg), 3, 1))  # writes, stays near, is data
@@ -319,16 +298,14 @@ class _Printer:
 
     def shuffle(self, node: UOp) -> str:
         lanes = f"<{len(node.arg)} x i32> <{', '.join(f'i32 {n}' for n in node.arg)}>"
-        return self.emit(
-            f"shufflevector {self.typed(node.src[0])}, {self.typed(node.src[1])}, {lanes}"
-        )
+        a, b = map(self.typed, node.src)
+        return self.emit(f"shufflevector {a}, {b}, {lanes}")
 
     def stack(self, node: UOp) -> str:
         vector, kind = "poison", _type(node.dtype, node.shape)
         for position, scalar in enumerate(node.src):
-            vector = self.emit(
-                f"insertelement {kind} {vector}, {self.typed(scalar)}, i64 {position}"
-            )
+            element = self.typed(scalar)
+            vector = self.emit(f"insertelement {kind} {vector}, {element}, i64 {position}")
         return vector
 
 

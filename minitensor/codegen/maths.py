@@ -152,9 +152,8 @@ def _turns_per_radian() -> list[float]:
     """1 / (2 pi) as a sum of pieces of 26 bits, whose products with 27 bits are exact."""
 
     def arctan_of_inverse(n: int) -> Fraction:
-        return sum(
-            (Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(70)), Fraction()
-        )
+        terms = (Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(70))
+        return sum(terms, Fraction())
 
     rest, pieces = 1 / (32 * arctan_of_inverse(5) - 8 * arctan_of_inverse(239)), []
     for position in range(1, 9):
@@ -209,10 +208,8 @@ def _interpolant(
             table[k] = (table[k] - table[k - 1]) / (offsets[k] - offsets[k - order])
     powers = [table[-1]]
     for offset, difference in zip(offsets[-2::-1], table[-2::-1], strict=True):
-        powers = [
-            a - offset * b
-            for a, b in zip([difference, *powers], [*powers, Fraction()], strict=True)
-        ]
+        pairs = zip([difference, *powers], [*powers, Fraction()], strict=True)
+        powers = [a - offset * b for a, b in pairs]
     return [float(coefficient) for coefficient in powers]
 
 
@@ -251,9 +248,8 @@ def atan(x: UOp) -> UOp:
 
 def threefry(counter: UOp, key: UOp) -> UOp:
     """The first word of Threefry-2x32 with 20 rounds (Salmon et al., SC 2011)."""
-    (a, b), (k0, k1) = (
-        (x.cast(dtypes.uint32), (x >> 32).cast(dtypes.uint32)) for x in (counter, key)
-    )
+    a, b = counter.cast(dtypes.uint32), (counter >> 32).cast(dtypes.uint32)
+    k0, k1 = key.cast(dtypes.uint32), (key >> 32).cast(dtypes.uint32)
     keys = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
     a, b = a + k0, b + k1
     for group in range(1, 6):

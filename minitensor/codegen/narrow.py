@@ -24,10 +24,8 @@ def lanes_of(node: UOp) -> int:
 
 def narrow_vectors(sink: UOp, target: Target) -> UOp:
     order = toposort([sink])
-    accessed = (
-        node.src[0] for node in order if node.op in (Ops.LOAD, Ops.STORE) and lanes_of(node)
-    )
-    width = min(map(target.lanes, {dtypes.float32, *(memory.dtype for memory in accessed)}))
+    accesses = (node for node in order if node.op in (Ops.LOAD, Ops.STORE) and lanes_of(node))
+    width = min(map(target.lanes, {dtypes.float32, *(node.src[0].dtype for node in accesses)}))
     if all(lanes_of(node) <= width for node in order):
         return sink
     pieces: dict[UOp, list[UOp]] = {}
@@ -58,11 +56,10 @@ def _piece(node: UOp, sources: list[list[UOp]], number: int, width: int) -> UOp:
     if node.op is Ops.STACK:
         operands = operands[start : start + width]
     elif node.op in (Ops.LOAD, Ops.STORE) and start and not (index := operands[1]).shape:
-        operands[1] = (
-            as_index(index.arg + start)
-            if index.op is Ops.CONST
-            else UOp(Ops.ADD, index.dtype, (index, UOp.const(start, index.dtype)))
-        )
+        if index.op is Ops.CONST:
+            operands[1] = as_index(index.arg + start)
+        else:  # `+` would make an AFFINE, which no renderer prints
+            operands[1] = UOp(Ops.ADD, index.dtype, (index, UOp.const(start, index.dtype)))
     arg = (width,) if node.op in (Ops.LOAD, Ops.EXPAND) else node.arg
     return UOp(node.op, node.dtype, tuple(operands), arg)
 

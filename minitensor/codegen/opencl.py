@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minitensor.codegen.clike import FUNCTIONS, Kind, Printer, bare, call, fits_int
-from minitensor.codegen.linearize import interface_of
+from minitensor.codegen.linearize import interface_of, is_on_stack
 from minitensor.dtype import AddrSpace, dtypes, integer_of
 from minitensor.target import Target
 from minitensor.uop.node import UOp, capacity
@@ -50,7 +50,7 @@ class _OpenCL(Printer):
         return "int" if self._target.group_size and fits_int(index) else "long"
 
     def pointer_type(self, pointer: UOp) -> str:
-        space = "__private" if self.is_on_stack(pointer) else "__global"
+        space = "__private" if is_on_stack(pointer) else "__global"
         space = "__local" if pointer.arg[2] is AddrSpace.SHARED else space
         return f"{space} {super().pointer_type(pointer)}"
 
@@ -95,15 +95,13 @@ class _OpenCL(Printer):
         if op is Ops.FMA:
             # fma() is emulated where there is no such instruction, and mad() promises no accuracy.
             lines = ("#pragma OPENCL FP_CONTRACT ON", "return a * b + c;")
-            return call(
-                self.helper(f"fma_{name}", name, [f"{name} {x}" for x in "abc"], *lines), *operands
-            )
+            helper = self.helper(f"fma_{name}", name, [f"{name} {x}" for x in "abc"], *lines)
+            return call(helper, *operands)
         if op is Ops.REM and kind.lanes:  # PoCL takes minutes to compile its vector form
             lanes = [f"fmod({self.lane('a', n)}, {self.lane('b', n)})" for n in range(kind.lanes)]
             body = f"return {self.vector(kind, lanes)};"
-            return call(
-                self.helper(f"fmod_{name}", name, (f"{name} a", f"{name} b"), body), *operands
-            )
+            helper = self.helper(f"fmod_{name}", name, (f"{name} a", f"{name} b"), body)
+            return call(helper, *operands)
         if kind.dtype.kind != "float" and not kind.lanes:  # the overloads need equal types
             operands = [f"({name}){operand}" for operand in operands]
         return call(FUNCTIONS[op], *operands)
@@ -122,5 +120,6 @@ class _OpenCL(Printer):
         return f"atomic_xchg(status, (int)min((long){size}, (long)INT_MAX))"
 
     def effect(self, node: UOp, address: str) -> str | None:
-        fences = "CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE"
-        return f"barrier({fences if node.arg else 'CLK_LOCAL_MEM_FENCE'});" if not address else None
+        if node.op is Ops.PREFETCH:
+            return None
+        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' if node.arg else ''});"

@@ -47,9 +47,8 @@ def _lower(kernel: Kernel, threads: bool) -> Loops:
                 builder.store(origins, at, at.cast(ranked.dtype))
             for level in builder.loop(levels):
                 width = (UOp.const(1, dtypes.int64) << level.cast(dtypes.int64)).cast(dtypes.index)
-                _merge(
-                    builder, keys, origins, length, width, level % 2 * room, (level + 1) % 2 * room
-                )
+                source, target = level % 2 * room, (level + 1) % 2 * room
+                _merge(builder, keys, origins, length, width, source, target)
             for at in builder.loop(length):
                 origin = builder.load(origins, levels % 2 * room + at)
                 row.knowing({column: at, ranked: origin}).store([store])

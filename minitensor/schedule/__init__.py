@@ -16,8 +16,8 @@ from minitensor.uop.node import UOp
 def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     """Schedules a partitioned graph, whose roots are each a MULTI."""
     roots = prepare(within_precision(sink, target_of), target_of)
-    outputs = {part for root in roots for part in root}
-    stages = find_stages([part for root in roots for part in root])
+    parts = [part for root in roots for part in root]
+    stages, outputs = find_stages(parts), set(parts)
     layouts = choose_layouts(stages)
     steps = steps_of(fuse(stages, layouts, target_of), layouts, outputs)
     return plan_memory(order_steps(steps, outputs), roots, target_of)

@@ -84,9 +84,8 @@ class _Fuser:
         group = Group(work.family, work.rows, work.columns, {work: work.counters})
         seed = work.node.src[:1] if work.node.op in SEEDED else ()
         triggers = work.node.src[1:] if work.node.op is Ops.DELAY else ()
-        self._insert(
-            work.node, group, (*(x.source for x in work.reads), *seed, *triggers), position
-        )
+        sources = (*(read.source for read in work.reads), *seed, *triggers)
+        self._insert(work.node, group, sources, position)
         if work.node.op in (*IN_ORDER, Ops.CHECK, Ops.ATTENTION) or NOOPT:
             return
         self._stage_of[work.node] = work
@@ -223,11 +222,8 @@ def _solve(
         )
 
     if guest.family is Family.ROW:
-        return (
-            solved
-            if covers(guest.rows, host.rows) and covers(guest.columns, host.columns)
-            else None
-        )
+        same_loops = covers(guest.rows, host.rows) and covers(guest.columns, host.columns)
+        return solved if same_loops else None
     whole_rows = host.family is Family.ROW and covers(guest.rows, host.rows + host.columns)
     return solved if whole_rows or covers(guest.rows, host.rows) else None
 

@@ -34,12 +34,10 @@ def _word(node: UOp, family: Family) -> str:
     has_bias = op in ("linear", "conv2d", "conv_transpose2d")
     if node.op is Ops.ADD and not is_backward and any(map(_is_broadcast, node.src)):
         op = "bias" if has_bias or (family is Family.CONTRACTION and op in ("add", "")) else op
+    elif node.op is Ops.REDUCE and has_bias and is_backward:
+        op = "bias"
     elif node.op is Ops.REDUCE:
-        op = (
-            "bias"
-            if has_bias and is_backward
-            else op or _REDUCTIONS.get(node.arg[0], node.arg[0].name)
-        )
+        op = op or _REDUCTIONS.get(node.arg[0], node.arg[0].name)
     word = (op or node.op.name).lower()
     return _SHORT.get(word, word)
 

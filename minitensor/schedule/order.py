@@ -88,13 +88,8 @@ def _prepared_late(order: Sequence[Step], outputs: Collection[UOp]) -> list[Step
         depth[step] = 1 + max((depth[writer.get(value)] for value in step.reads), default=0)
         is_plain = isinstance(step.call, Exchange) or step.call.family is Family.MAP
         is_inner = not step.checks and not any(value in outputs for value in step.writes)
-        if (
-            is_plain
-            and is_inner
-            and None not in origins
-            and len(slots) <= 1
-            and depth[step] <= _LATE_DEPTH
-        ):
+        has_one_input = None not in origins and len(slots) <= 1
+        if is_plain and is_inner and has_one_input and depth[step] <= _LATE_DEPTH:
             inputs.update(dict.fromkeys(step.writes, slots))
             waiting[step] = None
         else:

@@ -6,6 +6,7 @@ import warnings
 
 from minitensor.dtype import dtypes
 from minitensor.errors import DeviceError
+from minitensor.schedule.steps import devices_of
 from minitensor.target import TargetOf
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -19,12 +20,9 @@ def _in_float32(node: UOp, sources: tuple[UOp, ...]) -> UOp:
         return node.with_src(*sources)
     if node.op is Ops.CONST:
         return UOp.const(node.arg, dtypes.float32)
-    is_cast = node.op is Ops.CAST
-    return (
-        sources[0].cast(dtypes.float32)
-        if is_cast
-        else UOp(node.op, dtypes.float32, sources, node.arg)
-    )
+    if node.op is Ops.CAST:
+        return sources[0].cast(dtypes.float32)
+    return UOp(node.op, dtypes.float32, sources, node.arg)
 
 
 def within_precision(sink: UOp, target_of: TargetOf) -> UOp:
@@ -40,7 +38,7 @@ def within_precision(sink: UOp, target_of: TargetOf) -> UOp:
         wide = [x for x in (node, *node.src) if x.dtype is dtypes.float64 and x.device in lacking]
         if wide and node.op in _NEED_THE_BITS:
             raise DeviceError(
-                f"{wide[0].device.devices[0]} has no float64. Make the tensor with "  # type: ignore[union-attr]
+                f"{devices_of(wide[0])[0]} has no float64. Make the tensor with "
                 "dtype=dtypes.float32, or compute it on another device."
             )
         narrowed[node] = _in_float32(node, tuple(narrowed[source] for source in node.src))
@@ -48,10 +46,7 @@ def within_precision(sink: UOp, target_of: TargetOf) -> UOp:
             kept[node] = narrowed[node]
         else:
             kept[node] = node.with_src(*(kept[source] for source in node.src))
-            narrowed[node] = (
-                narrowed[node]
-                if node.device is None and node.op not in _NEED_THE_BITS
-                else kept[node]
-            )
+            if node.device is not None or node.op in _NEED_THE_BITS:
+                narrowed[node] = kept[node]
     warnings.warn("this device has no float64, so values in between have float32", stacklevel=1)
     return kept[sink]

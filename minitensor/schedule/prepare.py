@@ -34,6 +34,10 @@ def _filled_like(node: UOp, value: UOp) -> UOp:
     return UOp(Ops.ON, node.dtype, (value,), node.device).expand(node.shape)
 
 
+def _zeros_like(node: UOp) -> UOp:
+    return _filled_like(node, UOp.const(0, node.dtype))
+
+
 def without_elements(node: UOp) -> UOp | None:
     """Removes tensors with no elements, so that no later pass meets one."""
     if 0 in node.shape:
@@ -154,9 +158,7 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
 
     if count == len(phases) == 1:
         return next(iter(phases.values()))
-    whole = (
-        _unset_like(fold) if count == len(phases) else _filled_like(fold, UOp.const(0, fold.dtype))
-    )
+    whole = _unset_like(fold) if count == len(phases) else _zeros_like(fold)
     for phase, part in phases.items():
         starts, steps = [0] * len(shape), [1] * len(shape)
         for window, offset in zip(windows, phase, strict=True):
@@ -188,9 +190,9 @@ def widen_last(node: UOp) -> UOp:
 
     def widened(operand: UOp) -> UOp:
         narrow = tensors.before_cast(operand)
-        return (
-            operand if narrow is None or narrow.dtype.itemsize > 2 else narrow.cast(operand.dtype)
-        )
+        if narrow is None or narrow.dtype.itemsize > 2:
+            return operand
+        return narrow.cast(operand.dtype)
 
     return node.with_src(*map(widened, node.src))
 
@@ -216,9 +218,7 @@ def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
 def along_one_element(node: UOp) -> UOp | None:
     if node.op is Ops.SCAN:
         return node.src[0] if node.shape[node.arg[1]] == 1 else None
-    return (
-        _filled_like(node, UOp.const(0, node.dtype)) if upper(node.shape[node.arg]) == 1 else None
-    )
+    return _zeros_like(node) if upper(node.shape[node.arg]) == 1 else None
 
 
 _source = (UPat(name="source"),)

@@ -67,9 +67,8 @@ def split_reduce(ctx: Splits, node: UOp) -> UOp | None:
         shape = tensors.replaced(source.shape, axis, ceildiv(size, most) * most)
         source = tensors.pad(source, (0,) * len(shape), shape)
         if op is not Ops.ADD:
-            counter = UOp(
-                Ops.ON, dtypes.int64, (tensors.iota(shape[axis], dtypes.int64),), node.device
-            )
+            positions = tensors.iota(shape[axis], dtypes.int64)
+            counter = UOp(Ops.ON, positions.dtype, (positions,), node.device)
             line = counter.reshape(tuple(n if a == axis else 1 for a, n in enumerate(shape)))
             source = (line.expand(shape) < size).where(source, tensors.identity_of(op, node.dtype))
     pieces = _cut(source, axis, _pieces(source.shape[axis], most))

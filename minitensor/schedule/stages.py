@@ -26,7 +26,6 @@ _FAMILIES = {
     Ops.SORT: Family.SORT,
 }
 
-
 # Which of attention's columns index the last two axes of each operand and result.
 _QUERY, _KEY, _FEATURE, _VALUE_FEATURE = range(-4, 0)
 _ATTENTION_AXES: dict[str, tuple[int, int | None]] = {
@@ -100,9 +99,8 @@ class Stage:
             value, *factor = (elements.at(source, counters) for source in node.src)
             later = counters[axis] > 0
             last = elements.at(node, tensors.replaced(counters, axis, counters[axis] - 1), later)
-            value = later.where(
-                last.fma(factor[0], value) if factor else last.alu(op, value), value
-            )
+            combined = last.fma(factor[0], value) if factor else last.alu(op, value)
+            value = later.where(combined, value)
         elif node.op is Ops.DOT:
             by_label = dict(zip(_all_labels(node), counters, strict=True))
             a, b = (
@@ -145,11 +143,10 @@ def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
 
 
 def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
-    extents, columns = _loops_of(node)
+    extents, column_axes = _loops_of(node)
     counters = tuple(ZERO if n == 1 else UOp.range(n, axis) for axis, n in enumerate(extents))
-    stage = Stage(
-        node, position, counters, tuple(counters[a] for a in columns if counters[a] is not ZERO)
-    )
+    columns = tuple(counters[axis] for axis in column_axes if counters[axis] is not ZERO)
+    stage = Stage(node, position, counters, columns)
 
     def note(source: UOp, index: Index, gate: UOp) -> UOp:
         if source is not node:  # a scan reads its own last result

@@ -47,7 +47,8 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
         elif node.op in SEEDED:
             stored.add(node.src[0])
         elif unwidened(node) is not node and node.shape:  # rather than what it was rounded from
-            stored.update(x for x in [_behind_strides(node)] if x.op in ELEMENTWISE)
+            if (narrow := _behind_strides(node)).op in ELEMENTWISE:
+                stored.add(narrow)
         elif node.op is Ops.DOT:
             stored.update(map(_behind_strides, node.src))
         elif node.op is Ops.ATTENTION:

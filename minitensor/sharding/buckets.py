@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from minitensor.inspection import NOWHERE, Origin, coming_from
-from minitensor.mesh import Shard, Sharding
+from minitensor.mesh import Sharding
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp
+from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.pattern import PatternMatcher
 from minitensor.uop.rewrite import graph_rewrite, toposort
@@ -25,7 +25,6 @@ def _is_small_all_reduce(node: UOp) -> bool:
         isinstance(size, int)
         and 0 < size * node.dtype.itemsize <= SMALL_BYTES
         and node.arg == held.settled() == Sharding.replicated(held.mesh)
-        and not any(isinstance(placement, Shard) for placement in held.placements)
     )
 
 
@@ -51,7 +50,7 @@ def share_all_reduces(sink: UOp) -> UOp:
             for member in members:
                 piece = tensors.narrow(reduced, 0, start, member.size)
                 replacements[member] = piece.reshape(member.shape)
-                start += int(member.size)  # type: ignore[arg-type]
+                start += capacity(member.shape)
     if not replacements:
         return sink
     return graph_rewrite(sink, PatternMatcher([]), None, replacements, name="share all-reduces")

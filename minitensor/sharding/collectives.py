@@ -91,9 +91,8 @@ def reduce_parts(groups: Groups, multi: UOp, wanted: Sharding, axis: int) -> UOp
         for position, group in enumerate(members):
             local = tuple(size for _, size in own(group.ranks[0]))
             stack = _received(stacks, position, group, (count, *local))
-            totals.append(
-                tensors.reduce(stack, _REDUCTIONS[held.placements[axis]], [0]).reshape(local)
-            )
+            total = tensors.reduce(stack, _REDUCTIONS[held.placements[axis]], [0])
+            totals.append(total.reshape(local))
         return totals
 
     # A symbolic shape cannot be cut into flat pieces, so there each device owns the whole.

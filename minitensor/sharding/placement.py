@@ -95,10 +95,10 @@ def _restored(node: UOp, held: Sequence[Sharding], choice: Choice) -> Sharding |
             (have.placements[axis], want.placements[axis], len(x.shape))
             for x, have, want in zip(node.src, held, choice.inputs, strict=True)
         ]
-        splits = [move for move in moves if isinstance(move[0], Shard)]
+        splits = [(have, want, rank) for have, want, rank in moves if isinstance(have, Shard)]
         if splits and not isinstance(computed, Partial) and all(a != b for a, b, _ in splits):
             before, _, rank = splits[0]
-            size = node.shape[before.dim] if rank == len(node.shape) else 0  # type: ignore[union-attr]
+            size = node.shape[before.dim] if rank == len(node.shape) else 0
             placements[axis] = before if isinstance(size, int) and size > 0 else computed
     if tuple(placements) == choice.computed.placements:
         return None
@@ -146,9 +146,8 @@ def _extended(
     chunk = max(s.placed(axis, p, x.shape, chunk).chunks[axis] for s, p, x in wanted)
     chunk = math.ceil(chunk / row.scale.denominator) * row.scale.denominator
     inputs = tuple(s.placed(axis, p, x.shape, chunk) for s, p, x in wanted)
-    return Choice(
-        inputs, choice.computed.placed(axis, row.output, node.shape, int(chunk * row.scale))
-    )
+    computed = choice.computed.placed(axis, row.output, node.shape, int(chunk * row.scale))
+    return Choice(inputs, computed)
 
 
 def _cost(

@@ -45,6 +45,11 @@ def _pin(ctx: Pinned, root: UOp, mesh: Mesh) -> UOp:
     return done[root]
 
 
+def _resharded(node: UOp, sharding: Sharding) -> UOp:
+    """Unlike `tensors.reshard`, this never looks through `node`."""
+    return UOp(Ops.RESHARD, node.dtype, (node,), sharding)
+
+
 def fit_sources(node: UOp) -> UOp | None:
     """Puts a RESHARD before each source that is not where the node's row needs it."""
     if node.device is None:
@@ -56,14 +61,10 @@ def fit_sources(node: UOp) -> UOp | None:
         if not inline and (source.device is None or sharding_of(source) != wanted):
             if DEBUG >= 1 and source.device is not None:
                 _explain(node, sharding_of(source), wanted, choice.computed)
-            source = UOp(Ops.RESHARD, source.dtype, (source,), wanted)
+            source = _resharded(source, wanted)
         sources.append(source)
     fitted = node.with_src(*sources)
-    return (
-        fitted
-        if choice.restored is None
-        else UOp(Ops.RESHARD, node.dtype, (fitted,), choice.restored)
-    )
+    return fitted if choice.restored is None else _resharded(fitted, choice.restored)
 
 
 def follow_definition(node: UOp) -> UOp | None:
@@ -76,10 +77,9 @@ def follow_definition(node: UOp) -> UOp | None:
     wanted, batch = sharding_of(definition), range(len(node.shape) - 2)
     if not all(p == R or (isinstance(p, Shard) and p.dim in batch) for p in wanted.placements):
         return definition
-    fits = [x.device is not None and sharding_of(x) == wanted for x in operands]
     placed = (
-        x if fit else UOp(Ops.RESHARD, x.dtype, (x,), wanted)
-        for x, fit in zip(operands, fits, strict=True)
+        x if x.device is not None and sharding_of(x) == wanted else _resharded(x, wanted)
+        for x in operands
     )
     return node.with_src(definition, *placed)
 
@@ -128,7 +128,7 @@ def settle_sources(node: UOp) -> UOp:
 def _settled(root: UOp) -> UOp:
     sharding = sharding_of(root)
     settled = sharding.settled()
-    return root if sharding == settled else UOp(Ops.RESHARD, root.dtype, (root,), settled)
+    return root if sharding == settled else _resharded(root, settled)
 
 
 _insert = PatternMatcher(

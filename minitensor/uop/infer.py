@@ -96,11 +96,9 @@ def facts_of(op: Ops, dtype: DType, src: Sources, arg: Any) -> tuple[Shape, Mesh
     mesh, needs_grad = None, op is _LEAF
     for node in src:
         shape, needs_grad, other = shape or node.shape, needs_grad or node.needs_grad, node.device
-        if (
-            other is not None
-            and other is not mesh
-            and (mesh is None or len(other.shape) > len(mesh.shape))
-        ):
+        if other is None or other is mesh:
+            continue
+        if mesh is None or len(other.shape) > len(mesh.shape):
             mesh = other
     if not elementwise:
         shape = src[0].shape if shape_rule is None else shape_rule(src, arg)

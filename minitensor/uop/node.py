@@ -28,8 +28,7 @@ from minitensor.errors import DTypeError, IndexingError, JitError, ShapeError, S
 from minitensor.inspection import Origin, current_origin
 from minitensor.mesh import Mesh, Shard, Sharding
 from minitensor.uop import infer
-from minitensor.uop.opcodes import COMPARISONS, Ops
-from minitensor.uop.opcodes import AxisType as AxisType
+from minitensor.uop.opcodes import COMPARISONS, AxisType, Ops
 from minitensor.uop.records import KernelInfo, Symbol
 
 Dim: TypeAlias = Union[int, "UOp"]
@@ -98,12 +97,8 @@ class UOp:
     ) -> UOp:
         # As keys, 0.0 and -0.0 would be equal and NaN would equal nothing.
         key = (op, dtype, src, arg.hex() if type(arg) is float else arg)
-        unique = op is _BUFFER
-        if (
-            not unique
-            and (entry := _interned.get(key)) is not None
-            and (node := entry()) is not None
-        ):
+        entry = None if (unique := op is _BUFFER) else _interned.get(key)
+        if entry is not None and (node := entry()) is not None:
             if _inspecting:
                 node.origin = current_origin(node.origin)
             return node
@@ -157,9 +152,9 @@ class UOp:
     @staticmethod
     def const(value: Scalar, dtype: DType | None = None) -> UOp:
         dtype = dtype or scalar_dtype(value)
-        return (
-            _constant(value, dtype) if value else UOp(Ops.CONST, dtype, (), as_scalar(value, dtype))
-        )
+        if value:
+            return _constant(value, dtype)
+        return UOp(Ops.CONST, dtype, (), as_scalar(value, dtype))
 
     @staticmethod
     def variable(name: str, min_val: int, max_val: int) -> UOp:
@@ -303,9 +298,8 @@ class UOp:
 
     def reshape(self, *shape: Any) -> UOp:
         """The same elements in another shape. One size may be -1."""
-        sizes = tuple(
-            shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, Sequence)) else shape
-        )
+        is_packed = len(shape) == 1 and isinstance(shape[0], (tuple, Sequence))
+        sizes = tuple(shape[0]) if is_packed else shape
         if -1 in sizes and (rest := -math.prod(sizes)) != 0:
             sizes = tuple(infer.as_dim(self.size // rest) if s == -1 else s for s in sizes)
         if sizes == self.shape:

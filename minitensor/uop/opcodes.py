@@ -49,9 +49,7 @@ class Ops(enum.IntEnum):
     THREEFRY = auto()  # counter, key. 32 random bits
     WHERE = auto()
     FMA = auto()  # a * b + c, rounded once or twice
-    DOT2 = (
-        auto()
-    )  # a, b, c. c plus the two products of the bfloat16 halves of a and b; kernels only
+    DOT2 = auto()  # a, b, c. c plus both products of a's and b's bfloat16 halves; kernels only
     CAST = auto()
     BITCAST = auto()
     CHECK = auto()  # index, size. The index; outside [0, size) the kernel reports an error

@@ -29,10 +29,10 @@ class UPat:
         arg: Any = None,
         name: str | None = None,
     ) -> None:
-        self.ops = None if op is None else frozenset([op] if isinstance(op, Ops) else op)
-        self.dtypes = (
-            None if dtype is None else frozenset([dtype] if isinstance(dtype, DType) else dtype)
-        )
+        ops = [op] if isinstance(op, Ops) else op
+        dtypes = [dtype] if isinstance(dtype, DType) else dtype
+        self.ops = None if ops is None else frozenset(ops)
+        self.dtypes = None if dtypes is None else frozenset(dtypes)
         self.src, self.arg, self.name = src, arg, name
 
     def match(self, node: UOp, named: dict[str, UOp]) -> bool:

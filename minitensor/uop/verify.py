@@ -17,11 +17,8 @@ _TENSOR = (_SCALAR - ELEMENTWISE) | COMPUTING | {Ops.EMPTY, Ops.IOTA}
 _TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE, Ops.DELAY}
 _KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
 _LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
-_UNPRINTABLE = (COSTLY - {Ops.SQRT, Ops.SIN, Ops.COS, Ops.POW}) | {
-    Ops.AFFINE,
-    Ops.FLOORDIV,
-    Ops.MOD,
-}
+_UNPRINTABLE = COSTLY - {Ops.SQRT, Ops.SIN, Ops.COS, Ops.POW}
+_UNPRINTABLE |= {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
 
 # The ops that may stand in each stage's output.
 STAGES = {
