@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 _Scalars = Callable[[Point, UOp, int], UOp]  # by point, position in the block of depth, and row
 
-_PACKED_ROWS = 8  # the most that a tile has
 _PREFETCHED_LINES = 8  # how far ahead of the packing
 _TILES_PER_PACKING = 64  # enough to make its cost a few percent
 _PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
@@ -94,8 +93,6 @@ class _Writer:
         self.panels = builder.scratch(
             roles.vector_operand.dtype, tiling.block_panels * self.panel_size
         )
-        room = (self.depth.size + lanes) * _PACKED_ROWS
-        self.scalars = builder.scratch(roles.scalar_operand.dtype, room)
         # With several blocks of depth, every tile of a run keeps its sums until the last.
         self.run = tiling.run_tiles if self.depth.blocks > 1 else self.tiles
         self.line_size = tiling.block_panels * self.width
@@ -110,7 +107,7 @@ class _Writer:
                     tile, at = first + step, step * self.tiling.rows * self.line_size
                     at = at if self.depth.blocks > 1 else ZERO
                     places = self._places(tile)
-                    read = self._pack_scalars(block, deep, tile)
+                    read = self._scalars(block, deep, tile, step, end)
                     for panel in self.builder.loop(block.panels):
                         self._multiply(block, deep, places, read, panel, at)
                     for _ in self.builder.when(deep >= self.depth.blocks - 1):
@@ -136,9 +133,8 @@ class _Writer:
             end = end.minimum(ceildiv(self.rows, tiling.rows))
             exists = start < end
             for counter, at in zip(batch, where, strict=True):
-                exists = (
-                    exists if isinstance(extent(counter), int) else exists & (at < extent(counter))
-                )
+                if not isinstance(extent(counter), int):
+                    exists &= at < extent(counter)
             for _ in builder.when(exists):
                 panels = left.minimum(tiling.block_panels)
                 yield _Block(point, block * tiling.block_panels, panels), start, end
@@ -162,9 +158,9 @@ class _Writer:
 
     def _at_once(self) -> int:
         """How many vectors in a row are always neighbours, both in a panel and in the tensor."""
-        return (
-            math.gcd(self.per_line, self.tiling.vectors, 2) if isinstance(self.per_line, int) else 1
-        )
+        if not isinstance(self.per_line, int):
+            return 1
+        return math.gcd(self.per_line, self.tiling.vectors, 2)
 
     def _pack_vectors(self, block: _Block, deep: UOp) -> None:
         builder, tiling, operand = self.builder, self.tiling, self.roles.vector_operand
@@ -221,37 +217,46 @@ class _Writer:
             rows = [row.minimum(self.rows - 1) for row in rows]
         return [_at(self.roles.down, row) for row in rows]
 
-    def _pack_scalars(self, block: _Block, deep: UOp, tile: UOp) -> _Scalars:
-        """Scalars that have to be converted are, a vector at a time, before they are broadcast."""
-        builder, roles, operand, lanes = (
-            self.builder,
-            self.roles,
-            self.roles.scalar_operand,
-            self.tiling.lanes,
-        )
+    def _scalars(self, block: _Block, deep: UOp, tile: UOp, step: UOp, end: UOp) -> _Scalars:
+        """How a tile reads its scalars, after any packing. It is at `step` of a run up to `end`."""
+        operand = self.roles.scalar_operand
+        if self.tiling.packed_tiles:
+            return self._pack_columns(block, deep, tile, step, end)
+        if operand.op is not Ops.LOAD:
+            return self._pack_rows(block, deep, tile)
         places = self._places(tile)
-        if operand.op is Ops.LOAD:
-            return lambda point, position, row: point.knowing(places[row]).values([operand])[0]
-        if len(roles.down) == 1 and steps_by(operand, roles.down[0]):
-            for start in vector_at(
-                block.point.knowing(places[0]), roles.down[0], _PACKED_ROWS, False
-            ):
-                for point, position in self._positions(start, deep):
-                    point.prefetch(accesses(operand), roles.down[0], LINE_BYTES // 2)
-                    value = point.values([operand])[0].expand(point.shape)
-                    builder.store(self.scalars, position * _PACKED_ROWS, value)
-            return lambda point, position, row: builder.load(
-                self.scalars, position * _PACKED_ROWS + row
-            )
-        pitch, is_along = self.depth.size + lanes, steps_by(operand, roles.summed[-1])
-        for row in builder.loop(len(places)):
-            start = block.point.knowing(
-                _at(roles.down, (tile * len(places) + row).minimum(self.rows - 1))
-            )
+        return lambda point, position, row: point.knowing(places[row]).values([operand])[0]
+
+    def _pack_columns(self, block: _Block, deep: UOp, tile: UOp, step: UOp, end: UOp) -> _Scalars:
+        """The operand runs down the rows: copies several tiles' worth, in whole cache lines."""
+        builder, tiling, operand = self.builder, self.tiling, self.roles.scalar_operand
+        (down,), lanes, group = self.roles.down, tiling.lanes, tiling.packed_tiles
+        pitch = (ceildiv(group * tiling.rows, lanes) | 1) * lanes  # odd, to use all cache sets
+        packed = builder.scratch(operand.dtype, self.depth.size * pitch)
+        first = tile * tiling.rows
+        length = ((tile + group).minimum(end) * tiling.rows).minimum(self.rows) - first
+        for _ in builder.when(step % group < 1):
+            for point, position in self._positions(block.point, deep):
+                for vector, at in sweep(point, down, length, lanes):
+                    here = vector.knowing({down: first + at})
+                    here.prefetch(accesses(operand), self.roles.summed[-1], _PREFETCHED_LINES)
+                    value = here.values([operand])[0].expand(here.shape)
+                    builder.store(packed, position * pitch + at, value)
+        within = step % group * tiling.rows
+        return lambda point, position, row: builder.load(packed, position * pitch + within + row)
+
+    def _pack_rows(self, block: _Block, deep: UOp, tile: UOp) -> _Scalars:
+        """Converts a tile's scalars, a vector at a time if they run along the depth."""
+        builder, roles, rows = self.builder, self.roles, self.tiling.rows
+        operand, pitch = roles.scalar_operand, self.depth.size + self.tiling.lanes
+        packed = builder.scratch(operand.dtype, rows * pitch)
+        is_along = steps_by(operand, roles.summed[-1])
+        for row in builder.loop(rows):
+            start = block.point.knowing(_at(roles.down, (tile * rows + row).minimum(self.rows - 1)))
             for point, position in self.depth.visit(start, deep, roles.summed, vectors=is_along):
                 value = point.values([operand])[0].expand(point.shape)
-                builder.store(self.scalars, row * pitch + position, value)
-        return lambda point, position, row: builder.load(self.scalars, row * pitch + position)
+                builder.store(packed, row * pitch + position, value)
+        return lambda point, position, row: builder.load(packed, row * pitch + position)
 
     def _multiply(
         self,
@@ -272,13 +277,10 @@ class _Writer:
                 builder.load(self.panels, line + n * tiling.lanes, shape)
                 for n in range(tiling.vectors)
             ]
-            if (
-                tiling.prefetches_scalars and operand.op is Ops.LOAD
-            ):  # the next cache line, which a later tile begins on
-                ahead = point.knowing(places[0]).across(roles.down[-1], 1)
-                ahead.prefetch(
-                    accesses(operand), roles.down[-1], LINE_BYTES // operand.dtype.itemsize
-                )
+            if tiling.prefetches_scalars and operand.op is Ops.LOAD:
+                next_line = LINE_BYTES // operand.dtype.itemsize  # where a later tile begins
+                first_row = point.knowing(places[0]).across(roles.down[-1], 1)
+                first_row.prefetch(accesses(operand), roles.down[-1], next_line)
             sums.add((read(point, position, row) for row in range(tiling.rows)), vectors)
 
         for row, n, total in sums.totals():

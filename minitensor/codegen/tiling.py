@@ -15,9 +15,11 @@ from minitensor.codegen.tiles import tile_cycles, tile_shapes
 from minitensor.helpers import ceildiv, round_up
 from minitensor.target import Target
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Kernel
 
 _MOST_DEPTH = 1024  # more terms in one register would lose accuracy
+_PACKED_TILES = 8
 _FAR_BYTES, _FAR_DEPTH = 512, 192
 
 
@@ -31,6 +33,7 @@ class Tiling:
     block_panels: int
     run_tiles: int  # tiles that share one packing, when there are several blocks of depth
     transposes: bool
+    packed_tiles: int  # whose scalars are packed together, if those run down the rows; else 0
     prefetches_scalars: bool
     prefetches_vectors: bool
     stores_vectors: bool
@@ -44,16 +47,13 @@ class Tiling:
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Tiling]:
         roles, changed = self.roles(kernel), dataclasses.replace
         depth, panels = min(self.depth, count(roles.summed)), self.block_panels
+        deepest = min(_MOST_DEPTH, 2 * count(roles.summed) - 1)
         for new_depth, new_panels in [
             *((depth // 2, panels * 2), (depth * 2, panels // 2), (depth // 4, panels * 4)),
             *((depth, panels // 2), (depth, panels * 2), (depth // 2, panels), (depth * 2, panels)),
         ]:
             fits = new_panels * self.vectors < 2 * _width(roles, self.lanes)
-            if (
-                16 <= new_depth <= min(_MOST_DEPTH, 2 * count(roles.summed) - 1)
-                and new_panels
-                and fits
-            ):
+            if 16 <= new_depth <= deepest and new_panels and fits:
                 yield changed(self, depth=new_depth, block_panels=new_panels)
         yield from (_tiling(kernel, other, target)[1] for other in Roles.options(kernel))
         for tile in _tiles_by_cost(roles, target)[:4]:
@@ -95,12 +95,11 @@ def _tiling(kernel: Kernel, roles: Roles, target: Target) -> tuple[float, Tiling
 
     direct = steps_by(roles.vector_operand, roles.axis)
     transposes = not direct and 2 * count(roles.summed_run()) >= lanes
-    far_vectors, far_scalars = (
-        _is_far(x, roles) for x in (roles.vector_operand, roles.scalar_operand)
-    )
-    far_scalars = (
-        far_scalars and bool(roles.down) and steps_by(roles.scalar_operand, roles.down[-1])
-    )
+    far_vectors = _is_far(roles.vector_operand, roles)
+    runs_down = bool(roles.down) and steps_by(roles.scalar_operand, roles.down[-1])
+    far_scalars = runs_down and _is_far(roles.scalar_operand, roles)
+    converts = roles.scalar_operand.op is not Ops.LOAD
+    packs = runs_down and len(roles.down) == 1 and (far_scalars or converts)
 
     # A tile's far scalars must stay cached for its next panel. With few rows, packing is most of
     # the work, and wide and shallow blocks read memory in the longest runs.
@@ -134,7 +133,8 @@ def _tiling(kernel: Kernel, roles: Roles, target: Target) -> tuple[float, Tiling
         block_panels,
         min(run_tiles, ceildiv(height, rows)),
         transposes,
-        prefetches_scalars=far_scalars,
+        packed_tiles=_PACKED_TILES if packs else 0,
+        prefetches_scalars=far_scalars and not packs,
         prefetches_vectors=direct and far_vectors,
         stores_vectors=all(stride(access, roles.axis) in (0, 1) for access in epilogue),
     )

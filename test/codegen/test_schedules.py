@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from minitensor import Context, Tensor, codegen
+from minitensor import Context, Tensor, Variable, codegen
 from minitensor.codegen.rows import PLAIN, RowSchedule
 from minitensor.codegen.tiling import Tiling
 from minitensor.codegen.transpose import Transposition
@@ -68,6 +68,15 @@ def test_a_walk_through_the_neighbours_keeps_the_answer(name, steps, monkeypatch
 def test_transposes_of_each_width(dtype):
     array = (normal(3, 37, 70) * 9).round().astype(dtype)
     assert np.array_equal(Tensor(array).permute(0, 2, 1).contiguous().numpy(), array.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("rows", [1, 47, 49, 203])
+def test_scalars_packed_for_several_tiles_end_where_the_rows_do(rows, dtype):
+    a, b = ((normal(2, 210, width) * 2).round().clip(-1, 1) for width in (203, 150))
+    left, right = (Tensor(x).cast(dtype).realize() for x in (a, b))
+    product = left[:, :, : Variable("rows", 1, 203).bind(rows)].transpose(1, 2) @ right
+    assert np.array_equal(product[:, :rows].numpy(), a[:, :, :rows].swapaxes(1, 2) @ b)
 
 
 def test_a_convolution_leaves_its_transposing_to_a_map():
