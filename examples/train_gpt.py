@@ -75,17 +75,17 @@ def make_mesh(args: argparse.Namespace) -> Mesh:
     return Mesh([f"{kind}:{n}" for n in range(axes["dp"] * axes["tp"])], **axes)
 
 
-def resume(path: Path | None, run: dict[str, object]) -> int:
+def resume(path: Path | None, state: dict[str, object]) -> int:
     """Loads the checkpoint, if there is one, and gives the number of the next step."""
     if path is None or not path.exists():
         return 0
-    state = nn.state.safe_load(path)
-    nn.state.load_state_dict(run, state)
-    if "step" not in state:
+    saved = nn.state.safe_load(path)
+    nn.state.load_state_dict(state, saved)
+    if "step" not in saved:
         sys.exit(f"{path} is no checkpoint of this script: it has no step")
-    Tensor.set_rng_state(state["rng"])
-    print(f"resuming at step {state['step'].item()}")
-    return state["step"].item()
+    Tensor.set_rng_state(saved["rng"])
+    print(f"resuming at step {saved['step'].item()}")
+    return saved["step"].item()
 
 
 def main() -> None:
@@ -116,10 +116,8 @@ def main() -> None:
         return model(batch[:, :-1]).sparse_categorical_crossentropy(batch[:, 1:])
 
     if args.auto:
-        example, machine = (
-            windows(training, np.zeros(args.batch, int)),
-            parallel.Machine.measure(mesh),
-        )
+        example = windows(training, np.zeros(args.batch, int))
+        machine = parallel.Machine.measure(mesh)
         plan = parallel.auto_shard(
             model, loss_of, example, mesh=mesh, optimizer=optimizer, machine=machine
         )
@@ -136,22 +134,20 @@ def main() -> None:
         return loss
 
     # The optimizer holds the weights too.
-    run = {"optimizer": optimizer, "scaler": scaler if args.fp16 else None}
-    for step in (
-        bar := trange(resume(args.checkpoint, run), args.steps, desc="training", disable=args.log)
-    ):
+    state = {"optimizer": optimizer, "scaler": scaler if args.fp16 else None}
+    bar = trange(resume(args.checkpoint, state), args.steps, desc="training", disable=args.log)
+    for step in bar:
         warm_up = min(1.0, (step + 1) / 30)
         optimizer.lr = args.lr * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / args.steps))
         rng = np.random.default_rng([args.seed, step])
-        loss = train_step(
-            windows(training, rng.integers(len(training) - args.context, size=args.batch))
-        ).item()
+        starts = rng.integers(len(training) - args.context, size=args.batch)
+        loss = train_step(windows(training, starts)).item()
         bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
         if args.log:
             print(f"step {step}: loss {loss:.6f}")
         if args.checkpoint and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
             extras = {"step": Tensor(step + 1), "rng": Tensor.get_rng_state()}
-            nn.state.safe_save(nn.state.get_state_dict(run) | extras, args.checkpoint)
+            nn.state.safe_save(nn.state.get_state_dict(state) | extras, args.checkpoint)
 
     evaluate, total = TinyJit(loss_of), 0.0
     starts = np.arange(0, len(held_out) - args.context, args.context)

@@ -64,11 +64,8 @@ def operations(kernel: Kernel) -> int:
             inside -= set(kernel.columns)
         elif node.op is Ops.ATTENTION:  # two products forward, and five backward
             pairs = count(kernel.rows + kernel.columns[:2]) // (2 if node.arg.causal else 1)
-            total += (
-                (5 if node.arg.backward else 2)
-                * pairs
-                * sum(count([c]) for c in kernel.columns[2:])
-            )
+            widths = sum(count([column]) for column in kernel.columns[2:])
+            total += (5 if node.arg.backward else 2) * pairs * widths
         elif node.op is Ops.END:
             inside -= {node.src[1]}
         elif node.op in ELEMENTWISE and node.dtype.name != "index":

@@ -110,8 +110,7 @@ def place(counters: Sequence[UOp], flat: UOp) -> tuple[dict[UOp, UOp], UOp]:
     """
     sizes = [count([counter]) for counter in counters]
     exists, values = flat < count(counters), {}
-    for counter, at in zip(
-        counters, unflatten(flat.minimum(count(counters) - 1), sizes), strict=True
-    ):
+    index = unflatten(flat.minimum(count(counters) - 1), sizes)
+    for counter, at in zip(counters, index, strict=True):
         exists, values[counter] = both(exists, at < counter.src[0]), at
     return values, exists

@@ -61,9 +61,8 @@ def _paired(kernel: Kernel, column: int) -> Kernel:
     )
     pairs = map(_pair, firsts, seconds)
     stores = substitute(kernel.stores, {product: product.with_src(*pairs)})
-    columns = tuple(
-        new if c is old else c for c in kernel.columns if c is not old or new is not ZERO
-    )
+    halved = () if new is ZERO else (new,)
+    columns = (*kernel.columns[:column], *halved, *kernel.columns[column + 1 :])
     return dataclasses.replace(kernel, columns=columns, stores=stores)
 
 

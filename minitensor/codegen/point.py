@@ -156,9 +156,8 @@ class Point:
             return UOp(Ops.STACK, pointer.dtype, tuple(scalars))
         span, lowest = abs(step) * (lanes - 1) + 1, min(0, step * (lanes - 1))
         width = 1 << (span - 1).bit_length()
-        block = load(
-            pointer, first + lowest, (width,), both(gate, lanes_below(as_index(span), width))
-        )
+        within = both(gate, lanes_below(as_index(span), width))
+        block = load(pointer, first + lowest, (width,), within)
         return shuffle(block, block, (step * n - lowest for n in range(lanes)))
 
     def _store(self, pointer: UOp, index: UOp | _Ramp, value: UOp) -> None:
@@ -169,9 +168,8 @@ class Point:
             store(pointer, index.first, value.expand(self.shape), self.mask)
         elif isinstance(index, _Ramp) and self.mask is TRUE:
             for n in range(self.lanes):
-                store(
-                    pointer, index.first + index.step * n, lane(value, n) if value.shape else value
-                )
+                element = lane(value, n) if value.shape else value
+                store(pointer, index.first + index.step * n, element)
         else:
             store(pointer, self._whole(index), value.expand(self.shape), self.mask)
 

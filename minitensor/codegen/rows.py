@@ -168,9 +168,8 @@ def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
             (one,) = passes
             totals = runner.over_strip(one, strip, round_up(row_nest.size, schedule.lanes))
             for point, at in strip():
-                point.knowing(dict(zip(one.sums, totals.values(at), strict=True))).store(
-                    last_stores
-                )
+                sums = dict(zip(one.sums, totals.values(at), strict=True))
+                point.knowing(sums).store(last_stores)
             continue
         for point, _ in strip():
             for one in passes:
