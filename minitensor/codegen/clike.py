@@ -293,7 +293,9 @@ class Printer(abc.ABC):
         # Both languages repeat a float by themselves.
         spreads = kind.dtype.kind == "float"
         a, b = (self._value(source, 0 if spreads else kind.lanes) for source in node.src)
-        if node.dtype is dtypes.index and not fits_int(node) and all(map(fits_int, node.src)):
+        # An index may be spelled as an int, and a shift has the type of its left operand alone.
+        deciding = node.src[:1] if node.op in (Ops.SHL, Ops.SHR) else node.src
+        if node.dtype is dtypes.index and not fits_int(node) and all(map(fits_int, deciding)):
             a = f"(long){a}"
         if node.op in COMPARISONS:
             return self._compared(node.op, kind, a, b)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from custom_kernel import RULES, gemm, gemm_gradient
 
-from minitensor import Mesh, Replicate, Shard, Tensor, TinyJit, dtypes
+from minitensor import Context, Mesh, Replicate, Shard, Tensor, TinyJit, dtypes
 from minitensor.dtype import AddrSpace
 from minitensor.errors import CompileError, IndexingError, MinitensorError, ShardingError
 from minitensor.uop.ops import AxisType, UOp
-from test.common import close, counted, devices, normal
+from test.common import BACKENDS, close, counted, devices, normal
 
 
 def test_the_documented_call():
@@ -191,3 +191,15 @@ def test_threads_do_not_share_a_loop_whose_output_is_read_before_it():
 def test_set_on_a_part_returns_the_whole_buffer():
     kernel = Tensor.zeros(2, 2).custom_kernel(fxn=lambda x: x[1, :][0].set(5)[0, 1].store(7).sink())
     assert kernel[0].tolist() == [[0, 7], [5, 0]]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("shift", [lambda i: 1 << i, lambda i: 1000 >> i, lambda i: i << i])
+def test_shifts_by_a_counter_have_64_bits(backend, shift):
+    def fill(out):
+        i = UOp.range(out.size, 0)
+        return out[i].store(shift(i)).end(i).sink()
+
+    with Context(**BACKENDS[backend]):
+        (out,) = Tensor.empty(50, dtype=dtypes.int64).custom_kernel(fxn=fill)
+        assert out.tolist() == [shift(i) for i in range(50)]
