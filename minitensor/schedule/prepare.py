@@ -104,7 +104,9 @@ def dot_without_reuse(dot: UOp) -> UOp | None:
 
 def fold_of_sum(fold: UOp, a: UOp, b: UOp) -> UOp | None:
     """Brings each DOT of a sum next to the FOLD, as when two convolutions share an input."""
-    return fold.with_src(a) + fold.with_src(b) if Ops.DOT in (a.op, b.op) else None
+    if Ops.DOT not in (a.op, b.op) or a.shape != b.shape:  # a scalar has no windows
+        return None
+    return fold.with_src(a) + fold.with_src(b)
 
 
 def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:

@@ -3,10 +3,11 @@
 import os
 
 import pytest
+import torch
 
-from minitensor import Context, Device, GlobalCounters, Tensor, nn
+from minitensor import Context, Device, GlobalCounters, Tensor, function, nn
 from test import programs
-from test.common import counted, normal
+from test.common import close, counted, normal
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + int(os.environ.get("PROGRAMS", 80))))
@@ -21,7 +22,7 @@ def convolved(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "kernels"),
+    ("compute", "kernels"),
     [
         (lambda x: [(x * x + 1).gelu() * x.sigmoid()], 1),
         (lambda x: [x.softmax()], 1),
@@ -34,8 +35,8 @@ def convolved(x):
         (lambda x: [x.scaled_dot_product_attention(x, x, is_causal=True)], 1),
     ],
 )
-def test_kernel_counts(function, kernels):
-    assert counted("kernel_count", *function(Tensor(normal(64, 64)))) == kernels
+def test_kernel_counts(compute, kernels):
+    assert counted("kernel_count", *compute(Tensor(normal(64, 64)))) == kernels
 
 
 def test_a_convolution_and_its_gradients_are_three_contractions(capsys):
@@ -43,6 +44,15 @@ def test_a_convolution_and_its_gradients_are_three_contractions(capsys):
     with Context(DEBUG=3):
         x.conv2d(w, padding=1).tanh().sum().backward().realize()
     assert capsys.readouterr().err.count("Tiling(") == 3
+
+
+def test_the_gradient_of_windows_may_be_a_product_plus_a_scalar():
+    nudged = function(lambda x: x * 1, grad_fxn=lambda gradient, call: (gradient + 1.0,))
+    x, twin = Tensor(normal(9), requires_grad=True), torch.tensor(normal(9), requires_grad=True)
+    (nudged(x.unfold(0, 3, 1)) @ Tensor(normal(3, 2))).sum().backward()
+    windows = twin.unfold(0, 3, 1)
+    ((windows @ torch.tensor(normal(3, 2))).sum() + windows.sum()).backward()
+    close(x.grad, twin.grad)
 
 
 def test_an_embedding_costs_the_rows_that_it_reads():
