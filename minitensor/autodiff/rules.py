@@ -66,20 +66,40 @@ def _remainder(g: UOp, y: UOp) -> Gradients:
     return g, chain(g, -((a - y) / b).alu(Ops.ROUND))
 
 
+def _without_zeros(x: UOp) -> UOp:
+    return x.eq(0.0).where(1.0, x)
+
+
+def _only_zeros(x: UOp) -> UOp:
+    """Zero everywhere, but with a derivative where `x` is zero."""
+    return x.eq(0.0).where(x, 0.0)
+
+
+def _other_factors(x: UOp, product: UOp, zeros: UOp, sum_of_zeros: UOp) -> UOp:
+    """For each factor, the product of the others, without dividing by a zero.
+
+    `product` leaves out the factors that are zero, and `zeros` counts them. If just one of the
+    others is zero, it is multiplied in, because the second derivative flows through it.
+    """
+    rest, others = product / _without_zeros(x), zeros - x.eq(0.0).cast(zeros.dtype)
+    with_zero = chain(sum_of_zeros - _only_zeros(x), rest)
+    return others.eq(0).where(rest, others.eq(1).where(with_zero, 0.0))
+
+
 def _reduce(g: UOp, y: UOp) -> Gradients:
     (x,), (op, axes) = y.src, y.arg
     if op is Ops.ADD:
         return (g.expand(x.shape),)
     if op is Ops.MUL:
-        # The product of the others, without dividing by a zero.
-        zero = x.eq(0.0)
-        safe = zero.where(1.0, x)
-        rest = (g * tensors.reduce(safe, Ops.MUL, axes)).expand(x.shape) / safe
-        zeros = tensors.reduce(zero.cast(dtypes.int32), Ops.ADD, axes).expand(x.shape)
-        return (zeros.eq(zero.cast(dtypes.int32)).where(rest, 0.0),)
-    winner = x.eq(y.expand(x.shape))
-    winners = sum_to(winner.cast(dtypes.int32), y.shape).cast(g.dtype)
-    return (winner.where((g / winners).expand(x.shape), 0.0),)
+        totals = (
+            g * tensors.reduce(_without_zeros(x), Ops.MUL, axes),
+            tensors.reduce(x.eq(0.0).cast(dtypes.int32), Ops.ADD, axes),
+            tensors.reduce(_only_zeros(x), Ops.ADD, axes),
+        )
+        return (_other_factors(x, *(total.expand(x.shape) for total in totals)),)
+    winner, wide = x.eq(y.expand(x.shape)), accumulator_dtype(g.dtype)
+    winners = sum_to(winner.cast(dtypes.int32), y.shape).cast(wide)  # too many for a float16
+    return (winner.where((g.cast(wide) / winners).cast(g.dtype).expand(x.shape), 0.0),)
 
 
 def _dot(g: UOp, y: UOp) -> Gradients:
@@ -129,7 +149,7 @@ def _scatter(g: UOp, y: UOp) -> Gradients:
     def back(x: UOp) -> UOp:
         return tensors.gather(x, index, axis)
 
-    def count(in_base: UOp, in_value: UOp) -> UOp:
+    def total(in_base: UOp, in_value: UOp) -> UOp:
         return tensors.scatter(in_base.cast(g.dtype), index, in_value.cast(g.dtype), axis, Ops.ADD)
 
     if op is None:
@@ -137,13 +157,14 @@ def _scatter(g: UOp, y: UOp) -> Gradients:
     if op is Ops.ADD:
         return g, None, back(g)
     if op is Ops.MUL:  # as for a product along an axis
-        safe_base, safe_value = base.eq(0.0).where(1.0, base), value.eq(0.0).where(1.0, value)
-        whole = g * tensors.scatter(safe_base, index, safe_value, axis, op)
-        zeros = count(base.eq(0.0), value.eq(0.0))
-        by_base = zeros.eq(base.eq(0.0)).where(whole / safe_base, 0.0)
-        return by_base, None, back(zeros).eq(value.eq(0.0)).where(back(whole) / safe_value, 0.0)
+        totals = (
+            g * tensors.scatter(_without_zeros(base), index, _without_zeros(value), axis, op),
+            total(base.eq(0.0), value.eq(0.0)),
+            total(_only_zeros(base), _only_zeros(value)),
+        )
+        return _other_factors(base, *totals), None, _other_factors(value, *map(back, totals))
     base_wins, value_wins = base.eq(y), value.eq(back(y))
-    share = g / count(base_wins, value_wins)
+    share = g / total(base_wins, value_wins)
     return base_wins.where(share, 0.0), None, value_wins.where(back(share), 0.0)
 
 
