@@ -40,8 +40,8 @@ def _opencl() -> Iterator[str]:
         memory, largest = device.global_mem_size >> 20, device.max_mem_alloc_size >> 20
         yield (
             f"  driver {device.driver_version}, {device.max_compute_units} units, "
-            f"{memory} MB in buffers of up to {largest} "
-            f"MB, groups of {device.max_work_group_size} with {device.local_mem_size >> 10} kB, "
+            f"{memory} MB in buffers of up to {largest} MB, "
+            f"groups of {device.max_work_group_size} with {device.local_mem_size >> 10} kB, "
             f"{', '.join(floats)}"
         )
 

@@ -63,9 +63,9 @@ def backend_for(device: str) -> Backend:
 def target_of(device: str) -> Target:
     if device_kind(device) == "WORKER":
         return world().target
-    return (
-        TARGETS["generic"] if device_kind(device) == "NULL" else backend_for(device).compiler.target
-    )
+    if device_kind(device) == "NULL":
+        return TARGETS["generic"]
+    return backend_for(device).compiler.target
 
 
 @functools.cache

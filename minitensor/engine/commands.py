@@ -42,11 +42,9 @@ Command = Call | list[Move]  # the moves of one command are independent of each 
 
 
 def devices_in(command: Command) -> Iterable[str]:
-    return (
-        command.devices
-        if isinstance(command, Call)
-        else (name for move in command for name in move[:2])
-    )
+    if isinstance(command, Call):
+        return command.devices
+    return (name for move in command for name in (move.to_device, move.from_device))
 
 
 class Batch(Protocol):

@@ -16,6 +16,7 @@ _COPY_BYTES_PER_PART = 1 << 17
 
 
 def _array(words: Sequence[int]) -> bytearray:
+    """With a word to spare, because an empty one has no address."""
     return bytearray(struct.pack(f"{len(words) + 1}q", *words, 0))
 
 
@@ -36,10 +37,8 @@ class HostBatch:
                 parts = program.max_parts, program.cheap_parts
             else:
                 instances = [[m.to, m.start, *((0, n) for n in m[4:])] for m in command]
-                function, largest = (
-                    pool.library().address("copy"),
-                    max(m.length * m.rows for m in command),
-                )
+                function = pool.library().address("copy")
+                largest = max(m.length * m.rows for m in command)
                 parts = 1 + largest // _COPY_BYTES_PER_PART, 1
             stages.append((function, len(words), len(instances), len(instances[0]), *parts))
             words += (word for instance in instances for word in instance)

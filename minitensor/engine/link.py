@@ -88,13 +88,12 @@ def _load_all(steps: Sequence[Step]) -> dict[tuple[Kernel, str], Loaded]:
     """Each kernel's program, by the first device of its group."""
     wanted: dict[str, list[Kernel]] = defaultdict(list)
     for step in steps:
-        if isinstance(step.call, Kernel) and is_compiled_here(
-            device := devices_of(step.writes[0])[0]
-        ):
-            wanted[device].append(step.call)
+        if isinstance(step.call, Kernel):
+            wanted[devices_of(step.writes[0])[0]].append(step.call)
     return {
         (kernel, device): loaded
         for device, kernels in wanted.items()
+        if is_compiled_here(device)
         for kernel, loaded in programs.load(kernels, device).items()
     }
 
@@ -147,7 +146,7 @@ class _Linker:
             )
             commands.append(Call(program, devices, arguments, step.checks))
         each = (1, self._operations[kernel], traffic(step, kernel))
-        kernels, work, memory = (count * len(devices) for count in each)
+        kernels, work, memory = (figure * len(devices) for figure in each)
         return Launch(kernel.name, devices, commands, kernels, work, memory)
 
     def exchange(self, step: Step, exchange: Exchange) -> Launch:

@@ -77,17 +77,14 @@ class _Copies:
         for lender in self._lenders:
             lender.commands.flush()  # or another queue could wait for it for ever
         for move, to, source in self._moves:
-            if to is source and (table[move.to[0]], move.to[1]) == (
-                table[move.start[0]],
-                move.start[1],
-            ):
+            (to_slot, to_offset), (from_slot, from_offset) = move.to, move.start
+            if to is source and (table[to_slot], to_offset) == (table[from_slot], from_offset):
                 continue  # the output has been given its seed's memory
-            crosses = to is not None and source is not None and to is not source
-            events.append(
-                _copy(move, table, to, source, [ready[source]] if source and crosses else None)
-            )
-            if to and source and crosses:
+            if to and source and to is not source:
+                events.append(_copy(move, table, to, source, [ready[source]]))
                 borrowed[source][to] = events[-1]
+            else:
+                events.append(_copy(move, table, to, source, None))
         for source, last_copies in borrowed.items():
             for to in last_copies:
                 to.commands.flush()

@@ -31,9 +31,9 @@ class Copy(NamedTuple):
     to: int
     start: int
     length: int
-    rows: int = 1
-    to_step: int = 0
-    from_step: int = 0
+    rows: int
+    to_step: int
+    from_step: int
 
 
 @functools.lru_cache(maxsize=256)

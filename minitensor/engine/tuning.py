@@ -17,7 +17,6 @@ from minitensor.codegen import Schedule
 from minitensor.codegen.axes import accesses
 from minitensor.config import BEAM, DEBUG
 from minitensor.counters import log
-from minitensor.dtype import dtypes, to_numpy
 from minitensor.engine.backends import backend_for
 from minitensor.engine.batches import batches
 from minitensor.engine.commands import Call, Loaded
@@ -84,12 +83,11 @@ class _Track:
     def agree(self, these: list[NDArray[Any]], those: list[NDArray[Any]]) -> bool:
         """Up to the rounding of sums in another order."""
         for pointer, a, b in zip(self._first, these, those, strict=True):
-            wide = to_numpy(dtypes.float64 if pointer.dtype.kind == "float" else pointer.dtype)
-            a, b = a.astype(wide), b.astype(wide)
-            share = (
-                0 if pointer.dtype.kind != "float" else 1e-2 if pointer.dtype.itemsize < 4 else 1e-4
-            )
-            room = share * np.abs(b[np.isfinite(b)]).max(initial=0) if share else 0
+            room = 0.0
+            if pointer.dtype.kind == "float":
+                a, b = a.astype(np.float64), b.astype(np.float64)
+                share = 1e-2 if pointer.dtype.itemsize < 4 else 1e-4
+                room = share * np.abs(b[np.isfinite(b)]).max(initial=0)
             if not np.allclose(a, b, 0, room, equal_nan=True):
                 return False
         return True

@@ -52,7 +52,7 @@ def moved(value: UOp, sharding: Sharding) -> UOp:
     storage = None if value.needs_grad else bare(value).memory
     if is_far := is_remote(sharding.mesh):
         world().check(max(sharding.mesh.devices, key=device_ordinal))
-    if isinstance(storage, Deferred) and storage.read is not None and storage.is_portable >= is_far:
+    if isinstance(storage, Deferred) and storage.read and (storage.is_portable or not is_far):
         spec = storage.spec._replace(sharding=sharding)
         return node_for(Deferred(spec, storage.read, storage.is_portable))
     return tensors.reshard(value, sharding)

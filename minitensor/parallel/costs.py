@@ -99,10 +99,9 @@ class Prices:
         ]
         if any(change != (R, SUM) for change in begun):
             return math.inf
-        now = list(held)
-        seconds = (
-            bool(begun) * 2 * self.local(sizes, wanted) * itemsize / self.machine.memory_bandwidth
-        )
+        now, seconds = list(held), 0.0
+        if begun:
+            seconds += 2 * self.local(sizes, wanted) * itemsize / self.machine.memory_bandwidth
         for axis, (before, after) in enumerate(zip(held, wanted, strict=True)):
             if isinstance(before, Partial) and before != after:
                 size = self.local(sizes, tuple(now)) * itemsize
@@ -120,9 +119,9 @@ class Prices:
             for axis, p in enumerate(now)
             if isinstance(p, Shard) and any(a <= axis and p in (now[a], wanted[a]) for a in changed)
         ]
-        return seconds + (
-            self._exchange(self.local(sizes, wanted) * itemsize, moving) if moving else 0
-        )
+        if moving:
+            seconds += self._exchange(self.local(sizes, wanted) * itemsize, moving)
+        return seconds
 
 
 def sizes_of(node: UOp) -> Sizes:
@@ -263,13 +262,9 @@ class Units:
             yield from self._source_strategies(unit)
             return
         node, table, local = unit.node, self._rows(unit.node), self._prices.local
-        is_kernel, is_saved = (
-            node.op is Ops.CUSTOM_KERNEL,
-            self._is_saved(unit),
-        )
-        for chosen in itertools.product(
-            *(table if n > 1 else table[:1] for n in self._step.mesh.shape)
-        ):
+        is_kernel, is_saved = node.op is Ops.CUSTOM_KERNEL, self._is_saved(unit)
+        by_axis = (table if n > 1 else table[:1] for n in self._step.mesh.shape)
+        for chosen in itertools.product(*by_axis):
             wanted = tuple(zip(*(row.inputs for row in chosen), strict=True))
             output = tuple(row.output for row in chosen)
             if len({p for p in output if isinstance(p, Partial)}) > 1:
@@ -329,11 +324,8 @@ class Units:
         is_fixed = copies is None and node not in self._tensors.inputs
         for placed in [sharding_of(node).placements] if is_fixed else choices:
             size = self._prices.local(sizes_of(node), placed) * node.dtype.itemsize
-            size = (
-                capacity(node.shape) * node.dtype.itemsize
-                if is_fixed and math.isinf(size)
-                else size
-            )
+            if is_fixed and math.isinf(size):
+                size = capacity(node.shape) * node.dtype.itemsize
             if math.isinf(size) or (needs := self._all_needs(reads, [placed] * len(reads))) is None:
                 continue
             # An optimizer reads and writes the weight and its state; an input has to be sent.

@@ -44,11 +44,9 @@ def picture(tensor: Tensor) -> str:
 
     def cell(row: Any, column: Any) -> str:
         names = ["..."] if row is None or column is None else holders[row][column]
-        return (
-            " ".join(names)
-            if len(names) <= _MOST_NAMES
-            else f"{names[0]} and {len(names) - 1} more"
-        )
+        if len(names) > _MOST_NAMES:
+            return f"{names[0]} and {len(names) - 1} more"
+        return " ".join(names)
 
     columns = _ends(sorted({column for row in holders.values() for column in row}))
     table = [[str(shape), *map(label, columns)]]

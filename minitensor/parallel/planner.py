@@ -86,12 +86,12 @@ class _Call:
     """
 
     def __init__(self, function: _Function, arguments: Any, placed: Sequence[Placements]) -> None:
-        model, loss_fn, self._home, self.mesh = function
+        model, loss_fn, home, self.mesh = function
         arguments = _scattered(arguments, self.mesh, placed)
         self.inputs = [x.uop for x in tensors_in(arguments)]
-        args, kwargs = map_tensors(lambda x: _constrained(x, self._home), arguments)
+        args, kwargs = map_tensors(lambda x: _constrained(x, home), arguments)
         self.weights = {weight: weight._stored for weight in get_parameters(model)}
-        with _read_as(list(self.weights), Use(self._home)):
+        with _read_as(list(self.weights), Use(home)):
             self.loss = checked_loss("auto_shard", loss_fn(*args, **kwargs)).uop
         # Such as running statistics.
         self.written = {
@@ -217,7 +217,7 @@ class _Planner:
         optimizer: Optimizer | None,
         machine: Machine,
     ) -> None:
-        self._model, self._loss_fn, self._inputs, self._mesh = model, loss_fn, inputs, mesh
+        self._model, self._inputs, self._mesh = model, inputs, mesh
         self._optimizer, self._machine = optimizer, machine
         homes = (x.uop.device for x in get_parameters([model, inputs]))
         home = Sharding.replicated(to_mesh(next(filter(None, homes), None)))
@@ -229,12 +229,10 @@ class _Planner:
             step, leaves = call.step(tensors.full(call.loss.shape, 1, call.loss.dtype))
             gradients = dict.fromkeys(leaves)
             states = {} if optimizer is None else optimizer._states_of()
-            copies = {
-                node: 1
-                + (node in gradients)
-                * (1 + states.get(x, 0) * accumulator_dtype(x.dtype).itemsize / x.dtype.itemsize)
-                for x, node in call.weights.items()
-            }
+            copies: dict[UOp, float] = {}
+            for x, node in call.weights.items():
+                state = states.get(x, 0) * accumulator_dtype(x.dtype).itemsize / x.dtype.itemsize
+                copies[node] = 2 + state if node in gradients else 1
         owners = [*(call.weights[x] for x in call.written), *gradients]
         known = Tensors(copies, call.inputs, list(zip(owners, step.roots[1:], strict=True)))
         forward = step.order.index(step.roots[0]) + 1 if step.roots[0] in step.order else 0
@@ -259,19 +257,14 @@ class _Planner:
 
     def plan(self, solution: Solution) -> ShardingPlan:
         def placed(node: UOp) -> Placements:
-            found = self._units.of.get(node)
-            return (
-                (R,) * len(self._mesh.shape)
-                if found is None
-                else solution.chosen[found[0]].gives[0]
-            )
+            if node not in self._units.of:
+                return (R,) * len(self._mesh.shape)
+            unit, _ = self._units.of[node]
+            return solution.chosen[unit].gives[0]
 
         weights = {tensor: placed(node) for tensor, node in self._call.weights.items()}
-        inputs, decisions = (
-            list(map(placed, self._call.inputs)),
-            self._units.decisions(solution.chosen),
-        )
-        function = self._function
+        inputs = list(map(placed, self._call.inputs))
+        decisions, function = self._units.decisions(solution.chosen), self._function
 
         @functools.wraps(function.loss_fn, updated=())
         def planned(*args: Any, **kwargs: Any) -> Tensor:
@@ -289,7 +282,7 @@ class _Planner:
             for x in self._call.inputs
         ]
 
-        model, loss_fn, mesh = self._model, self._loss_fn, self._mesh
+        model, loss_fn, _, mesh = self._function
 
         def by_batch(*args: Any, **kwargs: Any) -> Tensor:
             args, kwargs = _scattered((args, kwargs), mesh, inputs)
@@ -344,7 +337,8 @@ def auto_shard(
     planner = _Planner(
         model, loss_fn, example_inputs, to_mesh(mesh), optimizer, machine or Machine()
     )
-    limit, budget = memory_limit or math.inf, None
+    limit = memory_limit or math.inf
+    budget: float | None = None
     tried: list[ShardingPlan] = []
     for turn in range(_ROUNDS):
         if (solution := planner.solver.solve(budget, time_limit)) is None:
@@ -352,13 +346,10 @@ def auto_shard(
         tried.append(plan := planner.plan(solution))
         if plan.peak_bytes <= limit or budget == 0:
             break
-        # The last turn asks for the smallest plan there is.
-        is_hopeless = turn == _ROUNDS - 2 or (
-            budget is not None and solution.memory > 1.01 * budget
-        )
-        budget = (
-            0 if is_hopeless else solution.memory * limit / plan.peak_bytes * (0.99 - 0.03 * turn)
-        )
+        if turn == _ROUNDS - 2 or (budget is not None and solution.memory > 1.01 * budget):
+            budget = 0  # the last turn asks for the smallest plan there is
+        else:
+            budget = solution.memory * limit / plan.peak_bytes * (0.99 - 0.03 * turn)
     if not any(plan.peak_bytes <= limit for plan in tried):
         tried += planner.simple_plans()
     if not (fitting := [plan for plan in tried if plan.peak_bytes <= limit]):

@@ -57,11 +57,8 @@ class Programme:
 
     def solve(self, gap: float, seconds: float) -> NDArray[Any] | None:
         """Values that cost at most `gap` more than the best, or else the best found in time."""
-        solver, deadline, costs = (
-            self._loaded(gap),
-            time.monotonic() + seconds,
-            np.array(self.costs),
-        )
+        solver, costs = self._loaded(gap), np.array(self.costs)
+        deadline = time.monotonic() + seconds
         integers, highspy = np.array(self._integers, np.int32), _highspy()
 
         def run() -> NDArray[Any] | None:

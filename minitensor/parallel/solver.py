@@ -148,10 +148,8 @@ class Solver:
                 for number, own in self._strategies.items()
             }
             # The axes that have not had a turn yet will divide the memory further.
-            room = budget and budget * math.prod(
-                self._prices.mesh.shape[a] for a in order[turn + 1 :]
-            )
-            outcome = self._best_among(options, room, seconds)
+            later = math.prod(self._prices.mesh.shape[a] for a in order[turn + 1 :])
+            outcome = self._best_among(options, budget and budget * later, seconds)
             if outcome is None or (best and outcome.cost > best.cost * (1 - _EXACT)):
                 break
             picks, best = outcome.picks, outcome if turn >= len(order) - 1 else None
@@ -169,9 +167,8 @@ class Solver:
             own = chooses[number] = {}
             for strategy in (self._strategies[number][at] for at in positions):
                 count = self._counts[number]
-                own[
-                    column := programme.variable(strategy.seconds * count / self._least_time, True)
-                ] = strategy
+                column = programme.variable(strategy.seconds * count / self._least_time, whole=True)
+                own[column] = strategy
                 sizes[column] = strategy.held * count / self._least_size
             programme.equal(dict.fromkeys(own, 1), 1)
             passing.append({x: strategy.largest / self._least_size for x, strategy in own.items()})

@@ -17,9 +17,9 @@ def allocator_for(device: str | None) -> Allocator | None:
     kind = device_kind(device or "LLVM")
     if device is not None and kind == "WORKER":
         world().check(device)
-    return (
-        opencl.queue_for(device) if kind == "CL" else None if kind in ("NULL", "WORKER") else HOST
-    )
+    if kind in ("NULL", "WORKER"):
+        return None
+    return opencl.queue_for(device) if kind == "CL" else HOST
 
 
 class Block:
@@ -29,7 +29,7 @@ class Block:
     """
 
     __slots__ = ("_reserved", "address", "allocator", "device", "lease", "nbytes")
-    lease: object  # on a worker
+    lease: object  # of a WORKER device's block: it keeps the memory there
 
     def __init__(self, device: str | None, nbytes: int, counted: bool = True) -> None:
         self.address, self.nbytes, self._reserved = 0, nbytes, 0

@@ -51,9 +51,8 @@ def _run(command: Sequence[str], text: str) -> str:
 def find(named: str) -> tuple[tuple[str, ...], str]:
     """The command and the version of the compiler that is named, or of the first that will do."""
     problems = []
-    for command in (
-        [tuple(shlex.split(named))] if named.strip() else [("clang",), ("gcc",), ("cc",)]
-    ):
+    commands = [tuple(shlex.split(named))] if named.strip() else [("clang",), ("gcc",), ("cc",)]
+    for command in commands:
         try:
             return command, _run([*command, "-E", "-P"], _PROBE).strip().strip('"')
         except CompileError as error:

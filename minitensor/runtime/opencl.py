@@ -124,10 +124,9 @@ class Queue(Allocator):
         return api().Buffer(driver().context, api().mem_flags.READ_WRITE, size)
 
     def room_for(self, size: int) -> int:
-        # A buffer of no bytes is an error.
-        return (
-            max(size, 1) if size < _EXACT_BYTES else max(size, min(size_class(size), self.largest))
-        )
+        if size < _EXACT_BYTES:
+            return max(size, 1)  # a buffer of no bytes is an error
+        return max(size, min(size_class(size), self.largest))
 
     def fresh(self, size: int) -> int | None:
         if self.held + size > self._capacity:

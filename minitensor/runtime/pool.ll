@@ -3,7 +3,7 @@
 ; A plan is a list of stages. A stage calls one function for each of its instances (devices) and
 ; each part of the work. These calls are numbered and dealt out to the threads in ranges. A thread
 ; that has finished its range takes from the others, so a descheduled thread holds nobody up.
-; pool.py and engine/batches.py build the same structures.
+; pool.py and engine/host_batch.py build the same structures.
 
 %Stage = type { ptr, ptr, i64, i64, i64, i64 } ; function, arguments, instances, words of each,
                                                ; most parts, cheap parts
