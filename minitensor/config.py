@@ -86,15 +86,18 @@ class Switch(ContextVar[T]):
         self._least = least
         super().__init__(key, default_value)
 
+    @property
+    def is_on(self) -> bool:
+        level: Any = self.value
+        if isinstance(level, str):
+            level = _WORDS.get(level.strip().lower(), level != "0")
+        return isinstance(level, os.PathLike) or (level or 0) >= self._least
+
     def __setattr__(self, name: str, value: Any) -> None:
         before = vars(self).get(name)
         super().__setattr__(name, value)
         if name == "value" and value != before:
-            level = (
-                _WORDS.get(value.strip().lower(), value != "0") if isinstance(value, str) else value
-            )
-            is_on = isinstance(level, os.PathLike) or (level or 0) >= self._least
-            (Switch.on.add if is_on else Switch.on.discard)(self)
+            (Switch.on.add if self.is_on else Switch.on.discard)(self)
             if self.on_change is not None:
                 self.on_change()
 

@@ -19,6 +19,7 @@ from minitensor.config import Switch, this_thread
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _OPS, _OPTIMIZERS = _PACKAGE + "tensor" + os.sep, _PACKAGE + os.path.join("nn", "optim.py")
 _DECORATORS = (contextlib.__file__, functools.__file__)
+# Functions of the tensor package that stand between the user's line and the op.
 _NO_OPS = {"named", "operator", "call_casting", "sequential", "wrapped", "apply", "uop", "of"}
 
 
@@ -75,6 +76,10 @@ class coming_from:
         this_thread.origin = self._origin
 
 
+def brief_names(devices: Sequence[str]) -> str:
+    return ",".join(devices) if len(devices) <= 2 else f"{devices[0]}+{len(devices) - 1}"
+
+
 class Run(NamedTuple):
     """One kernel or collective, run once."""
 
@@ -124,13 +129,13 @@ def watching(setting: Switch[Any]) -> Observer | None:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For work that is not the user's program."""
+    """For work that is not the user's program. Hold the runtime's lock: all threads see this."""
     before = set(Switch.on)
     Switch.on.clear()
     try:
         yield
     finally:
-        Switch.on.update(before)
+        Switch.on.update([setting for setting in before if setting.is_on])
 
 
 def _close(setting: Switch[Any]) -> None:

@@ -9,6 +9,7 @@ Rank 0 runs the script. Every rank computes on its own DEV.
 from __future__ import annotations
 
 import argparse
+import atexit
 import dataclasses
 import os
 import runpy
@@ -26,7 +27,7 @@ from minitensor.engine.backends import target_of
 from minitensor.errors import MinitensorError
 from minitensor.mesh import device_kind, device_name
 from minitensor.runtime import pool
-from minitensor.runtime.world import World, running
+from minitensor.runtime.world import World, flush_output, running
 from minitensor.target import Target
 
 __all__: list[str] = []
@@ -48,10 +49,8 @@ def _share_cores(machine: Any) -> None:
     cores = sorted(os.sched_getaffinity(0))
     sharing = [at for at, its in enumerate(machine.allgather(cores)) if its == cores]
     if THREADS.value == 0:
-        THREADS.value, nth = (
-            max(1, pool.available_cores() // len(sharing)),
-            sharing.index(machine.Get_rank()),
-        )
+        THREADS.value = max(1, pool.available_cores() // len(sharing))
+        nth = sharing.index(machine.Get_rank())
         if each := len(cores) // len(sharing):
             os.sched_setaffinity(0, cores[nth * each : (nth + 1) * each])
 
@@ -83,9 +82,9 @@ def _join_job() -> World:
         )
     _share_cores(everyone.Split_type(MPI.COMM_TYPE_SHARED))
     try:
-        device = (
-            "LLVM" if device_kind(device_name(None)) in ("WORKER", "NULL") else device_name(None)
-        )
+        device = device_name(None)
+        if device_kind(device) in ("WORKER", "NULL"):
+            device = "LLVM"
         own: Target | str = target_of(device)
     except MinitensorError as error:
         device, own = "", f"WORKER:{everyone.Get_rank()}: {error}"
@@ -101,9 +100,10 @@ def _run_script(path: str) -> int:
     try:
         runpy.run_path(path, run_name="__main__")
     except SystemExit as end:
-        if not isinstance(end.code, int | None):
-            print(end.code, file=sys.stderr)
-        return int(end.code or 0) if isinstance(end.code, int | None) else 1
+        if isinstance(end.code, int | None):
+            return end.code or 0
+        print(end.code, file=sys.stderr)
+        return 1
     except BaseException as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename != path:
@@ -120,19 +120,22 @@ def main() -> None:
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("-n", type=int, metavar="COUNT", help="start so many ranks on this machine")
-    parser.add_argument("script")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    # One argument, or argparse would drop a "--" that follows the script's name.
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     args = parser.parse_args()
-    command = sys.argv[len(sys.argv) - len(args.arguments) - 1 :]
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        parser.error("name the script to run")
+    script = command[0]
     if args.n is not None:
         if args.n < 1 or any(name in os.environ for name in _JOB_SIZES):
             parser.error("-n is 1 or more, and is left out under mpiexec or srun")
-        if not Path(args.script).exists():
-            parser.error(f"there is no file {args.script}")
+        if not Path(script).exists():
+            parser.error(f"there is no file {script}")
         _start_job(args.n, command)
 
     # Every rank can then import what the script's functions come from.
-    sys.argv, sys.path[0] = command, str(Path(args.script).resolve().parent)
+    sys.argv, sys.path[0] = command, str(Path(script).resolve().parent)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     job = _join_job()
     if job.rank > 0:
@@ -143,8 +146,11 @@ def main() -> None:
         except BaseException:
             job.abort(f"WORKER:{job.rank} failed.\n{traceback.format_exc()}")
     else:
-        status = _run_script(args.script)
-        job.stop()
+        atexit.register(job.stop)  # after the script's threads and its own exit handlers
+        status = _run_script(script)
+        if job.is_forked:  # its exit must not stop the workers, nor close its parent's MPI
+            flush_output()
+            os._exit(status)
         sys.exit(status)
 
 

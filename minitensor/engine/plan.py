@@ -12,10 +12,11 @@ from minitensor.engine.backends import Library
 from minitensor.engine.batches import batches
 from minitensor.engine.commands import Batch, devices_in
 from minitensor.engine.link import Launch, Linked
-from minitensor.engine.worker_batch import WorkerBatch, is_worker
+from minitensor.engine.worker_batch import WorkerBatch
 from minitensor.errors import IndexingError
 from minitensor.inspection import Run, observers
 from minitensor.runtime.block import Block
+from minitensor.runtime.remote import is_worker
 from minitensor.runtime.storage import Parts, allocate
 
 Blocks = tuple[Block, ...]
@@ -28,10 +29,15 @@ class Span:
     """Launches that follow each other, and are given to the devices together."""
 
     def __init__(
-        self, launches: Sequence[Launch], libraries: Mapping[str, Library], layout: Sequence[Parts]
+        self,
+        launches: Sequence[Launch],
+        libraries: Mapping[str, Library],
+        layout: Sequence[Parts],
+        guard: Guard | None = None,
     ) -> None:
         self._launches, self._libraries, self._layout = launches, libraries, layout
-        self.before: Guard | None = None
+        self._guard = guard
+        self._on_workers: list[WorkerBatch] = []
         counts = ((x.kernels, x.operations, x.memory, x.sent) for x in launches)
         self._counts = [sum(column) for column in zip((0,) * 4, *counts, strict=True)]
 
@@ -45,8 +51,13 @@ class Span:
     def prepared(self) -> Span:
         """Does now what may fail, such as compiling on the workers."""
         for span in self._one_by_one if Switch.on else [self]:
-            _ = span._batches
+            self._on_workers += (x for x in span._batches if isinstance(x, WorkerBatch))
         return self
+
+    def reserve(self, memory: Sequence[Blocks]) -> None:
+        """Has workers take their part of `memory` now, so that `run` cannot fail for lack of it."""
+        for batch in self._on_workers:
+            batch.reserve([0, *[block.address for blocks in memory for block in blocks]])
 
     def run(self, memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         """`memory` is the inputs, the outputs and the arenas."""
@@ -58,8 +69,8 @@ class Span:
                     break
             self._count(status, perf_counter() - started)
             return
-        if self.before is not None:
-            self.before(memory, variables)
+        if self._guard is not None:
+            self._guard(memory, variables)
         for launch, alone in zip(self._launches, self._one_by_one, strict=True):
             alone._run_watched(launch, table)
 
@@ -90,10 +101,11 @@ class Span:
 
 
 class Plan:
-    def __init__(self, linked: Linked, libraries: Mapping[str, Library]) -> None:
+    def __init__(
+        self, linked: Linked, libraries: Mapping[str, Library], guard: Guard | None = None
+    ) -> None:
         self.outputs, self.donors, self.early = linked.outputs, linked.donors, linked.early
-        self._linked, self._libraries = linked, libraries
-        self.guard: Guard | None = None
+        self._linked, self._libraries, self._guard = linked, libraries, guard
         is_small = sum(size for _, size in linked.arenas) <= _KEPT_BYTES
         self._kept = allocate(linked.arenas, counted=False) if is_small else None
 
@@ -103,20 +115,13 @@ class Plan:
 
     @functools.cached_property
     def whole(self) -> Span:
-        return self._span(0, None, self.guard)
+        return self._span(self._linked.launches, self._guard)
 
     @functools.cached_property
     def halves(self) -> tuple[Span, Span]:
         """The checks and the rest. Checks overwrite no input, so a caller can still turn back."""
-        return self._span(0, self._linked.checking, self.guard), self._span(
-            self._linked.checking, None
-        )
+        launches, middle = self._linked.launches, self._linked.checking
+        return self._span(launches[:middle], self._guard), self._span(launches[middle:])
 
-    def _span(self, start: int, end: int | None, guard: Guard | None = None) -> Span:
-        span = Span(self._linked.launches[start:end], self._libraries, self._linked.layout)
-        span.before = guard
-        return span.prepared()
-
-
-def names(devices: Sequence[str]) -> str:
-    return ",".join(devices) if len(devices) <= 2 else f"{devices[0]}+{len(devices) - 1}"
+    def _span(self, launches: Sequence[Launch], guard: Guard | None = None) -> Span:
+        return Span(launches, self._libraries, self._linked.layout, guard).prepared()

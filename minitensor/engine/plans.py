@@ -28,13 +28,21 @@ from minitensor.engine.commands import Call
 from minitensor.engine.graph import Graph, Structure, build
 from minitensor.engine.link import Linked, is_compiled_here, link
 from minitensor.engine.nans import NanCheck
-from minitensor.engine.plan import Blocks, Guard, Plan, names
+from minitensor.engine.plan import Blocks, Guard, Plan
 from minitensor.engine.transfers import describe_transfers
-from minitensor.engine.worker_batch import is_worker
 from minitensor.helpers import LruCache
-from minitensor.inspection import NOWHERE, coming_from, observers, unwatched, user_line, watching
+from minitensor.inspection import (
+    NOWHERE,
+    brief_names,
+    coming_from,
+    observers,
+    unwatched,
+    user_line,
+    watching,
+)
 from minitensor.mesh import Mesh
 from minitensor.runtime import cache
+from minitensor.runtime.remote import is_worker
 from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.runtime.world import world
 from minitensor.schedule import create_schedule
@@ -127,9 +135,7 @@ def _watched(graph: Graph, inputs: Sequence[Spec]) -> Plan:
         linked, libraries = _make(sink, inputs)
     for launch in linked.launches:
         launch.place = launch.place or line
-    plan = Plan(linked, libraries)
-    plan.guard = guard
-    return plan
+    return Plan(linked, libraries, guard)
 
 
 def _nan_guard(check: NanCheck, inputs: Sequence[Spec]) -> Guard | None:
@@ -140,10 +146,9 @@ def _nan_guard(check: NanCheck, inputs: Sequence[Spec]) -> Guard | None:
 
     def guard(memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         answers = [Storage(spec, allocate(parts_of(spec))) for spec in plan.outputs]
+        own = [*memory[: len(inputs)], *(answer.blocks for answer in answers), plan.arenas()]
         with unwatched():
-            plan.whole.run(
-                [*memory[: len(inputs)], *(x.blocks for x in answers), plan.arenas()], variables
-            )
+            plan.whole.run(own, variables)
         check.judge([bool(answer.numpy().any()) for answer in answers])
 
     return guard
@@ -154,8 +159,9 @@ def _source(schedule: Schedule, position: int) -> str:
     if isinstance(step.call, Exchange):
         return describe_transfers(step.call)
     device = devices_of(step.writes[0])[0]
-    here = device if is_compiled_here(device) else world().device if is_worker(device) else "LLVM"
-    return programs.describe(step.call, here, 4)
+    if not is_compiled_here(device):
+        device = world().device if is_worker(device) else "LLVM"
+    return programs.describe(step.call, device, level=4)
 
 
 def _libraries_of(linked: Linked) -> dict[str, Library] | None:
@@ -189,7 +195,7 @@ def _make(sink: UOp, inputs: Sequence[Spec]) -> tuple[Linked, dict[str, Library]
     if DEBUG >= 1:
         devices = list(dict.fromkeys(name for launch in linked.launches for name in launch.devices))
         log(
-            f"plan: {len(linked.launches)} steps on {names(devices)}, "
+            f"plan: {len(linked.launches)} steps on {brief_names(devices)}, "
             f"{sum(size for _, size in linked.arenas) / 1e6:.1f} MB of temporaries; scheduled in "
             f"{(ordered - started) * 1e3:.0f} ms, {GlobalCounters.compile_count - compiled} "
             f"kernels compiled in {(time.perf_counter() - ordered) * 1e3:.0f} ms"

@@ -60,7 +60,9 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
         ]
         arenas, given = plan.arenas(), [storage.blocks for storage in inputs]
         checks, rest = plan.halves
-        checks.run([*given, *(storage.blocks for storage in outputs), arenas], variables)
+        memory = [*given, *(storage.blocks for storage in outputs), arenas]
+        checks.run(memory, variables)
+        rest.reserve(memory)
 
         with uninterrupted():
             uses = Counter(map(id, inputs))
@@ -68,15 +70,14 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
             values = [(inputs if is_input else outputs)[at] for is_input, at in results]
             _remember(roots, values)
             commit(values)
-            del graph, inputs, roots[:]
+            del graph, inputs, memory, roots[:]
             for position, donor in plan.donors.items():
                 output, reference = outputs[position], alive[donor]
                 if reference is not None and reference() is None:
                     output.blocks = given[donor]
                 else:
-                    for block, device in zip(
-                        output.blocks, output.spec.sharding.mesh.devices, strict=True
-                    ):
+                    devices = output.spec.sharding.mesh.devices
+                    for block, device in zip(output.blocks, devices, strict=True):
                         block.count_on(device)
             rest.run([*given, *(storage.blocks for storage in outputs), arenas], variables)
 

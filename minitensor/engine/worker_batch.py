@@ -22,14 +22,11 @@ from minitensor.mesh import device_kind, device_ordinal
 from minitensor.runtime import remote
 from minitensor.runtime.block import Block
 from minitensor.runtime.device import Device
+from minitensor.runtime.remote import is_worker
 from minitensor.runtime.storage import Parts, leased_block
 from minitensor.runtime.world import names, world
 from minitensor.selection import Selection
 from minitensor.uop.records import Kernel
-
-
-def is_worker(device: str) -> bool:
-    return device_kind(device) == "WORKER"
 
 
 def _rank(device: str) -> int:
@@ -40,6 +37,12 @@ def _here(device: str) -> str:
     return world().device if is_worker(device) else device
 
 
+def _crosses(command: Command) -> bool:
+    """Whether it sends bytes from one rank to another."""
+    moves = () if isinstance(command, Call) else command
+    return any(_rank(move.to_device) != _rank(move.from_device) for move in moves)
+
+
 class WorkerBatch:
     """The script's side. `layout` has the parts of each group of slots in the table."""
 
@@ -47,7 +50,8 @@ class WorkerBatch:
         self, commands: Sequence[Command], libraries: Mapping[str, Library], layout: Sequence[Parts]
     ) -> None:
         ranks = tuple(sorted({_rank(name) for command in commands for name in devices_in(command)}))
-        self._chosen, self._libraries = Selection(ranks), libraries
+        self._chosen = Selection(ranks)
+        self._alive = libraries  # rank 0 looks the script's own kernels up by their digest
         self._lease = remote.Lease(self._chosen)
         # One slot stands for all the workers' blocks of a group.
         self._sent = list(dict.fromkeys(slot for _, slot in _sources(layout)))
@@ -55,6 +59,11 @@ class WorkerBatch:
         settings = {"NOOPT": NOOPT.value, "BEAM": BEAM.value}
         remote.command(self._chosen, _load, self._lease.number, commands, layout, ranks, settings)
         remote.command(self._chosen, _connect, self._lease.number)
+
+    def reserve(self, table: Sequence[int]) -> None:
+        """Has each rank take the memory for a run now. Otherwise the run does, and may fail."""
+        words = [table[slot] for slot in self._sent]
+        remote.command(self._chosen, _reserve, self._lease.number, words)
 
     def run(self, table: Sequence[int]) -> int:
         return self.timed(table)[0]
@@ -102,6 +111,10 @@ def _connect(rank: int, lease: int) -> None:
         world().communicator(ranks)
 
 
+def _reserve(rank: int, lease: int, words: Sequence[int]) -> None:
+    remote.held[lease].memory_for(words)
+
+
 def _run(
     rank: int, lease: int, words: Sequence[int], variables: Sequence[int]
 ) -> tuple[int, float]:
@@ -139,7 +152,7 @@ class _Share:
         self, commands: Sequence[Command], layout: Sequence[Parts], ranks: tuple[int, ...]
     ) -> None:
         self._rank, self._ranks, self._staged = world().rank, ranks, 0
-        self._slots = {0: 0, -1: _STAGING}
+        self._slots = {0: 0, -1: _STAGING}  # its own, by the script's, which has none for staging
         self.groups = {ranks: None}  # in the order in which all ranks meet them
         self._stages: list[Stage] = []
         self._libraries: dict[str, Library] = {}
@@ -155,10 +168,7 @@ class _Share:
             if isinstance(command, Call):
                 self._call(command)
                 is_unsure |= command.checks
-            crosses = not isinstance(command, Call) and any(
-                _rank(m.to_device) != _rank(m.from_device) for m in command
-            )
-            if is_unsure and (crosses or at == checks[-1]):
+            if is_unsure and (_crosses(command) or at == checks[-1]):
                 self._flush(agrees=True)
                 is_unsure = False
             if not isinstance(command, Call):
@@ -167,16 +177,15 @@ class _Share:
 
         sources = list(_sources(layout))
         sent = {slot: at for at, slot in enumerate(dict.fromkeys(slot for _, slot in sources))}
-        self._memory = [
-            (own, sources[slot - 1][0], sent[sources[slot - 1][1]])
-            for slot, own in self._slots.items()
-            if 0 < slot <= len(sources)
-        ]
-        self._variables = [
-            (own, slot - 1 - len(sources))
-            for slot, own in self._slots.items()
-            if slot > len(sources)
-        ]
+        # Each slot of its own, with the position of what fills it among the words or variables.
+        self._memory: list[tuple[int, _Slot, int]] = []
+        self._variables: list[tuple[int, int]] = []
+        for slot, own_slot in self._slots.items():
+            if slot > len(sources):
+                self._variables.append((own_slot, slot - 1 - len(sources)))
+            elif slot > 0:
+                part, source = sources[slot - 1]
+                self._memory.append((own_slot, part, sent[source]))
 
     def _word(self, word: Word) -> Word:
         return self._slots.setdefault(word[0], len(self._slots)), word[1]
@@ -204,7 +213,7 @@ class _Share:
 
     def _moves(self, moves: Sequence[Move]) -> None:
         local: list[Move] = []
-        crossing: dict[tuple[bool, int], list[Move]] = defaultdict(list)
+        crossing: dict[tuple[bool, int], list[Move]] = defaultdict(list)  # by `sends` and `peer`
         for move in moves:
             to, source = _rank(move.to_device), _rank(move.from_device)
             if self._rank in (to, source):
@@ -214,11 +223,12 @@ class _Share:
                     to=self._word(move.to) if to == self._rank else move.to,
                     start=self._word(move.start) if source == self._rank else move.start,
                 )
-                (
-                    local
-                    if to == source
-                    else crossing[source == self._rank, to + source - self._rank]
-                ).append(own)
+                if to == source:
+                    local.append(own)
+                elif source == self._rank:
+                    crossing[True, to].append(own)
+                else:
+                    crossing[False, source].append(own)
 
         transfers, unpacking, used = [], [], 0
         for (sends, peer), parts in crossing.items():
@@ -231,16 +241,12 @@ class _Share:
                 continue
             transfers.append(_Transfer(sends, peer, (_STAGING, used), size))
             for move in parts:
+                staged, step = (_STAGING, used), move.length
                 if sends:
-                    local.append(
-                        move._replace(to_device="LLVM", to=(_STAGING, used), to_step=move.length)
-                    )
+                    local.append(move._replace(to_device="LLVM", to=staged, to_step=step))
                 else:
-                    unpacking.append(
-                        move._replace(
-                            from_device="LLVM", start=(_STAGING, used), from_step=move.length
-                        )
-                    )
+                    unpacked = move._replace(from_device="LLVM", start=staged, from_step=step)
+                    unpacking.append(unpacked)
                 used += move.length * move.rows
         self._staged = max(self._staged, used)
         self._local(local)
@@ -251,6 +257,7 @@ class _Share:
             self._local(unpacking)
 
     def _flush(self, agrees: bool = False) -> None:
+        """Makes a stage of what is pending. If it `agrees`, all ranks then get the same status."""
         own: list[Batch] = batches(self._pending, self._libraries)
         self._pending = []
 
@@ -258,19 +265,24 @@ class _Share:
             status = next(filter(None, (batch.run(table) for batch in own)), 0)
             return _greatest(self._ranks, status) if agrees else status
 
-        self._stages += [stage] * bool(own or agrees)
+        if own or agrees:
+            self._stages.append(stage)
+
+    def memory_for(self, words: Sequence[int]) -> tuple[list[int], Block]:
+        """A table with all but the variables, and the staging memory that it points to."""
+        table, staging = [0] * len(self._slots), Block(None, self._staged)
+        table[_STAGING] = staging.address
+        for own, slot, at in self._memory:
+            if is_worker(slot.device):
+                table[own] = leased_block(words[at], slot.position, slot.size).address
+            else:
+                table[own] = words[at]
+        return table, staging
 
     def run(self, words: Sequence[int], variables: Sequence[int]) -> tuple[int, float]:
-        table, started = [0] * len(self._slots), perf_counter()
+        started = perf_counter()
         try:
-            table[_STAGING] = (staging := Block(None, self._staged)).address
-            for own, slot, at in self._memory:
-                is_leased = is_worker(slot.device)
-                table[own] = (
-                    leased_block(words[at], slot.position, slot.size).address
-                    if is_leased
-                    else words[at]
-                )
+            table, staging = self.memory_for(words)
         except Exception:
             _greatest(self._ranks, 1)
             raise
@@ -301,8 +313,7 @@ def _exchange(line: tuple[int, ...], transfers: Sequence[_Transfer], table: Sequ
     communicator, memory = job.communicator(line), job.mpi.buffer.fromaddress
     for sends, peer, (slot, offset), size in transfers:
         start = communicator.Isend if sends else communicator.Irecv
-        requests.append(
-            (peer, start([memory(table[slot] + offset, size), job.mpi.BYTE], line.index(peer)))
-        )
+        data = [memory(table[slot] + offset, size), job.mpi.BYTE]
+        requests.append((peer, start(data, line.index(peer))))
     job.finish(requests)
     return 0

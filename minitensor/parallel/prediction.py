@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters
 from minitensor.parallel.machine import Machine
 from minitensor.parallel.undone import Rehearsal
+from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Spec, parts_of
 from minitensor.schedule.steps import Step, nbytes
 from minitensor.tensor import Tensor
@@ -106,7 +107,7 @@ def rehearse(
         replaced = {storage_of(cells[cell]) for cell in changed}
         resident = {storage_of(value) for value in cells.values()}
 
-    with unwatched():
+    with LOCK, unwatched():
         schedule, outputs = scheduled(build(graph.structure, {}))
     storages = [node.memory for node in graph.inputs]
     donors = usable_donors(schedule, [storage.spec for storage in storages], outputs)
@@ -130,10 +131,8 @@ def _peak(specs: Sequence[Spec], arenas: Mapping[tuple[str, int], int]) -> int:
 
 
 def _priced(steps: Sequence[Step], peak: int, machine: Machine, mesh: Mesh) -> Prediction:
-    links, places = (
-        machine._links(mesh),
-        {name: mesh.coordinates(r) for r, name in enumerate(mesh.devices)},
-    )
+    links = machine._links(mesh)
+    places = {name: mesh.coordinates(rank) for rank, name in enumerate(mesh.devices)}
 
     @functools.cache
     def link(a: str, b: str) -> tuple[float, float]:
@@ -144,34 +143,31 @@ def _priced(steps: Sequence[Step], peak: int, machine: Machine, mesh: Mesh) -> P
 
     @functools.cache
     def exchange_seconds(exchange: Exchange, itemsize: int) -> float:
-        taken: Counter[str] = Counter()
+        taken: dict[str, float] = defaultdict(float)
         latency = 0.0
         for source, target, box in transfers(exchange):
             size, here = math.prod(n for _, n in box) * itemsize, target.part.device
-            taken[here] += 2 * size / machine.memory_bandwidth  # type: ignore[assignment]
+            taken[here] += 2 * size / machine.memory_bandwidth
             if source.part.device != here:
                 bandwidth, delay = link(source.part.device, here)
-                taken[here] += size / bandwidth  # type: ignore[assignment]
+                taken[here] += size / bandwidth
                 latency = max(latency, delay)
         return latency + max(taken.values(), default=0)
 
     work = functools.cache(operations)
-    waited, busy = 0.0, Counter[Mesh | None]()  # groups of devices compute side by side
+    waited = 0.0
+    busy: dict[Mesh | None, float] = defaultdict(float)  # groups of devices compute side by side
     collectives: dict[str, tuple[int, int]] = {}
     for step in steps:
         if isinstance(step.call, Exchange):
-            itemsize, (count, size) = (
-                step.writes[0].dtype.itemsize,
-                collectives.get(step.call.name, (0, 0)),
-            )
+            itemsize = step.writes[0].dtype.itemsize
+            count, size = collectives.get(step.call.name, (0, 0))
             collectives[step.call.name] = count + 1, size + elements_sent(step.call) * itemsize
             waited += max(busy.values(), default=0) + exchange_seconds(step.call, itemsize)
             busy.clear()
         else:
-            seeds = 2 * sum(
-                nbytes(x) for x, seed in step.seeds.items() if x not in step.may_overwrite
-            )
+            seeds = 2 * sum(nbytes(x) for x in step.seeds if x not in step.may_overwrite)
             seconds = machine._kernel_seconds(work(step.call), traffic(step, step.call) + seeds)
-            busy[step.writes[0].device] += seconds  # type: ignore[assignment]
+            busy[step.writes[0].device] += seconds
     moved = sum(size for _, size in collectives.values())
     return Prediction(waited + max(busy.values(), default=0), peak, moved, collectives)

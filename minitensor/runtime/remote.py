@@ -17,7 +17,7 @@ _LEAST_BYTES = 1 << 16  # what a lease counts as, however little it holds
 
 _numbers = itertools.count(1)
 _ended: deque[tuple[int, Selection, int]] = deque()  # finalizers only append here
-_owed: dict[Selection, list[tuple[int, int]]] = defaultdict(list)
+_owed: dict[Selection, list[tuple[int, int]]] = defaultdict(list)  # numbers and sizes
 
 # On each worker, by lease.
 held: dict[int, Any] = {}
@@ -43,27 +43,42 @@ def _carry_out(
     return function and function(rank, *arguments)
 
 
+def _covers(chosen: Selection, ranks: Selection) -> bool:
+    return ranks == chosen or ranks | chosen == chosen
+
+
+def _cast(
+    chosen: Selection, function: Callable[..., Any] | None, *arguments: Any
+) -> dict[int, Any]:
+    # Taken out first, because pickling an argument may read a tensor, with a command of its own.
+    due = {ranks: _owed.pop(ranks) for ranks in list(_owed) if _covers(chosen, ranks)}
+    ended = [number for leases in due.values() for number, _ in leases]
+    try:
+        return world().cast(chosen, _carry_out, ended, function, *arguments)
+    except BaseException:  # the news may not have arrived, and does no harm twice
+        for ranks, leases in due.items():
+            _owed[ranks] += leases
+        raise
+
+
 def command(chosen: Selection, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
     """A cast that also brings the news of the leases that have ended."""
-    job = world()
     with LOCK:
         while _ended:
             number, ranks, size = _ended.popleft()
             _owed[ranks].append((number, size))
-        covered = [ranks for ranks in _owed if ranks == chosen or ranks | chosen == chosen]
         for ranks, leases in list(_owed.items()):
-            if ranks not in covered and sum(size for _, size in leases) > _MOST_OWED:
-                job.cast(ranks, _carry_out, [number for number, _ in leases], None)
-                del _owed[ranks]
-        ended = [number for ranks in covered for number, _ in _owed[ranks]]
-        answers = job.cast(chosen, _carry_out, ended, function, *arguments)
-        for ranks in covered:
-            del _owed[ranks]
-    return answers
+            if not _covers(chosen, ranks) and sum(size for _, size in leases) > _MOST_OWED:
+                _cast(ranks, None)
+        return _cast(chosen, function, *arguments)
+
+
+def is_worker(device: str) -> bool:
+    return device_kind(device) == "WORKER"
 
 
 def is_remote(mesh: Mesh) -> bool:
-    return device_kind(mesh.devices[0]) == "WORKER"
+    return is_worker(mesh.devices[0])
 
 
 def _at_position(rank: int, mesh: Mesh, function: Callable[..., Any], *arguments: Any) -> Any:

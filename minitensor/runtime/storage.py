@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from minitensor.dtype import DType, to_numpy
 from minitensor.errors import DeviceError
-from minitensor.mesh import Shard, Sharding, device_kind, device_ordinal
+from minitensor.mesh import Shard, Sharding, device_ordinal
 from minitensor.runtime import remote
 from minitensor.runtime.block import Block
 from minitensor.runtime.world import running, world
@@ -46,7 +46,7 @@ def parts_of(spec: Spec) -> Parts:
 
 @functools.lru_cache(maxsize=4096)
 def _workers_among(parts: Parts) -> Selection:
-    return Selection(device_ordinal(name) for name, _ in parts if device_kind(name) == "WORKER")
+    return Selection(device_ordinal(name) for name, _ in parts if remote.is_worker(name))
 
 
 def allocate(parts: Parts, counted: bool = True) -> tuple[Block, ...]:
@@ -69,11 +69,9 @@ def leased_block(lease: int, position: int, size: int) -> Block:
 
 
 def _block(position: int, memory: tuple[Block, ...] | int, spec: Spec) -> Block:
-    return (
-        leased_block(memory, position, parts_of(spec)[position][1])
-        if isinstance(memory, int)
-        else memory[position]
-    )
+    if isinstance(memory, int):
+        return leased_block(memory, position, parts_of(spec)[position][1])
+    return memory[position]
 
 
 def _fill(position: int, memory: tuple[Block, ...] | int, spec: Spec, read: Reader) -> None:
@@ -136,11 +134,8 @@ class Storage:
         """Calls `visitor` once for each distinct part, in the process that holds it."""
         sharding = self.spec.sharding
         distinct = tuple(None if isinstance(p, Shard) else 0 for p in sharding.placements)
-        return list(
-            remote.on_each(
-                sharding.mesh, distinct, _visit, self._memory, self.spec, visitor
-            ).values()
-        )
+        results = remote.on_each(sharding.mesh, distinct, _visit, self._memory, self.spec, visitor)
+        return list(results.values())
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the whole tensor."""

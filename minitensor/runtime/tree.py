@@ -11,13 +11,21 @@ def _branches(top: int, end: int, fanout: int) -> list[range]:
     return [range(start, min(start + length, end)) for start in range(top + 1, end, length)]
 
 
+def _find(rank: int, size: int, fanout: int) -> tuple[range, int]:
+    """The run that begins with a rank, and the hops that lead to it."""
+    own, hops = range(size), 0
+    while own.start != rank:
+        own = next(run for run in _branches(own.start, own.stop, fanout) if rank in run)
+        hops += 1
+    return own, hops
+
+
+def depth(rank: int, size: int, fanout: int) -> int:
+    return _find(rank, size, fanout)[1]
+
+
 def children(rank: int, chosen: Selection, size: int, fanout: int) -> list[int]:
     """Where a rank passes a message on to: the children that lead to a chosen rank."""
-    below = range(size)
-    while below.start != rank:
-        below = next(run for run in _branches(below.start, below.stop, fanout) if rank in run)
-    return [
-        run.start
-        for run in _branches(rank, below.stop, fanout)
-        if chosen._meets(run.start, run.stop)
-    ]
+    own, _ = _find(rank, size, fanout)
+    runs = _branches(rank, own.stop, fanout)
+    return [run.start for run in runs if chosen._meets(run.start, run.stop)]

@@ -18,7 +18,7 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from minitensor import errors
@@ -43,20 +43,24 @@ class _Message(NamedTuple):
     body: bytes  # apart, so that a rank which cannot read it still passes it on
 
 
+def _known_error(name: str) -> Any:
+    return getattr(errors, name, None) or getattr(builtins, name, None)
+
+
 class _Failure(NamedTuple):
     kind: str  # the nearest base of the exception that every process knows
     text: str
 
     @staticmethod
     def of(error: BaseException) -> _Failure:
-        known = (x for x in type(error).__mro__ if x.__module__ in ("builtins", errors.__name__))
+        known = (x for x in type(error).__mro__ if x is _known_error(x.__name__))
         return _Failure(next(known).__name__, "".join(traceback.format_exception(error)).rstrip())
 
     def raised(self, ranks: list[int]) -> Exception:
         """An error that is ours, and also of the kind that the script may be catching."""
         others = f" (and {len(ranks) - 1} more)" * (len(ranks) > 1)
         message = f"WORKER:{ranks[0]}{others} failed.\n{self.text}"
-        kind = getattr(errors, self.kind, None) or getattr(builtins, self.kind)
+        kind = _known_error(self.kind)
         if issubclass(kind, MinitensorError):
             return kind(message)  # type: ignore[no-any-return]
         if issubclass(kind, Exception):
@@ -67,15 +71,22 @@ class _Failure(NamedTuple):
 
 
 class World:
+    """This process's view of the job."""
+
     def __init__(self, mpi: Any, device: str, target: Target) -> None:
         """`device` is the one that this rank computes on, and `target` suits every rank's."""
         self.mpi, self.device, self.target = mpi, device, target
         self._commands, self._data = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
         self.rank: int = self._commands.Get_rank()
         self.size: int = self._commands.Get_size()
-        self.is_busy, self._is_serving, self._process = self.rank > 0, True, os.getpid()
+        self._is_busy, self._is_serving, self._process = self.rank > 0, True, os.getpid()
         self._timeout = float(WORKER_TIMEOUT.value)
         self._communicators: dict[tuple[int, ...], Any] = {}
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this process is only a copy of the rank's."""
+        return os.getpid() != self._process
 
     def check(self, device: str) -> None:
         if device_ordinal(device) >= self.size:
@@ -84,9 +95,7 @@ class World:
     def abort(self, reason: str = "", status: int = 1) -> NoReturn:
         if reason:
             print(f"minitensor: {reason}", file=sys.stderr)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
+        flush_output()
         self.mpi.COMM_WORLD.Abort(status)
         os._exit(status)
 
@@ -123,10 +132,14 @@ class World:
     def communicator(self, ranks: tuple[int, ...]) -> Any:
         """For some ranks, such as those along a mesh axis. They must all ask in one order."""
         if ranks not in self._communicators:
-            watch = threading.Timer(self._timeout, self._gave_up, [f"one of {names(ranks)}"])
+            group = self._data.Get_group().Incl(ranks)
+            seconds = min(self._timeout, threading.TIMEOUT_MAX)
+            watch = threading.Timer(seconds, self._gave_up, [f"one of {names(ranks)}"])
             watch.start()  # MPI has no form of this call that can be polled
-            self._communicators[ranks] = self._data.Create_group(self._data.Get_group().Incl(ranks))
-            watch.cancel()
+            try:
+                self._communicators[ranks] = self._data.Create_group(group)
+            finally:
+                watch.cancel()
         return self._communicators[ranks]
 
     def _receive(self, source: int, tag: int, patience: float = 1) -> tuple[int, bytearray]:
@@ -145,9 +158,9 @@ class World:
         GlobalCounters.messages_sent += len(below)
         self.finish([(child, self._commands.Isend(data, child, _COMMAND)) for child in below])
         answers = {self.rank: self._answer(message.body)} if self.rank in message.chosen else {}
+        # Those further down give up first, so that the right rank is named.
+        patience = 1 + 0.5 / (1 + tree.depth(self.rank, self.size, message.fanout))
         for child in below:
-            # Those further down give up first, so that the right rank is named.
-            patience = 1.1 if self.rank else 1.2
             answers |= pickle.loads(self._receive(child, _ANSWER, patience)[1])
         return answers
 
@@ -168,18 +181,20 @@ class World:
     @contextlib.contextmanager
     def _commanding(self) -> Iterator[None]:
         with LOCK:
-            if self.is_busy or os.getpid() != self._process:
+            if self._is_busy or self.is_forked:
                 raise DeviceError(
                     "only the script can use WORKER devices, not a function that it casts or a "
                     "process that it forks"
                 )
-            self.is_busy = True
+            if not self._is_serving:
+                raise DeviceError("the script is over, and the workers have stopped")
+            self._is_busy = True
             try:
                 yield
             except BaseException:  # such as Ctrl-C: the answers can no longer be matched up
                 traceback.print_exc()
                 self.abort("a command to the workers was interrupted, so the job ends", 130)
-            self.is_busy = False
+            self._is_busy = False
 
     def cast(
         self, chosen: Selection, function: Callable[..., Any], *arguments: Any
@@ -199,7 +214,11 @@ class World:
         return _unpacked(answers)
 
     def stop(self) -> None:
-        self.cast(Selection(range(self.size)), _stop)
+        """Ends `serve` on the other ranks, or else the job: they would wait for ever."""
+        try:
+            self.cast(Selection(range(self.size)), _stop)
+        except DeviceError as error:
+            self.abort(str(error))
 
 
 def _stop(rank: int) -> None:
@@ -231,7 +250,14 @@ def _unpacked(answers: Mapping[int, bytes]) -> dict[int, Any]:
     return results
 
 
-def names(ranks: Any) -> str:
+def flush_output() -> None:
+    """Before an exit that Python takes no part in."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+
+
+def names(ranks: Sequence[int]) -> str:
     return ", ".join(f"WORKER:{rank}" for rank in ranks[:8]) + " and others" * (len(ranks) > 8)
 
 

@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 from minitensor.counters import log
-from minitensor.engine.plan import names
 from minitensor.folders import replacing
 from minitensor.helpers import colored
-from minitensor.inspection import Observer, Run
+from minitensor.inspection import Observer, Run, brief_names
 
 _SLOW, _VERY_SLOW = 1e-3, 1e-2  # seconds
 
@@ -21,11 +20,8 @@ def short(place: str) -> str:
 
 
 def path_for(setting: object, default: str) -> Path:
-    return (
-        Path(default if str(setting).lower() in ("1", "true", "yes", "on") else str(setting))
-        .expanduser()
-        .absolute()
-    )
+    name = default if str(setting).lower() in ("1", "true", "yes", "on") else str(setting)
+    return Path(name).expanduser().absolute()
 
 
 def save(path: Path, text: str, what: str) -> None:
@@ -48,7 +44,7 @@ class Lines(Observer):
         launch, seconds = run.launch, max(run.seconds.values())
         urgency = "red" if seconds > _VERY_SLOW else "yellow" if seconds > _SLOW else None
         fields = [
-            f"{names(launch.devices):<12}",
+            f"{brief_names(launch.devices):<12}",
             _tinted(f"{launch.name:<52}", "cyan" if launch.kernels else "magenta"),
             _tinted(f"{seconds * 1e6:9.1f} us", urgency),
             f"{launch.operations / seconds / 1e9:7.1f} GFLOP/s",

@@ -11,8 +11,9 @@ import pytest
 from models import GPT
 
 from minitensor import Context, GlobalCounters, Mesh, Tensor, TinyJit, nn, parallel
-from minitensor.config import Switch
+from minitensor.config import DEBUG, Switch
 from minitensor.errors import NanError
+from minitensor.inspection import unwatched
 from test.common import close, devices, normal, run_python
 
 
@@ -70,6 +71,13 @@ def test_equal_graphs_from_two_lines_each_show_their_own(capsys):
 @pytest.mark.parametrize("off", [0, "0", "", "false", None])
 def test_settings_that_are_off(off):
     with Context(PROFILE=off, VIZ=off):
+        assert not Switch.on
+
+
+def test_a_setting_that_is_switched_off_during_unwatched_work_stays_off():
+    with Context(DEBUG=2):
+        with unwatched():
+            DEBUG.value = 0  # as another thread may
         assert not Switch.on
 
 

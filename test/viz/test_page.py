@@ -56,6 +56,14 @@ def test_a_pass_shows_its_rules_placements_and_a_bounded_part_of_the_graph(page)
     assert 1 < body.count("<rect") <= 36 and body.count("<tr") == 401
 
 
+def test_nothing_is_kept_of_plans_before_the_last_32(tmp_path):
+    with Context(VIZ=(path := tmp_path / "page.html")):
+        for size in range(7001, 7034):
+            Tensor.empty(size, device="NULL").exp().realize()
+    text = path.read_text()
+    assert "exp_7002" in text and "exp_7001" not in text and "[7001]" not in text
+
+
 @pytest.mark.parametrize("view", ["plan=1", "plan=1&pass=0&item=2"])
 def test_names_and_paths_stay_text(page, view):
     body = shown(page, view)

@@ -77,10 +77,8 @@ def data_tensor_and_fully_sharded_parallelism():
 def the_mixed_custom_kernel():
     a, b = normal(4 * COUNT, 16), normal(16, 16)
     out = Tensor(Tensor.empty(4, 16, device=WORKERS).uop.multi(0), device=WORKERS)
-    close(
-        out.custom_kernel(Tensor(a).shard_(WORKERS, axis=0), Tensor(b).to(WORKERS), fxn=gemm)[0],
-        a @ b,
-    )
+    rows, weights = Tensor(a).shard_(WORKERS, axis=0), Tensor(b).to(WORKERS)
+    close(out.custom_kernel(rows, weights, fxn=gemm)[0], a @ b)
 
 
 def moves_between_meshes():
@@ -91,7 +89,8 @@ def moves_between_meshes():
     close(Tensor(values, WORKERS[-1]) * 2, values * 2)
     assert f"{COUNT} ranks" in raised(DeviceError, lambda: x.to(f"WORKER:{COUNT}"))
     huge = Tensor.ones(1 << 42, device=WORKERS[-1]).cumsum(0)[-1].to(WORKERS)
-    assert f"WORKER:{COUNT - 1}" in raised(MemoryError, huge.item)
+    for _ in range(2):  # a read that failed leaves no value behind
+        assert f"WORKER:{COUNT - 1}" in raised(MemoryError, huge.item)
 
 
 def casts():
@@ -116,6 +115,15 @@ def casts():
     assert "cannot be sent" in raised(
         DeviceError, lambda: parallel.cast(mesh, print, (n for n in ""))
     )
+
+    def fail(rank):  # extension modules have such classes
+        raise type("Foreign", (KeyError,), {"__module__": "builtins"})
+
+    assert "Foreign" in raised(KeyError, lambda: parallel.cast(mesh, fail))
+
+    unread = Tensor([1.0, 2.0]).shard(mesh, dp=0).sum().to("LLVM")
+    Tensor([0.0]).to(mesh).realize()  # so that the workers are owed the end of a lease
+    assert set(parallel.cast(mesh, lambda rank, x: x.item(), unread).values()) == {3}
 
     before = parallel.cast(chosen, lambda rank: time.process_time())
     time.sleep(1)
@@ -143,13 +151,11 @@ def data_that_never_passes_through_the_script():
 
     GlobalCounters.reset()
     nn.state.safe_save(state(WORKERS), path, {"note": "x"})
-    stored, other = (
-        nn.state.safe_load(path),
-        {
-            key: x.zeros_like().shard(WORKERS[::-1], 0 if x.shape else None)
-            for key, x in state("LLVM").items()
-        },
-    )
+    stored = nn.state.safe_load(path)
+    other = {
+        key: x.zeros_like().shard(WORKERS[::-1], 0 if x.shape else None)
+        for key, x in state("LLVM").items()
+    }
     nn.state.load_state_dict(other, stored)
     assert GlobalCounters.bytes_moved == 0
     for key, expected in state("LLVM").items():

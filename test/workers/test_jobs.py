@@ -110,6 +110,51 @@ def test_a_failure_ends_the_whole_job(ending, words, tmp_path):
     assert re.search(words, ended(job, job.stdout.readline().split()), re.DOTALL)
 
 
+def test_a_stuck_worker_three_hops_down_is_the_one_that_is_named(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        PROLOGUE + "from minitensor import Context\nwith Context(WORKER_TIMEOUT=3):\n"
+        "    parallel.cast(mesh.slice(dp=3), lambda rank: time.sleep(99))"
+    )
+    job = start(8, script)
+    assert re.findall(r"s for (WORKER:\d)", ended(job, job.stdout.readline().split())) == [
+        "WORKER:3"
+    ]
+
+
+def test_a_setting_that_lets_no_command_through_still_ends_the_job(tmp_path):
+    (script := tmp_path / "script.py").write_text(PROLOGUE)
+    assert "CAST_FANOUT must be" in ended(start(2, script, CAST_FANOUT="1"), [])
+
+
+LATE = """
+import atexit, threading
+
+def total(when):
+    print(when, Tensor([1, 2]).shard(mesh, dp=0).sum().item())
+
+if (child := os.fork()) == 0:
+    sys.exit(7)
+print("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+atexit.register(total, "handler")
+threading.Thread(target=lambda: (threading.main_thread().join(), total("thread"))).start()
+"""
+
+
+def test_workers_outlast_the_scripts_children_threads_and_exit_handlers(tmp_path):
+    (script := tmp_path / "script.py").write_text(PROLOGUE + LATE)
+    done = run_python(*LAUNCH, "-n", 2, script, WORKER_TIMEOUT="20")
+    assert done.stdout.splitlines()[1:] == ["child 7", "thread 3", "handler 3"]
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_script_gets_its_arguments_as_they_are_and_the_timeout_may_be_infinite(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        PROLOGUE + "Tensor([1, 2]).shard(mesh, dp=0).realize()\nprint(*sys.argv[1:])"
+    )
+    done = run_python(*LAUNCH, "-n", 2, script, "--", "-n", "x", WORKER_TIMEOUT="inf")
+    assert (done.stdout.splitlines()[1:], done.stderr) == (["-- -n x"], "")
+
+
 def test_ctrl_c_ends_the_whole_job(tmp_path):
     (script := tmp_path / "script.py").write_text(PROLOGUE + "while True: parallel.cast(mesh, abs)")
     job = start(2, script)
@@ -143,25 +188,9 @@ def test_a_worker_killed_while_saving_and_a_resumed_run_on_other_workers(tmp_pat
     def losses(output):
         return {int(n): float(loss) for n, loss in re.findall(r"step (\d+): loss (\S+)", output)}
 
-    options = [
-        "--steps",
-        "8",
-        "--width",
-        "8",
-        "--heads",
-        "2",
-        "--layers",
-        "1",
-        "--context",
-        "8",
-        "--batch",
-        "6",
-        "--sample",
-        "1",
-        "--log",
-    ]
     (text := tmp_path / "text").write_text("a worker writes its own part. " * 40)
-    options += ["--text", text, "--lr", "0.3", "--log"]
+    sizes = "--steps 8 --width 8 --heads 2 --layers 1 --context 8 --batch 6 --sample 1"
+    options = [*sizes.split(), "--text", text, "--lr", "0.3", "--log"]
     saving = [*options, "--workers", "--fsdp", "--save-every", 3, "--checkpoint", tmp_path / "run"]
     (script := tmp_path / "script.py").write_text(KILLED_WHILE_SAVING)
     job = start(2, script, *saving)
@@ -178,5 +207,6 @@ def test_a_worker_killed_while_saving_and_a_resumed_run_on_other_workers(tmp_pat
 
 def test_the_launchers_own_mistakes():
     assert "no file" in run_python(*LAUNCH, "-n", 2, "absent.py").stderr
+    assert "name the script" in run_python(*LAUNCH, "-n", 2).stderr
     done = run_python(*LAUNCH, "-n", 2, "test/workers/job.py", DEV="CL", CL_DEVICE="abacus")
     assert done.returncode and done.stderr.count("names no OpenCL device") == 1
