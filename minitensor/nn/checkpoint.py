@@ -24,15 +24,10 @@ from minitensor.tensor import Tensor
 
 FORMAT_KEY, FORMAT_VERSION = "minitensor_format", 1
 
-_DTYPES = {
-    **{
-        f"{dtype.kind[0].upper()}{8 * dtype.itemsize}": dtype
-        for dtype in dtypes.all[1:]
-        if dtype is not dtypes.bfloat16
-    },
-    "BOOL": dtypes.bool,
-    "BF16": dtypes.bfloat16,
-}
+# What the format calls each dtype: F32, I8, U16 and so on.
+_NAMES = {dtype: f"{dtype.kind[0].upper()}{8 * dtype.itemsize}" for dtype in dtypes.all}
+_NAMES |= {dtypes.bool: "BOOL", dtypes.bfloat16: "BF16"}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
 
 def safe_save(
@@ -52,8 +47,8 @@ def safe_save(
     for key, tensor in tensors.items():
         if not isinstance(key, str) or key == "__metadata__" or not isinstance(tensor, Tensor):
             raise CheckpointError(f"safe_save: cannot save {tensor!r:.60} under the key {key!r}")
-    # Each array is a fresh row-major copy. safetensors would save any other layout wrongly.
     is_spread = any(is_remote(to_mesh(tensor.uop.device)) for tensor in tensors.values())
+    # Each array is a fresh row-major copy. safetensors would save any other layout wrongly.
     arrays = {} if is_spread else {key: tensor._array() for key, tensor in tensors.items()}
     if is_spread:
         next(iter(tensors.values()))._readable(*tensors.values())
@@ -64,7 +59,7 @@ def safe_save(
         notes[FORMAT_KEY] = str(FORMAT_VERSION)
         with replacing(Path(fn)) as temporary:
             if is_spread:
-                save_parts(tensors, temporary, notes, {x: name for name, x in _DTYPES.items()})
+                save_parts(tensors, temporary, notes, _NAMES)
             else:
                 save_file(arrays, temporary, notes)
     except (OSError, TypeError, SafetensorError) as error:
@@ -103,6 +98,8 @@ class _Reader:
             raise CheckpointError(
                 f"{self.path}: {key!r} has the unsupported dtype {part.get_dtype()}"
             )
+        with refusing(self.path):  # the file's size does not limit the shape of an empty tensor
+            np.broadcast_to(np.empty((), f"u{dtype.itemsize}"), shape)
         return deferred(shape, dtype, functools.partial(self._read, key, dtype), is_portable=True)
 
     def _read(self, key: str, dtype: DType, index: tuple[slice, ...]) -> NDArray[Any]:

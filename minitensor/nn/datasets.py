@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import gzip
+import io
 import math
 import tarfile
 from collections.abc import Callable, Iterator
@@ -150,7 +151,7 @@ def _read_idx(path: Path, axes: int) -> NDArray[Any]:
 
 
 def _cifar_records(file: Any) -> NDArray[Any]:
-    data = b"".join(iter(lambda: file.read(_CHUNK_BYTES), b""))
+    data = file.read()
     if not data or len(data) % _CIFAR_RECORD:
         raise ValueError(f"it is cut off: {len(data)} bytes are no whole number of images")
     return np.frombuffer(data, np.uint8).reshape(-1, _CIFAR_RECORD)
@@ -162,14 +163,16 @@ def _read_cifar_part(path: Path) -> NDArray[Any]:
 
 
 def _read_cifar_archive(path: Path) -> list[NDArray[Any]]:
-    with refusing(path, tarfile.TarError), tarfile.open(path) as archive:
-        parts = {
-            name: _cifar_records(archive.extractfile(member))
-            for member in archive
-            if (name := member.name.rpartition("/")[2]) in _CIFAR_PARTS
-            and member.isfile()
-            and not member.issparse()
-        }
+    with refusing(path, tarfile.TarError, OverflowError), _opened(path) as file:
+        # All of it, since gzip's checksum comes last. Nor can a header then ask for more memory.
+        contents, parts = file.read(), {}
+        with tarfile.open(fileobj=io.BytesIO(contents), mode="r:") as archive:
+            for member in archive:
+                if not 0 <= member.size <= len(contents):
+                    raise ValueError(f"it is cut off or damaged: a file claims {member.size} bytes")
+                name = member.name.rpartition("/")[2]
+                if name in _CIFAR_PARTS and member.isfile() and not member.issparse():
+                    parts[name] = _cifar_records(archive.extractfile(member))
         if missing := [name for name in _CIFAR_PARTS if name not in parts]:
             raise ValueError(f"it has no {missing[0]}")
         return [parts[name] for name in _CIFAR_PARTS]

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import collections
+import io
+import mmap
 import os
 import pickle
+import pickletools
 import zipfile
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minitensor.dtype import DType, dtypes, to_dtype, to_numpy
 from minitensor.nn.files import File, deferred, refusing
@@ -20,9 +24,17 @@ _STORAGES = {
     "ByteStorage": dtypes.uint8,
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 # What a damaged pickle or archive makes the standard library raise.
-_DAMAGE = (pickle.UnpicklingError, zipfile.BadZipFile, LookupError, TypeError, AttributeError)
-_DAMAGE_TOO = (OverflowError, MemoryError, RuntimeError)
+_DAMAGE = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RuntimeError,
+    TypeError,
+)
 
 
 class _Storage(NamedTuple):
@@ -38,6 +50,21 @@ class _View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def of(self, data: bytes, dtype: DType) -> NDArray[Any]:
+        """NumPy's own test of the bounds passes an empty buffer, and strides that overflow."""
+        numbers = (self.offset, *self.shape, *self.strides)
+        are_counts = all(type(n) is int and n >= 0 for n in numbers)
+        if not are_counts or len(self.shape) != len(self.strides):
+            raise ValueError("it is damaged: a tensor has no valid shape, strides and offset")
+        if 0 in self.shape:
+            return np.empty(self.shape, to_numpy(dtype))
+        steps = zip(self.shape, self.strides, strict=True)
+        last = self.offset + sum((size - 1) * stride for size, stride in steps)
+        if (last + 1) * dtype.itemsize > len(data):
+            raise ValueError("it is damaged: a tensor lies outside its storage")
+        offset, *strides = (n * dtype.itemsize for n in (self.offset, *self.strides))
+        return np.ndarray(self.shape, to_numpy(dtype), data, offset, strides)
+
 
 def _plain_view(fields: tuple[Any, ...], flags: tuple[Any, ...]) -> _View:
     if flags and flags[0] and any(flags[0].values()):
@@ -45,9 +72,26 @@ def _plain_view(fields: tuple[Any, ...], flags: tuple[Any, ...]) -> _View:
     return _View(*fields)
 
 
+def _next_pickle(source: io.BytesIO | mmap.mmap) -> bytes:
+    """The pickle at this position, with its memo numbered and its frames measured afresh.
+
+    Python's unpickler allocates whatever a damaged length or index asks for. In `source`, which
+    is in memory or mapped, a read past the end costs nothing.
+    """
+    start = source.tell()
+    try:
+        for _ in pickletools.genops(cast(IO[bytes], source)):
+            pass
+    except ValueError as error:
+        raise pickle.UnpicklingError(f"{error!s:.100}") from error
+    size = source.tell() - start
+    source.seek(start)
+    return pickletools.optimize(source.read(size))
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="utf-8")
+    def __init__(self, source: io.BytesIO | mmap.mmap) -> None:
+        super().__init__(io.BytesIO(_next_pickle(source)), encoding="utf-8")
         self.storages: dict[str, DType] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -84,10 +128,14 @@ def torch_load(fn: File) -> Any:
     The file may hold tensors, numbers and strings in dicts, lists and tuples. Anything else is
     refused before it runs.
     """
-    with refusing(fn, *_DAMAGE, *_DAMAGE_TOO), open(fn, "rb") as file:
-        is_archive = file.read(2) == b"PK"
-        file.seek(0)
-        contents, data = _read_archive(file) if is_archive else _read_legacy(file)
+    with refusing(fn, *_DAMAGE), open(fn, "rb") as file:
+        if not (start := file.read(2)):
+            raise EOFError("it is empty")
+        if start == b"PK":
+            contents, data = _read_archive(file)
+        else:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                contents, data = _read_legacy(mapped)
         return _with_tensors(contents, data, {})
 
 
@@ -95,17 +143,19 @@ def _read_archive(file: IO[bytes]) -> tuple[Any, dict[str, bytes]]:
     with zipfile.ZipFile(file) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         # PyTorch does not compress, so whatever claims to be larger than the file is a lie.
-        if sum(member.file_size for member in members.values()) > os.fstat(file.fileno()).st_size:
+        claimed = sum(max(member.file_size, member.compress_size) for member in members.values())
+        if claimed > os.fstat(file.fileno()).st_size:
             raise ValueError("its contents claim more bytes than the file holds")
+        if any(member.compress_type not in _ZIP_METHODS for member in members.values()):
+            raise ValueError("it is damaged, or compressed in a way that PyTorch does not read")
         if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
             raise ValueError("it was saved on a big-endian machine")
-        with archive.open(members["data.pkl"]) as pickled:
-            unpickler = _Unpickler(pickled)
-            contents = unpickler.load()
+        unpickler = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])))
+        contents = unpickler.load()
         return contents, {key: archive.read(members[f"data/{key}"]) for key in unpickler.storages}
 
 
-def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, bytes]]:
+def _read_legacy(file: mmap.mmap) -> tuple[Any, dict[str, bytes]]:
     """Before PyTorch 1.6: five pickles, then each storage's length in elements and its data."""
     if _Unpickler(file).load() != _LEGACY_MAGIC:
         raise ValueError("it is not a PyTorch file")
@@ -115,7 +165,7 @@ def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, bytes]]:
     contents = unpickler.load()
     for key in _Unpickler(file).load():
         size = int.from_bytes(file.read(8), "little") * unpickler.storages[key].itemsize
-        if file.tell() + size > os.fstat(file.fileno()).st_size:
+        if file.tell() + size > len(file):
             raise ValueError("it is cut off: a storage claims more bytes than the file holds")
         data[key] = file.read(size)
     return contents, data
@@ -125,16 +175,12 @@ def _with_tensors(value: Any, data: dict[str, bytes], done: dict[int, Any]) -> A
     if id(value) not in done:
         if isinstance(value, _View):
             dtype = to_dtype(value.storage.dtype)
-            if min((value.offset, *value.strides)) < 0:
-                raise ValueError("a tensor lies outside its storage")
-            # NumPy checks that the view stays within the bytes.
-            offset, *strides = (n * dtype.itemsize for n in (value.offset, *value.strides))
-            view: Any = np.ndarray(
-                value.shape, to_numpy(dtype), data[value.storage.key], offset, strides
-            )
+            view = value.of(data[value.storage.key], dtype)
             done[id(value)] = deferred(view.shape, dtype, view.__getitem__)
         elif isinstance(value, dict):
             done[id(value)] = {key: _with_tensors(item, data, done) for key, item in value.items()}
         elif type(value) in (list, tuple):
             done[id(value)] = type(value)(_with_tensors(item, data, done) for item in value)
+        elif isinstance(value, _Storage) or callable(value):
+            raise ValueError("it holds a bare storage or a function, and only tensors may be built")
     return done.get(id(value), value)
