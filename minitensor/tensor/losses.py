@@ -9,8 +9,10 @@ from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.attention import Attending
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import broadcast_shape
+from minitensor.tensor.elementwise import floating
 from minitensor.tensor.functions import with_derivative
 from minitensor.tensor.indexing import checked
+from minitensor.tensor.reduce import wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -23,9 +25,13 @@ class Losses(Attending):
     def _reduced(self, name: str, reduction: str, weights: Self | None = None) -> Self:
         if reduction not in ("mean", "sum", "none"):
             raise DTypeError(f"{name}: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
-        if reduction == "mean":
-            return self.mean() if weights is None else self.sum() / weights.sum()
-        return self.sum() if reduction == "sum" else self
+        if reduction != "mean":
+            return self.sum() if reduction == "sum" else self
+        if weights is None:
+            return self.mean()
+        wide = wide_float(self.dtype)  # the sums may not fit 16 bits, though the mean does
+        total = weights.sum(dtype=wide if weights.is_floating_point() else None)
+        return (self.sum(dtype=wide) / total).cast(floating(self.dtype))
 
     def _class_axis(self, name: str) -> int:
         if not self.shape:
@@ -125,6 +131,5 @@ class Losses(Attending):
         name = "binary_crossentropy_logits"
         Y = self._targets(name, Y)
         positive = Y if pos_weight is None else Y * pos_weight
-        return (positive * (-self).softplus() + (-Y + 1) * self.softplus())._reduced(
-            name, reduction
-        )
+        losses = positive * (-self).softplus() + (-Y + 1) * self.softplus()
+        return losses._reduced(name, reduction)

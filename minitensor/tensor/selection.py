@@ -42,9 +42,8 @@ class Selection(Scans):
         """
         x, axis = self._along("sort", dim)
         order = self.argsort(dim, descending)
-        return self._result(
-            tensors.gather(x, order.uop.reshape(x.shape), axis).reshape(self.shape)
-        ), order
+        values = tensors.gather(x, order.uop.reshape(x.shape), axis)
+        return self._result(values.reshape(self.shape)), order
 
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
@@ -115,9 +114,8 @@ class Selection(Scans):
             inverse = tensors.scatter(tensors.zeros_like(groups), order.uop, groups, 0, None)
             results.append(self._result(inverse.reshape(self.shape)))
         if return_counts:
-            zeros, ones = (
-                tensors.full(x.shape, n, dtypes.int32) for n, x in enumerate((results[0], values))
-            )
+            zeros = tensors.full(results[0].shape, 0, dtypes.int32)
+            ones = tensors.full(values.shape, 1, dtypes.int32)
             results.append(self._result(tensors.scatter(zeros, groups, ones, 0, Ops.ADD)))
         return tuple(results) if len(results) > 1 else results[0]
 
@@ -130,17 +128,26 @@ class Selection(Scans):
         return cls(keys.argsort().uop, device, dtype, **kwargs)
 
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
-        """Positions drawn along the last axis, with chances in proportion to these weights."""
+        """Positions drawn along the last axis, with chances in proportion to these weights.
+
+        If a weight is negative, infinite or NaN, or too few are above zero, there is no position
+        to draw. That raises `IndexingError` no later than the next read, as one out of range does.
+        """
         choices = static("multinomial", self.shape[-1]) if self.ndim in (1, 2) else 0
         if not choices or operator.index(num_samples) < 1:
             raise ShapeError(f"multinomial: cannot draw {num_samples} from shape {self.shape}")
+        if num_samples > choices and not replacement:
+            raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
         weights = self.detach().double()
         if replacement or num_samples == 1:
             totals = weights.cumsum(-1).unsqueeze(-2)
             draws = self.rand(*self.shape[:-1], num_samples, 1, dtype=dtypes.float64)
-            return (totals <= draws * totals.max(-1, keepdim=True)).sum(-1).minimum(choices - 1)
-        if num_samples > choices:
-            raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
-        # Each choice waits an exponential time at its own rate; the first to come are drawn.
-        waits = -(-self.rand(self.shape, dtype=dtypes.float64) + 1).log()
-        return (weights / waits).log().float().topk(num_samples)[1]
+            drawn = (totals <= draws * totals.max(-1, keepdim=True)).sum(-1).minimum(choices - 1)
+        else:
+            # Each choice waits an exponential time at its own rate; the first to come are drawn.
+            waits = -(-self.rand(self.shape, dtype=dtypes.float64) + 1).log()
+            drawn = (weights / waits).log().float().topk(num_samples)[1]
+        are_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True)
+        are_enough = (weights > 0).sum(-1, keepdim=True) >= (1 if replacement else num_samples)
+        drawn = (are_valid & are_enough).where(drawn, choices)
+        return drawn._result(drawn.uop.alu(Ops.CHECK, UOp.const(choices, drawn.dtype)))

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitensor import Context, Tensor, dtypes, nn
+from minitensor import Context, Tensor, TinyJit, dtypes, nn
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from test.common import close, normal
 
@@ -226,3 +226,32 @@ def test_edge_values(compute, expected):
 def test_edge_gradients(function, values, expected):
     x = Tensor(values, requires_grad=True)
     np.testing.assert_allclose(function(x).sum().gradient(x)[0].numpy(), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_mean_loss_in_float16_may_have_a_sum_that_does_not_fit(weighted):
+    logs = torch.tensor(normal(70_000, 3) * 4).log_softmax(1).half()
+    labels, weight = torch.arange(70_000) % 3, torch.tensor([1.0, 2.0, 3.0]) if weighted else None
+    ours = Tensor(logs.numpy()).nll_loss(
+        Tensor(labels.numpy()), Tensor(weight.numpy()).half() if weighted else None
+    )
+    assert ours.dtype is dtypes.float16
+    close(ours, F.nll_loss(logs.float(), labels, weight), 1e-3)
+
+
+@pytest.mark.parametrize("options", [(1, False), (3, True), (2, False)])
+@pytest.mark.parametrize("row", [[1, -1, 1], [1, nan, 1], [1, inf, 1], [0, 0, 0]])
+def test_multinomial_refuses_the_weights_that_pytorch_does(make, row, options):
+    weights = [[1.0, 2.0, 3.0], row]
+    with pytest.raises(RuntimeError):
+        torch.tensor(weights).multinomial(*options)
+    with pytest.raises(IndexingError):
+        make(weights).multinomial(*options).tolist()
+
+
+def test_multinomial_never_draws_a_weight_of_zero():
+    draw = TinyJit(lambda weights: weights.multinomial(2))
+    for _ in range(3):
+        assert sorted(draw(Tensor([1.0, 0.0, 3.0])).tolist()) == [0, 2]
+    with pytest.raises(IndexingError):
+        draw(Tensor([1.0, 0.0, 0.0])).tolist()
