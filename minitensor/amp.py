@@ -175,10 +175,8 @@ class GradScaler:
         if not self.enabled:
             return
         failed = self.overflowed.detach()
-        factor, good = (
-            _beside(self.factor, failed),
-            failed.where(0, _beside(self.good_steps, failed) + 1),
-        )
+        factor = _beside(self.factor, failed)
+        good = failed.where(0, _beside(self.good_steps, failed) + 1)
         is_due, grown = good >= self.growth_interval, factor * self.growth_factor
         factor = failed.where(
             factor * self.backoff_factor, (is_due & grown.isfinite()).where(grown, factor)

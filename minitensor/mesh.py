@@ -154,7 +154,9 @@ def to_mesh(device: DeviceLike) -> Mesh:
     """One device is a mesh of one, and a list of devices is a mesh with one axis."""
     if isinstance(device, Mesh):
         return device
-    return _line(tuple(device) if isinstance(device, list | tuple) else (device_name(device),))  # type: ignore[arg-type]
+    if isinstance(device, list | tuple):
+        return _line(tuple(device))
+    return _line((device_name(device),))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from minitensor.engine.plans import settings
 from minitensor.helpers import LruCache
 from minitensor.jit.recording import Recording
 from minitensor.jit.structure import as_nest, flatten, flatten_call
-from minitensor.jit.trace import Trace
+from minitensor.jit.trace import Trace, renamed
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor import Tensor, autocast
 from minitensor.tensor.cell import is_settled, realize
@@ -136,15 +136,11 @@ class TinyJit(Generic[T]):
             return
         names = [*_parameter_names(self.fxn), *(f"number {n + 1}" for n in range(len(args)))]
         named = {**dict(zip(names, args, strict=False)), **kwargs}
-        before, self._last_arguments = (
-            self._last_arguments,
-            {k: _summary(x) for k, x in named.items()},
-        )
+        now = {name: _summary(argument) for name, argument in named.items()}
+        before, self._last_arguments = self._last_arguments, now
         if self._traces < _TRACES_BEFORE_WARNING:
             return
-        if changed := [
-            name for name, now in self._last_arguments.items() if before.get(name) != now
-        ]:
+        if changed := [name for name in now if before.get(name) != now[name]]:
             cause = f"the argument {changed[0]} keeps changing. Pass it as a Tensor of one shape"
         elif left_behind:
             cause = "it stores a new tensor outside itself. Return that, or use assign()"
@@ -159,7 +155,7 @@ class TinyJit(Generic[T]):
 def _variables(expressions: Sequence[UOp]) -> tuple[list[UOp], tuple[UOp, ...]]:
     """The bound variables in the arguments, and the arguments with those numbered instead."""
     given = [node for node in toposort(expressions) if node.op is Ops.BIND]
-    numbered = {b: b.src[0].rebuilt((), b.src[0].arg._replace(name=n)) for n, b in enumerate(given)}
+    numbered = {bound: renamed(bound.src[0], number) for number, bound in enumerate(given)}
     return given, substitute(expressions, numbered)
 
 

@@ -85,9 +85,8 @@ class Signature(NamedTuple):
     @property
     def plain_spec(self) -> Spec | None:
         """The spec, if this is the signature of a tensor that is nothing but its memory."""
-        return (
-            self.spec if (*self[1:3], self.has_history) == (self.spec.shape, False, False) else None
-        )
+        is_plain = self.shape == self.spec.shape and not self.anywhere and not self.has_history
+        return self.spec if is_plain else None
 
     @staticmethod
     def of(cell: Cell) -> tuple[Signature, Storage]:
@@ -127,7 +126,7 @@ class Recording:
     plan: Plan
     inputs: list[int | Storage]  # a source, or data that the function made itself
     variables: list[UOp]  # as they were bound when it was recorded
-    given: list[UOp]  # the bound variables among the arguments, then
+    given: list[UOp]  # the bound variables among the arguments, likewise
     draws: list[UOp | int]  # the random keys drawn and the seeds set, in order
     structure: Any
     returned: list[Value | UOp]
@@ -144,9 +143,9 @@ class Recording:
         self._passed_on = {at: self.inputs[at] for is_input, at in results if is_input}
         uses = Counter(results)
 
-        def alone(value: Value | int | None) -> int | None:
+        def alone(value: Value) -> int | None:
             """The output that has this value, if it is a plain tensor's and nothing else's."""
-            if not isinstance(value, Value) or value.result.is_input or uses[value.result] > 1:
+            if value.result.is_input or uses[value.result] > 1:
                 return None
             return value.result.position
 
@@ -159,11 +158,14 @@ class Recording:
         offers = ((output, self.inputs[donor]) for output, donor in self.plan.donors.items())
         donors = {output: at for output, at in offers if at in self._written}
         for at, source in enumerate(sources):
-            value, grad = source.new_value, source.new_grad
-            heir = alone(value)
-            if value and heir is not None and (specs[heir], *value[1:3]) == source.signature[:3]:
-                self._heirs[at] = heir
-            if (heir := alone(grad)) is not None and grad[1:] == (specs[heir].shape, False, False):  # type: ignore[index]
+            value, grad, was = source.new_value, source.new_grad, source.signature
+            if value is not None and (heir := alone(value)) is not None:
+                form = (specs[heir], value.shape, value.anywhere)
+                if form == (was.spec, was.shape, was.anywhere):
+                    self._heirs[at] = heir
+            if not isinstance(grad, Value) or (heir := alone(grad)) is None:
+                continue
+            if (grad.shape, grad.anywhere, grad.requires_grad) == (specs[heir].shape, False, False):
                 self._grads.append((at, specs[heir]))
                 self._heirs[~at] = heir
                 if heir not in self.plan.early:  # a failed step must leave the old one whole

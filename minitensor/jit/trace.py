@@ -47,6 +47,10 @@ class _Outside:
     grad_known: bool = False
 
 
+def renamed(variable: UOp, name: str | int) -> UOp:
+    return variable.rebuilt((), variable.arg._replace(name=name))
+
+
 def _refuse_write_back(value: Any, keep_history: bool = False) -> None:
     raise JitError(
         f"{user_line()}: a jitted function assigns to an argument of the form x[i], which a replay "
@@ -58,10 +62,7 @@ class Trace:
     def __init__(self, given: Sequence[UOp]) -> None:
         # The function gets its variables under other names, in case it also captures their like.
         self._renamed = {
-            bound: bound.src[0]
-            .rebuilt((), bound.src[0].arg._replace(name=f"{bound.src[0]!r}'"))
-            .bind(bound.arg)
-            for bound in given
+            bound: renamed(bound.src[0], f"{bound.src[0]!r}'").bind(bound.arg) for bound in given
         }
         self._outside: dict[Cell, _Outside] = {}
         self._made: weakref.WeakSet[Cell] = weakref.WeakSet()

@@ -13,14 +13,12 @@ from typing import Any
 
 from minitensor.config import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
-from minitensor.engine.values import moved
 from minitensor.errors import DTypeError, MinitensorError, ShapeError
 from minitensor.helpers import dedup
 from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.nn.schedules import CosineAnnealingLR, LRSchedule, OneCycleLR, StepLR, WarmupLR
-from minitensor.sharding.placement import sharding_of
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import Cell, compute_alone, realize
+from minitensor.tensor.cell import Cell, compute_alone, placed, realize
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -45,23 +43,16 @@ Update = tuple[Tensor, UOp]  # a tensor and its next value
 
 
 def _distinct_tensors(name: str, params: Iterable[Tensor]) -> list[Tensor]:
-    given = (
-        list(params)
-        if isinstance(params, Iterable) and not isinstance(params, Tensor)
-        else [params]
-    )
+    is_several = isinstance(params, Iterable) and not isinstance(params, Tensor)
+    given: list[Any] = list(params) if is_several else [params]
     if not all(isinstance(param, Tensor) for param in given):
         raise DTypeError(f"{name}: needs a list of tensors, such as get_parameters(model)")
     return dedup(given)
 
 
-def _placed(x: UOp, sharding: Sharding) -> UOp:
-    return x if x.device is not None and sharding_of(x) == sharding else moved(x, sharding)
-
-
 def _beside(x: UOp, other: UOp) -> UOp:
     """A small value, copied to each device of another."""
-    return _placed(x, Sharding.replicated(to_mesh(other.device)))
+    return placed(x, Sharding.replicated(to_mesh(other.device)))
 
 
 def _norm(x: UOp) -> UOp:
@@ -195,7 +186,7 @@ class Optimizer:
             alike = (param, param.grad, *(kind[at] for kind in states))
             operands = [
                 _beside(rate, param.uop),
-                *(_placed(x._stored.detach(), sharding) for x in alike),
+                *(placed(x._stored.detach(), sharding) for x in alike),
             ]
             yield at, [x.cast(wide) for x in operands]
 
@@ -298,9 +289,8 @@ class LARS(Optimizer):
                 updates.append((self.b[at], velocity))
             if self.ns_steps:
                 matrix = Tensor(change).reshape((*change.shape, 1)[0], -1)
-                change = matrix.newton_schulz(self.ns_steps, self.ns_coefficients).uop.reshape(
-                    change.shape
-                )
+                matrix = matrix.newton_schulz(self.ns_steps, self.ns_coefficients)
+                change = matrix.uop.reshape(change.shape)
             updates.append((self.params[at], weight - (change if self.classic else change * rate)))
         return updates
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.errors import CheckpointError
+from minitensor.helpers import dedup
 from minitensor.jit import TinyJit
 from minitensor.nn.checkpoint import safe_load, safe_load_metadata, safe_save
 from minitensor.nn.pytorch import torch_load
@@ -61,7 +62,7 @@ def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
 
 def get_parameters(obj: Any) -> list[Tensor]:
     """The tensors of `get_state_dict`, frozen ones included, each once."""
-    return list(dict.fromkeys(get_state_dict(obj).values()))
+    return dedup(get_state_dict(obj).values())
 
 
 def load_state_dict(
@@ -88,9 +89,8 @@ def load_state_dict(
         for key, tensor in targets.items()
         if key in state_dict or key.endswith("num_batches_tracked")
     }
-    if strict and (
-        missing := [key for key, tensor in targets.items() if id(tensor) not in covered]
-    ):
+    missing = [key for key, tensor in targets.items() if id(tensor) not in covered]
+    if strict and missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise CheckpointError(f"load_state_dict: no value for {missing[0]!r}{more}")
     values = {}

@@ -103,6 +103,8 @@ class Attending(Layers):
             raise ShapeError(f"dropout_p={dropout_p} is no probability")
         if enable_gqa:
             heads = static(asked, self.shape[-3])
+            if any(heads % static(asked, x.shape[-3]) for x in (key, value)):
+                raise ShapeError(f"{asked}: the query's heads do not fall into equal groups")
             key, value = (
                 x.repeat_interleave(heads // static(asked, x.shape[-3]), -3) for x in (key, value)
             )

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 from minitensor.config import this_thread
 from minitensor.engine.realize import compute
-from minitensor.engine.values import Holder, bare, is_computed, node_for, storage_of
+from minitensor.engine.values import Holder, bare, is_computed, moved, node_for, storage_of
 from minitensor.errors import DTypeError, IndexingError
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
+from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.use import Use
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -28,6 +29,7 @@ from minitensor.uop.rewrite import toposort
 _OLDEST_UNREAD = 3
 # A tensor that is written this often with no read at all is computed there and then.
 _MOST_UNREAD_WRITES = 8
+# A loss remembers this many of the scalars that it was made of.
 _MOST_TERMS = 16
 
 
@@ -169,6 +171,13 @@ def at_home(value: UOp) -> UOp:
     return tensors.reshard(value, Sharding.replicated(to_mesh(None)))
 
 
+def placed(value: UOp, sharding: Sharding) -> UOp:
+    """The value with this sharding. It is moved only if it has another."""
+    if value.device is not None and sharding_of(value) == sharding:
+        return value
+    return moved(value, sharding)
+
+
 def is_settled(cells: Iterable[Cell]) -> bool:
     """Whether there is plainly nothing to compute. If so, this counts as a read."""
     for cell in cells:
@@ -206,8 +215,9 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
 def _undo_failing_writes() -> None:
     """A bad batch must not stay in a running statistic, where it would fail every later step."""
     for cell, (_, before) in list(_pending.cells.items()):
-        nodes = () if before is None else toposort([cell.uop], is_computed)
-        if before is not None and any(node.op is Ops.CHECK for node in nodes):
+        if before is None:
+            continue
+        if any(node.op is Ops.CHECK for node in toposort([cell.uop], is_computed)):
             try:
                 compute_alone([cell])
             except IndexingError:

@@ -19,14 +19,14 @@ from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import Cell, History, at_home, is_settled, realize
-from minitensor.tensor.data import as_array, as_axis, broadcast_shape
+from minitensor.tensor.cell import Cell, History, at_home, is_settled, placed, realize
+from minitensor.tensor.data import as_array, as_axis, broadcast_shape, from_numpy_scalar
 from minitensor.tensor.dispatch import wrap_ops
 from minitensor.tensor.use import from_stored
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 
-_KEPT = History.KEPT
+_KEPT = History.KEPT  # every op needs it, and looking up an enum's member is slow
 
 
 class _TensorType(type):
@@ -176,9 +176,11 @@ class Core(metaclass=_TensorType):
     def __hash__(self) -> int:
         return id(self)
 
+    def _sharding(self) -> Sharding:
+        return sharding_of(at_home(self._stored)).settled()
+
     def __repr__(self) -> str:
-        placement = sharding_of(at_home(self._stored)).settled()
-        where = f"device={self.device!r}, placement=({placement})"
+        where = f"device={self.device!r}, placement=({self._sharding()})"
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, {where})"
 
     # Reading.
@@ -254,15 +256,11 @@ class Core(metaclass=_TensorType):
     def _fitted(self, name: str, value: Any, shape: Shape) -> UOp:
         """`value` with this tensor's dtype and devices, broadcast to `shape`."""
         if isinstance(value, int | float | np.generic) and shape not in ((), (1,)):
-            return tensors.full(
-                shape, value.item() if isinstance(value, np.generic) else value, self.dtype
-            )
-        is_data = not isinstance(value, Core | UOp)
-        tensor = (
-            type(self)(value, self.uop.device, self.dtype)
-            if is_data
-            else self._as_tensor(name, value)
-        )
+            return tensors.full(shape, from_numpy_scalar(value), self.dtype)
+        if isinstance(value, Core | UOp):
+            tensor = self._as_tensor(name, value)
+        else:
+            tensor = type(self)(value, self.uop.device, self.dtype)
         uop = tensor.uop.cast(self.dtype)
         while len(uop.shape) > len(shape) and uop.shape[0] == 1:
             uop = uop.reshape(uop.shape[1:])
@@ -276,11 +274,8 @@ class Core(metaclass=_TensorType):
     def _placed_like_self(self, value: UOp) -> UOp:
         if self._stored.device is None:
             return value
-        sharding = sharding_of(self._stored).settled()
         value = value if self._own.use is None else from_stored(value, self._stored)
-        if value.device is not None and sharding_of(value) == sharding:
-            return value
-        return moved(value, sharding)
+        return placed(value, sharding_of(self._stored).settled())
 
     def _keep_requires_grad(self) -> None:
         """A tensor that has a gradient through its history keeps one when the history goes."""

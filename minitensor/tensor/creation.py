@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, Self
 
-import numpy as np
-
 from minitensor.dtype import DType, DTypeLike, Scalar, dtypes, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.mesh import DeviceLike
 from minitensor.tensor.activations import Activations
-from minitensor.tensor.data import as_shape
+from minitensor.tensor.data import as_shape, as_size, from_numpy_scalar
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp
 
@@ -44,7 +42,7 @@ class Creation(Activations):
         buffer: bool = True,
     ) -> Self:
         """One value everywhere. Any tensor can be written, so `buffer` changes nothing."""
-        value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+        value = from_numpy_scalar(fill_value)
         if not isinstance(value, int | float):
             raise DTypeError(f"full: the value must be a number, got {value!r:.60}")
         wanted = scalar_dtype(value) if dtype is None else to_dtype(dtype)
@@ -103,16 +101,12 @@ class Creation(Activations):
         [5, 3, 1]
         """
         start, stop = (0, start) if stop is None else (start, stop)
-        start, stop, step = (
-            x.item() if isinstance(x, np.generic) else x for x in (start, stop, step)
-        )
+        start, stop, step = map(from_numpy_scalar, (start, stop, step))
         fractional = any(isinstance(x, float) for x in (start, stop, step))
         if step == 0 or (fractional and not math.isfinite((stop - start) / step)):
             raise ShapeError(f"arange: cannot count from {start} to {stop} in steps of {step}")
         steps: Dim = math.ceil((stop - start) / step) if fractional else -((start - stop) // step)
-        length = as_shape(
-            "arange", [steps.maximum(0) if isinstance(steps, UOp) else max(steps, 0)]
-        )[0]
+        length = as_size("arange", steps.maximum(0) if isinstance(steps, UOp) else max(steps, 0))
         wanted = to_dtype(dtype) if dtype is not None else scalar_dtype(0.0 if fractional else 0)
         # Counted in a wide type, so that each value is rounded once.
         wide = dtypes.float64 if fractional else dtypes.int64

@@ -78,8 +78,10 @@ def _call(
 
 def _held_on(mesh: Mesh, node: UOp) -> Sharding:
     """An argument's sharding, in terms of the mesh that the kernel runs on."""
-    if node.device is None or node.device == mesh:
-        return Sharding.replicated(mesh) if node.device is None else sharding_of(node)
+    if node.device is None:
+        return Sharding.replicated(mesh)
+    if node.device == mesh:
+        return sharding_of(node)
     placements = set(sharding_of(node).settled().placements)
     if len(placements) > 1:
         raise ShardingError(
@@ -166,13 +168,9 @@ def _refuse_diverging_copies(
         copied = [slot for slot in written if rule[slot] == Replicate()]
         split = [slot for slot in sorted(read) if isinstance(rule[slot], Shard)]
         if devices > 1 and copied and split:
+            written_as = [f"Shard({p.dim})" if isinstance(p, Shard) else repr(p) for p in rule]
             proposal = ", ".join(
-                "Partial()"
-                if slot in copied
-                else f"Shard({p.dim})"
-                if isinstance(p, Shard)
-                else "Replicate()"
-                for slot, p in enumerate(rule)
+                "Partial()" if slot in copied else text for slot, text in enumerate(written_as)
             )
             raise ShardingError(
                 f"custom_kernel: argument {copied[0]} is copied to each device and written, while "

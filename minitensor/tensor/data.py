@@ -33,11 +33,15 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
     own = from_numpy(array.dtype)
     if isinstance(data, list | tuple | range) or type(data) in (bool, int, float):
         own = scalar_dtype({"bool": False, "float": 0.0}.get(own.kind, 0))
-        target = dtype or own
-        whole = array.dtype.kind in "iu" and dtypes.is_int(target) and array.size
-        if whole and dtype is None and not target.min <= array.min() <= array.max() <= target.max:
-            raise DTypeError(f"Tensor: the values do not fit {target}; pass dtype=dtypes.int64")
+        has_integers = dtype is None and dtypes.is_int(own) and array.size
+        if has_integers and not own.min <= array.min() <= array.max() <= own.max:
+            raise DTypeError(f"Tensor: the values do not fit {own}; pass dtype=dtypes.int64")
     return array, dtype or own
+
+
+def from_numpy_scalar(value: Any) -> Any:
+    """A NumPy scalar as Python's, and anything else as it is."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def as_size(name: str, size: Any) -> Dim:

@@ -59,10 +59,8 @@ class Decompositions(Formulas):
         for step in range(min(rows - 1, columns)):
             # A variable, so that all steps share their kernels.
             at = UOp.variable("column", 0, min(rows, columns) - 1).bind(step)
-            pivot, below = (
-                r[..., at : at + 1, at : at + 1],
-                (line > at).where(r[..., at : at + 1], 0),
-            )
+            pivot = r[..., at : at + 1, at : at + 1]
+            below = (line > at).where(r[..., at : at + 1], 0)
             tail = below.square().sum(-2, keepdim=True)
             lead = pivot + (pivot.square() + tail).sqrt().copysign(pivot)
             normal = line.eq(at).where(lead, below)
@@ -115,9 +113,6 @@ class Decompositions(Formulas):
                 0, ab * 2 / (gap + (gap.square() + ab.square() * 4).sqrt().copysign(gap))
             )
             cosine = (tangent.square() + 1).rsqrt()
-            work = (
-                ((a - b * tangent) * cosine)
-                .cat((b + a * tangent) * cosine, dim=-2)[..., turn, :]
-                .contiguous()
-            )
+            a, b = (a - b * tangent) * cosine, (b + a * tangent) * cosine
+            work = a.cat(b, dim=-2)[..., turn, :].contiguous()
         return work[..., :count, :]

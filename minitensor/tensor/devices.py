@@ -7,12 +7,13 @@ from typing import Any, Self
 
 from minitensor.config import this_thread
 from minitensor.dtype import DTypeLike, dtypes, to_dtype
-from minitensor.engine.values import moved, node_for
-from minitensor.errors import JitError, ShapeError, ShardingError
+from minitensor.engine.values import node_for
+from minitensor.errors import DTypeError, JitError, ShapeError, ShardingError
 from minitensor.mesh import DeviceLike, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import at_home
+from minitensor.tensor.cell import placed
 from minitensor.tensor.data import as_axis, as_shape, static
+from minitensor.tensor.dispatch import calling_back
 from minitensor.tensor.gradients import Gradients
 from minitensor.tensor.shards import load_shards
 from minitensor.uop import tensors
@@ -21,9 +22,6 @@ from minitensor.uop.opcodes import Ops
 
 
 class Devices(Gradients):
-    def _sharding(self) -> Sharding:
-        return sharding_of(at_home(self._stored)).settled()
-
     def _split(
         self, devices: DeviceLike, axis: int | None, named: dict[str, int | None]
     ) -> Sharding:
@@ -47,10 +45,7 @@ class Devices(Gradients):
         return Sharding.even(mesh, placements, self.shape)
 
     def _moved(self, sharding: Sharding) -> Self:
-        value = self._stored
-        if value.device is None or sharding_of(value) != sharding:
-            value = moved(value, sharding)
-        return self._result(value)
+        return self._result(placed(self._stored, sharding))
 
     def _move(self, sharding: Sharding) -> Self:
         if self._cell.use is not None and self._sharding() != sharding:
@@ -98,9 +93,11 @@ class Devices(Gradients):
             raise JitError("from_shards: a replay would not load again; pass the tensor in instead")
         sizes = tuple(static("from_shards", size) for size in as_shape("from_shards", [shape]))
         sharding = cls(tensors.empty(sizes, dtypes.bool))._split(devices, axis, axes)
-        return cls(
-            node_for(load_shards(load, sizes, sharding, None if dtype is None else to_dtype(dtype)))
-        )
+        wanted = None if dtype is None else to_dtype(dtype)
+        if not callable(load):
+            raise DTypeError(f"from_shards: load must be a function, got {load!r:.60}")
+        with calling_back():
+            return cls(node_for(load_shards(load, sizes, sharding, wanted)))
 
     def shard_(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:
         """`shard`, in place. This is the one for parameters."""

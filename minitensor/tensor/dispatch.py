@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -16,11 +17,22 @@ _OURS = (DeviceError, DTypeError, IndexingError, ShapeError, ShardingError)
 # What Python raises for an argument that no check foresaw, such as a string for a number.
 _PYTHONS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 # These run the user's own functions, whose errors must arrive as they are.
-_CALL_BACK = ("backward", "gradient", "custom_kernel", "sequential", "from_shards")
+_CALL_BACK = ("backward", "gradient", "custom_kernel", "sequential")
+_UNCHANGED = "_arrives_unchanged"  # marks such an error in any other op
 _OPERATORS = {f"__{name}__" for name in ("add", "sub", "mul", "truediv", "mod", "pow", "matmul")}
 
 _short = reprlib.Repr()
 _short.maxother = 100
+
+
+@contextlib.contextmanager
+def calling_back() -> Iterator[None]:
+    """For the part of an op that runs the user's own function, whose errors arrive as they are."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_UNCHANGED] = True
+        raise
 
 
 def _naming(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,10 +43,12 @@ def _naming(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
                 return op(*args, **kwargs)
             return call_casting(name, op, *args, **kwargs)
         except _OURS as error:
-            if not str(error).startswith(f"{name}:"):
+            if _UNCHANGED not in vars(error) and not str(error).startswith(f"{name}:"):
                 error.args = (f"{name}: {error}",)
             raise
         except _PYTHONS as error:
+            if _UNCHANGED in vars(error):
+                raise
             given = [_short.repr(x) for x in args if not isinstance(x, type)]
             given += [f"{key}={_short.repr(x)}" for key, x in kwargs.items()]
             kind = DTypeError if isinstance(error, TypeError | AttributeError) else ShapeError

@@ -13,7 +13,7 @@ import numpy as np
 from minitensor.dtype import DType, DTypeLike, dtypes, integer_of, promote, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import Core, check_devices
-from minitensor.tensor.data import broadcast_shape, static
+from minitensor.tensor.data import broadcast_shape, from_numpy_scalar, static
 from minitensor.tensor.movement import Movement
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -82,7 +82,7 @@ class Elementwise(Movement):
                 if b.shape not in ((), a.shape) or b.device not in (None, a.device):
                     a, b = aligned(name, a, b)
                 return self._result(UOp(op, a.dtype, (b, a) if reverse else (a, b)), x)
-        x = x.item() if isinstance(x, np.generic) else x
+        x = from_numpy_scalar(x)
         is_number = isinstance(x, builtins.int | builtins.float)
         if is_number and op in _ARITHMETIC and self.is_floating_point() and self.dtype.itemsize < 4:
             # The number may not fit 16 bits, though the result does.

@@ -14,7 +14,6 @@ from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
 from minitensor.inspection import user_line
 from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
-from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.cell import Cell, History
 from minitensor.tensor.core import Core
 from minitensor.uop import tensors
@@ -53,11 +52,9 @@ class Gradients(Core):
 
     def is_param_(self, is_param: bool = True) -> Self:
         """Sets `is_param`, and returns this tensor."""
-        return (
-            self
-            if bool(is_param) == self.is_param
-            else self.requires_grad_(None if is_param else False)
-        )
+        if bool(is_param) != self.is_param:
+            self.requires_grad = None if is_param else False
+        return self
 
     @property
     def grad(self) -> Self | None:
@@ -152,7 +149,7 @@ class Gradients(Core):
         return self.__deepcopy__({})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        sharding = None if self.uop.device is None else sharding_of(self._stored).settled()
+        sharding = None if self.uop.device is None else self._sharding()
         return self._restored, (self.numpy(), self.dtype, sharding, self.requires_grad, self.grad)
 
     @classmethod

@@ -92,17 +92,14 @@ class _Picking:
         except ShapeError as error:
             raise IndexingError(str(error)) from None
         wide = tensors.position_dtype(self.table[0])
-        row = None
-        for axis, index in picks.items():
-            size = shape[axis]
-            part = tensors.broadcast(checked("index", index, size, wraps=True).cast(wide), lead)
-            row = (
-                part
-                if row is None
-                else row * (size.cast(wide) if isinstance(size, UOp) else size) + part
-            )
+        row, *inner = (
+            tensors.broadcast(checked("index", index, shape[axis], wraps=True).cast(wide), lead)
+            for axis, index in picks.items()
+        )
+        for position, size in zip(inner, self.permuted[1:], strict=False):
+            row = row * (size.cast(wide) if isinstance(size, UOp) else size) + position
         count = volume(lead)
-        self.rows = row.reshape((count,) + (1,) * len(rest)).expand((count, *rest))  # type: ignore[union-attr]
+        self.rows = row.reshape((count,) + (1,) * len(rest)).expand((count, *rest))
         self.taken = (*lead, *rest)
         others, at = list(range(len(lead), len(self.taken))), parsed.picked_at
         self.result_order = [*others[:at], *range(len(lead)), *others[at:]]
@@ -221,7 +218,7 @@ class Indexing(Selection):
         is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
         is_mask = isinstance(key, Indexing) and key.dtype is dtypes.bool
         if is_mask and key.shape == self.shape[: key.ndim] and is_scalar:
-            # The size of the parsed does not matter, so this works under TinyJit.
+            # How many elements the mask picks does not matter, so this works under TinyJit.
             mask = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
             return mask.where(self._fitted("index", value, self.shape), self.uop).uop  # type: ignore[no-any-return]
         parsed = self._select(key)
@@ -229,9 +226,8 @@ class Indexing(Selection):
             return parsed.with_box(self.uop, self._fitted("index", value, tuple(parsed.shape)))
         picking = _Picking(parsed)
         given = self._fitted("index", value, tuple(picking.taken[a] for a in picking.result_order))
-        rows = tensors.permute(given, tensors.inverse(picking.result_order)).reshape(
-            picking.rows.shape
-        )
+        given = tensors.permute(given, tensors.inverse(picking.result_order))
+        rows = given.reshape(picking.rows.shape)
         table = tensors.scatter(picking.as_table(parsed.box(self.uop)), picking.rows, rows, 0, None)
         box = tensors.permute(table.reshape(picking.permuted), tensors.inverse(picking.order))
         return parsed.with_box(self.uop, box)

@@ -80,7 +80,8 @@ class Layers(Decompositions):
         windows = tensors.window(padded, (w._replace(before=0, after=0) for w in slid))
         inside, plain = range(self.ndim, len(windows.shape)), windows.detach()
         best = tensors.reduce(plain, Ops.MAX, inside)
-        first = first_position(plain.eq(best.expand(plain.shape)) | plain.ne(plain), inside)
+        is_best = plain.eq(best.expand(plain.shape)) | plain.ne(plain)
+        first = first_position(is_best, inside)
         pooled = tensors.with_gradient(best, [windows, first], _max_pool_gradient)
         shape = pooled.shape[: self.ndim]
         if not return_indices:
@@ -88,8 +89,7 @@ class Layers(Decompositions):
         # Counted down from the end, so that the zeros of the padding are never the first.
         total = volume(self.shape[slid[0].axis :])
         left = tensors.window(total - positions(self.uop, [w.axis for w in slid]), slid)
-        hits = (plain.eq(best.expand(plain.shape)) | plain.ne(plain)).where(left, 0)
-        places = total - tensors.reduce(hits, Ops.MAX, inside)
+        places = total - tensors.reduce(is_best.where(left, 0), Ops.MAX, inside)
         return self._result(pooled.reshape(shape)), self._result(places.reshape(shape))
 
     def max_unpool2d(
@@ -110,9 +110,8 @@ class Layers(Decompositions):
         shape = as_shape(name, [sizes if output_size is None else output_size[-len(slid) :]])
         first = slid[0].axis
         flat = self.zeros(*self.shape[:first], volume(shape), dtype=self.dtype)
-        return flat.scatter(-1, indices.flatten(first), self.flatten(first)).reshape(
-            *self.shape[:first], *shape
-        )
+        flat = flat.scatter(-1, indices.flatten(first), self.flatten(first))
+        return flat.reshape(*self.shape[:first], *shape)
 
     def interpolate(
         self, size: Sequence[int], mode: str = "linear", align_corners: bool = False
@@ -133,14 +132,8 @@ class Layers(Decompositions):
             else:
                 top, bottom = ((at * 2 + 1) * old - new * linear).maximum(0), 2 * new
             shape = tensors.replaced(x.shape, axis, new)
-            low, high = (
-                x._result(
-                    tensors.gather(
-                        x.uop, (top // bottom + n).minimum(old - 1).expand(shape).uop, axis
-                    )
-                )
-                for n in (0, 1)
-            )
+            neighbours = ((top // bottom + n).minimum(old - 1).expand(shape) for n in (0, 1))
+            low, high = (x._result(tensors.gather(x.uop, n.uop, axis)) for n in neighbours)
             x = low.lerp(high, (top % bottom).cast(x.dtype) / bottom) if linear else low
         return x.cast(self.dtype)
 
@@ -157,10 +150,9 @@ class Layers(Decompositions):
         asked, slid = self._pool_windows(
             "avg_pool2d", kernel_size, stride, dilation, padding, ceil_mode
         )
-        inside = range(-len(slid), 0)
-        totals = self._result(tensors.window(self.uop.cast(wide_float(self.dtype)), slid)).sum(
-            list(inside)
-        )
+        inside = list(range(-len(slid), 0))
+        windows = self._result(tensors.window(self.uop.cast(wide_float(self.dtype)), slid))
+        totals = windows.sum(inside)
         if all(w.before == w.after == 0 for w in slid) or (count_include_pad and asked == slid):
             return (totals / math.prod(w.size for w in slid)).cast(floating(self.dtype))
         # Count what each window covers of the tensor and, if wished, of the padding asked for.
@@ -172,9 +164,8 @@ class Layers(Decompositions):
             w._replace(axis=n, before=w.before - c.before, after=w.after - c.after)
             for n, (w, c) in enumerate(zip(slid, counted, strict=True))
         )
-        return (totals / type(self)(tensors.window(ones, rest)).sum(list(inside))).cast(
-            floating(self.dtype)
-        )
+        counts = type(self)(tensors.window(ones, rest)).sum(inside)
+        return (totals / counts).cast(floating(self.dtype))
 
     def layernorm(self, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> Self:
         """Zero mean and unit variance along the axes."""

@@ -77,10 +77,8 @@ class Linear(Scatter):
             return operand.reshape((*(batch[at] for at in kept), *operand.shape[-2:])), kept + own
 
         def build(a: UOp, b: UOp) -> UOp:
-            (a, a_labels), (b, b_labels) = (
-                labelled(a, [*rows, summed]),
-                labelled(b, [summed, *columns]),
-            )
+            a, a_labels = labelled(a, [*rows, summed])
+            b, b_labels = labelled(b, [summed, *columns])
             return tensors.dot(a, b, a_labels, b_labels, [*range(len(batch)), *rows, *columns])
 
         return left._contract("matmul", right, dtype, build)
@@ -148,14 +146,8 @@ class Linear(Scatter):
         weight, labels = self._convolution(name, weight, bias, groups, transposed=True)
         (batch, _, *space), (channels, outputs, *kernel) = self.shape, map(upper, weight.shape)
         extras = per_axis(f"{name}: output_padding", output_padding, len(space), least=0)
-        slid = [
-            window._replace(after=window.after - extra)
-            for window, extra in zip(
-                windows_over(name, self.ndim + 1, kernel, stride, dilation, padding),
-                extras,
-                strict=True,
-            )
-        ]
+        slid = windows_over(name, self.ndim + 1, kernel, stride, dilation, padding)
+        slid = [w._replace(after=w.after - extra) for w, extra in zip(slid, extras, strict=True)]
         sizes = [
             (n - 1) * w.stride + w.span - w.before - w.after
             for n, w in zip(space, slid, strict=True)
@@ -194,8 +186,6 @@ class Linear(Scatter):
         return weight, Labels(windows, (group, output, channel, *taps), result)
 
     def _with_channel_bias(self, bias: Self | None) -> Self:
-        return (
-            self
-            if bias is None
-            else self + self._as_tensor("bias", bias).reshape(-1, *[1] * (self.ndim - 2))
-        )
+        if bias is None:
+            return self
+        return self + self._as_tensor("bias", bias).reshape(-1, *[1] * (self.ndim - 2))

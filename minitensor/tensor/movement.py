@@ -197,7 +197,7 @@ class Movement(Devices):
         if min(before, after) < 0:
             cut = tensors.replaced([None] * self.ndim, axis, (min(before, 0), min(after, 0)))
             return self._pad_from_self(axis, max(before, 0), max(after, 0), mode).pad(cut)
-        if (before or after) and not 0 <= min(before, after) <= max(before, after) <= most[mode]:
+        if (before or after) and max(before, after) > most[mode]:
             raise ShapeError(f"pad: cannot pad size {size} by {(before, after)} in mode {mode!r}")
 
         def edge(amount: int, at_end: bool) -> Any:
@@ -270,18 +270,15 @@ class Movement(Devices):
             return self.flatten().repeat_interleave(repeats, 0)
         axis = as_axis("repeat_interleave", dim, self.shape)
         spread = self.unsqueeze(axis + 1)
-        return spread.expand(tensors.replaced(spread.shape, axis + 1, repeats)).flatten(
-            axis, axis + 1
-        )
+        shape = as_shape("repeat_interleave", tensors.replaced(spread.shape, axis + 1, repeats))
+        return spread.expand(shape).flatten(axis, axis + 1)
 
     def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Self:
         """Shifts elements along axes. Those that fall off the end come back at the start."""
         if dims is None:
             return self.flatten().roll(shifts, 0).reshape(self.shape)
-        amounts, axes = (
-            unpacked([shifts]),
-            [as_axis("roll", d, self.shape) for d in unpacked([dims])],
-        )
+        amounts = unpacked([shifts])
+        axes = [as_axis("roll", dim, self.shape) for dim in unpacked([dims])]
         if len(amounts) != len(axes):
             raise ShapeError(f"roll: {len(amounts)} shifts for {len(axes)} axes")
         rolled = self.clone()

@@ -147,9 +147,8 @@ class Reductions(Random):
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """The standard deviation: the root of `var`."""
         variance = self.cast(wide_float(self.dtype)).var(axis, keepdim, correction)
-        return (
-            variance.eq(0).where(0, variance.sqrt()).cast(floating(self.dtype))
-        )  # no NaN gradient
+        root = variance.eq(0).where(0, variance.sqrt())  # whose gradient at zero is not NaN
+        return root.cast(floating(self.dtype))
 
     def std_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1

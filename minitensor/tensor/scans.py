@@ -21,9 +21,8 @@ class Scans(Reductions):
     def _wide_along(self, name: str, axis: int) -> tuple[UOp, int]:
         """A scan has one accumulator, so as in PyTorch floats run in float64."""
         x, axis = self._along(name, axis)
-        return x.cast(
-            dtypes.float64 if self.is_floating_point() else accumulator_dtype(x.dtype)
-        ), axis
+        wide = dtypes.float64 if self.is_floating_point() else accumulator_dtype(x.dtype)
+        return x.cast(wide), axis
 
     def _scanned(self, value: UOp) -> Self:
         return self._result(

@@ -35,10 +35,8 @@ class Scatter(Indexing):
         check_devices(name, self.uop, picks, value)
         corner, op = (0,) * self.ndim, None if how is None else _REDUCTIONS[how]
         wide = accumulator_dtype(self.dtype) if op in (Ops.ADD, Ops.MUL) else self.dtype
-        picks, value = (
-            checked(name, picks, self.shape[axis]),
-            tensors.shrink(value, corner, picks.shape),
-        )
+        picks = checked(name, picks, self.shape[axis])
+        value = tensors.shrink(value, corner, picks.shape)
         base = tensors.shrink(self.uop, corner, box).cast(wide)
         ones = tensors.full(picks.shape, 1, dtypes.int32)
         hits = tensors.scatter(tensors.full(box, 0, dtypes.int32), picks, ones, axis, Ops.ADD)
@@ -49,12 +47,9 @@ class Scatter(Indexing):
             count = (hits + int(include_self)).maximum(1).cast(wide)
             total = total / count if self.is_floating_point() else total // count
         total = total.cast(self.dtype)
-        whole = (
-            total
-            if box == self.shape
-            else tensors.update(self.uop, total, corner, (1,) * self.ndim)
-        )
-        return self._result(whole, src)
+        if box != self.shape:
+            total = tensors.update(self.uop, total, corner, (1,) * self.ndim)
+        return self._result(total, src)
 
     def scatter(self, dim: int, index: Self, src: Self | float, reduce: str | None = None) -> Self:
         """A copy with `src` put at the positions in `index` along `dim`. Of repeats, the last wins.

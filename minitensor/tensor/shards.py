@@ -47,11 +47,8 @@ def load_shards(
 ) -> Storage:
     number, spec = next(_numbers), Spec(shape, dtype or dtypes.default_float, sharding)
     try:
-        found = [
-            x
-            for x in remote.on_each(sharding.mesh, (), _load, number, load, spec, dtype).values()
-            if x
-        ]
+        answers = remote.on_each(sharding.mesh, (), _load, number, load, spec, dtype)
+        found = [own for own in answers.values() if own is not None]
         spec = spec._replace(dtype=functools.reduce(promote, found or [spec.dtype]))
         return Storage.read_from(functools.partial(_take, number), spec)
     finally:

@@ -42,7 +42,7 @@ def test_any_arguments_give_a_result_or_an_error_with_the_ops_name(name):
         for x in result if isinstance(result, tuple | list) else [result]:
             if isinstance(x, Tensor):
                 assert all(isinstance(size, int) and size >= 0 for size in x.shape)
-                check([build(Graph([x.uop]).structure)], "global")
+                check([build(Graph([x.uop]).structure, {})], "global")
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,19 @@ def test_any_arguments_give_a_result_or_an_error_with_the_ops_name(name):
         (lambda x: x.conv2d(x), r"conv2d: input \(2, 3\), weight \(2, 3\)"),
         (lambda x: x.cast("float12"), "cast: 'float12' is not a dtype"),
         (lambda x: x[2], "index: 2 is out of range for an axis of size 2"),
+        (lambda x: x.repeat_interleave(-1, 0), "repeat_interleave: .*negative"),
+        (
+            lambda x: x[None].scaled_dot_product_attention(*[x.stack(x)] * 2, enable_gqa=True),
+            "scaled_dot_product_attention: .*equal groups",
+        ),
         (lambda x: Tensor.einsum("ij,ij", x, x.T), "einsum: .*i has the sizes 2 and 3"),
     ],
 )
 def test_messages(mistake, words):
     with pytest.raises(MinitensorError, match=words):
         mistake(Tensor.ones(2, 3))
+
+
+def test_an_error_in_the_users_loader_arrives_as_it_is():
+    with pytest.raises(KeyError, match=r"^'missing'$"):
+        Tensor.from_shards(lambda index: {}["missing"], (2,), "LLVM")
