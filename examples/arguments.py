@@ -1,6 +1,7 @@
 """What the examples' command lines share."""
 
 import argparse
+import codecs
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,21 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte order mark. Any line ends become newlines."""
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error.strerror}")
+    except UnicodeDecodeError as error:
+        sys.exit(f"{path} has another encoding than UTF-8 or UTF-16 ({error}); save it as UTF-8")
+    if "\0" in text:
+        sys.exit(f"{path} has zero bytes, so its encoding is not UTF-8; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def download(model: str, file: str) -> str:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from arguments import download, run
+from arguments import download, read_text, run
 from PIL import Image, ImageOps
 
 from minitensor import Tensor, nn
@@ -80,11 +80,7 @@ def main() -> None:
     args = parser.parse_args()
 
     model = ResNet18(args.model)
-    names = (
-        args.labels.read_text("utf-8-sig").splitlines()
-        if args.labels
-        else model.config.get("label_names")
-    )
+    names = read_text(args.labels).splitlines() if args.labels else model.config.get("label_names")
     chances, classes = (
         model(read_image(args.image, model.config["pretrained_cfg"]))[0].softmax().topk(5)
     )

@@ -1,36 +1,17 @@
 """Trains a character-level GPT, on the Python language reference unless given another text."""
 
 import argparse
-import codecs
 import math
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
-from arguments import positive, run
+from arguments import positive, read_text, run
 from models import GPT
 
 from minitensor import Device, Mesh, Tensor, TinyJit, amp, autocast, dtypes, nn, parallel
 from minitensor.helpers import trange
-
-
-def read_text(path: Path | None) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Any line ends become newlines."""
-    if path is None:
-        from pydoc_data.topics import topics
-
-        return "".join(topics.values())
-    try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        sys.exit(f"cannot read {path}: {error.strerror}")
-    except UnicodeDecodeError as error:
-        sys.exit(f"{path} has another encoding than UTF-8 or UTF-16 ({error}); save it as UTF-8")
-    if "\0" in text:
-        sys.exit(f"{path} has zero bytes, so its encoding is not UTF-8; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def mesh_axes(text: str) -> dict[str, int]:
@@ -90,7 +71,8 @@ def resume(path: Path | None, state: dict[str, object]) -> int:
 
 def main() -> None:
     args = parse_arguments()
-    alphabet, tokens = np.unique(list(read_text(args.text)), return_inverse=True)
+    text = read_text(args.text) if args.text else "".join(topics.values())
+    alphabet, tokens = np.unique(list(text), return_inverse=True)
     training, held_out = np.split(tokens.astype(np.int32), [len(tokens) * 9 // 10])
     if len(held_out) <= args.context:
         sys.exit(f"the text needs over {10 * (args.context + 1)} characters; it has {len(tokens)}")
@@ -107,8 +89,8 @@ def main() -> None:
     optimizer = nn.optim.AdamW(nn.state.get_parameters(model), args.lr)
     scaler = amp.GradScaler(enabled=args.fp16)
 
-    def windows(text: np.ndarray, starts: np.ndarray) -> Tensor:
-        batch = Tensor(text[starts[:, None] + np.arange(args.context + 1)])
+    def windows(part: np.ndarray, starts: np.ndarray) -> Tensor:
+        batch = Tensor(part[starts[:, None] + np.arange(args.context + 1)])
         return batch if args.auto else batch.shard(mesh, dp=0)
 
     @autocast(low, enabled=args.bf16 or args.fp16)

@@ -1,6 +1,7 @@
 """Where minitensor keeps files between runs, and how it writes them whole."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     With `durable`, the data is on the disk before it does, so that a power cut leaves a whole file.
     """
     path = path.resolve()  # a link keeps pointing at the file
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "it is not a regular file", str(path))
     temporary = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}.partial")
     temporary.touch(exist_ok=False)
     try:

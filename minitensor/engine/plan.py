@@ -96,7 +96,8 @@ class Span:
         GlobalCounters.time_sum_s += seconds
         if status:
             raise IndexingError(
-                f"an index or a label in a tensor is out of range for size {status}"
+                f"an index or a label in a tensor is out of range for size {status} "
+                "(`multinomial` makes such an index from bad weights)"
             )
 
 

@@ -140,6 +140,13 @@ def test_saving_over_the_file_that_the_weights_come_from(path):
         unread["a"].tolist()
 
 
+def test_only_a_regular_file_is_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(CheckpointError, match="not a regular file"):
+        safe_save({"a": Tensor([1])}, path)
+    assert path.is_fifo()
+
+
 def test_a_full_disk_or_a_kill_leaves_the_old_file(path):
     safe_save({"a": Tensor([1])}, path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

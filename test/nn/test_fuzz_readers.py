@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from train_gpt import read_text
+from arguments import read_text
 
 from minitensor import Tensor
 from minitensor.errors import CheckpointError
