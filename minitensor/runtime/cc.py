@@ -22,6 +22,8 @@ FLAGS = (
     # Nothing reads errno or the exception flags, and keeping them would cost the vector forms.
     *("-fno-math-errno", "-fno-trapping-math"),
 )
+# Left to itself, clang packs a register tile's addresses into vectors, in the innermost loop.
+_CLANG_FLAGS = ("-mllvm", "-slp-threshold=8")
 _MACHINES = {
     "avx512": ("-march=x86-64-v4", "-mprefer-vector-width=512"),
     "avx2": ("-march=x86-64-v3",),
@@ -64,7 +66,8 @@ class Compiler:
     def __init__(self, named: str, instruction_set: str) -> None:
         command, version = find(named)
         self.target = llvm.compiler_for(instruction_set).target
-        self.command = (*command, *FLAGS, *_MACHINES.get(self.target.name, ()))
+        own = _CLANG_FLAGS if "clang" in version.lower() else ()
+        self.command = (*command, *FLAGS, *own, *_MACHINES.get(self.target.name, ()))
         self.identity: object = (self.command, version, self.target, llvm.host_architecture())
 
     def compile(self, sources: Sequence[Source]) -> list[bytes]:
