@@ -36,7 +36,8 @@ def convolved(x):
     ],
 )
 def test_kernel_counts(compute, kernels):
-    assert counted("kernel_count", *compute(Tensor(normal(64, 64)))) == kernels
+    x = Tensor(normal(64, 64), device="LLVM")  # a GPU computes attention by its definition
+    assert counted("kernel_count", *compute(x)) == kernels
 
 
 def test_a_convolution_and_its_gradients_are_three_contractions(capsys):

@@ -75,7 +75,7 @@ def test_a_copied_weight_gets_the_whole_gradient(copy, jit):
 def test_gradients_return_through_to_and_shards():
     w = Tensor([1.0, 2.0, 3.0], requires_grad=True)
     (w.shard(devices(2), 0) * 2).shards[1].sum().backward()
-    assert (w.grad.tolist(), w.grad.device) == ([0, 0, 2], "LLVM")
+    assert (w.grad.tolist(), w.grad.device) == ([0, 0, 2], w.device)
 
 
 def test_the_learning_rate_follows_the_parameters():
