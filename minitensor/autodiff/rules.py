@@ -86,6 +86,12 @@ def _other_factors(x: UOp, product: UOp, zeros: UOp, sum_of_zeros: UOp) -> UOp:
     return others.eq(0).where(rest, others.eq(1).where(with_zero, 0.0))
 
 
+def _shared(g: UOp, winners: UOp) -> UOp:
+    """Each tied winner's part of a gradient. A 16-bit float cannot hold their count."""
+    wide = accumulator_dtype(g.dtype)
+    return (g.cast(wide) / winners.cast(wide)).cast(g.dtype)
+
+
 def _reduce(g: UOp, y: UOp) -> Gradients:
     (x,), (op, axes) = y.src, y.arg
     if op is Ops.ADD:
@@ -97,9 +103,9 @@ def _reduce(g: UOp, y: UOp) -> Gradients:
             tensors.reduce(_only_zeros(x), Ops.ADD, axes),
         )
         return (_other_factors(x, *(total.expand(x.shape) for total in totals)),)
-    winner, wide = x.eq(y.expand(x.shape)), accumulator_dtype(g.dtype)
-    winners = sum_to(winner.cast(dtypes.int32), y.shape).cast(wide)  # too many for a float16
-    return (winner.where((g.cast(wide) / winners).cast(g.dtype).expand(x.shape), 0.0),)
+    winner = x.eq(y.expand(x.shape))
+    share = _shared(g, sum_to(winner.cast(dtypes.int32), y.shape))
+    return (winner.where(share.expand(x.shape), 0.0),)
 
 
 def _dot(g: UOp, y: UOp) -> Gradients:
@@ -150,7 +156,10 @@ def _scatter(g: UOp, y: UOp) -> Gradients:
         return tensors.gather(x, index, axis)
 
     def total(in_base: UOp, in_value: UOp) -> UOp:
-        return tensors.scatter(in_base.cast(g.dtype), index, in_value.cast(g.dtype), axis, Ops.ADD)
+        return tensors.scatter(in_base, index, in_value, axis, Ops.ADD)
+
+    def count(in_base: UOp, in_value: UOp) -> UOp:
+        return total(in_base.cast(dtypes.int32), in_value.cast(dtypes.int32))
 
     if op is None:
         return tensors.scatter(g, index, tensors.zeros_like(value), axis, None), None, back(g)
@@ -159,12 +168,12 @@ def _scatter(g: UOp, y: UOp) -> Gradients:
     if op is Ops.MUL:  # as for a product along an axis
         totals = (
             g * tensors.scatter(_without_zeros(base), index, _without_zeros(value), axis, op),
-            total(base.eq(0.0), value.eq(0.0)),
+            count(base.eq(0.0), value.eq(0.0)),
             total(_only_zeros(base), _only_zeros(value)),
         )
         return _other_factors(base, *totals), None, _other_factors(value, *map(back, totals))
     base_wins, value_wins = base.eq(y), value.eq(back(y))
-    share = g / total(base_wins, value_wins)
+    share = _shared(g, count(base_wins, value_wins))
     return base_wins.where(share, 0.0), None, value_wins.where(back(share), 0.0)
 
 

@@ -31,3 +31,12 @@ def test_more_equal_maxima_than_a_float16_can_count():
     x.max().backward()
     twin.amax().backward()
     np.testing.assert_array_equal(x.grad.numpy(), twin.grad.numpy())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_many_scattered_ties_share_the_gradient_in_16_bits(reduce, dtype):
+    x = Tensor.ones(4095, dtype=dtype, requires_grad=True)
+    places = Tensor.zeros(4095, dtype="int32")
+    best = Tensor.ones(1, dtype=dtype).scatter_reduce(0, places, x, reduce)
+    assert best.sum().gradient(x)[0].tolist() == [1 / 4096] * 4095  # the old value ties too
