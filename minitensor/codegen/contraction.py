@@ -106,10 +106,9 @@ class _Writer:
                 for step in self.builder.loop(end - first):
                     tile, at = first + step, step * self.tiling.rows * self.line_size
                     at = at if self.depth.blocks > 1 else ZERO
-                    places = self._places(tile)
                     read = self._scalars(block, deep, tile, step, end)
                     for panel in self.builder.loop(block.panels):
-                        self._multiply(block, deep, places, read, panel, at)
+                        self._multiply(block, deep, tile, read, panel, at)
                     for _ in self.builder.when(deep >= self.depth.blocks - 1):
                         self._epilogue(block, tile, at)
 
@@ -262,7 +261,7 @@ class _Writer:
         self,
         block: _Block,
         deep: UOp,
-        places: list[dict[UOp, UOp]],
+        tile: UOp,
         read: _Scalars,
         panel: UOp,
         sums_at: UOp,
@@ -279,7 +278,7 @@ class _Writer:
             ]
             if tiling.prefetches_scalars and operand.op is Ops.LOAD:
                 next_line = LINE_BYTES // operand.dtype.itemsize  # where a later tile begins
-                first_row = point.knowing(places[0]).across(roles.down[-1], 1)
+                first_row = point.knowing(self._places(tile)[0]).across(roles.down[-1], 1)
                 first_row.prefetch(accesses(operand), roles.down[-1], next_line)
             sums.add((read(point, position, row) for row in range(tiling.rows)), vectors)
 
