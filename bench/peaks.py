@@ -40,8 +40,8 @@ def _best_seconds(function: Callable[[], object]) -> float:
 def measure() -> Peaks:
     """Multiply-adds on registers alone, and an update in place of a large tensor, on all cores."""
     from minitensor import Tensor, TinyJit, UOp, dtypes
-    from minitensor.codegen.builder import Builder, lane
-    from minitensor.runtime import llvm, pool
+    from minitensor.backends.cpu import llvm, pool
+    from minitensor.codegen.loops.builder import Builder, lane
     from minitensor.uop.ops import AxisType
 
     lanes, threads = llvm.compiler_for("").target.lanes(dtypes.float32), pool.current().count

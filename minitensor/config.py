@@ -102,6 +102,16 @@ class Switch(ContextVar[T]):
                 self.on_change()
 
 
+class CodeSetting(ContextVar[T]):
+    """A setting that changes the generated code, so that a plan is good for one value only."""
+
+    all: ClassVar[list[CodeSetting[Any]]] = []
+
+    def __init__(self, key: str, default_value: T) -> None:
+        super().__init__(key, default_value)
+        CodeSetting.all.append(self)
+
+
 class _ThreadVar(threading.local, ContextVar[int]):
     """A setting of which each thread has its own value."""
 
@@ -145,13 +155,13 @@ CHECK_NAN = Switch("CHECK_NAN", 0)
 PROFILE = Switch("PROFILE", "")
 VIZ = Switch("VIZ", "")
 DEV = ContextVar("DEV", "")
-NOOPT = ContextVar("NOOPT", 0)
+NOOPT = CodeSetting("NOOPT", 0)
 JIT = ContextVar("JIT", 1)
 THREADS = ContextVar("THREADS", 0)
-CPU_TARGET = ContextVar("CPU_TARGET", "")
-CC = ContextVar("CC", "")
+CPU_TARGET = CodeSetting("CPU_TARGET", "")
+CC = CodeSetting("CC", "")
 CL_DEVICE = ContextVar("CL_DEVICE", "")
-CL_SCHEDULES = ContextVar("CL_SCHEDULES", "")
+CL_SCHEDULES = CodeSetting("CL_SCHEDULES", "")
 VERIFY = ContextVar("VERIFY", 0)
 DEFAULT_FLOAT = ContextVar("DEFAULT_FLOAT", "float32")
 MINITENSOR_CACHE = ContextVar("MINITENSOR_CACHE", "")
@@ -160,7 +170,7 @@ CAST_FANOUT = ContextVar("CAST_FANOUT", 16)
 WORKER_TIMEOUT = ContextVar("WORKER_TIMEOUT", 300.0)
 TRAINING = _ThreadVar("TRAINING", 0)
 NO_GRAD = _ThreadVar("NO_GRAD", 0)
-BEAM = ContextVar("BEAM", 0)
+BEAM = CodeSetting("BEAM", 0)
 # tinygrad scripts set these. They change nothing here.
 WINO = ContextVar("WINO", 0)
 FUSE_OPTIM = ContextVar("FUSE_OPTIM", 0)

@@ -22,11 +22,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from minitensor import registry
+from minitensor.backends.cpu import pool
 from minitensor.config import DEBUG, PROFILE, THREADS, VIZ
-from minitensor.engine.backends import target_of
 from minitensor.errors import MinitensorError
-from minitensor.mesh import device_kind, device_name
-from minitensor.runtime import pool
+from minitensor.mesh import device_name
+from minitensor.runtime.backend import backend_of, target_of
 from minitensor.runtime.world import World, flush_output, running
 from minitensor.target import Target
 
@@ -83,8 +84,8 @@ def _join_job() -> World:
     _share_cores(everyone.Split_type(MPI.COMM_TYPE_SHARED))
     try:
         device = device_name(None)
-        if device_kind(device) in ("WORKER", "NULL"):
-            device = "LLVM"
+        if not backend_of(device).runs_here:
+            device = registry.HOST
         own: Target | str = target_of(device)
     except MinitensorError as error:
         device, own = "", f"WORKER:{everyone.Get_rank()}: {error}"

@@ -15,21 +15,20 @@ from typing import Any, Literal, TypeAlias
 
 from minitensor.config import DEV
 from minitensor.errors import DeviceError, ShardingError
+from minitensor.registry import HOST, KINDS
 from minitensor.selection import Selection, StridedBox
-
-DEVICE_KINDS = ("LLVM", "CPU", "CL", "NULL", "WORKER")
 
 
 def device_name(name: str | None) -> str:
     """The one spelling of a device: `cpu:0` is `CPU`, and None is the default device."""
     if name is None:
-        flagged = (kind for kind in DEVICE_KINDS if os.environ.get(kind) == "1")
-        name = DEV.value or next(flagged, DEVICE_KINDS[0])
+        flagged = (kind for kind in KINDS if os.environ.get(kind) == "1")
+        name = DEV.value or next(flagged, HOST)
     match = re.fullmatch(r"([A-Za-z]+)(?::(\d+))?", name) if isinstance(name, str) else None
-    if match is None or match[1].upper() not in DEVICE_KINDS:
+    if match is None or match[1].upper() not in KINDS:
         raise DeviceError(
-            f"there is no device {name!r}; there are {', '.join(DEVICE_KINDS)}, "
-            "each with an optional ordinal such as LLVM:1"
+            f"there is no device {name!r}; there are {', '.join(KINDS)}, "
+            f"each with an optional ordinal such as {HOST}:1"
         )
     ordinal = int(match[2] or 0)
     return match[1].upper() + (f":{ordinal}" if ordinal else "")

@@ -5,7 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from minitensor.dtype import DType
+from minitensor.dtype import DType, dtypes
+
+
+@dataclass(frozen=True)
+class DotInstruction:
+    """One hardware step of `accumulator += a @ b`, on tiles of m x k and k x n."""
+
+    m: int
+    n: int  # the most, if it reads shared memory: any multiple of 8 up to that will do
+    k: int
+    operand: DType
+    accumulator: DType
+    items: int  # the work-items that execute it together
+    reads_shared: bool = False  # whether it takes operands from shared memory, in the background
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,10 @@ class Target:
     float64: bool = True
     most_arguments: int = 1 << 20
     has_addresses: bool = True  # whether an argument can start anywhere in a buffer
+    units: int = 64  # of a GPU: how many groups it takes to give each of its processors one
+    warp_size: int = 0  # the work-items that can read each other's registers
+    native_maths: bool = False  # whether it converts 16-bit floats, and has EXP2_FAST
+    dots: tuple[DotInstruction, ...] = ()  # of its tensor cores, the fastest first
 
     def lanes(self, dtype: DType) -> int:
         """Elements in one vector register. Narrow types are computed on in 32-bit lanes."""
@@ -29,6 +46,27 @@ class Target:
 
 
 TargetOf = Callable[[str], Target]  # by the name of a device
+
+
+def nvidia_target(capability: int, units: int, shared_bytes: int) -> Target:
+    """A GPU of compute capability 8.0 (given as 80) or later."""
+    halves = dtypes.bfloat16, dtypes.float16
+    dots = [DotInstruction(16, 8, 16, dtype, dtypes.float32, items=32) for dtype in halves]
+    if capability == 90:  # no later GPU has wgmma
+        dots[:0] = (DotInstruction(64, 256, 16, x, dtypes.float32, 128, True) for x in halves)
+    return Target(
+        "sm_90a" if capability == 90 else f"sm_{min(capability, 90)}",
+        vector_bytes=16,
+        vector_registers=64,
+        group_size=256,
+        shared_bytes=shared_bytes,
+        most_arguments=4096 // 8 - 3,  # scratch, status and the number of parts are three more
+        units=units,
+        warp_size=32,
+        native_maths=True,
+        dots=tuple(dots),
+    )
+
 
 TARGETS = {
     target.name: target
@@ -38,4 +76,9 @@ TARGETS = {
         Target("neon", vector_bytes=16, vector_registers=32),
         Target("generic", vector_bytes=16, vector_registers=16),
     )
+}
+
+GPU_TARGETS = {  # an A100 and an H100
+    "sm_80": nvidia_target(80, units=108, shared_bytes=163 << 10),
+    "sm_90": nvidia_target(90, units=132, shared_bytes=227 << 10),
 }

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Protocol
 
-from minitensor.codegen.attention import choose_attention
-from minitensor.codegen.axes import normalise
-from minitensor.codegen.builder import Loops
+from minitensor.codegen.cpu.attention import choose_attention
+from minitensor.codegen.cpu.packed_dot import choose_pairs
+from minitensor.codegen.cpu.rows import PLAIN, choose_rows
+from minitensor.codegen.cpu.sort import MergeSort
+from minitensor.codegen.cpu.tiling import choose_tiling
+from minitensor.codegen.cpu.transpose import choose_transposition
 from minitensor.codegen.custom import AsWritten
-from minitensor.codegen.group_rows import choose_group_rows
-from minitensor.codegen.group_tiling import choose_group_tiling
-from minitensor.codegen.legalize import legalize
-from minitensor.codegen.pairs import choose_pairs
-from minitensor.codegen.rows import PLAIN, choose_rows
-from minitensor.codegen.sort import MergeSort
-from minitensor.codegen.tiling import choose_tiling
-from minitensor.codegen.transpose import choose_transposition
+from minitensor.codegen.gpu.rows import choose_group_rows
+from minitensor.codegen.gpu.tiling import choose_group_tiling
+from minitensor.codegen.loops.axes import normalise
+from minitensor.codegen.loops.builder import Loops
+from minitensor.codegen.loops.legalize import legalize
 from minitensor.target import Target
 from minitensor.uop.records import Family, Kernel
 from minitensor.uop.verify import verify

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from minitensor.codegen.builder import MOST_PARTS, Loops, share
+from minitensor.codegen.loops.builder import MOST_PARTS, Loops, share
 from minitensor.dtype import AddrSpace
 from minitensor.target import Target
 from minitensor.uop.node import UOp, upper

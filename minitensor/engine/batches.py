@@ -1,21 +1,58 @@
-"""Cuts a plan's commands into batches, by the runtime that carries them out."""
+"""Cuts a plan's commands into batches, by the back end that carries them out."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from minitensor.engine.backends import Library
-from minitensor.engine.commands import Batch, Call, Command
-from minitensor.engine.host_batch import HostBatch
-from minitensor.engine.opencl_batch import OpenCLBatch
-from minitensor.mesh import device_kind
+from minitensor import registry
+from minitensor.runtime.backend import Backend, backend_of
+from minitensor.runtime.block import Block
+from minitensor.runtime.commands import Batch, Call, Command, Library, Move, Parts, devices_in
 
 
-def _runtime(command: Command) -> Callable[[Sequence[Command], Mapping[str, Library]], Batch]:
+def batches(
+    commands: Sequence[Command], libraries: Mapping[str, Library], layout: Sequence[Parts] = ()
+) -> list[Batch]:
+    """A remote back end gets all the commands, since its processes have to agree on their order."""
+    names = {name for command in commands for name in devices_in(command)}
+    if remote := next((x for x in map(backend_of, names) if x.is_remote), None):
+        return [remote.executor(commands, libraries, layout)]
+    found: list[Batch] = []
+    for backend, run in itertools.groupby(commands, _carrier):
+        if backend is None:
+            found += (_ThroughHost(moves) for moves in run if not isinstance(moves, Call))
+        else:
+            found.append(backend.executor(list(run), libraries, layout))
+    return found
+
+
+def _carrier(command: Command) -> Backend | None:
+    """A copy is made by the end that is not the host. None if those are two back ends."""
     devices = command.devices[:1] if isinstance(command, Call) else command[0][:2]
-    return OpenCLBatch if "CL" in map(device_kind, devices) else HostBatch
+    ends = list(dict.fromkeys(map(backend_of, devices)))
+    apart = [end for end in ends if not end.in_host_memory]
+    return None if len(apart) > 1 else (apart or ends)[0]
 
 
-def batches(commands: Sequence[Command], libraries: Mapping[str, Library]) -> list[Batch]:
-    return [make(list(run), libraries) for make, run in itertools.groupby(commands, _runtime)]
+class _ThroughHost:
+    """Copies between two back ends that cannot reach each other's memory."""
+
+    def __init__(self, moves: Sequence[Move]) -> None:
+        self._slots = 1 + max(slot for move in moves for slot, _ in (move.to, move.start))
+        self._bytes, out, back = 0, [], []
+        for move in moves:
+            staged, step = (self._slots, self._bytes), move.length
+            out.append(move._replace(to_device=registry.HOST, to=staged, to_step=step))
+            back.append(move._replace(from_device=registry.HOST, start=staged, from_step=step))
+            self._bytes += move.length * move.rows
+        self._halves = batches([out, back], {})
+
+    def run(self, table: Sequence[int]) -> int:
+        return self.timed(table)[0]
+
+    def timed(self, table: Sequence[int]) -> tuple[int, Mapping[str, float]]:
+        staging, seconds = Block(None, self._bytes), dict[str, float]()
+        for half in self._halves:
+            seconds |= half.timed([*table[: self._slots], staging.address])[1]
+        return 0, seconds

@@ -10,14 +10,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from minitensor.codegen.axes import count, operations
+from minitensor.codegen.loops.axes import count, operations
 from minitensor.engine import programs
-from minitensor.engine.backends import Library
-from minitensor.engine.commands import Call, Command, Loaded, Move, Word
 from minitensor.engine.transfers import copies, elements_sent, transfers
 from minitensor.errors import DeviceError
-from minitensor.mesh import device_kind
-from minitensor.runtime.storage import Parts, Spec, parts_of
+from minitensor.runtime.backend import backend_of
+from minitensor.runtime.commands import Call, Command, Library, Loaded, Move, Parts, Word
+from minitensor.runtime.storage import Spec, parts_of
 from minitensor.schedule.steps import Region, Schedule, Step, devices_of, nbytes
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Coordinate, Exchange, Family, Fixed, Kernel
@@ -76,14 +75,6 @@ def usable_donors(
     return {at: donor for at, donor in offers if parts_of(outputs[at]) == parts_of(inputs[donor])}
 
 
-def _runs(device: str) -> bool:
-    return device_kind(device) != "NULL"
-
-
-def is_compiled_here(device: str) -> bool:
-    return device_kind(device) not in ("NULL", "WORKER")
-
-
 def _load_all(steps: Sequence[Step]) -> dict[tuple[Kernel, str], Loaded]:
     """Each kernel's program, by the first device of its group."""
     wanted: dict[str, list[Kernel]] = defaultdict(list)
@@ -93,7 +84,7 @@ def _load_all(steps: Sequence[Step]) -> dict[tuple[Kernel, str], Loaded]:
     return {
         (kernel, device): loaded
         for device, kernels in wanted.items()
-        if is_compiled_here(device)
+        if backend_of(device).runs_here
         for kernel, loaded in programs.load(kernels, device).items()
     }
 
@@ -129,7 +120,7 @@ class _Linker:
         devices, commands = devices_of(step.writes[0]), []
         if kernel not in self._operations:
             self._operations[kernel] = operations(kernel)
-        if _runs(devices[0]):
+        if backend_of(devices[0]).holds_values:
             commands += _copying(
                 [
                     Move(on, on, self._address(output, on), self._address(seed, on), nbytes(output))
@@ -141,9 +132,8 @@ class _Linker:
                 + [self._variable(variable, device) for variable in step.variables]
                 for device in devices
             ]
-            program = (
-                self.loaded[kernel, devices[0]].program if is_compiled_here(devices[0]) else kernel
-            )
+            loaded = self.loaded.get((kernel, devices[0]))
+            program = kernel if loaded is None else loaded.program
             commands.append(Call(program, devices, arguments, step.checks))
         each = (1, self._operations[kernel], traffic(step, kernel))
         kernels, work, memory = (figure * len(devices) for figure in each)
@@ -152,9 +142,9 @@ class _Linker:
     def exchange(self, step: Step, exchange: Exchange) -> Launch:
         itemsize, moves = step.writes[0].dtype.itemsize, []
         devices = tuple(part.device for parts in exchange.targets for part in parts)
-        if _runs(devices[0]):
-            if not _runs(exchange.sources[0][0].device):
-                raise DeviceError(f"a NULL device holds no values to copy to {devices[0]}")
+        if backend_of(devices[0]).holds_values:
+            if not backend_of(source_device := exchange.sources[0][0].device).holds_values:
+                raise DeviceError(f"{source_device} holds no values to copy to {devices[0]}")
             for transfer in transfers(exchange):
                 (source, origin), (target, goal) = transfer.source, transfer.target
                 for to, start, *extents in copies(transfer, itemsize):

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from minitensor.errors import NanError
 from minitensor.inspection import NOWHERE
-from minitensor.mesh import Sharding, device_kind, to_mesh
+from minitensor.mesh import Sharding, to_mesh
+from minitensor.runtime.backend import backend_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import VIEWS, Ops
@@ -32,7 +33,7 @@ def _is_result(value: UOp, user: UOp) -> bool:
 
 
 def _holds_values(node: UOp) -> bool:
-    return node.dtype.kind == "float" and device_kind(to_mesh(node.device).devices[0]) != "NULL"
+    return node.dtype.kind == "float" and backend_of(to_mesh(node.device).devices[0]).holds_values
 
 
 class NanCheck:

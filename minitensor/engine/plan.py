@@ -8,16 +8,13 @@ from time import perf_counter
 
 from minitensor.config import Switch
 from minitensor.counters import GlobalCounters
-from minitensor.engine.backends import Library
 from minitensor.engine.batches import batches
-from minitensor.engine.commands import Batch, devices_in
 from minitensor.engine.link import Launch, Linked
-from minitensor.engine.worker_batch import WorkerBatch
 from minitensor.errors import IndexingError
 from minitensor.inspection import Run, observers
 from minitensor.runtime.block import Block
-from minitensor.runtime.remote import is_worker
-from minitensor.runtime.storage import Parts, allocate
+from minitensor.runtime.commands import Batch, Library, Parts, RemoteBatch
+from minitensor.runtime.storage import allocate
 
 Blocks = tuple[Block, ...]
 Guard = Callable[[Sequence[Blocks], Sequence[int]], None]  # gets what a run gets, and may raise
@@ -37,21 +34,19 @@ class Span:
     ) -> None:
         self._launches, self._libraries, self._layout = launches, libraries, layout
         self._guard = guard
-        self._on_workers: list[WorkerBatch] = []
+        self._on_workers: list[RemoteBatch] = []
         counts = ((x.kernels, x.operations, x.memory, x.sent) for x in launches)
         self._counts = [sum(column) for column in zip((0,) * 4, *counts, strict=True)]
 
     @functools.cached_property
     def _batches(self) -> Sequence[Batch]:
         commands = [command for launch in self._launches for command in launch.commands]
-        if any(map(is_worker, {name for command in commands for name in devices_in(command)})):
-            return [WorkerBatch(commands, self._libraries, self._layout)]
-        return batches(commands, self._libraries)
+        return batches(commands, self._libraries, self._layout)
 
     def prepared(self) -> Span:
         """Does now what may fail, such as compiling on the workers."""
         for span in self._one_by_one if Switch.on else [self]:
-            self._on_workers += (x for x in span._batches if isinstance(x, WorkerBatch))
+            self._on_workers += (x for x in span._batches if isinstance(x, RemoteBatch))
         return self
 
     def reserve(self, memory: Sequence[Blocks]) -> None:

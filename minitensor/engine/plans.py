@@ -11,22 +11,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from minitensor.config import (
-    BEAM,
-    CC,
     CHECK_NAN,
-    CL_SCHEDULES,
-    CPU_TARGET,
     DEBUG,
-    NOOPT,
     VIZ,
+    CodeSetting,
     Switch,
 )
 from minitensor.counters import GlobalCounters, log
 from minitensor.engine import programs
-from minitensor.engine.backends import Library, backend_for, target_of
-from minitensor.engine.commands import Call
 from minitensor.engine.graph import Graph, Structure, build
-from minitensor.engine.link import Linked, is_compiled_here, link
+from minitensor.engine.link import Linked, link
 from minitensor.engine.nans import NanCheck
 from minitensor.engine.plan import Blocks, Guard, Plan
 from minitensor.engine.transfers import describe_transfers
@@ -42,9 +36,9 @@ from minitensor.inspection import (
 )
 from minitensor.mesh import Mesh
 from minitensor.runtime import cache
-from minitensor.runtime.remote import is_worker
+from minitensor.runtime.backend import backend_of, target_of, toolchain_of
+from minitensor.runtime.commands import Call, Library
 from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
-from minitensor.runtime.world import world
 from minitensor.schedule import create_schedule
 from minitensor.schedule.steps import Schedule, devices_of
 from minitensor.sharding import partition
@@ -60,9 +54,8 @@ _plans: LruCache[object, Plan] = LruCache(64)
 
 def settings() -> tuple[Any, ...]:
     """The settings that a plan depends on. Those that inspect want to see it being made."""
-    compilers = CPU_TARGET.value, CC.value, CL_SCHEDULES.value
     watchers = (DEBUG.value, CHECK_NAN.value, watching(VIZ)) if Switch.on else DEBUG.value
-    return NOOPT.value, compilers, BEAM.value, watchers
+    return *[setting.value for setting in CodeSetting.all], watchers
 
 
 def plan_for(graph: Graph) -> Plan:
@@ -103,7 +96,8 @@ def _disk_key(structure: Structure) -> str:
     describer.dump(structure)
     devices = sorted(describer.devices)
     compilers = [
-        backend_for(x).compiler.identity if is_compiled_here(x) else target_of(x) for x in devices
+        toolchain_of(x).compiler.identity if backend_of(x).runs_here else target_of(x)
+        for x in devices
     ]
     return hashlib.sha256(file.getvalue() + repr((compilers, settings())).encode()).hexdigest()
 
@@ -158,17 +152,14 @@ def _source(schedule: Schedule, position: int) -> str:
     step = schedule.steps[position]
     if isinstance(step.call, Exchange):
         return describe_transfers(step.call)
-    device = devices_of(step.writes[0])[0]
-    if not is_compiled_here(device):
-        device = world().device if is_worker(device) else "LLVM"
-    return programs.describe(step.call, device, level=4)
+    return programs.describe(step.call, devices_of(step.writes[0])[0], level=4)
 
 
 def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     found = {}
     for call in (c for x in linked.launches for c in x.commands if isinstance(c, Call)):
-        if is_compiled_here(call.devices[0]) and (module := call.program.module) not in found:
-            if (library := programs.library_of(module, backend_for(call.devices[0]))) is None:
+        if backend_of(call.devices[0]).runs_here and (module := call.program.module) not in found:
+            if (library := programs.library_of(module, toolchain_of(call.devices[0]))) is None:
                 return None
             found[module] = library
     return found

@@ -9,15 +9,17 @@ import weakref
 from collections.abc import Iterable, Sequence
 
 from minitensor import codegen
-from minitensor.codegen.linearize import interface_of
+from minitensor.codegen.loops.linearize import interface_of, linearize
+from minitensor.codegen.loops.narrow import narrow_vectors
 from minitensor.config import BEAM, DEBUG, NOOPT
 from minitensor.counters import GlobalCounters, log
 from minitensor.engine import tuning
-from minitensor.engine.backends import Backend, Library, backend_for
-from minitensor.engine.commands import Loaded
 from minitensor.errors import DeviceError
 from minitensor.helpers import LruCache
 from minitensor.runtime import cache
+from minitensor.runtime.backend import Toolchain, toolchain_of
+from minitensor.runtime.commands import Library, Loaded
+from minitensor.uop.node import UOp
 from minitensor.uop.printer import fingerprint, format_nodes
 from minitensor.uop.records import Family, Kernel, Program, Source, joined
 from minitensor.uop.rewrite import toposort
@@ -29,23 +31,23 @@ _libraries: weakref.WeakValueDictionary[object, Library] = weakref.WeakValueDict
 
 def load(kernels: Iterable[Kernel], device: str) -> dict[Kernel, Loaded]:
     """The kernels, ready to run on devices like this one. New ones are compiled together."""
-    backend = backend_for(device)
-    setting = (backend.compiler, bool(NOOPT), BEAM.value)
+    tools = toolchain_of(device)
+    setting = (tools.compiler, bool(NOOPT), BEAM.value)
     found: dict[Kernel, Loaded] = {}
     missing: dict[Kernel, str] = {}
     for kernel in dict.fromkeys(kernels):
         if DEBUG >= 3:
             log(describe(kernel, device, DEBUG.value))
         if (loaded := _loaded.find((kernel, setting))) is None:
-            key = _key(kernel, backend)
-            if (loaded := _from_disk(key, backend)) is None:
+            key = _key(kernel, tools)
+            if (loaded := _from_disk(key, tools)) is None:
                 missing[kernel] = key
                 continue
         found[kernel] = loaded
 
     GlobalCounters.compile_count += len(missing)
     jobs = [(_symbol(kernel, key), *_scheduled(kernel, device)) for kernel, key in missing.items()]
-    built, binaries = _build(jobs, backend)
+    built, binaries = _build(jobs, tools)
     for module, binary in binaries.items():
         cache.put(module, binary)
     for (kernel, key), loaded in zip(missing.items(), built, strict=True):
@@ -56,18 +58,18 @@ def load(kernels: Iterable[Kernel], device: str) -> dict[Kernel, Loaded]:
     return found
 
 
-def library_of(module: str, backend: Backend) -> Library | None:
+def library_of(module: str, tools: Toolchain) -> Library | None:
     """The loaded code with this digest; None if the disk cache has lost it."""
-    library = _libraries.get((module, backend.compiler))
+    library = _libraries.get((module, tools.compiler))
     if library is None and (binary := cache.get(module)) is not None:
-        library = _libraries[module, backend.compiler] = backend.compiler.load(binary)
+        library = _libraries[module, tools.compiler] = tools.compiler.load(binary)
     return library
 
 
-def _key(kernel: Kernel, backend: Backend) -> str:
+def _key(kernel: Kernel, tools: Toolchain) -> str:
     graph = fingerprint((*kernel.rows, *kernel.columns, *kernel.stores))
     facts = (len(kernel.rows), kernel.family, bool(NOOPT), BEAM.value)
-    return hashlib.sha256(repr((graph, facts, backend.compiler.identity)).encode()).hexdigest()
+    return hashlib.sha256(repr((graph, facts, tools.compiler.identity)).encode()).hexdigest()
 
 
 def _symbol(kernel: Kernel, key: str) -> str:
@@ -75,49 +77,54 @@ def _symbol(kernel: Kernel, key: str) -> str:
     return f"kernel_{re.sub(r'[^A-Za-z0-9]', '_', kernel.name)[:64]}_{key[:8]}"
 
 
-def _from_disk(key: str, backend: Backend) -> Loaded | None:
+def _from_disk(key: str, tools: Toolchain) -> Loaded | None:
     if (entry := cache.get(key)) is None:
         return None
     program = pickle.loads(entry)
-    library = library_of(program.module, backend)
+    library = library_of(program.module, tools)
     return None if library is None else Loaded(program, library)
 
 
 def _scheduled(kernel: Kernel, device: str) -> tuple[Kernel, codegen.Schedule]:
     verify(kernel.stores, "custom" if kernel.family is Family.CUSTOM else "kernel")
-    backend = backend_for(device)
-    kernel, schedule = codegen.choose(kernel, backend.compiler.target, optimise=not NOOPT)
+    tools = toolchain_of(device)
+    kernel, schedule = codegen.choose(kernel, tools.compiler.target, optimise=not NOOPT)
     if BEAM > 0 and not NOOPT:
 
         def build(candidate: codegen.Schedule) -> Loaded:
-            return _build([("candidate", kernel, candidate)], backend)[0][0]
+            return _build([("candidate", kernel, candidate)], tools)[0][0]
 
         schedule = tuning.search(kernel, schedule, device, build)
     return kernel, schedule
 
 
+def line_of(loops: UOp, tools: Toolchain) -> list[UOp]:
+    """The nodes to render."""
+    return linearize(narrow_vectors(loops, tools.compiler.target) if tools.narrows else loops)
+
+
 def _build(
-    jobs: Sequence[tuple[str, Kernel, codegen.Schedule]], backend: Backend
+    jobs: Sequence[tuple[str, Kernel, codegen.Schedule]], tools: Toolchain
 ) -> tuple[list[Loaded], dict[str, bytes]]:
     """Each job's program, and the binaries that those are in, by digest."""
     sources: list[Source] = []
-    programs, target = [], backend.compiler.target
+    programs, target = [], tools.compiler.target
     for symbol, kernel, schedule in jobs:
         loops = codegen.lower(kernel, schedule, target)
-        interface = interface_of(nodes := backend.line(loops.sink))
+        interface = interface_of(nodes := line_of(loops.sink, tools))
         if (count := len(interface.buffers + interface.variables)) > target.most_arguments:
             raise DeviceError(
                 f"the kernel {kernel.name} has {count} arguments, but the device takes at most "
                 f"{target.most_arguments}"
             )
-        sources.append(source := backend.render(symbol, nodes, target))
+        sources.append(source := tools.render(symbol, nodes, target))
         programs.append(
             Program("", symbol, loops.max_parts, loops.cheap_parts, source.scratch_bytes, interface)
         )
-    binaries = backend.compiler.compile(sources) if sources else []
+    binaries = tools.compiler.compile(sources) if sources else []
     modules = {binary: hashlib.sha256(binary).hexdigest() for binary in set(binaries)}
-    libraries = {binary: backend.compiler.load(binary) for binary in modules}
-    _libraries.update({(modules[b], backend.compiler): x for b, x in libraries.items()})
+    libraries = {binary: tools.compiler.load(binary) for binary in modules}
+    _libraries.update({(modules[b], tools.compiler): x for b, x in libraries.items()})
     built = [
         Loaded(program._replace(module=modules[binary]), libraries[binary])
         for program, binary in zip(programs, binaries, strict=True)
@@ -127,14 +134,14 @@ def _build(
 
 def describe(kernel: Kernel, device: str, level: int) -> str:
     """The schedule, and whatever else `DEBUG=level` shows of a kernel."""
-    backend = backend_for(device)
-    symbol, target = _symbol(kernel, _key(kernel, backend)), backend.compiler.target
+    tools = toolchain_of(device)
+    symbol, target = _symbol(kernel, _key(kernel, tools)), tools.compiler.target
     kernel, schedule = codegen.choose(kernel, target, optimise=not NOOPT)
     parts = [f"{kernel.name} for {target.name}: {schedule}"]
     if level >= 4:
-        nodes = backend.line(codegen.lower(kernel, schedule, target).sink)
-        source = backend.render(symbol, nodes, target)
+        nodes = line_of(codegen.lower(kernel, schedule, target).sink, tools)
+        source = tools.render(symbol, nodes, target)
         parts += [format_nodes(toposort(kernel.stores))] if level >= 5 else []
         parts += [format_nodes(nodes)] if level >= 6 else []
-        parts += [joined([source]), *([backend.compiler.assembly(source)] if level >= 7 else [])]
+        parts += [joined([source]), *([tools.compiler.assembly(source)] if level >= 7 else [])]
     return "\n".join(parts)

@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.codegen import Schedule
-from minitensor.codegen.axes import accesses
+from minitensor.codegen.loops.axes import accesses
 from minitensor.config import BEAM, DEBUG
 from minitensor.counters import log
-from minitensor.engine.backends import backend_for
 from minitensor.engine.batches import batches
-from minitensor.engine.commands import Call, Loaded
 from minitensor.mesh import Sharding, to_mesh
+from minitensor.runtime.backend import target_of
+from minitensor.runtime.commands import Call, Loaded
 from minitensor.runtime.storage import Storage
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -105,7 +105,7 @@ def _ratio(challenger: Callable[[], float], holder: Callable[[], float]) -> floa
 def search(
     kernel: Kernel, default: Schedule, device: str, build: Callable[[Schedule], Loaded]
 ) -> Schedule:
-    best, target = default, backend_for(device).compiler.target
+    best, target = default, target_of(device)
     pending, tried = list(default.neighbours(kernel, target)), {default}
     if not pending or not _can_be_timed(kernel):
         return default

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from minitensor.errors import ShardingError
 from minitensor.jit import TinyJit
-from minitensor.mesh import DeviceLike, Mesh, Replicate, Shard, Sharding, device_kind, to_mesh
+from minitensor.mesh import DeviceLike, Mesh, Replicate, Shard, Sharding, to_mesh
+from minitensor.runtime.backend import backend_of
 from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
 
@@ -59,7 +60,7 @@ class Machine:
     def measure(devices: DeviceLike) -> Machine:
         """Times a product, a copy and a few gathers on all the devices at once."""
         mesh = to_mesh(devices)
-        if device_kind(mesh.devices[0]) == "NULL":
+        if not backend_of(mesh.devices[0]).holds_values:
             raise ShardingError(
                 "Machine.measure: NULL devices run nothing; give the figures instead"
             )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.codegen.axes import operations
+from minitensor.codegen.loops.axes import operations
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
 from minitensor.engine.plans import scheduled

@@ -2,24 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 from minitensor.counters import count_memory
-from minitensor.mesh import device_kind
-from minitensor.runtime import opencl
-from minitensor.runtime.allocator import HOST, LOCK, Allocator
-from minitensor.runtime.world import world
-
-
-@functools.cache
-def allocator_for(device: str | None) -> Allocator | None:
-    """None if the device's memory is not in this process."""
-    kind = device_kind(device or "LLVM")
-    if device is not None and kind == "WORKER":
-        world().check(device)
-    if kind in ("NULL", "WORKER"):
-        return None
-    return opencl.queue_for(device) if kind == "CL" else HOST
+from minitensor.runtime.allocator import HOST, LOCK
+from minitensor.runtime.backend import backend_of
 
 
 class Block:
@@ -34,7 +19,8 @@ class Block:
     def __init__(self, device: str | None, nbytes: int, counted: bool = True) -> None:
         self.address, self.nbytes, self._reserved = 0, nbytes, 0
         self.device: str | None = None
-        self.allocator = allocator = allocator_for(device)
+        allocator = HOST if device is None else backend_of(device).allocator(device)
+        self.allocator = allocator
         if allocator is not None:
             size = allocator.room_for(nbytes)
             with LOCK:

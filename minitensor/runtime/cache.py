@@ -20,8 +20,9 @@ _writes = itertools.count()
 def _version() -> bytes:
     """A hash of the code that makes plans and kernels, so that no other version's are used."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for folder in (".", "uop", "sharding", "schedule", "codegen", "runtime", "engine"):
-        for path in sorted((package / folder).glob("*.py")):
+    folders = ("uop", "sharding", "schedule", "codegen", "runtime", "engine", "backends")
+    for pattern in ("*.py", *(f"{folder}/**/*.py" for folder in folders)):
+        for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.digest()
 

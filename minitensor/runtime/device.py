@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minitensor.config import DEV
-from minitensor.mesh import device_kind, device_name
-from minitensor.runtime import opencl
+from minitensor.mesh import device_name
 from minitensor.runtime.allocator import LOCK
+from minitensor.runtime.backend import backend_of
 from minitensor.runtime.world import world
 
 
@@ -18,8 +18,7 @@ class DeviceHandle:
     def synchronize(self) -> None:
         """Waits for the work in flight. A host device's own calls return only when it is done."""
         with LOCK:
-            if device_kind(self.device) == "CL":
-                opencl.queue_for(self.device).finish()
+            backend_of(self.device).synchronize(self.device)
 
 
 class _Devices:

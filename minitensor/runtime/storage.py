@@ -15,6 +15,7 @@ from minitensor.errors import DeviceError
 from minitensor.mesh import Shard, Sharding, device_ordinal
 from minitensor.runtime import remote
 from minitensor.runtime.block import Block
+from minitensor.runtime.commands import Parts
 from minitensor.runtime.world import running, world
 from minitensor.selection import Selection
 
@@ -30,9 +31,6 @@ class Spec(NamedTuple):
     def where(self, position: int) -> Where:
         """What the device at a position of the mesh holds."""
         return tuple(slice(at, at + size) for at, size in self.sharding.box(self.shape, position))
-
-
-Parts = tuple[tuple[str, int], ...]
 
 
 @functools.lru_cache(maxsize=4096)

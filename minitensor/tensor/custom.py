@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from minitensor.codegen.custom import one_end_per_loop
-from minitensor.codegen.linearize import linearize
+from minitensor.codegen.loops.linearize import linearize
 from minitensor.dtype import AddrSpace, dtypes
 from minitensor.errors import CompileError, DTypeError, ShardingError
 from minitensor.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding, to_mesh

@@ -203,6 +203,7 @@ class Interface(NamedTuple):
     buffers: tuple[int, ...]  # the positions of the arguments that they use
     variables: tuple[int, ...]
     group_size: int  # the work-items in a part, or 0 if it is one thread's
+    shared_bytes: int  # for each work-group
 
 
 class Program(NamedTuple):

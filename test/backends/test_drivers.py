@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 from minitensor import Context, GlobalCounters, Tensor, codegen, dtypes, nn
-from minitensor.codegen import c
-from minitensor.engine.backends import Backend, backend_for
+from minitensor.backends.cpu import cc
+from minitensor.backends.opencl import compiler as opencl_compiler
+from minitensor.backends.opencl import driver as opencl
+from minitensor.codegen.render import c
+from minitensor.engine.programs import line_of
 from minitensor.errors import DeviceError, ShardingError
-from minitensor.runtime import cc, opencl, opencl_compiler
+from minitensor.runtime.backend import Toolchain, toolchain_of
 from test.backends.cases import computed
 from test.backends.test_conformance import check
 from test.common import close, devices, forgetting_everything, kernels_of, normal, run_python
@@ -48,7 +51,7 @@ def test_without_a_c_compiler_cpu_warns_once_and_uses_llvm():
 
 def test_a_steps_kernels_share_a_few_compiler_runs():
     with forgetting_everything(), Context(DEV="CPU"):
-        backend_for("CPU")
+        toolchain_of("CPU")
         before = GlobalCounters.compile_count
         with mock.patch.object(subprocess, "run", wraps=subprocess.run) as run:
             computed("contractions")
@@ -186,11 +189,11 @@ def test_c_compiles_for_the_other_architecture():
     target, instruction = (
         ("neon", r"fmla\s+v\d+\.4s") if "aarch64" in command else ("avx512", "vfmadd.*zmm")
     )
-    backend = Backend(c.render, compiler := cc.Compiler(command, target))
+    backend = Toolchain(c.render, compiler := cc.Compiler(command, target))
     text = ""
     for kernel in kernels_of(lambda: computed("convolutions")):
         loops = codegen.lower(*codegen.choose(kernel, compiler.target, True), compiler.target)
         text += compiler.assembly(
-            backend.render("kernel", backend.line(loops.sink), compiler.target)
+            backend.render("kernel", line_of(loops.sink, backend), compiler.target)
         )
     assert re.search(instruction, text)

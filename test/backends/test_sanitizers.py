@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from minitensor import Context, codegen
-from minitensor.engine.backends import backend_for
+from minitensor.engine.programs import line_of
+from minitensor.runtime.backend import toolchain_of
 from minitensor.uop.node import capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import joined
@@ -39,7 +40,7 @@ def test_the_gpu_schedules_under_oclgrind():
 
 
 def test_oclgrind_notices_a_missing_barrier():
-    script = "from minitensor import Tensor\nfrom minitensor.codegen.builder import Builder\n"
+    script = "from minitensor import Tensor\nfrom minitensor.codegen.loops.builder import Builder\n"
     script += "Builder.barrier = lambda *x, **y: None\nTensor.rand(317).sum().item()"
     assert (
         "data race"
@@ -51,7 +52,7 @@ def test_oclgrind_notices_a_missing_barrier():
 
 def harness(kernels, shortened=0):
     """A program that runs each kernel on zeros, in buffers and scratch memory with no slack."""
-    backend, sources, calls = backend_for("CPU"), [], []
+    backend, sources, calls = toolchain_of("CPU"), [], []
     target = backend.compiler.target
     for number, kernel in enumerate(kernels):
         words = {}
@@ -62,7 +63,7 @@ def harness(kernels, shortened=0):
             elif node.op is Ops.VAR:
                 words[node.arg.name] = str(min(node.arg.high, 1 << 62))
         loops = codegen.lower(*codegen.choose(kernel, target, optimise=True), target)
-        sources.append(source := backend.render(f"k{number}", backend.line(loops.sink), target))
+        sources.append(source := backend.render(f"k{number}", line_of(loops.sink, backend), target))
         arguments = ", ".join(words.get(slot, "0") for slot in range(max(words) + 1))
         parts, scratch = min(3, loops.max_parts), f"__builtin_malloc({source.scratch_bytes})"
         calls.append(
@@ -75,7 +76,7 @@ def harness(kernels, shortened=0):
 def under_address_sanitizer(text, folder):
     # Masked instructions are not checked, so their plain forms stand in for them.
     text = text.replace("#if __has_builtin", "#if 0 && __has_builtin")
-    command = [*backend_for("CPU").compiler.command, "-O0", "-fsanitize=address", "-x", "c", "-"]
+    command = [*toolchain_of("CPU").compiler.command, "-O0", "-fsanitize=address", "-x", "c", "-"]
     subprocess.run([*command, "-lm", "-o", folder / "run"], input=text, text=True, check=True)
     environment = {"ASAN_OPTIONS": "detect_leaks=0"}
     return subprocess.run(

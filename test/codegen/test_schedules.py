@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from minitensor import Context, Tensor, Variable, codegen
-from minitensor.codegen.rows import PLAIN, RowSchedule
-from minitensor.codegen.tiling import Tiling
-from minitensor.codegen.transpose import Transposition
+from minitensor.codegen.cpu.rows import PLAIN, RowSchedule
+from minitensor.codegen.cpu.tiling import Tiling
+from minitensor.codegen.cpu.transpose import Transposition
 from test.common import close, counted, forgetting_everything, kernels_of, normal
 
 

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from minitensor import Context, Tensor, codegen
-from minitensor.codegen.linearize import linearize
-from minitensor.codegen.llvm import render
+from minitensor.backends.cpu import llvm, pool
+from minitensor.codegen.loops.linearize import linearize
+from minitensor.codegen.render.llvm import render
 from minitensor.errors import DeviceError
-from minitensor.runtime import llvm, pool
 from minitensor.target import TARGETS
 from test.common import close, kernels_of, normal
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from minitensor import Context, Device, GlobalCounters, Tensor, TinyJit, Variable, nn
+from minitensor.backends.cpu.pool import Pool
 from minitensor.errors import IndexingError, JitError
-from minitensor.runtime.pool import Pool
 from test.common import close, normal
 
 

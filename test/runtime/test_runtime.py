@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from minitensor import Context, GlobalCounters, Tensor, TinyJit, getenv, nn
+from minitensor.backends.cpu import llvm
 from minitensor.engine import plans, programs
 from minitensor.helpers import LruCache
-from minitensor.runtime import allocator, cache, llvm
+from minitensor.runtime import allocator, cache
 from test.common import close, counted, forgetting_everything, normal, run_python
 
 COMPUTE = """

@@ -1,0 +1,100 @@
+"""Describes the OpenCL device as a target, and builds programs for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import platform
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from minitensor.backends.opencl.driver import HOW_TO_INSTALL, api, driver, is_gpu, label
+from minitensor.errors import CompileError, DeviceError
+from minitensor.helpers import power_of_two
+from minitensor.target import Target
+from minitensor.uop.records import Source, joined
+
+_MOST_GROUP_SIZE = 256
+
+
+def target_of(device: Any, schedules: str = "") -> Target:
+    if schedules not in ("", "gpu", "cpu"):
+        raise DeviceError(f"CL_SCHEDULES={schedules}: it must be gpu or cpu")
+    vector_bytes = 4 * min(16, max(4, power_of_two(device.native_vector_width_float)))
+    target = Target(
+        "opencl-cpu",
+        vector_bytes,
+        vector_registers=32 if vector_bytes == 64 or platform.machine() == "aarch64" else 16,
+        float64="cl_khr_fp64" in device.extensions.split(),
+        most_arguments=device.max_parameter_size // 8 - 2,  # scratch and status are two more
+        has_addresses=False,
+    )
+    is_cpu = device.type & api().device_type.CPU and not is_gpu(device)
+    if schedules == "cpu" or (is_cpu and not schedules):
+        return target
+    most = min(_MOST_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
+    return dataclasses.replace(
+        target,
+        name="opencl-gpu",
+        group_size=power_of_two(most + 1) // 2,
+        shared_bytes=device.local_mem_size,
+    )
+
+
+class Library:
+    def __init__(self, program: Any) -> None:
+        self.kernel = functools.cache(functools.partial(api().Kernel, program))
+
+
+class Compiler:
+    """Builds all its sources as one program: a driver's fixed cost can be a second."""
+
+    def __init__(self, schedules: str) -> None:
+        device = driver().devices[0]
+        self.target = target_of(device, schedules)
+        exact = device.single_fp_config & api().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        versions = (device.platform.version, device.driver_version, device.version)
+        self.identity: object = (label(device), versions, self.target)
+
+    def _built(self, *contents: Any) -> Any:
+        driver().check_process()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", api().CompilerWarning)
+            program = api().Program(driver().context, *contents)
+            return program.build(self._options, cache_dir=False)
+
+    def _binary(self, text: str) -> bytes:
+        enabling = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * self.target.float64
+        return bytes(self._built(enabling + text).binaries[0])
+
+    def compile(self, sources: Sequence[Source]) -> list[bytes]:
+        try:
+            return [self._binary(joined(sources))] * len(sources)
+        except api().Error as error:
+            name = label(driver().devices[0])
+            try:
+                self._binary("__kernel void nothing(void) {}")
+            except api().Error as problem:
+                raise DeviceError(
+                    f"CL: the driver of {name} cannot build even an empty kernel. Choose another "
+                    f"with CL_DEVICE. {HOW_TO_INSTALL} It said: {problem}"
+                ) from None
+            raise CompileError(f"{name} rejects a kernel: {error}") from None
+
+    def load(self, binary: bytes) -> Library:
+        devices = driver().devices
+        try:
+            return Library(self._built(devices, [binary] * len(devices)))
+        except api().Error as error:
+            raise CompileError(f"{label(devices[0])} rejects its own binary: {error}") from None
+
+    def assembly(self, source: Source) -> str:
+        (binary,) = self.compile([source])
+        text = binary.rstrip(b"\0")
+        is_text = text.isascii() and b"\0" not in text
+        return text.decode() if is_text else f"; this driver gives {len(binary)} bytes, and no text"
+
+
+compiler_for = functools.cache(Compiler)

@@ -1,0 +1,165 @@
+"""Puts a plan's commands into OpenCL queues. Events order the copies between them.
+
+The host waits for a plan's checks of indices, which come first, and for copies to or from itself.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from minitensor.backends.opencl.driver import Queue, api, buffers, driver, queue_for, reporting
+from minitensor.runtime.allocator import host_array
+from minitensor.runtime.backend import backend_of, target_of
+from minitensor.runtime.commands import Call, Command, Library, Move, Word, devices_in
+from minitensor.uop.records import Program
+
+_MOST_SCRATCH = 128 << 20  # bytes for all parts of a kernel together
+_PARTS_PER_UNIT = 8
+_BATCHES_AHEAD = 4  # of the devices, so that a loop which reads nothing cannot fill the memory
+
+_long = struct.Struct("q").pack
+_unfinished: deque[Any] = deque()  # the last event of each recent batch
+
+
+def _parts(program: Program, device: str) -> int:
+    if program.interface.group_size:
+        return program.max_parts
+    most = min(program.max_parts, max(1, _MOST_SCRATCH // max(program.scratch_bytes, 1)))
+    if target_of(device).group_size:
+        return most
+    # Scratch memory belongs to a part here, not to a thread, so more parts would find it cold.
+    units: int = driver().devices[0].max_compute_units
+    each = 1 if program.scratch_bytes else min(_PARTS_PER_UNIT, program.cheap_parts // units)
+    return min(most, units * max(each, 1))
+
+
+class _Launch:
+    def __init__(self, program: Program, kernel: Any, device: str, words: Sequence[Word]) -> None:
+        self._kernel, self._queue, interface = kernel, queue_for(device), program.interface
+        self._buffers = [words[at][0] for at in interface.buffers]
+        self._variables = [words[at] for at in interface.variables]
+        parts, size = _parts(program, device), interface.group_size
+        self._scratch_bytes = parts * program.scratch_bytes
+        is_free = not size and target_of(device).group_size  # the driver groups the parts itself
+        self._sizes = (parts * (size or 1),), None if is_free else (size or 1,)
+
+    def enqueue(self, table: Sequence[int]) -> list[Any]:
+        queue, kernel = self._queue, self._kernel
+        arguments = [buffers[table[slot]] for slot in self._buffers]
+        arguments += [_long(table[slot] + constant) for slot, constant in self._variables]
+        arguments += [queue.scratch(self._scratch_bytes), queue.status]
+        for position, argument in enumerate(arguments):
+            kernel.set_arg(position, argument)
+        return [api().enqueue_nd_range_kernel(queue.commands, kernel, *self._sizes)]
+
+
+def _queue(device: str) -> Queue | None:
+    return None if backend_of(device).in_host_memory else queue_for(device)
+
+
+class _Copies:
+    """The target's queue makes each copy. The source's waits, or it might overwrite the bytes."""
+
+    def __init__(self, moves: Sequence[Move]) -> None:
+        self._moves = [(move, _queue(move.to_device), _queue(move.from_device)) for move in moves]
+        self._lenders = {
+            source for _, to, source in self._moves if to and source and to is not source
+        }
+
+    def enqueue(self, table: Sequence[int]) -> list[Any]:
+        cl, events = api(), []
+        ready = {source: cl.enqueue_marker(source.commands) for source in self._lenders}
+        borrowed: dict[Queue, dict[Queue, Any]] = defaultdict(dict)
+        for lender in self._lenders:
+            lender.commands.flush()  # or another queue could wait for it for ever
+        for move, to, source in self._moves:
+            (to_slot, to_offset), (from_slot, from_offset) = move.to, move.start
+            if to is source and (table[to_slot], to_offset) == (table[from_slot], from_offset):
+                continue  # the output has been given its seed's memory
+            if to and source and to is not source:
+                events.append(_copy(move, table, to, source, [ready[source]]))
+                borrowed[source][to] = events[-1]
+            else:
+                events.append(_copy(move, table, to, source, None))
+        for source, last_copies in borrowed.items():
+            for to in last_copies:
+                to.commands.flush()
+            cl.enqueue_barrier(source.commands, list(last_copies.values()))
+        return events
+
+
+def _copy(
+    move: Move, table: Sequence[int], to: Queue | None, source: Queue | None, after: Any
+) -> Any:
+    ends, options = [], {"wait_for": after}
+    for queue, (slot, offset), step, name in (
+        (to, move.to, move.to_step, "dst"),
+        (source, move.start, move.from_step, "src"),
+    ):
+        if queue is None:
+            ends.append(host_array(table[slot] + offset, ((move.rows - 1) * step + move.length,)))
+            name, offset = "host", 0
+        else:
+            ends.append(buffers[table[slot]])
+        if move.rows > 1:
+            name = name if queue is None or (to and source) else "buffer"
+            options |= {
+                f"{name}_origin": (offset % step, offset // step),
+                f"{name}_pitches": (step,),
+            }
+        elif queue is not None:
+            options[f"{name}_offset"] = offset
+    if move.rows > 1:
+        options["region"] = (move.length, move.rows)
+    elif to and source:
+        options["byte_count"] = move.length
+    return api().enqueue_copy((to or source).commands, *ends, **options)  # type: ignore[union-attr]
+
+
+class OpenCLBatch:
+    def __init__(self, commands: Sequence[Command], libraries: Mapping[str, Library]) -> None:
+        self._work: list[_Launch | _Copies] = []
+        self._checking: set[Queue] = set()
+        self._checked = 0
+        for command in commands:
+            if not isinstance(command, Call):
+                self._work.append(_Copies([move for move in command if move.length]))
+                continue
+            program = command.program
+            with reporting(command.devices[0]):
+                kernel = libraries[program.module].kernel(program.symbol)
+            for device, words in zip(command.devices, command.arguments, strict=True):
+                self._work.append(_Launch(program, kernel, device, words))
+            if command.checks:
+                self._checked = len(self._work)
+                self._checking.update(map(queue_for, command.devices))
+        devices = {name for command in commands for name in devices_in(command)}
+        self._queues = [queue for queue in map(_queue, sorted(devices)) if queue is not None]
+
+    def _enqueue(self, table: Sequence[int]) -> tuple[int, list[Any]]:
+        with reporting(self._queues[0].name):
+            events = [e for work in self._work[: self._checked] for e in work.enqueue(table)]
+            if status := max([queue.take_status() for queue in self._checking], default=0):
+                return status, events
+            events += [e for work in self._work[self._checked :] for e in work.enqueue(table)]
+            for queue in self._queues:
+                queue.commands.flush()
+            _unfinished.extend(events[-1:])
+            if len(_unfinished) > _BATCHES_AHEAD:
+                _unfinished.popleft().wait()
+        return 0, events
+
+    def run(self, table: Sequence[int]) -> int:
+        return self._enqueue(table)[0]
+
+    def timed(self, table: Sequence[int]) -> tuple[int, Mapping[str, float]]:
+        status, events = self._enqueue(table)
+        busy: dict[Any, int] = defaultdict(int)  # nanoseconds, by queue
+        with reporting(self._queues[0].name):
+            for event in events:
+                event.wait()
+                busy[event.command_queue] += event.profile.end - event.profile.start
+        return status, {queue.name: busy[queue.commands] / 1e9 for queue in self._queues}

@@ -1,0 +1,1 @@
+"""Kernel families for processors, whose threads run vector code."""

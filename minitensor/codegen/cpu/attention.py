@@ -1,0 +1,445 @@
+"""The attention family: scores are made a block at a time, and never leave the cache.
+
+Vectors run along the queries. So a softmax's maximum and sum need no work across lanes, and keys
+and values are broadcast from wherever they lie, with no packing. The forward kernel keeps a running
+softmax (Milakov and Gimelshein, 2018). The backward kernel computes the weights again from its
+statistics. Under a causal mask, both skip the keys that no query of a block can see.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from minitensor.codegen.cpu.tiles import Square, Tile, tile_cycles, tile_shapes
+from minitensor.codegen.loops.axes import count
+from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
+from minitensor.codegen.loops.nest import Nest, sweep, vector_at
+from minitensor.codegen.loops.point import Point
+from minitensor.dtype import dtypes
+from minitensor.helpers import ceildiv, round_up
+from minitensor.target import Target
+from minitensor.uop import tensors
+from minitensor.uop.node import Dim, UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Attention, Kernel
+
+_PART_MULTIPLIES = 1 << 16  # less than this is not worth waking a thread for
+# Below these, exp gives a subnormal weight, which some processors multiply very slowly.
+_NEGLIGIBLE = {dtypes.float32: -87.0, dtypes.float64: -708.0}
+
+Operand = Callable[[UOp, UOp], UOp]
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    lanes: int
+    rows: int  # of the register tile
+    vectors: int  # of the register tile, which is as wide as a block of queries
+    key_tiles: int  # in a block of keys
+
+    def lower(self, kernel: Kernel) -> Loops:
+        writer = _Backward if _call(kernel).arg.backward else _Forward
+        return writer(kernel, self).write()
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[AttentionSchedule]:
+        for key_tiles in (ceildiv(self.key_tiles, 2), 2 * self.key_tiles):
+            yield dataclasses.replace(self, key_tiles=key_tiles)
+        for rows, vectors in _tiles_by_cost(kernel, target, self.lanes)[:6]:
+            yield dataclasses.replace(self, rows=rows, vectors=vectors)
+
+
+def _call(kernel: Kernel) -> UOp:
+    return kernel.stores[0].src[2].src[0]
+
+
+def _tiles_by_cost(kernel: Kernel, target: Target, lanes: int) -> list[tuple[int, int]]:
+    queries, keys, width, value_width = (count([column]) for column in kernel.columns)
+
+    def cycles(tile: tuple[int, int]) -> float:
+        seen = min(keys, (queries + tile[1] * lanes) // 2) if _call(kernel).arg.causal else keys
+        steps = ceildiv(seen, tile[0]) * width + ceildiv(value_width, tile[0]) * seen
+        return float(ceildiv(queries, tile[1] * lanes) * steps * tile_cycles(*tile))
+
+    return sorted(tile_shapes(target), key=cycles)
+
+
+def choose_attention(kernel: Kernel, target: Target) -> AttentionSchedule:
+    lanes = target.lanes(_call(kernel).dtype)
+    rows, vectors = _tiles_by_cost(kernel, target, lanes)[0]
+    return AttentionSchedule(lanes, rows, vectors, ceildiv(64, rows))
+
+
+class _Lines:
+    """Scratch memory as lines of a few vectors."""
+
+    def __init__(self, writer: _Writer, lines: int, vectors: int | None = None) -> None:
+        self._builder, self._lanes = writer.builder, writer.lanes
+        self.vectors = vectors or writer.schedule.vectors
+        self._memory = writer.builder.scratch(writer.dtype, lines * self.vectors * self._lanes)
+
+    def _at(self, line: Dim, vector: Dim) -> Dim:
+        return (line * self.vectors + vector) * self._lanes
+
+    def __getitem__(self, key: tuple[Dim, Dim]) -> UOp:
+        return self._builder.load(self._memory, self._at(*key), (self._lanes,))
+
+    def __setitem__(self, key: tuple[Dim, Dim], value: UOp) -> None:
+        self._builder.store(self._memory, self._at(*key), value.expand((self._lanes,)))
+
+    def scalar(self, line: UOp, position: UOp) -> UOp:
+        return self._builder.load(self._memory, self._at(line, 0) + position)
+
+    def fill(self, lines: Dim, value: float) -> None:
+        for line in self._builder.loop(lines):
+            for vector in self._builder.loop(self.vectors):
+                self[line, vector] = UOp.const(value, self._memory.dtype)
+
+
+class _Writer:
+    """What the two kernels share. Queries past the end repeat the last one, and are not stored."""
+
+    def __init__(self, kernel: Kernel, schedule: AttentionSchedule) -> None:
+        self.kernel, self.schedule, self.lanes = kernel, schedule, schedule.lanes
+        self.builder = Builder(kernel.stores)
+        call = _call(kernel)
+        self.form: Attention = call.arg
+        self.dtype = call.dtype
+        self.operands = dict(zip(self.form.operands, call.src, strict=True))
+        self.stores = {self.form.results[store.src[2].arg[0]]: store for store in kernel.stores}
+        self.query, self.key, self.feature, self.value_feature = kernel.columns
+        self.block_queries = schedule.vectors * schedule.lanes
+        self.block_keys = schedule.key_tiles * schedule.rows
+        self.entries = Nest(kernel.rows, 1)
+        self.square = Square(self.builder, self.dtype, self.lanes)
+        self.queries = self.lines_for(self.feature)
+        self.scores, self.mask, self.kept = (_Lines(self, self.block_keys) for _ in range(3))
+        # A block of 16-bit keys or values is converted by vectors, before it is broadcast.
+        self.widened = {
+            name: _Lines(self, self.block_keys, ceildiv(count([feature]), self.lanes))
+            for name, feature in (("key", self.feature), ("value", self.value_feature))
+            if self.operands[name].op is Ops.CAST
+        }
+
+    def lines_for(self, counter: UOp, vectors: int | None = None) -> _Lines:
+        """A line for each value of a counter, and for the rows of a last tile that pass its end."""
+        return _Lines(self, round_up(count([counter]), self.schedule.rows), vectors)
+
+    def loops(self, units: int) -> Loops:
+        work = count([*self.kernel.rows, self.query, self.key, self.feature])
+        parts = max(1, min(units, MOST_PARTS, work // _PART_MULTIPLIES))
+        return Loops(self.builder.sink(), parts)
+
+    def pack(
+        self, into: _Lines, operand: UOp, point: Point, along: UOp, start: Dim, length: Dim
+    ) -> None:
+        """A line of `into` for each value of `along`, with the block's queries in its lanes."""
+        builder, lanes, first = self.builder, self.lanes, point.known[self.query]
+        for vector in builder.loop(self.schedule.vectors):
+            for step in builder.loop(ceildiv(length, lanes)):
+                for line in builder.loop(lanes):
+                    query = (first + vector * lanes + line).minimum(self.query.src[0] - 1)
+                    here = point.knowing({self.query: query, along: start + step * lanes})
+                    for inside in vector_at(here, along, lanes, aligned=start == 0):
+                        self.square.put(line, inside.values([operand])[0])
+                self.square.transpose()
+                for line in builder.loop((length - step * lanes).minimum(lanes)):
+                    into[step * lanes + line, vector] = self.square.get(line)
+
+    def unpack(self, store: UOp, point: Point, along: UOp, value: Operand) -> None:
+        """The inverse of `pack`: stores `value(line, vector)` for the block's queries."""
+        builder, lanes, first = self.builder, self.lanes, point.known[self.query]
+        queries = self.queries_in(point)
+        for vector in builder.loop(ceildiv(queries, lanes)):
+            for step in builder.loop(ceildiv(along.src[0], lanes)):
+                for line in builder.loop((along.src[0] - step * lanes).minimum(lanes)):
+                    self.square.put(line, value(step * lanes + line, vector))
+                self.square.transpose()
+                for line in builder.loop((queries - vector * lanes).minimum(lanes)):
+                    query = first + vector * lanes + line
+                    here = point.knowing({self.query: query, along: step * lanes})
+                    for inside in vector_at(here, along, lanes):
+                        inside.knowing({store.src[2]: self.square.get(line)}).store([store])
+
+    def queries_in(self, point: Point) -> UOp:
+        return (self.query.src[0] - point.known[self.query]).minimum(self.block_queries)
+
+    def key_blocks(self, point: Point) -> Iterator[tuple[UOp, UOp]]:
+        """The first key and the number of keys of each block, with its raw scores computed."""
+        end = self.key.src[0]
+        if self.form.causal:  # in whole tiles, so that only the last key is ever repeated
+            seen = point.known[self.query] + self.block_queries
+            end = end.minimum(round_up(seen, self.schedule.rows))
+        for block in self.builder.loop(ceildiv(end, self.block_keys)):
+            first = block * self.block_keys
+            keys = (end - first).minimum(self.block_keys)
+            for name, into in (("mask", self.mask), ("kept", self.kept)):
+                if name in self.operands:
+                    operand = self.operands[name].cast(self.dtype)
+                    operand = operand * self.form.dropout_scale if name == "kept" else operand
+                    self.pack(into, operand, point, self.key, first, keys)
+            for name, feature in (("key", self.feature), ("value", self.value_feature)):
+                if name in self.widened:
+                    self._widen(name, feature, point, first, keys)
+            self.by_keys(self.scores, "key", self.feature, self.queries, point, first, keys)
+            yield first, keys
+
+    def _widen(self, name: str, feature: UOp, point: Point, first: UOp, keys: UOp) -> None:
+        for row in self.builder.loop(keys):
+            here = point.knowing({self.key: first + row})
+            for inside, at in sweep(here, feature, feature.src[0], self.lanes):
+                value = inside.knowing({feature: at}).values([self.operands[name]])[0]
+                self.widened[name][row, at // self.lanes] = value
+
+    def element(self, name: str, point: Point, first: UOp, row: UOp, feature: UOp, at: UOp) -> UOp:
+        if name in self.widened:
+            return self.widened[name].scalar(row, at)
+        return point.knowing({self.key: first + row, feature: at}).values([self.operands[name]])[0]
+
+    def by_keys(
+        self,
+        into: _Lines,
+        name: str,
+        feature: UOp,
+        lines: _Lines,
+        point: Point,
+        first: UOp,
+        keys: UOp,
+    ) -> None:
+        """Each key's or value's product with each query's line."""
+
+        def scalar(row: UOp, at: UOp) -> UOp:
+            return self.element(name, point, first, row.minimum(keys - 1), feature, at)
+
+        for row, vector, total in self.product(keys, feature.src[0], scalar, lines):
+            into[row, vector] = total
+
+    def over_keys(
+        self, name: str, feature: UOp, lines: _Lines, point: Point, first: UOp, keys: UOp
+    ) -> Iterator[tuple[UOp, Dim, UOp]]:
+        """For each feature, the block's keys or values summed with the weights in `lines`."""
+
+        def scalar(row: UOp, at: UOp) -> UOp:
+            return self.element(name, point, first, at, feature, row.minimum(feature.src[0] - 1))
+
+        return self.product(feature.src[0], keys, scalar, lines)
+
+    def product(
+        self, height: UOp, depth: UOp, scalar: Operand, lines: _Lines
+    ) -> Iterator[tuple[UOp, Dim, UOp]]:
+        """Each row, vector and value of `scalar(row, at) * lines[at]`, summed over `at`."""
+        builder, rows = self.builder, self.schedule.rows
+        groups = ceildiv(lines.vectors, self.schedule.vectors)
+        vectors = lines.vectors // groups
+        for step in builder.loop(ceildiv(height, rows)):
+            for group in builder.loop(groups):
+                tile = Tile(builder, self.dtype, rows, vectors, self.lanes)
+                for at in builder.loop(depth):
+                    line = [lines[at, group * vectors + n] for n in range(vectors)]
+                    tile.add((scalar(step * rows + row, at) for row in range(rows)), line)
+                for row, n, total in tile.totals():
+                    yield step * rows + row, group * vectors + n, total
+
+    def masked(self, point: Point, first: UOp, row: UOp, vector: Dim) -> UOp:
+        score = self.scores[row, vector]
+        if self.form.causal:
+            ahead = first + row - point.known[self.query] - vector * self.lanes
+            ahead = ahead.maximum(0).minimum(self.lanes).cast(dtypes.int32)
+            return (tensors.iota(self.lanes, dtypes.int32) < ahead).where(-math.inf, score)
+        if "mask" not in self.operands:
+            return score
+        if self.operands["mask"].dtype is dtypes.bool:
+            return self.mask[row, vector].eq(0.0).where(-math.inf, score)
+        return score + self.mask[row, vector]
+
+    def dropped(self, weight: UOp, row: UOp, vector: Dim) -> UOp:
+        return weight * self.kept[row, vector] if "kept" in self.operands else weight
+
+    def power(self, exponent: UOp) -> UOp:
+        return (exponent < _NEGLIGIBLE[self.dtype]).where(0.0, exponent.exp())
+
+    def pack_queries(self, point: Point) -> UOp:
+        scaled = self.operands["query"] * self.form.scale
+        self.pack(self.queries, scaled, point, self.feature, 0, self.feature.src[0])
+        return scaled
+
+    def per_query(self, point: Point) -> Iterator[tuple[UOp, Point]]:
+        """Each vector of the block's queries that exists, by its number."""
+        for vector in self.builder.loop(ceildiv(self.queries_in(point), self.lanes)):
+            here = point.knowing({self.query: point.known[self.query] + vector * self.lanes})
+            for inside in vector_at(here, self.query, self.lanes):
+                yield vector, inside
+
+
+def _finite(top: UOp) -> UOp:
+    """What is subtracted from the scores of a query that has seen no key yet."""
+    return top.eq(-math.inf).where(0.0, top)
+
+
+class _Forward(_Writer):
+    def write(self) -> Loops:
+        builder, blocks = self.builder, ceildiv(count([self.query]), self.block_queries)
+        self.sums = self.lines_for(self.value_feature)
+        self.top, self.total, self.factor = (_Lines(self, 1) for _ in range(3))
+        first, end = share(self.entries.blocks * blocks)
+        for step in builder.loop(end - first):
+            start = (first + step) % blocks * self.block_queries
+            for entry, _ in self.entries.visit(Point(builder), (first + step) // blocks):
+                for _ in builder.when(start < self.query.src[0]):
+                    self._block(entry.knowing({self.query: start}))
+        return self.loops(self.entries.blocks * blocks)
+
+    def _block(self, point: Point) -> None:
+        self.pack_queries(point)
+        self.sums.fill(self.value_feature.src[0], 0.0)
+        self.top.fill(1, -math.inf)
+        self.total.fill(1, 0.0)
+        for first, keys in self.key_blocks(point):
+            self._softmax(point, first, keys)
+            weighted = self.over_keys("value", self.value_feature, self.scores, point, first, keys)
+            for row, vector, total in weighted:
+                self.sums[row, vector] = self.sums[row, vector].fma(self.factor[0, vector], total)
+
+        for vector in self.builder.loop(self.schedule.vectors):
+            total = self.total[0, vector]
+            self.top[0, vector] = _finite(self.top[0, vector])
+            self.factor[0, vector] = total.eq(0.0).where(0.0, 1.0 / total)
+        for name, lines in (("top", self.top), ("inverse", self.factor)):
+            if (store := self.stores.get(name)) is not None:
+                for vector, inside in self.per_query(point):
+                    inside.knowing({store.src[2]: lines[0, vector]}).store([store])
+        if "out" in self.stores:
+            self.unpack(
+                self.stores["out"],
+                point,
+                self.value_feature,
+                lambda line, vector: self.sums[line, vector] * self.factor[0, vector],
+            )
+
+    def _softmax(self, point: Point, first: UOp, keys: UOp) -> None:
+        """Turns the scores into weights, and finds the factor that the earlier sums shrink by."""
+        builder, shape = self.builder, (self.lanes,)
+        for vector in builder.loop(self.schedule.vectors):
+            best, total = (builder.registers(self.dtype, shape) for _ in range(2))
+            before = self.top[0, vector]
+            builder.store(best, 0, before)
+            for row in builder.loop(keys):
+                score, so_far = self.masked(point, first, row, vector), builder.load(best, 0, shape)
+                self.scores[row, vector] = score
+                # A NaN loses here, but reaches the result through its weight.
+                builder.store(best, 0, (score > so_far).where(score, so_far))
+            self.top[0, vector] = top = builder.load(best, 0, shape)
+            self.factor[0, vector] = factor = self.power(before - _finite(top))
+            builder.store(total, 0, UOp.const(0, self.dtype).expand(shape))
+            for row in builder.loop(keys):
+                weight = self.power(self.scores[row, vector] - _finite(top))
+                builder.store(total, 0, builder.load(total, 0, shape) + weight)
+                self.scores[row, vector] = self.dropped(weight, row, vector)
+            self.total[0, vector] = self.total[0, vector].fma(factor, builder.load(total, 0, shape))
+
+
+class _Sums:
+    """The gradient of the keys or the values, which every block of queries adds to."""
+
+    def __init__(self, writer: _Backward, store: UOp, feature: UOp) -> None:
+        self._writer, self._store, self._feature = writer, store, feature
+        vectors = ceildiv(count([feature]), writer.lanes)
+        vectors = round_up(vectors, ceildiv(vectors, writer.schedule.vectors))  # equal tiles
+        self._factors = _Lines(writer, writer.block_queries, vectors)
+        self._sums = writer.lines_for(writer.key, vectors)
+
+    def clear(self) -> None:
+        self._factors.fill(self._writer.block_queries, 0.0)
+        self._sums.fill(self._writer.key.src[0], 0.0)
+
+    def _vectors(self, point: Point) -> Iterator[tuple[Point, UOp]]:
+        lanes = self._writer.lanes
+        for inside, at in sweep(point, self._feature, self._feature.src[0], lanes):
+            yield inside.knowing({self._feature: at}), at // lanes
+
+    def pack(self, operand: UOp, point: Point) -> None:
+        writer = self._writer
+        for line in writer.builder.loop(writer.queries_in(point)):
+            here = point.knowing({writer.query: point.known[writer.query] + line})
+            for inside, vector in self._vectors(here):
+                self._factors[line, vector] = inside.values([operand])[0]
+
+    def add(self, weights: _Lines, point: Point, first: UOp, keys: UOp) -> None:
+        queries = self._writer.queries_in(point)
+        products = self._writer.product(keys, queries, weights.scalar, self._factors)
+        for row, vector, total in products:
+            self._sums[first + row, vector] += total
+
+    def store(self, entry: Point) -> None:
+        key = self._writer.key
+        for line in self._writer.builder.loop(key.src[0]):
+            for inside, vector in self._vectors(entry.knowing({key: line})):
+                inside.knowing({self._store.src[2]: self._sums[line, vector]}).store([self._store])
+
+
+class _Backward(_Writer):
+    """A thread takes a whole batch entry, because all its queries add to the same keys."""
+
+    def write(self) -> Loops:
+        builder = self.builder
+        self.gradients, self.sums = self.lines_for(self.value_feature), self.lines_for(self.feature)
+        self.slopes = _Lines(self, self.block_keys)  # the gradient of the scores
+        self.statistics = {name: _Lines(self, 1) for name in ("top", "inverse", "mean")}
+        self.shared = {
+            name: _Sums(self, self.stores[name], feature)
+            for name, feature in (("key", self.feature), ("value", self.value_feature))
+            if name in self.stores
+        }
+        first, end = share(self.entries.blocks)
+        for step in builder.loop(end - first):
+            for entry, _ in self.entries.visit(Point(builder), first + step):
+                for sums in self.shared.values():
+                    sums.clear()
+                for block in builder.loop(ceildiv(self.query.src[0], self.block_queries)):
+                    self._block(entry.knowing({self.query: block * self.block_queries}))
+                for sums in self.shared.values():
+                    sums.store(entry)
+        return self.loops(self.entries.blocks)
+
+    def _block(self, point: Point) -> None:
+        gradient, width = self.operands["gradient"], self.value_feature.src[0]
+        factors = {"key": self.pack_queries(point), "value": gradient}
+        self.pack(self.gradients, gradient, point, self.value_feature, 0, width)
+        for name, sums in self.shared.items():
+            sums.pack(factors[name], point)
+        for name, lines in self.statistics.items():
+            lines.fill(1, 0.0)
+            for vector, inside in self.per_query(point):
+                lines[0, vector] = inside.values([self.operands[name]])[0]
+        self.sums.fill(self.feature.src[0], 0.0)
+
+        for first, keys in self.key_blocks(point):
+            self.by_keys(
+                self.slopes, "value", self.value_feature, self.gradients, point, first, keys
+            )
+            self._weigh(point, first, keys)
+            for name, sums in self.shared.items():
+                sums.add(self.slopes if name == "key" else self.scores, point, first, keys)
+            if "query" in self.stores:
+                pulled = self.over_keys("key", self.feature, self.slopes, point, first, keys)
+                for row, number, total in pulled:
+                    self.sums[row, number] += total
+        if "query" in self.stores:
+            self.unpack(
+                self.stores["query"],
+                point,
+                self.feature,
+                lambda line, vector: self.sums[line, vector] * self.form.scale,
+            )
+
+    def _weigh(self, point: Point, first: UOp, keys: UOp) -> None:
+        """Turns the scores into weights, and the weights' gradient into the scores'."""
+        for vector in self.builder.loop(self.schedule.vectors):
+            top, inverse, mean = (lines[0, vector] for lines in self.statistics.values())
+            for row in self.builder.loop(keys):
+                weight = self.power(self.masked(point, first, row, vector) - top) * inverse
+                slope = self.dropped(self.slopes[row, vector], row, vector)
+                self.slopes[row, vector] = weight * (slope - mean)
+                self.scores[row, vector] = self.dropped(weight, row, vector)

@@ -1,0 +1,302 @@
+"""The contraction family: matrix products, convolutions and all their gradients.
+
+Vectors run along an axis that belongs to one operand. That operand is packed into panels that
+stay in cache. Scalars of the other are broadcast through its own index expression, which is why
+a convolution needs no buffer of windows. A tile of results builds up in registers, and the
+epilogue runs over it while it is still in the first-level cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from minitensor.codegen.cpu.tiles import Tile, transposed
+from minitensor.codegen.loops.axes import accesses, count, extent
+from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
+from minitensor.codegen.loops.contraction_axes import steps_by
+from minitensor.codegen.loops.nest import Nest, sweep, vector_at
+from minitensor.codegen.loops.point import LINE_BYTES, Point
+from minitensor.helpers import ceildiv
+from minitensor.uop.index import TRUE, ZERO, offset_of, unflatten
+from minitensor.uop.node import Dim, UOp, as_index, row_major, volume
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Kernel
+from minitensor.uop.rewrite import substitute
+
+if TYPE_CHECKING:
+    from minitensor.codegen.cpu.tiling import Tiling
+
+_Scalars = Callable[[Point, UOp, int], UOp]  # by point, position in the block of depth, and row
+
+_PREFETCHED_LINES = 8  # how far ahead of the packing
+_TILES_PER_PACKING = 64  # enough to make its cost a few percent
+_PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
+
+
+def lower(kernel: Kernel, tiling: Tiling) -> Loops:
+    writer = _Writer(kernel, tiling)
+    writer.write()
+    worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
+    # Parts that share a block each pack it.
+    cheap = writer.all_tiles // writer.tiles * max(1, writer.tiles // _TILES_PER_PACKING)
+    return Loops(writer.builder.sink(), max(1, min(worth, MOST_PARTS, writer.all_tiles)), cheap)
+
+
+def _total(counters: Sequence[UOp]) -> Dim:
+    return volume(map(extent, counters))
+
+
+def _at(counters: Sequence[UOp], flat: UOp) -> dict[UOp, UOp]:
+    """The counters' values at a position in their flattened loops."""
+    return dict(zip(counters, unflatten(flat, [extent(c) for c in counters]), strict=True))
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One batch entry and a run of panels, which are packed together."""
+
+    point: Point
+    first_panel: UOp
+    panels: UOp
+
+
+class _Writer:
+    """Rows are counted through all of the scalar operand's own axes, `tiling.rows` to a tile.
+
+    Vectors are counted through the vector operand's own axes, `tiling.vectors` to a panel. Past
+    the end, the last row or vector is repeated, so the inner loop is the same for every tile.
+    """
+
+    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
+        self.kernel, self.tiling, self.roles = kernel, tiling, tiling.roles(kernel)
+        self.builder = builder = Builder(kernel.stores)
+        roles, dtype, lanes = self.roles, self.roles.product.dtype, tiling.lanes
+        # Blocks of depth follow the memory that is packed; within one, loops follow the scalars'.
+        self.run_counters = roles.summed_run() if tiling.transposes else []
+        order = [c for c in roles.summed if c not in self.run_counters] + self.run_counters
+        converts = roles.scalar_operand.op is not Ops.LOAD
+        self.depth = Nest(
+            order, tiling.depth, roles.summed[-1], lanes if tiling.transposes or converts else 1
+        )
+        self.width = tiling.vectors * lanes
+        self.per_line = ceildiv(extent(roles.axis), lanes)  # vectors along the vector axis itself
+        self.vectors = as_index(self.per_line * _total(roles.across[:-1]))
+        self.rows = as_index(_total(roles.down))
+        self.tiles = ceildiv(count(roles.down), tiling.rows)
+        self.blocks = ceildiv(ceildiv(self.vectors.vmax, tiling.vectors), tiling.block_panels)
+        self.all_tiles = count(roles.batch) * self.blocks * self.tiles
+
+        self.panel_size = (self.depth.size + 1) * self.width  # a spare line takes what is masked
+        self.panels = builder.scratch(
+            roles.vector_operand.dtype, tiling.block_panels * self.panel_size
+        )
+        # With several blocks of depth, every tile of a run keeps its sums until the last.
+        self.run = tiling.run_tiles if self.depth.blocks > 1 else self.tiles
+        self.line_size = tiling.block_panels * self.width
+        waiting = self.run if self.depth.blocks > 1 else 1
+        self.sums = builder.scratch(dtype, waiting * tiling.rows * self.line_size)
+
+    def write(self) -> None:
+        for block, first, end in self._runs():
+            for deep in self.builder.loop(self.depth.blocks):
+                self._pack_vectors(block, deep)
+                for step in self.builder.loop(end - first):
+                    tile, at = first + step, step * self.tiling.rows * self.line_size
+                    at = at if self.depth.blocks > 1 else ZERO
+                    read = self._scalars(block, deep, tile, step, end)
+                    for panel in self.builder.loop(block.panels):
+                        self._multiply(block, deep, tile, read, panel, at)
+                    for _ in self.builder.when(deep >= self.depth.blocks - 1):
+                        self._epilogue(block, tile, at)
+
+    def _runs(self) -> Iterator[tuple[_Block, UOp, UOp]]:
+        """This part's tiles, as runs within one block. Any number of parts gets equal shares."""
+        builder, tiling, batch = self.builder, self.tiling, self.roles.batch
+        low, high = share(self.all_tiles)
+        per_block = ceildiv(self.tiles, self.run)
+        first, last = (
+            tile // self.tiles * per_block + tile % self.tiles // self.run
+            for tile in (low, (high - 1).maximum(0))
+        )
+        for step in builder.loop(last + 1 - first):
+            column, run = (first + step) // per_block, (first + step) % per_block
+            entry, block = column // self.blocks, column % self.blocks
+            where = unflatten(entry, [count([counter]) for counter in batch])
+            point = Point(builder, dict(zip(batch, where, strict=True)))
+            left = ceildiv(self.vectors, tiling.vectors) - block * tiling.block_panels
+            start = (low - column * self.tiles).maximum(run * self.run)
+            end = (high - column * self.tiles).minimum((run + 1) * self.run)
+            end = end.minimum(ceildiv(self.rows, tiling.rows))
+            exists = start < end
+            for counter, at in zip(batch, where, strict=True):
+                if not isinstance(extent(counter), int):
+                    exists &= at < extent(counter)
+            for _ in builder.when(exists):
+                panels = left.minimum(tiling.block_panels)
+                yield _Block(point, block * tiling.block_panels, panels), start, end
+
+    def _vector_start(self, point: Point, number: UOp) -> Point:
+        """The point at which the vector with this number starts."""
+        axis, outer, lanes = self.roles.axis, self.roles.across[:-1], self.tiling.lanes
+        if not outer:
+            return point.knowing({axis: number * lanes})
+        line = _at(outer, number // self.per_line)
+        return point.knowing({**line, axis: number % self.per_line * lanes})
+
+    def _vectors_at(self, point: Point, number: UOp, at_once: int) -> Iterator[Point]:
+        start = self._vector_start(point, number)
+        return vector_at(start, self.roles.axis, self.tiling.lanes * at_once)
+
+    def _positions(
+        self, point: Point, deep: UOp, unroll: bool = False
+    ) -> Iterator[tuple[Point, UOp]]:
+        return self.depth.visit(point, deep, self.roles.summed, vectors=False, unroll=unroll)
+
+    def _at_once(self) -> int:
+        """How many vectors in a row are always neighbours, both in a panel and in the tensor."""
+        if not isinstance(self.per_line, int):
+            return 1
+        return math.gcd(self.per_line, self.tiling.vectors, 2)
+
+    def _pack_vectors(self, block: _Block, deep: UOp) -> None:
+        builder, tiling, operand = self.builder, self.tiling, self.roles.vector_operand
+        at_once = 1 if tiling.transposes else self._at_once()
+        per_panel = tiling.vectors // at_once
+
+        def slots() -> Iterator[tuple[UOp, UOp]]:
+            for slot in builder.loop(block.panels * per_panel):
+                number = block.first_panel * tiling.vectors + slot * at_once
+                at = slot // per_panel * self.panel_size + slot % per_panel * at_once * tiling.lanes
+                yield number.minimum(self.vectors - at_once), at
+
+        if tiling.transposes:
+            for number, at in slots():
+                self._pack_transposed(self._vector_start(block.point, number), deep, at)
+            return
+        for point, position in self._positions(block.point, deep):
+            for number, at in slots():
+                for vector in self._vectors_at(point, number, at_once):
+                    if tiling.prefetches_vectors:
+                        vector.prefetch(accesses(operand), self.roles.summed[-1], _PREFETCHED_LINES)
+                    value = vector.values([operand])[0].expand(vector.shape)
+                    builder.store(self.panels, at + position * self.width, value)
+
+    def _pack_transposed(self, start: Point, deep: UOp, at: UOp) -> None:
+        """The operand runs along summed axes: loads squares that way, and transposes them."""
+        roles, lanes, chunks = self.roles, self.tiling.lanes, self.depth.chunks
+        run = self.run_counters
+        while any(chunks[inner] < count([inner]) for inner in run[1:]):
+            run = run[1:]
+        outer = [counter for counter in roles.summed if counter not in run]
+        flat = UOp.range(_total(run), -1)
+        (operand,) = substitute([roles.vector_operand], _at(run, flat))
+        first, length = (n * count(run[1:]) for n in self.depth.span(deep, run[0]))
+        strides = row_major([chunks[counter] for counter in roles.summed])
+        lines = [
+            (start.known[roles.axis] + n).minimum(extent(roles.axis) - 1) for n in range(lanes)
+        ]
+        for point, _ in self.depth.visit(start, deep, outer, vectors=False):
+            within = {c: point.known[c] - self.depth.span(deep, c)[0] for c in outer}
+            for vector, offset in sweep(point, flat, length, lanes):
+                places = ({flat: first + offset, roles.axis: line} for line in lines)
+                square = [vector.knowing(place).values([operand])[0] for place in places]
+                for n, value in enumerate(transposed(square)):
+                    index = within | _at(run, offset + n)
+                    position = offset_of([index[counter] for counter in roles.summed], strides)
+                    if vector.mask is not TRUE:
+                        position = (offset + n < length).where(position, self.depth.size)
+                    self.builder.store(self.panels, at + position * self.width, value)
+
+    def _places(self, tile: UOp) -> list[dict[UOp, UOp]]:
+        rows = [tile * self.tiling.rows + row for row in range(self.tiling.rows)]
+        if (self.rows % self.tiling.rows).vmax > 0:
+            rows = [row.minimum(self.rows - 1) for row in rows]
+        return [_at(self.roles.down, row) for row in rows]
+
+    def _scalars(self, block: _Block, deep: UOp, tile: UOp, step: UOp, end: UOp) -> _Scalars:
+        """How a tile reads its scalars, after any packing. It is at `step` of a run up to `end`."""
+        operand = self.roles.scalar_operand
+        if self.tiling.packed_tiles:
+            return self._pack_columns(block, deep, tile, step, end)
+        if operand.op is not Ops.LOAD:
+            return self._pack_rows(block, deep, tile)
+        places = self._places(tile)
+        return lambda point, position, row: point.knowing(places[row]).values([operand])[0]
+
+    def _pack_columns(self, block: _Block, deep: UOp, tile: UOp, step: UOp, end: UOp) -> _Scalars:
+        """The operand runs down the rows: copies several tiles' worth, in whole cache lines."""
+        builder, tiling, operand = self.builder, self.tiling, self.roles.scalar_operand
+        (down,), lanes, group = self.roles.down, tiling.lanes, tiling.packed_tiles
+        pitch = (ceildiv(group * tiling.rows, lanes) | 1) * lanes  # odd, to use all cache sets
+        packed = builder.scratch(operand.dtype, self.depth.size * pitch)
+        first = tile * tiling.rows
+        length = ((tile + group).minimum(end) * tiling.rows).minimum(self.rows) - first
+        for _ in builder.when(step % group < 1):
+            for point, position in self._positions(block.point, deep):
+                for vector, at in sweep(point, down, length, lanes):
+                    here = vector.knowing({down: first + at})
+                    here.prefetch(accesses(operand), self.roles.summed[-1], _PREFETCHED_LINES)
+                    value = here.values([operand])[0].expand(here.shape)
+                    builder.store(packed, position * pitch + at, value)
+        within = step % group * tiling.rows
+        return lambda point, position, row: builder.load(packed, position * pitch + within + row)
+
+    def _pack_rows(self, block: _Block, deep: UOp, tile: UOp) -> _Scalars:
+        """Converts a tile's scalars, a vector at a time if they run along the depth."""
+        builder, roles, rows = self.builder, self.roles, self.tiling.rows
+        operand, pitch = roles.scalar_operand, self.depth.size + self.tiling.lanes
+        packed = builder.scratch(operand.dtype, rows * pitch)
+        is_along = steps_by(operand, roles.summed[-1])
+        for row in builder.loop(rows):
+            start = block.point.knowing(_at(roles.down, (tile * rows + row).minimum(self.rows - 1)))
+            for point, position in self.depth.visit(start, deep, roles.summed, vectors=is_along):
+                value = point.values([operand])[0].expand(point.shape)
+                builder.store(packed, row * pitch + position, value)
+        return lambda point, position, row: builder.load(packed, row * pitch + position)
+
+    def _multiply(
+        self,
+        block: _Block,
+        deep: UOp,
+        tile: UOp,
+        read: _Scalars,
+        panel: UOp,
+        sums_at: UOp,
+    ) -> None:
+        """One register tile, over one block of depth."""
+        builder, tiling, roles = self.builder, self.tiling, self.roles
+        shape, operand = (tiling.lanes,), roles.scalar_operand
+        sums = Tile(builder, roles.product.dtype, tiling.rows, tiling.vectors, tiling.lanes)
+        for point, position in self._positions(block.point, deep, unroll=True):
+            line = panel * self.panel_size + position * self.width
+            vectors = [
+                builder.load(self.panels, line + n * tiling.lanes, shape)
+                for n in range(tiling.vectors)
+            ]
+            if tiling.prefetches_scalars and operand.op is Ops.LOAD:
+                next_line = LINE_BYTES // operand.dtype.itemsize  # where a later tile begins
+                first_row = point.knowing(self._places(tile)[0]).across(roles.down[-1], 1)
+                first_row.prefetch(accesses(operand), roles.down[-1], next_line)
+            sums.add((read(point, position, row) for row in range(tiling.rows)), vectors)
+
+        for row, n, total in sums.totals():
+            at = sums_at + row * self.line_size + panel * self.width + n * tiling.lanes
+            if self.depth.blocks > 1:
+                total = total + (deep > 0).where(builder.load(self.sums, at, shape), 0)
+            builder.store(self.sums, at, total)
+
+    def _epilogue(self, block: _Block, tile: UOp, sums_at: UOp) -> None:
+        builder, tiling = self.builder, self.tiling
+        at_once = self._at_once() if tiling.stores_vectors else 1
+        first = block.first_panel * tiling.vectors
+        vectors = (self.vectors - first).minimum(tiling.block_panels * tiling.vectors)
+        for row in builder.loop((self.rows - tile * tiling.rows).minimum(tiling.rows)):
+            start = block.point.knowing(_at(self.roles.down, tile * tiling.rows + row))
+            for step in builder.loop(vectors // at_once):
+                at = sums_at + row * self.line_size + step * at_once * tiling.lanes
+                for point in self._vectors_at(start, first + step * at_once, at_once):
+                    total = builder.load(self.sums, at, point.shape)
+                    point.knowing({self.roles.product: total}).store(self.kernel.stores)

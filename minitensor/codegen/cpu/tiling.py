@@ -1,0 +1,140 @@
+"""Chooses a contraction's schedule: vector axis, register tile and cache blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from minitensor.codegen.cpu import contraction
+from minitensor.codegen.cpu.tiles import tile_cycles, tile_shapes
+from minitensor.codegen.loops.axes import accesses, count, stride
+from minitensor.codegen.loops.builder import Loops
+from minitensor.codegen.loops.contraction_axes import Roles, steps_by
+from minitensor.codegen.loops.point import lane_cost
+from minitensor.helpers import ceildiv, round_up
+from minitensor.target import Target
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Kernel
+
+_MOST_DEPTH = 1024  # more terms in one register would lose accuracy
+_PACKED_TILES = 8
+_FAR_BYTES, _FAR_DEPTH = 512, 192
+
+
+@dataclass(frozen=True)
+class Tiling:
+    vector_axis: int  # among the kernel's rows
+    lanes: int
+    rows: int  # of the register tile
+    vectors: int
+    depth: int  # the summed positions in one packed block
+    block_panels: int
+    run_tiles: int  # tiles that share one packing, when there are several blocks of depth
+    transposes: bool
+    packed_tiles: int  # whose scalars are packed together, if those run down the rows; else 0
+    prefetches_scalars: bool
+    prefetches_vectors: bool
+    stores_vectors: bool
+
+    def roles(self, kernel: Kernel) -> Roles:
+        return next(x for x in Roles.options(kernel) if x.axis is kernel.rows[self.vector_axis])
+
+    def lower(self, kernel: Kernel) -> Loops:
+        return contraction.lower(kernel, self)
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Tiling]:
+        roles, changed = self.roles(kernel), dataclasses.replace
+        depth, panels = min(self.depth, count(roles.summed)), self.block_panels
+        deepest = min(_MOST_DEPTH, 2 * count(roles.summed) - 1)
+        for new_depth, new_panels in [
+            *((depth // 2, panels * 2), (depth * 2, panels // 2), (depth // 4, panels * 4)),
+            *((depth, panels // 2), (depth, panels * 2), (depth // 2, panels), (depth * 2, panels)),
+        ]:
+            fits = new_panels * self.vectors < 2 * _width(roles, self.lanes)
+            if 16 <= new_depth <= deepest and new_panels and fits:
+                yield changed(self, depth=new_depth, block_panels=new_panels)
+        yield from (_tiling(kernel, other, target)[1] for other in Roles.options(kernel))
+        for tile in _tiles_by_cost(roles, target)[:4]:
+            yield changed(self, rows=tile[0], vectors=tile[1])
+
+
+def choose_tiling(kernel: Kernel, target: Target) -> Tiling | None:
+    """The cheapest tiling; None if the kernel is no contraction, or reuses neither operand."""
+    options = [_tiling(kernel, roles, target) for roles in Roles.options(kernel)]
+    return min(options, key=lambda option: option[0])[1] if options else None
+
+
+def _width(roles: Roles, lanes: int) -> int:
+    """In vectors."""
+    return int(count(roles.across[:-1]) * ceildiv(count([roles.axis]), lanes))
+
+
+def _cycles(roles: Roles, target: Target, tile: tuple[int, int]) -> float:
+    """For one summed position."""
+    width = _width(roles, target.lanes(roles.product.dtype))
+    return float(ceildiv(count(roles.down), tile[0]) * ceildiv(width, tile[1]) * tile_cycles(*tile))
+
+
+def _tiles_by_cost(roles: Roles, target: Target) -> list[tuple[int, int]]:
+    return sorted(tile_shapes(target), key=lambda tile: _cycles(roles, target, tile))
+
+
+def _is_far(operand: UOp, roles: Roles) -> bool:
+    """Whether each summed position lies in another stretch of memory, which no cache foresees."""
+    steps = (abs(stride(load, roles.summed[-1]) or 0) for load in accesses(operand))
+    return any(step * operand.dtype.itemsize >= _FAR_BYTES for step in steps)
+
+
+def _tiling(kernel: Kernel, roles: Roles, target: Target) -> tuple[float, Tiling]:
+    """The best tiling for one vector axis, and roughly its cycles."""
+    itemsize, lanes = roles.product.dtype.itemsize, target.lanes(roles.product.dtype)
+    height, width, depth = count(roles.down), _width(roles, lanes), count(roles.summed)
+    rows, vectors = _tiles_by_cost(roles, target)[0]
+
+    direct = steps_by(roles.vector_operand, roles.axis)
+    transposes = not direct and 2 * count(roles.summed_run()) >= lanes
+    far_vectors = _is_far(roles.vector_operand, roles)
+    runs_down = bool(roles.down) and steps_by(roles.scalar_operand, roles.down[-1])
+    far_scalars = runs_down and _is_far(roles.scalar_operand, roles)
+    converts = roles.scalar_operand.op is not Ops.LOAD
+    packs = runs_down and len(roles.down) == 1 and (far_scalars or converts)
+
+    # A tile's far scalars must stay cached for its next panel. With few rows, packing is most of
+    # the work, and wide and shallow blocks read memory in the longest runs.
+    block_depth = min(depth, _FAR_DEPTH if far_scalars else _MOST_DEPTH)
+    if direct and far_vectors:
+        block_depth = min(block_depth, max(64, 4 * height))
+    panels = ceildiv(width, vectors)
+    panel_bytes = vectors * lanes * itemsize
+    most = max(1, min(target.l2_bytes // 2 // (block_depth * panel_bytes), 4096 // panel_bytes))
+    if count(roles.batch) == 1 and height < 512:
+        # Threads that shared a block would each pack all of it, for few rows.
+        most = min(most, ceildiv(panels, 2))
+    block_panels = min(range(ceildiv(most, 2), most + 1), key=lambda n: (round_up(panels, n), -n))
+    run_tiles = max(1, 2 * target.l2_bytes // (rows * block_panels * panel_bytes))
+
+    operands = accesses(roles.product)
+    epilogue = [access for access in accesses(*kernel.stores) if access not in operands]
+    packing, finishing = (
+        sum(lane_cost(stride(access, roles.axis), lanes) for access in memory)
+        for memory in (accesses(roles.vector_operand), epilogue)
+    )
+    estimate = depth * (
+        _cycles(roles, target, (rows, vectors)) + width * (4 if transposes else 1 + packing)
+    )
+    return (estimate + height * width * finishing) * count(roles.batch), Tiling(
+        kernel.rows.index(roles.axis),
+        lanes,
+        rows,
+        vectors,
+        block_depth,
+        block_panels,
+        min(run_tiles, ceildiv(height, rows)),
+        transposes,
+        packed_tiles=_PACKED_TILES if packs else 0,
+        prefetches_scalars=far_scalars and not packs,
+        prefetches_vectors=direct and far_vectors,
+        stores_vectors=all(stride(access, roles.axis) in (0, 1) for access in epilogue),
+    )

@@ -1,0 +1,1 @@
+"""Kernel families for GPUs, whose work-groups run many scalar work-items."""

@@ -1,0 +1,1 @@
+"""What every kernel family builds with: loops, points, passes, and legalizing."""

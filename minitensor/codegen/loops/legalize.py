@@ -1,0 +1,169 @@
+"""Rewrites loops until only ops remain that every renderer prints as one instruction."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from minitensor.codegen.loops import maths
+from minitensor.dtype import dtypes
+from minitensor.target import Target
+from minitensor.uop.node import UOp, as_index
+from minitensor.uop.opcodes import ELEMENTWISE, Ops
+from minitensor.uop.pattern import PatternMatcher, UPat
+from minitensor.uop.rewrite import graph_rewrite, toposort
+
+_HALVES = (dtypes.float16, dtypes.bfloat16)
+_FUNCTIONS: dict[Ops, Callable[..., UOp]] = {
+    Ops.EXP: maths.exp,
+    Ops.EXP2: maths.exp2,
+    Ops.LOG: maths.log,
+    Ops.LOG2: maths.log2,
+    Ops.SIN: maths.sin,
+    Ops.COS: maths.cos,
+    Ops.TANH: maths.tanh,
+    Ops.ATAN: maths.atan,
+    Ops.ERF: maths.erf,
+    Ops.POW: maths.power,
+    Ops.THREEFRY: maths.threefry,
+}
+
+
+class _Context(NamedTuple):
+    target: Target
+    depths: dict[UOp, int]  # the id of the innermost loop that each index depends on
+
+
+def _widened(x: UOp) -> UOp:
+    """A 16-bit float as float32. Integer ops do it, because not every processor can."""
+    if x.dtype not in _HALVES:
+        return x
+    if x.op is Ops.CONST:
+        return UOp.const(x.arg, dtypes.float32)
+    bits = x.bitcast(dtypes.uint16).cast(dtypes.uint32)
+    if x.dtype is dtypes.bfloat16:
+        return (bits << 16).bitcast(dtypes.float32)
+    size = bits & 0x7FFF
+    tiny = (size.cast(dtypes.int32).cast(dtypes.float32) * 2.0**-24).bitcast(dtypes.uint32)
+    rebiased = (size << 13) + (size >= 0x7C00).where(UOp.const(224 << 23, dtypes.uint32), 112 << 23)
+    return ((size < 0x400).where(tiny, rebiased) | (bits & 0x8000) << 16).bitcast(dtypes.float32)
+
+
+def _narrowed(x: UOp, half: UOp) -> UOp:
+    """A float32 rounded to the dtype of `half`, ties to even."""
+    bits = x.bitcast(dtypes.uint32)
+    if half.dtype is dtypes.bfloat16:
+        short = x.ne(x).where(0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    else:
+        size = bits & 0x7FFFFFFF
+        normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+        # Next to 0.5, float32's last place is the smallest float16.
+        tiny = (x.abs() + 0.5).bitcast(dtypes.uint32) - (126 << 23)
+        finite = (size < 113 << 23).where(tiny, normal.minimum(0x7C00))
+        short = x.ne(x).where(0x7E00, finite) | (bits >> 16 & 0x8000)
+    return short.cast(dtypes.uint16).bitcast(half.dtype)
+
+
+def in_float32(node: UOp) -> UOp | None:
+    """16-bit floats are only stored and moved. Each op on them is computed wide, then rounded."""
+    if node.dtype not in _HALVES and not any(source.dtype in _HALVES for source in node.src):
+        return None
+    dtype = dtypes.float32 if node.dtype in _HALVES else node.dtype
+    sources = tuple(map(_widened, node.src))
+    wide = sources[0].cast(dtype) if node.op is Ops.CAST else UOp(node.op, dtype, sources)
+    return _narrowed(wide, node) if node.dtype in _HALVES else wide
+
+
+def sum_outer_loops_first(ctx: _Context, node: UOp) -> UOp:
+    """Adds the terms in the order of their loops, so that each partial sum can be hoisted."""
+    depths = ctx.depths
+    for inner in toposort(node.src, depths.__contains__):
+        own = inner.arg[0] if inner.op is Ops.RANGE else -1
+        depths.setdefault(inner, max([own, *(depths.get(source, -1) for source in inner.src)]))
+    terms = sorted(zip(node.src, node.arg[0], strict=True), key=lambda term: depths[term[0]])
+    parts = [x if k == 1 else UOp(Ops.MUL, x.dtype, (x, as_index(k))) for x, k in terms]
+    # The constant comes last, where it folds into an address.
+    parts += [as_index(node.arg[1])] if node.arg[1] else []
+    return functools.reduce(lambda a, b: UOp(Ops.ADD, dtypes.index, (a, b)), parts)
+
+
+def rounding_down(node: UOp, a: UOp, b: UOp) -> UOp:
+    """Python's `//` and `%`. Integer division by zero gives zero, and nothing traps."""
+    divides = node.op is Ops.FLOORDIV
+    if node.dtype is dtypes.index:
+        if a.vmin >= 0 and b.vmin > 0:
+            return UOp(Ops.TRUNCDIV if divides else Ops.REM, node.dtype, node.src)
+        return a.cast(dtypes.int64).alu(node.op, b.cast(dtypes.int64)).cast(dtypes.index)
+    if node.dtype.kind == "float":
+        rest = a.alu(Ops.REM, b)
+        overshot = rest.ne(0) & (rest < 0).ne(b < 0)
+        quotient = ((a - rest) / b).alu(Ops.ROUND) - overshot.cast(a.dtype)
+        return b.eq(0).where(a / b, quotient) if divides else overshot.where(rest + b, rest)
+    negates = b.eq(-1) if node.dtype.kind == "int" else UOp.const(False)
+    safe = (b.eq(0) | negates).where(1, b)
+    rest = a.alu(Ops.REM, safe)
+    overshot = rest.ne(0) & (rest < 0).ne(safe < 0)
+    if not divides:
+        return overshot.where(rest + safe, rest)
+    quotient = a.alu(Ops.TRUNCDIV, safe) - overshot.cast(a.dtype)
+    return b.eq(0).where(0, negates.where(-a, quotient))
+
+
+def nan_wins(node: UOp, a: UOp, b: UOp) -> UOp:
+    return a.ne(a).where(a, ((a > b) if node.op is Ops.MAX else (a < b)).where(a, b))
+
+
+def shift_within_width(node: UOp, a: UOp, b: UOp) -> UOp | None:
+    """Processors disagree on shifts by the whole width or more. We shift everything out."""
+    width = 8 * node.dtype.itemsize
+    masked = b.op is Ops.AND and b.src[1].op is Ops.CONST and b.src[1].arg == width - 1
+    if masked or (b.op is Ops.CONST and 0 <= b.arg < width):
+        return None
+    emptied = a >> (width - 1) if node.op is Ops.SHR and node.dtype.kind == "int" else 0
+    return (b & -width).eq(0).where(a.alu(node.op, b & (width - 1)), emptied)
+
+
+def through_wider_integer(node: UOp, x: UOp) -> UOp:
+    """So that a float that is out of range wraps round."""
+    return x.cast(dtypes.int64 if node.dtype is dtypes.uint32 else dtypes.int32).cast(node.dtype)
+
+
+def as_logic(node: UOp, a: UOp, b: UOp) -> UOp:
+    return _LOGIC[node.op](a, b)
+
+
+def as_polynomial(ctx: _Context, node: UOp) -> UOp | None:
+    """Ours need float64 for these three. A device without it has its own."""
+    is_left = node.op in (Ops.SIN, Ops.COS, Ops.POW) and not ctx.target.float64
+    return None if is_left else _FUNCTIONS[node.op](*node.src)
+
+
+_LOGIC: dict[Ops, Callable[[UOp, UOp], UOp]] = {
+    **dict.fromkeys((Ops.ADD, Ops.MAX), operator.or_),
+    **dict.fromkeys((Ops.MUL, Ops.MIN), operator.and_),
+    Ops.SUB: operator.xor,
+    Ops.CMPLT: lambda a, b: ~a & b,
+    Ops.CMPLE: lambda a, b: ~a | b,
+}
+_SHORT = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16, dtypes.uint32)
+_float = UPat(dtype=dtypes.floats, name="x")
+_bools = (UPat(dtype=dtypes.bool, name="a"), UPat(name="b"))
+_pair = (UPat(name="a"), UPat(name="b"))
+_rules = PatternMatcher(
+    [
+        (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), in_float32),
+        (UPat(Ops.AFFINE, name="node"), sum_outer_loops_first),
+        (UPat(_FUNCTIONS, name="node"), as_polynomial),
+        (UPat(Ops.CAST, _SHORT, (_float,), name="node"), through_wider_integer),
+        (UPat(_LOGIC, src=_bools, name="node"), as_logic),
+        (UPat((Ops.FLOORDIV, Ops.MOD), src=_pair, name="node"), rounding_down),
+        (UPat((Ops.MAX, Ops.MIN), dtypes.floats, _pair, name="node"), nan_wins),
+        (UPat((Ops.SHL, Ops.SHR), src=_pair, name="node"), shift_within_width),
+    ]
+)
+
+
+def legalize(sink: UOp, target: Target) -> UOp:
+    return graph_rewrite(sink, _rules, _Context(target, {}))

@@ -1,0 +1,1 @@
+"""Renderers: each prints a line of loop UOps in one language, and decides nothing."""

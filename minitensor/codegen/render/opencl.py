@@ -1,0 +1,125 @@
+"""Prints loops as an OpenCL C 1.2 kernel.
+
+Its arguments are the buffers and the variables that it uses, then scratch memory and the status.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from minitensor.codegen.loops.linearize import interface_of, is_on_stack
+from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call, fits_int
+from minitensor.dtype import AddrSpace, dtypes, integer_of
+from minitensor.target import Target
+from minitensor.uop.node import UOp, capacity
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Source
+
+_WRAPPING = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.SHL)
+
+
+def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
+    printer, interface = _OpenCL(nodes, target), interface_of(nodes)
+    body = printer.body()
+    parameters = [printer.parameters[slot] for slot in (*interface.buffers, *interface.variables)]
+    parameters += ["__global char *scratch", "__global int *status"]
+    if interface.group_size:
+        first = ["int part = get_group_id(0), item = get_local_id(0);"]
+    else:
+        first = ["int part = get_global_id(0), parts = get_global_size(0);"]
+        first += [f"scratch += part * {printer.scratch_bytes}l;"] * bool(printer.scratch_bytes)
+    size = interface.group_size or int(not target.group_size)
+    attribute = f"__attribute__((reqd_work_group_size({size}, 1, 1)))\n" if size else ""
+    head = f"{attribute}__kernel void {symbol}({', '.join(parameters)}) {{"
+    declarations = ("#pragma OPENCL FP_CONTRACT OFF", *printer.declarations)
+    lines = [head, *(f"  {line}" for line in first), *body, "}\n"]
+    return Source(symbol, "\n".join(lines), declarations, printer.scratch_bytes)
+
+
+class _OpenCL(Printer):
+    def __init__(self, nodes: Sequence[UOp], target: Target) -> None:
+        super().__init__(nodes)
+        self._target = target
+        self.parameters: dict[int, str] = {}
+
+    def type(self, kind: Kind) -> str:
+        return f"{kind.element}{kind.lanes or ''}"
+
+    def index_type(self, index: UOp) -> str:
+        # A GPU does 64-bit arithmetic in several steps.
+        return "int" if self._target.group_size and fits_int(index) else "long"
+
+    def pointer_type(self, pointer: UOp) -> str:
+        space = "__private" if is_on_stack(pointer) else "__global"
+        space = "__local" if pointer.arg[2] is AddrSpace.SHARED else space
+        return f"{space} {super().pointer_type(pointer)}"
+
+    def array(self, pointer: UOp, name: str) -> str:
+        if pointer.arg[2] is not AddrSpace.SHARED:
+            return super().array(pointer, name)
+        return f"__local {Kind(pointer.dtype).stored.element} {name}[{capacity(pointer.shape)}];"
+
+    def vector(self, kind: Kind, items: Sequence[str]) -> str:
+        return f"(({self.type(kind)})({', '.join(map(bare, items))}))"
+
+    def lane(self, vector: str, position: int) -> str:
+        return f"{vector}.s{position:x}"
+
+    def shuffled(self, kind: Kind, a: str, b: str, width: int, order: Sequence[int]) -> str:
+        return self.vector(kind, [self.lane(b if at >= width else a, at % width) for at in order])
+
+    def converted(self, vector: str, new: Kind) -> str:
+        return call(f"convert_{self.type(new)}", vector)
+
+    def reinterpreted(self, text: str, old: Kind, new: Kind) -> str:
+        # A scalar's text may have been promoted to int.
+        return call(f"as_{self.type(new)}", text if old.lanes else f"({old.element}){text}")
+
+    def operation(self, op: Ops, kind: Kind, a: str, b: str) -> str:
+        """Integers wrap round, which OpenCL promises only of unsigned ones."""
+        size = kind.dtype.itemsize if kind.lanes else max(kind.dtype.itemsize, 4)
+        unsigned = Kind(integer_of(size, signed=False), kind.lanes)
+        if op not in _WRAPPING or kind.dtype not in dtypes.ints or kind == unsigned:
+            return super().operation(op, kind, a, b)
+        if not kind.lanes:
+            a, b = (f"({unsigned.element}){x}" for x in (a, b))
+            return f"(({kind.element}){super().operation(op, unsigned, a, b)})"
+        a, b = (self.reinterpreted(x, kind, unsigned) for x in (a, b))
+        return self.reinterpreted(super().operation(op, unsigned, a, b), unsigned, kind)
+
+    def selected(self, kind: Kind, mask: str, yes: str, no: str) -> str:
+        return f"({mask} ? {yes} : {no})"
+
+    def function(self, op: Ops, kind: Kind, operands: Sequence[str]) -> str:
+        name = self.type(kind)
+        if op is Ops.FMA:
+            # fma() is emulated where there is no such instruction, and mad() promises no accuracy.
+            lines = ("#pragma OPENCL FP_CONTRACT ON", "return a * b + c;")
+            helper = self.helper(f"fma_{name}", name, [f"{name} {x}" for x in "abc"], *lines)
+            return call(helper, *operands)
+        if op is Ops.REM and kind.lanes:  # PoCL takes minutes to compile its vector form
+            lanes = [f"fmod({self.lane('a', n)}, {self.lane('b', n)})" for n in range(kind.lanes)]
+            body = f"return {self.vector(kind, lanes)};"
+            helper = self.helper(f"fmod_{name}", name, (f"{name} a", f"{name} b"), body)
+            return call(helper, *operands)
+        if kind.dtype.kind != "float" and not kind.lanes:  # the overloads need equal types
+            operands = [f"({name}){operand}" for operand in operands]
+        return call(FUNCTIONS[op], *operands)
+
+    def vector_load(self, kind: Kind, address: str) -> str:
+        return call(f"vload{kind.lanes}", "0", address)
+
+    def vector_store(self, kind: Kind, address: str, value: str) -> str:
+        return call(f"vstore{kind.lanes}", value, "0", address)
+
+    def argument(self, node: UOp, name: str) -> None:
+        kind = f"{Kind(node.dtype).element} " if node.op is Ops.VAR else self.pointer_type(node)
+        self.parameters[node.arg[0]] = kind + name
+
+    def report(self, size: str) -> str:
+        return f"atomic_xchg(status, (int)min((long){size}, (long)INT_MAX))"
+
+    def effect(self, node: UOp, address: str) -> str | None:
+        if node.op is Ops.PREFETCH:
+            return None
+        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' if node.arg else ''});"
