@@ -35,9 +35,10 @@ class Target:
     float64: bool = True
     most_arguments: int = 1 << 20
     has_addresses: bool = True  # whether an argument can start anywhere in a buffer
+    largest_group: int = 0  # if a kernel with few registers may have more than `group_size`
     units: int = 64  # of a GPU: how many groups it takes to give each of its processors one
     warp_size: int = 0  # the work-items that can read each other's registers
-    native_maths: bool = False  # whether it converts 16-bit floats, and has EXP2_FAST
+    native_maths: bool = False  # has 16-bit conversions, a max that keeps NaN, EXP2_FAST; no fmod
     dots: tuple[DotInstruction, ...] = ()  # of its tensor cores, the fastest first
 
     def lanes(self, dtype: DType) -> int:
@@ -59,6 +60,7 @@ def nvidia_target(capability: int, units: int, shared_bytes: int) -> Target:
         vector_bytes=16,
         vector_registers=64,
         group_size=256,
+        largest_group=1024,
         shared_bytes=shared_bytes,
         most_arguments=4096 // 8 - 3,  # scratch, status and the number of parts are three more
         units=units,

@@ -42,7 +42,16 @@ def _contracted(src: Sources, labels: Any) -> Shape:
     return tuple(sizes[label] for label in labels.out)
 
 
-_SCALARS = (Ops.CONST, Ops.VAR, Ops.BIND, Ops.AFFINE, Ops.RANGE, Ops.LANE, Ops.ACCUMULATE)
+_SCALARS: tuple[Ops, ...] = (
+    Ops.CONST,
+    Ops.VAR,
+    Ops.BIND,
+    Ops.AFFINE,
+    Ops.RANGE,
+    Ops.LANE,
+    Ops.ACCUMULATE,
+)
+_SCALARS += (Ops.MATRIX,)
 _CALLS = (Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.ATTENTION)
 _SECOND = (Ops.PAD, Ops.SHRINK, Ops.FOLD, Ops.BUFFER, Ops.RESULT, Ops.PARAM, Ops.POINTER)
 
@@ -61,6 +70,8 @@ _SHAPES: dict[Ops, Callable[[Sources, Any], Shape]] = {
     Ops.DOT: _contracted,
     Ops.GATHER: lambda src, axis: src[1].shape,
     Ops.SHUFFLE: lambda src, lanes: (len(lanes),),
+    Ops.LOAD_MATRICES: lambda src, arg: (8,),
+    Ops.MMA: lambda src, arg: src[2].shape,
     Ops.STACK: lambda src, arg: (len(src),),
 }
 
@@ -137,6 +148,8 @@ def bounds_of(op: Ops, src: Sources, arg: Any) -> tuple[int, int]:
         if op in (Ops.MAX, Ops.MIN):
             pick = max if op is Ops.MAX else min
             return pick(a.vmin, b.vmin), pick(a.vmax, b.vmax)
+        if op is Ops.XOR and a.vmin >= 0 and b.vmin >= 0:
+            return 0, (1 << max(a.vmax, b.vmax).bit_length()) - 1
         if op in (Ops.MOD, Ops.REM) and b.vmin > 0 and (op is Ops.MOD or a.vmin >= 0):
             return 0, b.vmax - 1
         divides = b.vmin > 0 and (op is Ops.FLOORDIV or (op is Ops.TRUNCDIV and a.vmin >= 0))

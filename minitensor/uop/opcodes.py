@@ -117,6 +117,16 @@ class Ops(enum.IntEnum):
     GROUP = auto()  # *effects
     SINK = auto()  # *roots
 
+    # Inside kernels for GPUs whose target has them.
+    EXP2_FAST = auto()  # x. 2 ** x within two last places; subnormal results are zero
+    BUTTERFLY = auto()  # 32 bits, *effects; bits. That of the item whose number differs in those
+    ASYNC_COPY = auto()  # shared POINTER, index, POINTER, index, gate?; elements. Or zeros
+    LOAD_MATRICES = auto()  # shared POINTER, index; whether transposed. A warp's four of 8 x 8
+    MATRIX = auto()  # shared POINTER, index; SharedLayout. Names an operand of an MMA
+    MMA = auto()  # a, b, c; DotInstruction. This item's part of c + a @ b
+    PINNED = auto()  # registers, *effects. They are not touched between the effects and here
+    FENCE = auto()  # item, *effects; (Fence, how many of the latest groups may be unfinished)
+
     def __repr__(self) -> str:
         return f"Ops.{self.name}"
 
@@ -130,6 +140,17 @@ class AxisType(enum.Enum):
     GLOBAL = auto()  # they are independent, so threads may share them
 
 
+class Fence(enum.Enum):
+    """Orders what a GPU does in the background: copies to shared memory, and products from it."""
+
+    COMMIT_COPIES = auto()  # those since the last commit are a group
+    AWAIT_COPIES = auto()
+    PUBLISH = auto()  # products may read what this item has written, after the next barrier
+    BEGIN_PRODUCTS = auto()  # their registers are ready
+    COMMIT_PRODUCTS = auto()
+    AWAIT_PRODUCTS = auto()
+
+
 ELEMENTWISE = frozenset(op for op in Ops if Ops.NEG <= op <= Ops.CHECK)
 COMPARISONS = frozenset({Ops.CMPLT, Ops.CMPLE, Ops.CMPEQ, Ops.CMPNE})
 # These take tens of instructions per element.
@@ -140,3 +161,4 @@ VIEWS = frozenset(op for op in Ops if Ops.RESHAPE <= op <= Ops.WINDOW)
 COMPUTING = (ELEMENTWISE - {Ops.TRUNCDIV, Ops.DOT2}) | VIEWS | {Ops.CONTIGUOUS}
 COMPUTING |= {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
 EFFECTS = frozenset({Ops.STORE, Ops.PREFETCH, Ops.BARRIER, Ops.END, Ops.GROUP, Ops.SINK})
+EFFECTS |= {Ops.ASYNC_COPY, Ops.FENCE}

@@ -94,6 +94,14 @@ class Attention:
         return ("query", "key", "value") if self.backward else ("out", "top", "inverse")
 
 
+class SharedLayout(NamedTuple):
+    """How a matrix lies in shared memory: in panels side by side, each of short swizzled rows."""
+
+    row_bytes: int
+    panel_bytes: int
+    transposed: bool  # whether the summed axis runs down the rows, not along them
+
+
 @dataclass(frozen=True)
 class KernelInfo:
     """What the SINK of a custom kernel says about it. Its loops always run as written."""

@@ -17,6 +17,7 @@ _TENSOR = (_SCALAR - ELEMENTWISE) | COMPUTING | {Ops.EMPTY, Ops.IOTA}
 _TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE, Ops.DELAY}
 _KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
 _LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
+_GPU = {op for op in Ops if Ops.EXP2_FAST <= op <= Ops.FENCE} | {Ops.BARRIER}
 _UNPRINTABLE = COSTLY - {Ops.SQRT, Ops.SIN, Ops.COS, Ops.POW}
 _UNPRINTABLE |= {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
 
@@ -26,7 +27,7 @@ STAGES = {
     "local": _TENSOR | {Ops.PARAM, Ops.ON, Ops.MULTI},
     "kernel": _KERNEL | {Ops.ACCUMULATE, Ops.CONTIGUOUS, Ops.ATTENTION, Ops.RESULT},
     "custom": _KERNEL | _LOOP,
-    "loops": (_KERNEL | _LOOP | {Ops.PREFETCH, Ops.BARRIER}) - _UNPRINTABLE,
+    "loops": (_KERNEL | _LOOP | _GPU | {Ops.PREFETCH}) - _UNPRINTABLE,
 }
 
 

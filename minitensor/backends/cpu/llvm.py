@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ _FEATURES = {
 
 
 @functools.cache
-def _binding() -> Any:
+def llvm_binding() -> Any:
     import llvmlite.binding as binding
 
     binding.initialize_all_targets()
@@ -36,12 +36,12 @@ def _binding() -> Any:
 
 
 def host_architecture() -> str:
-    machine = _binding().get_process_triple().partition("-")[0]
+    machine = llvm_binding().get_process_triple().partition("-")[0]
     return {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}.get(machine, "other")
 
 
 def host_processor() -> str:
-    return str(_binding().get_host_cpu_name())
+    return str(llvm_binding().get_host_cpu_name())
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def runnable_targets() -> list[str]:
     """The instruction sets that this processor has, the best first."""
     if host_architecture() != "x86":
         return ["neon", "generic"] if host_architecture() == "arm" else ["generic"]
-    has = _binding().get_host_cpu_features()
+    has = llvm_binding().get_host_cpu_features()
     return [*(name for name, needs in _FEATURES.items() if all(map(has.get, needs))), "generic"]
 
 
@@ -66,7 +66,7 @@ class Compiler:
     """Compiles for one instruction set. For the host's best, it also tunes for the host."""
 
     def __init__(self, name: str) -> None:
-        binding = _binding()
+        binding = llvm_binding()
         if name not in TARGETS:
             raise DeviceError(f"CPU_TARGET={name}: the instruction sets are {', '.join(TARGETS)}")
         self.target = _with_host_cache(TARGETS[name])
@@ -99,27 +99,29 @@ class Compiler:
         return Library(binary)
 
     def object_code(self, text: str) -> bytes:
-        return bytes(self._emit(text, self._machine.emit_object))
+        return bytes(emit(text, self._machine, self._machine.emit_object))
 
     def assembly(self, source: Source) -> str:
-        return str(self._emit(joined([source]), self._machine.emit_assembly))
+        return str(emit(joined([source]), self._machine, self._machine.emit_assembly))
 
-    def _emit(self, text: str, emit: Any) -> Any:
-        binding = _binding()
-        try:
-            module = binding.parse_assembly(text, binding.create_context())
-            module.triple, module.data_layout = self._triple, str(self._machine.target_data)
-            module.verify()
-        except RuntimeError as error:
-            raise CompileError(f"LLVM rejects a kernel: {error}") from error
-        # The loops arrive vectorised and hoisted, so one pass is enough: it puts accumulators in
-        # registers. The whole -O2 pipeline is several times slower and leaks in llvmlite.
-        options = binding.create_pipeline_tuning_options(speed_level=2)
-        with module, binding.create_pass_builder(self._machine, options) as builder:
-            with binding.create_new_module_pass_manager() as passes:
-                passes.add_sroa_pass()
-                passes.run(module, builder)
-            return emit(module)
+
+def emit(text: str, machine: Any, form: Callable[[Any], Any]) -> Any:
+    """Compiles a module of IR. `form` is the machine's method for an object or for assembly."""
+    binding = llvm_binding()
+    try:
+        module = binding.parse_assembly(text, binding.create_context())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+    except RuntimeError as error:
+        raise CompileError(f"LLVM rejects a kernel: {error}") from error
+    # The loops arrive vectorised and hoisted, so one pass is enough: it puts accumulators in
+    # registers. The whole -O2 pipeline is several times slower and leaks in llvmlite.
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    with module, binding.create_pass_builder(machine, options) as builder:
+        with binding.create_new_module_pass_manager() as passes:
+            passes.add_sroa_pass()
+            passes.run(module, builder)
+        return form(module)
 
 
 @functools.cache
@@ -132,7 +134,7 @@ class Library:
     """Object code in executable memory, which is freed with this object."""
 
     def __init__(self, binary: bytes) -> None:
-        binding = _binding()
+        binding = llvm_binding()
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(binary))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -66,14 +67,27 @@ def _narrowed(x: UOp, half: UOp) -> UOp:
     return short.cast(dtypes.uint16).bitcast(half.dtype)
 
 
-def in_float32(node: UOp) -> UOp | None:
+def in_float32(ctx: _Context, node: UOp) -> UOp | None:
     """16-bit floats are only stored and moved. Each op on them is computed wide, then rounded."""
     if node.dtype not in _HALVES and not any(source.dtype in _HALVES for source in node.src):
         return None
     dtype = dtypes.float32 if node.dtype in _HALVES else node.dtype
-    sources = tuple(map(_widened, node.src))
+    if is_native := ctx.target.native_maths:
+        if node.op is Ops.CAST and dtypes.float32 in (node.dtype, node.src[0].dtype):
+            return None
+        sources = tuple(
+            x.cast(dtypes.float32) if _is_converted(x) else _widened(x) for x in node.src
+        )
+    else:
+        sources = tuple(map(_widened, node.src))
     wide = sources[0].cast(dtype) if node.op is Ops.CAST else UOp(node.op, dtype, sources)
-    return _narrowed(wide, node) if node.dtype in _HALVES else wide
+    if node.dtype not in _HALVES:
+        return wide
+    return wide.cast(node.dtype) if is_native else _narrowed(wide, node)
+
+
+def _is_converted(x: UOp) -> bool:
+    return x.dtype in _HALVES and x.op is not Ops.CONST
 
 
 def sum_outer_loops_first(ctx: _Context, node: UOp) -> UOp:
@@ -111,7 +125,14 @@ def rounding_down(node: UOp, a: UOp, b: UOp) -> UOp:
     return b.eq(0).where(0, negates.where(-a, quotient))
 
 
-def nan_wins(node: UOp, a: UOp, b: UOp) -> UOp:
+def exact_remainder(ctx: _Context, a: UOp, b: UOp) -> UOp | None:
+    """LLVM's own for a GPU is `a - trunc(a / b) * b`, which is wrong for large quotients."""
+    return maths.remainder(a, b) if ctx.target.native_maths else None
+
+
+def nan_wins(ctx: _Context, node: UOp, a: UOp, b: UOp) -> UOp | None:
+    if ctx.target.native_maths and node.dtype is dtypes.float32:
+        return None
     return a.ne(a).where(a, ((a > b) if node.op is Ops.MAX else (a < b)).where(a, b))
 
 
@@ -132,6 +153,12 @@ def through_wider_integer(node: UOp, x: UOp) -> UOp:
 
 def as_logic(node: UOp, a: UOp, b: UOp) -> UOp:
     return _LOGIC[node.op](a, b)
+
+
+def with_fast_exp2(ctx: _Context, node: UOp, x: UOp) -> UOp | None:
+    if not ctx.target.native_maths:
+        return None
+    return maths.fast_power(x, math.log2(math.e) if node.op is Ops.EXP else 1.0)
 
 
 def as_polynomial(ctx: _Context, node: UOp) -> UOp | None:
@@ -155,6 +182,8 @@ _rules = PatternMatcher(
     [
         (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), in_float32),
         (UPat(Ops.AFFINE, name="node"), sum_outer_loops_first),
+        (UPat((Ops.EXP, Ops.EXP2), dtypes.float32, (_float,), name="node"), with_fast_exp2),
+        (UPat(Ops.REM, dtypes.floats, _pair), exact_remainder),
         (UPat(_FUNCTIONS, name="node"), as_polynomial),
         (UPat(Ops.CAST, _SHORT, (_float,), name="node"), through_wider_integer),
         (UPat(_LOGIC, src=_bools, name="node"), as_logic),

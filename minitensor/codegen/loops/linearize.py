@@ -6,6 +6,8 @@ Each node goes into the outermost loop that it can be in.
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +19,19 @@ from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Interface
 from minitensor.uop.rewrite import toposort
+
+# What divides all operands of these divides the result.
+_KEEP_FACTORS = {
+    Ops.AFFINE,
+    Ops.ADD,
+    Ops.MUL,
+    Ops.WHERE,
+    Ops.MAX,
+    Ops.MIN,
+    Ops.MOD,
+    Ops.REM,
+    Ops.XOR,
+}
 
 
 def linearize(sink: UOp) -> list[UOp]:
@@ -57,6 +72,28 @@ def linearize(sink: UOp) -> list[UOp]:
             yield node
 
     return list(emit(None))
+
+
+def fits_int(index: UOp) -> bool:
+    return index.vmin > -(1 << 31) and index.vmax < 1 << 31
+
+
+def alignment(index: UOp) -> int:
+    """A power of two that is known to divide an index."""
+    known: dict[UOp, int] = {}
+    for node in toposort([index], lambda node: node.op not in _KEEP_FACTORS):
+        factors = [known.get(source, 1) for source in node.src]
+        if node.op is Ops.CONST:
+            factors = [int(node.arg)]
+        elif node.op is Ops.AFFINE:
+            factors = [*map(operator.mul, factors, node.arg[0]), node.arg[1]]
+        elif node.op is Ops.MUL:
+            factors = [math.prod(factors)]
+        elif node.op is Ops.WHERE:
+            factors = factors[1:]
+        is_known = node.op is Ops.CONST or node.op in _KEEP_FACTORS
+        known[node] = math.gcd(1 << 32, *factors) if is_known and node.dtype is index.dtype else 1
+    return known[index]
 
 
 def is_on_stack(pointer: UOp) -> bool:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from minitensor.dtype import DType, dtypes
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -100,6 +102,18 @@ def exp2(x: UOp) -> UOp:
         return exponent, (x - whole) * math.log(2)
 
     return _exponential(x, 1.0, split)
+
+
+def fast_power(x: UOp, bits_per_unit: float) -> UOp:
+    """`2 ** (x * bits_per_unit)` in float32. The hardware does the exponent's fraction."""
+    form, high = _FORMATS[x.dtype], float(np.float32(bits_per_unit))
+    # What the limit cuts off stays in the fraction, which then overflows or vanishes.
+    limit = form.bias - 1.0
+    whole, exponent = _nearest((x * high).maximum(-limit).minimum(limit))
+    fraction = x.fma(high, -whole)
+    if high != bits_per_unit:
+        fraction = x.fma(bits_per_unit - high, fraction)
+    return fraction.alu(Ops.EXP2_FAST) * _power_of_two(exponent, x.dtype)
 
 
 def tanh(x: UOp) -> UOp:
@@ -244,6 +258,34 @@ def atan(x: UOp) -> UOp:
     small = (size > 1.0).where(1.0 / size, size)
     angle = small * _fitted(small * small, _atan_over_x, 0, 1, _FORMATS[x.dtype].atan_terms)
     return _with_sign_of((size > 1.0).where(math.pi / 2 - angle, angle), x)
+
+
+def remainder(a: UOp, b: UOp) -> UOp:
+    """C's `fmod`, exactly and with no loop: `m * 2**gap % n` on the mantissas, by squaring."""
+    form = _FORMATS[a.dtype]
+
+    def split(x: UOp) -> tuple[UOp, UOp]:
+        bits = x.abs().bitcast(form.bits).cast(dtypes.int64)
+        exponent = (bits >> form.mantissa).maximum(1)
+        return bits - ((exponent - 1) << form.mantissa), exponent
+
+    (mantissa, high), (modulus, low) = split(a), split(b)
+    real, gap = modulus.cast(dtypes.float64), high - low
+
+    def reduced(x: UOp, y: UOp) -> UOp:
+        """`x * y` less a multiple of the modulus, and about as small. Only the products wrap."""
+        quotient = x.cast(dtypes.float64) * y.cast(dtypes.float64) / real
+        return x * y - quotient.alu(Ops.ROUND).cast(dtypes.int64) * modulus
+
+    one = UOp.const(1, dtypes.int64)
+    power = one
+    for bit in reversed(range((2 * form.bias).bit_length())):
+        power = reduced(reduced(power, power), (gap >> bit & 1) + 1)
+    rest = reduced(reduced(mantissa, one), power) % modulus
+    scale = _power_of_two(low.cast(form.bits) - form.bias, a.dtype)
+    value = _with_sign_of(rest.cast(a.dtype) * 2.0**-form.mantissa * scale, a)
+    is_defined = (a.abs() < math.inf) & (b.abs() > 0.0)
+    return is_defined.where((a.abs() < b.abs()).where(a, value), math.nan)
 
 
 def threefry(counter: UOp, key: UOp) -> UOp:

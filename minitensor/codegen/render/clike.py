@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minitensor.codegen.loops.linearize import is_on_stack, scratch_bytes_of
+from minitensor.codegen.loops.linearize import fits_int, is_on_stack, scratch_bytes_of
 from minitensor.codegen.loops.narrow import lanes_of
 from minitensor.dtype import AddrSpace, DType, dtypes, integer_of, to_numpy
 from minitensor.uop.node import UOp, capacity
@@ -83,10 +83,6 @@ class Kind(NamedTuple):
     @property
     def stored(self) -> Kind:
         return Kind(dtypes.uint8, self.lanes) if self.dtype is dtypes.bool else self
-
-
-def fits_int(index: UOp) -> bool:
-    return index.vmin > -(1 << 31) and index.vmax < 1 << 31
 
 
 def bare(text: str) -> str:

@@ -28,8 +28,8 @@ _BINARY = {
     Ops.XOR: ("", "xor", "xor"),
     Ops.SHL: ("", "shl", "shl"),
     Ops.SHR: ("", "ashr", "lshr"),
-    Ops.MAX: ("", "@smax", "@umax"),
-    Ops.MIN: ("", "@smin", "@umin"),
+    Ops.MAX: ("@maximum", "@smax", "@umax"),
+    Ops.MIN: ("@minimum", "@smin", "@umin"),
     Ops.CMPLT: ("fcmp olt", "icmp slt", "icmp ult"),
     Ops.CMPLE: ("fcmp ole", "icmp sle", "icmp ule"),
     Ops.CMPEQ: ("fcmp oeq", "icmp eq", "icmp eq"),
@@ -48,16 +48,16 @@ _ZEROS = "@zeros = private constant [256 x i64] zeroinitializer, align 64"
 
 
 def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
-    printer = _Printer()
+    printer = Printer()
     for node in nodes:
-        printer.names[node] = _PRINTERS[node.op](printer, node)
+        printer.names[node] = PRINTERS[node.op](printer, node)
     parameters = "ptr %arguments, i64 %part, i64 %parts, ptr %scratch, ptr %status"
     head = f"define void @{symbol}({parameters}) nounwind {{"
     text = "\n".join([head, *printer.entry, *printer.body, "  ret void", "}\n"])
     return Source(symbol, text, tuple(sorted(printer.declarations)), printer.scratch_bytes)
 
 
-def _type(dtype: DType, shape: Shape = (), in_memory: bool = False) -> str:
+def type_of(dtype: DType, shape: Shape = (), in_memory: bool = False) -> str:
     if dtype is dtypes.bool and not in_memory:
         name = "i1"
     elif dtype.kind == "float" and dtype.itemsize >= 4:
@@ -85,8 +85,21 @@ def _literal(value: Any, dtype: DType) -> str:
     return f"0x{struct.unpack('<Q', struct.pack('<d', value))[0]:016X}"
 
 
-class _Printer:
+def instruction_for(node: UOp) -> str:
+    """For an op with two operands."""
+    dtype = node.src[0].dtype
+    # Only indices that are known not to be negative are divided as indices.
+    is_unsigned = dtype is dtypes.index and node.op in (Ops.TRUNCDIV, Ops.REM)
+    return _BINARY[node.op][2 if is_unsigned else {"float": 0, "int": 1}.get(dtype.kind, 2)]
+
+
+class Printer:
+    """Prints a function's body. `ptx.py` overrides what a GPU does differently."""
+
+    scratch, status = "ptr %scratch", "ptr %status"
+
     def __init__(self) -> None:
+        self._loops: dict[UOp, str] = {}  # their labels
         self.names: dict[UOp, str] = {}
         self.entry: list[str] = []
         self.body: list[str] = []
@@ -105,19 +118,19 @@ class _Printer:
 
     def value(self, node: UOp, shape: Shape) -> str:
         """The node's name, with a scalar repeated if `shape` is a vector's."""
-        name, scalar = self.names[node], _type(node.dtype)
+        name, scalar = self.names[node], type_of(node.dtype)
         if node.shape or not shape:
             return name
         if node.op is Ops.CONST:
             return f"splat ({scalar} {name})"
-        kind = _type(node.dtype, shape)
+        kind = type_of(node.dtype, shape)
         first = self.emit(f"insertelement {kind} poison, {scalar} {name}, i64 0")
         lanes = f"<{shape[0]} x i32> zeroinitializer"
         return self.emit(f"shufflevector {kind} {first}, {kind} poison, {lanes}")
 
     def typed(self, node: UOp, shape: Shape | None = None) -> str:
         shape = node.shape if shape is None else shape
-        return f"{_type(node.dtype, shape)} {self.value(node, shape)}"
+        return f"{type_of(node.dtype, shape)} {self.value(node, shape)}"
 
     def call(self, name: str, result: str, *arguments: tuple[str, str]) -> str:
         """Calls an intrinsic with (type, value) pairs."""
@@ -130,35 +143,32 @@ class _Printer:
         return ""
 
     def _intrinsic(self, name: str, node: UOp) -> str:
-        kind = _type(node.dtype, node.shape)
+        kind = type_of(node.dtype, node.shape)
         operands = ((kind, self.value(source, node.shape)) for source in node.src)
         return self.call(f"{name}.{_suffix(kind)}", kind, *operands)
 
-    def _argument(self, slot: int, kind: str) -> str:
+    def argument(self, slot: int, kind: str) -> str:
         address = self.emit(f"getelementptr i64, ptr %arguments, i64 {slot}", self.entry)
         return self.emit(f"load {kind}, ptr {address}", self.entry)
 
     def variable(self, node: UOp) -> str:
         name = node.arg.name
-        return self._argument(name, "i64") if isinstance(name, int) else f"%{name}"
+        return self.argument(name, "i64") if isinstance(name, int) else f"%{name}"
 
     def pointer(self, node: UOp) -> str:
         slot, shape, space = node.arg
         if space is AddrSpace.GLOBAL:
-            return self._argument(slot, "ptr")
+            return self.argument(slot, "ptr")
         if is_on_stack(node):
-            element = _type(node.dtype, in_memory=True)
+            element = type_of(node.dtype, in_memory=True)
             return self.emit(f"alloca [{capacity(shape)} x {element}], align 64", self.entry)
         offset = self.scratch_bytes
         self.scratch_bytes += scratch_bytes_of(node)
-        return self.emit(f"getelementptr i8, ptr %scratch, i64 {offset}", self.entry)
+        return self.emit(f"getelementptr i8, {self.scratch}, i64 {offset}", self.entry)
 
     def binary(self, node: UOp) -> str:
         a, b = node.src
-        column = {"float": 0, "int": 1}.get(a.dtype.kind, 2)
-        # Only indices that are known not to be negative are divided as indices.
-        column = 2 if a.dtype is dtypes.index and node.op in (Ops.TRUNCDIV, Ops.REM) else column
-        name = _BINARY[node.op][column]
+        name = instruction_for(node)
         if name.startswith("@"):
             return self._intrinsic(name[1:], node)
         return self.emit(f"{name} {self.typed(a, node.shape)}, {self.value(b, node.shape)}")
@@ -169,13 +179,13 @@ class _Printer:
     def dot2(self, node: UOp) -> str:
         halves = "<32 x bfloat>"
         a, b = ((halves, self.emit(f"bitcast {self.typed(x)} to {halves}")) for x in node.src[:2])
-        kind = _type(node.dtype, node.shape)
+        kind = type_of(node.dtype, node.shape)
         return self.call("x86.avx512bf16.dpbf16ps.512", kind, (kind, self.names[node.src[2]]), a, b)
 
     def negate(self, node: UOp) -> str:
         if node.dtype.kind == "float":
             return self.emit(f"fneg {self.typed(node.src[0])}")
-        kind = _type(node.dtype, node.shape)
+        kind = type_of(node.dtype, node.shape)
         return self.emit(f"sub {kind} zeroinitializer, {self.names[node.src[0]]}")
 
     def select(self, node: UOp) -> str:
@@ -185,8 +195,8 @@ class _Printer:
 
     def cast(self, node: UOp) -> str:
         source = node.src[0]
-        old, new, kind = source.dtype, node.dtype, _type(node.dtype, node.shape)
-        if _type(old) == _type(new):
+        old, new, kind = source.dtype, node.dtype, type_of(node.dtype, node.shape)
+        if type_of(old) == type_of(new):
             return self.names[source]
         if node.op is Ops.BITCAST:
             return self.emit(f"bitcast {self.typed(source)} to {kind}")
@@ -207,37 +217,40 @@ class _Printer:
             name = "sext" if old.kind == "int" else "zext"
         return self.emit(f"{name} {self.typed(source)} to {kind}")
 
+    def only_if(self, condition: str, instruction: str) -> None:
+        label = self._name("if")
+        self.body += [
+            f"  br i1 {condition}, label %{label}.then, label %{label}.done",
+            f"{label}.then:",
+            f"  {instruction}",
+            f"  br label %{label}.done",
+            f"{label}.done:",
+        ]
+
     def check(self, node: UOp) -> str:
         index, size = node.src
-        mask = _type(dtypes.bool, node.shape)
+        mask = type_of(dtypes.bool, node.shape)
         bad = self.emit(f"icmp uge {self.typed(index, node.shape)}, {self.value(size, node.shape)}")
         anywhere = bad
         if node.shape:
             anywhere = self.call(f"vector.reduce.or.{_suffix(mask)}", "i1", (mask, bad))
-        label = self._name("check")
-        self.body += [
-            f"  br i1 {anywhere}, label %{label}.failed, label %{label}.done",
-            f"{label}.failed:",
-            f"  store {self.typed(size)}, ptr %status",
-            f"  br label %{label}.done",
-            f"{label}.done:",
-        ]
-        zero = f"{_type(node.dtype, node.shape)} zeroinitializer"
+        self.only_if(anywhere, f"store {self.typed(size)}, {self.status}")
+        zero = f"{type_of(node.dtype, node.shape)} zeroinitializer"
         return self.emit(f"select {mask} {bad}, {zero}, {self.typed(index, node.shape)}")
 
     def _address(self, node: UOp) -> tuple[str, str]:
         """The type and name of the address, or of a vector of them, that a node accesses."""
         memory, index = node.src[:2]
-        element = _type(memory.dtype, in_memory=True)
+        element = type_of(memory.dtype, in_memory=True)
         name = self.emit(f"getelementptr {element}, ptr {self.names[memory]}, {self.typed(index)}")
         return f"<{index.shape[0]} x ptr>" if index.shape else "ptr", name
 
     def load(self, node: UOp) -> str:
-        kind, size = _type(node.dtype, node.shape, in_memory=True), node.dtype.itemsize
+        kind, size = type_of(node.dtype, node.shape, in_memory=True), node.dtype.itemsize
         pointer, address = self._address(node)
         gate = node.src[2] if len(node.src) > 2 else None
         if pointer != "ptr" or (gate is not None and gate.shape):
-            mask = _type(dtypes.bool, node.shape)
+            mask = type_of(dtypes.bool, node.shape)
             name = _masked("load" if pointer == "ptr" else "gather", kind, pointer)
             lanes = "splat (i1 true)" if gate is None else self.value(gate, node.shape)
             place = (pointer, address), ("i32", str(size)), (mask, lanes)
@@ -247,49 +260,63 @@ class _Printer:
                 self.declarations.add(_ZEROS)
                 address = self.emit(f"select {self.typed(gate)}, ptr {address}, ptr @zeros")
             value = self.emit(f"load {kind}, ptr {address}, align {size}")
-        if node.dtype is dtypes.bool:
-            return self.emit(f"icmp ne {kind} {value}, zeroinitializer")
-        return value
+        return self.from_memory(node, value)
+
+    def from_memory(self, node: UOp, value: str) -> str:
+        """A bool is a byte there."""
+        if node.dtype is not dtypes.bool:
+            return value
+        return self.emit(
+            f"icmp ne {type_of(node.dtype, node.shape, True)} {value}, zeroinitializer"
+        )
+
+    def for_memory(self, node: UOp) -> str:
+        if node.dtype is not dtypes.bool:
+            return self.names[node]
+        return self.emit(f"zext {self.typed(node)} to {type_of(node.dtype, node.shape, True)}")
 
     def store(self, node: UOp) -> str:
         data = node.src[2]
-        kind, size = _type(data.dtype, data.shape, in_memory=True), data.dtype.itemsize
+        kind, size = type_of(data.dtype, data.shape, in_memory=True), data.dtype.itemsize
         pointer, address = self._address(node)
-        value = self.names[data]
-        if data.dtype is dtypes.bool:
-            value = self.emit(f"zext {self.typed(data)} to {kind}")
+        value = self.for_memory(data)
         if pointer == "ptr" and len(node.src) == 3:
             self.body.append(f"  store {kind} {value}, ptr {address}, align {size}")
             return ""
         name = _masked("store" if pointer == "ptr" else "scatter", kind, pointer)
         lanes = self.value(node.src[3], data.shape) if len(node.src) > 3 else "splat (i1 true)"
-        place = (pointer, address), ("i32", str(size)), (_type(dtypes.bool, data.shape), lanes)
+        place = (pointer, address), ("i32", str(size)), (type_of(dtypes.bool, data.shape), lanes)
         return self.call(name, "void", (kind, value), *place)
 
     def prefetch(self, node: UOp) -> str:
         hints = (("i32", str(n)) for n in (int(node.arg), 3, 1))  # writes, stays near, is data
         return self.call("prefetch.p0", "void", self._address(node), *hints)
 
+    def bound_of(self, counter: UOp) -> tuple[str, str]:
+        """The type that a loop counts in, and its end."""
+        return "i64", self.names[counter.src[0]]
+
     def open_loop(self, node: UOp) -> str:
-        label = self._name("loop")
-        runs = self.emit(f"icmp sgt {self.typed(node.src[0])}, 0")
+        label = self._loops[node] = self._name("loop")
+        kind, end = self.bound_of(node)
+        runs = self.emit(f"icmp sgt {kind} {end}, 0")
         self.body += [
             f"  br label %{label}.entry",
             f"{label}.entry:",
             f"  br i1 {runs}, label %{label}.body, label %{label}.exit",
             f"{label}.body:",
-            f"  %{label} = phi i64 [0, %{label}.entry], [%{label}.next, %{label}.latch]",
+            f"  %{label} = phi {kind} [0, %{label}.entry], [%{label}.next, %{label}.latch]",
         ]
         return f"%{label}"
 
     def close_loop(self, node: UOp) -> str:
         counter = node.src[1]
-        label = self.names[counter][1:]
+        label, (kind, end) = self._loops[counter], self.bound_of(counter)
         self.body += [f"  br label %{label}.latch", f"{label}.latch:"]
-        self.body.append(f"  %{label}.next = add nuw nsw i64 %{label}, 1")
+        self.body.append(f"  %{label}.next = add nuw nsw {kind} %{label}, 1")
         again = "false"
         if counter.src[0].vmax > 1:
-            again = self.emit(f"icmp slt i64 %{label}.next, {self.names[counter.src[0]]}")
+            again = self.emit(f"icmp slt {kind} %{label}.next, {end}")
         self.body += [
             f"  br i1 {again}, label %{label}.body, label %{label}.exit",
             f"{label}.exit:",
@@ -302,38 +329,38 @@ class _Printer:
         return self.emit(f"shufflevector {a}, {b}, {lanes}")
 
     def stack(self, node: UOp) -> str:
-        vector, kind = "poison", _type(node.dtype, node.shape)
+        vector, kind = "poison", type_of(node.dtype, node.shape)
         for position, scalar in enumerate(node.src):
             element = self.typed(scalar)
             vector = self.emit(f"insertelement {kind} {vector}, {element}, i64 {position}")
         return vector
 
 
-def _iota(printer: _Printer, node: UOp) -> str:
-    return f"<{', '.join(f'{_type(node.dtype)} {n}' for n in range(node.arg))}>"
+def _iota(printer: Printer, node: UOp) -> str:
+    return f"<{', '.join(f'{type_of(node.dtype)} {n}' for n in range(node.arg))}>"
 
 
-_PRINTERS: dict[Ops, Callable[[_Printer, UOp], str]] = {
-    **dict.fromkeys(_BINARY, _Printer.binary),
-    **dict.fromkeys(_INTRINSICS, _Printer.function),
-    **dict.fromkeys((Ops.CAST, Ops.BITCAST), _Printer.cast),
+PRINTERS: dict[Ops, Callable[[Printer, UOp], str]] = {
+    **dict.fromkeys(_BINARY, Printer.binary),
+    **dict.fromkeys(_INTRINSICS, Printer.function),
+    **dict.fromkeys((Ops.CAST, Ops.BITCAST), Printer.cast),
     **dict.fromkeys((Ops.AFTER, Ops.VIEW), lambda printer, node: printer.names[node.src[0]]),
     **dict.fromkeys((Ops.GROUP, Ops.SINK), lambda printer, node: ""),
     Ops.CONST: lambda printer, node: _literal(node.arg, node.dtype),
     Ops.EXPAND: lambda printer, node: printer.value(node.src[0], node.shape),
     Ops.LANE: lambda p, node: p.emit(f"extractelement {p.typed(node.src[0])}, i64 {node.arg}"),
     Ops.IOTA: _iota,
-    Ops.VAR: _Printer.variable,
-    Ops.POINTER: _Printer.pointer,
-    Ops.DOT2: _Printer.dot2,
-    Ops.NEG: _Printer.negate,
-    Ops.WHERE: _Printer.select,
-    Ops.CHECK: _Printer.check,
-    Ops.LOAD: _Printer.load,
-    Ops.STORE: _Printer.store,
-    Ops.PREFETCH: _Printer.prefetch,
-    Ops.RANGE: _Printer.open_loop,
-    Ops.END: _Printer.close_loop,
-    Ops.SHUFFLE: _Printer.shuffle,
-    Ops.STACK: _Printer.stack,
+    Ops.VAR: Printer.variable,
+    Ops.POINTER: Printer.pointer,
+    Ops.DOT2: Printer.dot2,
+    Ops.NEG: Printer.negate,
+    Ops.WHERE: Printer.select,
+    Ops.CHECK: Printer.check,
+    Ops.LOAD: Printer.load,
+    Ops.STORE: Printer.store,
+    Ops.PREFETCH: Printer.prefetch,
+    Ops.RANGE: Printer.open_loop,
+    Ops.END: Printer.close_loop,
+    Ops.SHUFFLE: Printer.shuffle,
+    Ops.STACK: Printer.stack,
 }

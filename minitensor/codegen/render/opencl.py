@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minitensor.codegen.loops.linearize import interface_of, is_on_stack
-from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call, fits_int
+from minitensor.codegen.loops.linearize import fits_int, interface_of, is_on_stack
+from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call
 from minitensor.dtype import AddrSpace, dtypes, integer_of
 from minitensor.target import Target
 from minitensor.uop.node import UOp, capacity
