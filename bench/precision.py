@@ -25,11 +25,8 @@ def ours(batch: np.ndarray, is_low: bool) -> tuple[Callable[[], Any], int]:
 
 
 def pytorch(batch: np.ndarray) -> Callable[[], Any]:
-    def forward(weights: with_torch.Weights, x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
-            return with_torch.gpt(weights, x).float()
-
-    step, (x, y) = with_torch.training_step(forward, with_torch.weights("gpt")), torch.tensor(batch)
+    weights, (x, y) = with_torch.weights("gpt"), torch.tensor(batch)
+    step = with_torch.training_step(with_torch.gpt, weights, autocast=torch.bfloat16)
     for _ in range(3):
         step(x, y)
     return lambda: step(x, y)

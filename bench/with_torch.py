@@ -114,17 +114,21 @@ def weights(name: str, size: dict[str, int] = workloads.GPT) -> Weights:
 
 
 def training_step(
-    forward: Callable[..., torch.Tensor], w: Weights, compiled: bool = False
+    forward: Callable[..., torch.Tensor],
+    w: Weights,
+    compiled: bool = False,
+    autocast: torch.dtype | None = None,
 ) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
     optimizer = torch.optim.AdamW(
         [tensor for tensor in w.values() if tensor.requires_grad],
         workloads.LEARNING_RATE,
         weight_decay=workloads.WEIGHT_DECAY,
-        fused=True,  # its fastest form on a CPU
+        fused=True,  # its fastest form
     )
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(forward(w, x).flatten(0, -2), y.flatten().long())
+        with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+            return F.cross_entropy(forward(w, x).flatten(0, -2), y.flatten().long())
 
     loss_function = torch.compile(loss_of) if compiled else loss_of
 
