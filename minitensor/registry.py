@@ -14,6 +14,7 @@ _backends: dict[str, Any] = {
     HOST: "minitensor.backends.cpu:LLVMBackend",
     "CPU": "minitensor.backends.cpu:CBackend",
     "CL": "minitensor.backends.opencl:OpenCLBackend",
+    "CUDA": "minitensor.backends.cuda:CudaBackend",
     "NULL": "minitensor.backends.null:NullBackend",
     "WORKER": "minitensor.backends.mpi:WorkerBackend",
 }

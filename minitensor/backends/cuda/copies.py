@@ -1,0 +1,102 @@
+"""The copies that are no part of a graph: between GPUs, to and from the host, and of many rows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.backends.cuda.chain import Table
+from minitensor.backends.cuda.driver import Extent
+from minitensor.backends.cuda.gpu import Gpu, gpu_for
+from minitensor.runtime.allocator import host_array
+from minitensor.runtime.backend import backend_of
+from minitensor.runtime.commands import Move
+
+
+def _gpu(device: str) -> Gpu | None:
+    return None if backend_of(device).in_host_memory else gpu_for(device)
+
+
+def _ends(move: Move, table: Table) -> tuple[int, int]:
+    return table.given[move.to[0]] + move.to[1], table.given[move.start[0]] + move.start[1]
+
+
+def _extent(move: Move) -> Extent:
+    return Extent(move.length, move.rows, move.to_step, move.from_step)
+
+
+def _host_rows(address: int, move: Move, step: int) -> NDArray[np.uint8]:
+    memory = host_array(address, ((move.rows - 1) * step + move.length,))
+    return np.ndarray((move.rows, move.length), np.uint8, memory, strides=(step, 1))
+
+
+class Copies:
+    """The moves of one command. Each GPU fetches what it needs of the others on its peer stream.
+
+    That stream first waits for the main streams of both ends. They wait for it in turn: one is
+    about to read the bytes, and the other might overwrite them.
+    """
+
+    def __init__(self, moves: Sequence[Move]) -> None:
+        self._local: list[tuple[Move, Gpu | None, Gpu | None]] = []
+        self._fetches: dict[Gpu, dict[Gpu, list[Move]]] = defaultdict(lambda: defaultdict(list))
+        ends = [(move, _gpu(move.to_device), _gpu(move.from_device)) for move in moves]
+        for move, to, source in ends:
+            if to and source and to is not source:
+                to.reach(source)
+                self._fetches[to][source].append(move)
+            else:
+                self._local.append((move, to, source))
+        self.gpus = tuple(dict.fromkeys(gpu for _, *pair in ends for gpu in pair if gpu))
+
+    def prepare(self, table: Table) -> None:
+        pass
+
+    def enqueue(self, table: Table) -> None:
+        for gpu in self.gpus if self._fetches else ():
+            with gpu.context:
+                gpu.context.record(gpu.ready, gpu.stream)
+        for gpu, sources in self._fetches.items():
+            self._fetch(gpu, sources, table)
+        for move, to, source in self._local:
+            into, out_of = _ends(move, table)
+            if to and source:
+                with to.context:
+                    to.context.copy(into, out_of, _extent(move), to.stream)
+            elif to:
+                to.upload(into, move.to_step, _host_rows(out_of, move, move.from_step))
+            elif source:
+                source.download(out_of, move.from_step, _host_rows(into, move, move.to_step))
+        for gpu, sources in self._fetches.items():
+            for end in (gpu, *sources):
+                with end.context:
+                    end.context.stream_wait(end.stream, gpu.copied)
+
+    @staticmethod
+    def _fetch(gpu: Gpu, sources: dict[Gpu, list[Move]], table: Table) -> None:
+        context, stream = gpu.context, gpu.peer_stream
+        with context:
+            context.stream_wait(stream, gpu.ready)
+            for source, moves in sources.items():
+                context.stream_wait(stream, source.ready)
+                for move in moves:
+                    context.copy_from(source.context, *_ends(move, table), _extent(move), stream)
+            context.record(gpu.copied, stream)
+
+    def timed(self, table: Table) -> dict[str, float]:
+        for gpu in self.gpus:
+            with gpu.context:
+                gpu.context.record(gpu.stopwatch[0], gpu.stream)
+        self.enqueue(table)
+        for gpu in self.gpus:
+            with gpu.context:
+                gpu.context.record(gpu.stopwatch[1], gpu.stream)
+        seconds = {}
+        for gpu in self.gpus:
+            with gpu.context:
+                gpu.context.synchronize(gpu.stream)
+                seconds[gpu.name] = gpu.context.seconds_between(*gpu.stopwatch)
+        return seconds
