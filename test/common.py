@@ -21,6 +21,7 @@ BACKENDS = {
     "clang": {"DEV": "CPU", "CC": "clang"},
     "CL": {"DEV": "CL", "CL_SCHEDULES": "cpu"},
     "CL-gpu": {"DEV": "CL", "CL_SCHEDULES": "gpu"},
+    "CUDA": {"DEV": "CUDA", "CUDA_EMULATE": 8},
 }
 
 

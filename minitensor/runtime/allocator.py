@@ -73,12 +73,20 @@ class Allocator(abc.ABC):
     def room_for(self, size: int) -> int:
         return size_class(size)
 
-    def take(self, size: int) -> int | None:
+    def release(self) -> None:
+        """Frees all the memory that waits for reuse."""
+        self._collect()
+        self._trim(0)
+
+    def _collect(self) -> None:
         while self.returned:
             address, its_size = self.returned.popleft()
             self._in_use -= its_size
             self._idle[its_size] = addresses = self._idle.pop(its_size, [])
             addresses.append(address)
+
+    def take(self, size: int) -> int | None:
+        self._collect()
         if waiting := self._idle.get(size):
             taken: int | None = waiting.pop()
         elif size > self.largest:
