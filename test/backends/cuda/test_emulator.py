@@ -180,6 +180,8 @@ def test_each_block_starts_with_nan_in_shared_memory():
         ("cp.async.ca.shared.global [%st], [%c], 4;", "out-of-range global"),
         (f"{WRITE} {READ_NEIGHBOUR}", "race.*thread 1 wrote it"),
         (f"{READ_NEIGHBOUR} {WRITE}", "race.*read it"),
+        (f"ld.shared.v4.b32 {{%r0, %r1, %r2, %r3}}, [%s]; {WRITE}", "race.*read it"),
+        (f"{WRITE} ld.shared.v4.b32 {{%r0, %r1, %r2, %r3}}, [%s];", "race.*wrote it"),
         ("st.shared.b32 [%s], %t;", "race.*thread 0 wrote it"),
         (f"{WRITE} ld.shared.u8 %r0, [%st+7];", "race"),
         (f"{WRITE} bar.warp.sync -1; {READ_OTHER_WARP}", "race"),

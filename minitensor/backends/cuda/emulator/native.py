@@ -19,7 +19,7 @@ from minitensor.runtime import cache
 
 _SOURCES = Path(__file__).parent / "c"
 _FLAGS = (
-    *("-O2", "-ftree-vectorize", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fwrapv"),
+    *("-O3", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fwrapv"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
 _X86_FEATURES = ("avx2", "fma", "bmi", "bmi2", "popcnt")

@@ -149,7 +149,7 @@ static void read_tile(Block *block, Warp *warp, Tile tile, u64 descriptor, bool 
         u32 address = start + row * row_bytes;
         address ^= (address >> 7 & (chunks - 1)) << 4;
         memcpy(tile[row], locate(block, warp, 0, SHARED, address, 16, 16).bytes, 16);
-        start_wgmma_read(block, warp, address, 16);
+        start_wgmma_read(block, warp, address);
     }
 }
 

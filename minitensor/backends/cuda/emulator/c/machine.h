@@ -30,7 +30,8 @@ typedef double f64;
 #define NARROW(operand) ((u32 *)(warp->registers + (operand)))
 #define WIDE(operand) ((u64 *)(warp->registers + (operand)))
 
-enum { LANES = 32, MAX_WARPS = 32, POISON = 0xff /* a NaN in every float format */ };
+enum { LANES = 32, MAX_WARPS = 32, CHUNK_BYTES = 16 };
+enum { POISON = 0xff }; /* as every byte, it makes a NaN in every float format */
 
 /* These four mirror the definitions in assembler.py. */
 enum Kind { TO_NARROW, TO_WIDE, EFFECT, COLLECTIVE, BARRIER, BRANCH, EXIT };
@@ -63,13 +64,25 @@ typedef struct {
     char message[256];
 } Launch;
 
-/* The latest accesses to a few bytes of shared memory. */
+/* Who has read something since it was last safe to overwrite, and when the latest did. */
+typedef struct { u32 time, warps, lanes; } Reads;
+
+/* The latest accesses to as many bytes of shared memory as the kernel's smallest access has. */
 typedef struct {
-    u32 written, read; /* times */
-    u32 reading_warps, reading_lanes;
-    u16 writer : 15, atomic : 1;
-    u16 wgmma_readers; /* those not yet waited for */
+    Reads reads;
+    u32 written; /* a time */
+    u16 writer;
+    bool atomic;
 } Cell;
+
+/* A summary of 16 bytes of cells. A read of all 16 is noted here alone, which is much quicker. */
+typedef struct {
+    Reads reads;
+    u32 written;       /* when any of its cells last was */
+    u16 copies;        /* cp.async writes not yet waited for */
+    bool fenced;       /* whether it was found to be visible to wgmma, and not written since */
+    u32 wgmma_readers; /* those not yet waited for */
+} Chunk;
 
 /* Bytes of shared memory that a cp.async or a wgmma has yet to finish with. */
 typedef struct { u32 address, group; u16 size, lane; } Transfer;
@@ -102,6 +115,7 @@ typedef struct {
     u32 warp_count;
     u8 *registers, *shared, *local;
     Cell *cells;
+    Chunk *chunks;
     u32 now;          /* advances at every synchronisation */
     u32 started;      /* when this block began */
     u32 last_barrier; /* when the whole block last met */

@@ -65,27 +65,46 @@ INLINE u64 address_in(const Warp *warp, u32 lane, const s32 *operands) {
     return (u32)(NARROW(operands[1])[lane] + operands[3]);
 }
 
+INLINE void move_lane(u8 *memory, u8 **registers, u32 lane, bool stores, u32 bytes, u32 count) {
+    _Pragma("GCC unroll 4") for (u32 n = 0; n < count; n++) {
+        u8 *held = registers[n] + lane * (bytes == 8 ? 8 : 4), *at = memory + n * bytes;
+        if (bytes == 8) memcpy(stores ? at : held, stores ? held : at, 8);
+        else if (bytes == 4) memcpy(stores ? at : held, stores ? held : at, 4);
+        else if (!stores) *(u32 *)held = bytes == 2 ? *(u16 *)at : *at;
+        else if (bytes == 2) *(u16 *)at = *(u32 *)held;
+        else *at = *(u32 *)held;
+    }
+}
+
 /* Operands: an address, the bytes of an element, the number of elements, a register for each. */
 INLINE void transfer(Block *block, Warp *warp, u32 mask, const s32 *operands, bool stores,
                      u32 space, u32 bytes, u32 count) {
-    const s32 address[] = {space, operands[1], operands[2], operands[3]};
-    u8 *registers[8];
+    u8 *registers[8], *shared = block->shared;
     for (u32 n = 0; n < count; n++) registers[n] = warp->registers + operands[6 + n];
-    u32 size = bytes * count;
+    u64 addresses[LANES], size = bytes * count;
+    const u32 *narrow = NARROW(operands[1]);
+    const u64 *wide = WIDE(operands[1]);
+    s32 offset = operands[3];
+    if (operands[2]) for (int lane = 0; lane < LANES; lane++) addresses[lane] = wide[lane] + offset;
+    else for (int lane = 0; lane < LANES; lane++) addresses[lane] = narrow[lane] + offset;
+
+    /* Once a lane has passed the checks, the others mostly need only lie in the same region. */
+    u64 start = 0, room = 0;
     EACH_LANE(lane, mask) {
-        Place place = locate(block, warp, lane, space, address_in(warp, lane, address), size, size);
+        u64 address = addresses[lane];
+        Place place = {space == SHARED ? shared + address : (u8 *)address, address, space};
+        if (space > SHARED || address - start >= room || address & (size - 1)) {
+            place = locate(block, warp, lane, space, address, size, size);
+            if (space <= SHARED) {
+                Region region = block->launch->regions[space].items[0];
+                start = region.start, room = region.size - size + 1;
+            }
+        }
         if (place.space == SHARED && stores)
             note_write(block, warp, lane, place.address, size, PLAIN);
         if (place.space == SHARED && !stores)
             note_read(block, warp, 1u << lane, place.address, size);
-        for (u32 n = 0; n < count; n++) {
-            u8 *held = registers[n] + lane * (bytes == 8 ? 8 : 4), *at = place.bytes + n * bytes;
-            if (bytes == 8) memcpy(stores ? at : held, stores ? held : at, 8);
-            else if (bytes == 4) memcpy(stores ? at : held, stores ? held : at, 4);
-            else if (!stores) *(u32 *)held = bytes == 2 ? *(u16 *)at : *at;
-            else if (bytes == 2) *(u16 *)at = *(u32 *)held;
-            else *at = *(u32 *)held;
-        }
+        move_lane(place.bytes, registers, lane, stores, bytes, count);
     }
 }
 
@@ -97,7 +116,8 @@ INLINE void dispatch(Block *block, Warp *warp, u32 mask, const s32 *operands, bo
         transfer(block, warp, mask, operands, stores, SPACE, BYTES, COUNT); \
         return; \
     }
-    FORM(GLOBAL, 4, 1) FORM(GLOBAL, 4, 4) FORM(SHARED, 4, 1) FORM(SHARED, 4, 4)
+    FORM(GLOBAL, 4, 1) FORM(GLOBAL, 4, 4) FORM(GLOBAL, 2, 1) FORM(GLOBAL, 8, 2)
+    FORM(SHARED, 4, 1) FORM(SHARED, 4, 4) FORM(SHARED, 8, 2) FORM(PARAM, 8, 1)
     transfer(block, warp, mask, operands, stores, space, bytes, count);
 }
 

@@ -25,13 +25,13 @@ static bool ordered(const Warp *warp, u32 lanes, u32 thread, u32 time) {
     return true;
 }
 
-/* A warp whose read of the cell is not ordered before what `lanes` do now, or -1. */
-static s32 unordered_reader(const Warp *warp, u32 lanes, const Cell *cell) {
-    EACH_LANE(other, cell->reading_warps) {
-        if (cell->read < warp->met_warp[other]) continue;
+/* A warp whose read is not ordered before what `lanes` do now, or -1. */
+static s32 unordered_reader(const Warp *warp, u32 lanes, const Reads *reads) {
+    EACH_LANE(other, reads->warps) {
+        if (reads->time < warp->met_warp[other]) continue;
         if (other != warp->index) return other;
-        EACH_LANE(lane, cell->reading_lanes)
-            if (!ordered(warp, lanes, other * LANES + lane, cell->read)) return other;
+        EACH_LANE(lane, reads->lanes)
+            if (!ordered(warp, lanes, other * LANES + lane, reads->time)) return other;
     }
     return -1;
 }
@@ -58,39 +58,63 @@ static void check_last_write(Block *block, Warp *warp, u32 lanes, const Cell *ce
         race(block, warp, lanes, cell, "thread %u wrote it, with no barrier since", cell->writer);
 }
 
-INLINE void record_read(Block *block, Warp *warp, u32 lanes, Cell *cell) {
-    if (cell->read != block->now) {
-        if (cell->read < block->last_barrier || unordered_reader(warp, lanes, cell) < 0)
-            cell->reading_warps = cell->reading_lanes = 0;
-        cell->read = block->now;
-    }
-    cell->reading_warps |= 1u << warp->index;
-    cell->reading_lanes |= lanes;
+static void check_last_writes(Block *block, Warp *warp, u32 lanes, u32 address, u32 size) {
+    EACH_CELL(cell, address, size)
+        if (cell->written >= block->last_barrier) check_last_write(block, warp, lanes, cell);
 }
 
-INLINE void note_read(Block *block, Warp *warp, u32 lanes, u32 address, u32 size) {
-    EACH_CELL(cell, address, size) {
-        if (cell->written >= block->last_barrier) check_last_write(block, warp, lanes, cell);
-        record_read(block, warp, lanes, cell);
+INLINE void check_reads(Block *block, Warp *warp, u32 lanes, const Cell *cell, const Reads *reads) {
+    s32 reader = reads->time < block->last_barrier ? -1 : unordered_reader(warp, lanes, reads);
+    if (reader >= 0)
+        race(block, warp, lanes, cell,
+             "another thread, in warp %u, read it, with no barrier since", reader);
+}
+
+INLINE void record_read(Block *block, Warp *warp, u32 lanes, Reads *reads) {
+    if (reads->time != block->now) {
+        if (reads->time < block->last_barrier || unordered_reader(warp, lanes, reads) < 0)
+            reads->warps = reads->lanes = 0;
+        reads->time = block->now;
     }
+    reads->warps |= 1u << warp->index;
+    reads->lanes |= lanes;
+}
+
+/* Accesses are aligned, so one lies within a chunk or, with 32 bytes, is two whole ones. */
+#define EACH_CHUNK(chunk, address, size) \
+    for (Chunk *chunk = block->chunks + (address) / CHUNK_BYTES, \
+               *last_ = chunk + ((size) > CHUNK_BYTES); chunk <= last_; chunk++)
+
+INLINE void note_read(Block *block, Warp *warp, u32 lanes, u32 address, u32 size) {
+    EACH_CHUNK(chunk, address, size) {
+        if (chunk->written >= block->last_barrier || chunk->copies)
+            check_last_writes(block, warp, lanes, address, size);
+        if (size >= CHUNK_BYTES) record_read(block, warp, lanes, &chunk->reads);
+    }
+    if (size < CHUNK_BYTES)
+        EACH_CELL(cell, address, size) record_read(block, warp, lanes, &cell->reads);
 }
 
 enum Write { PLAIN, ATOMIC, ASYNCHRONOUS };
 
 INLINE void note_write(Block *block, Warp *warp, u32 lane, u32 address, u32 size, enum Write how) {
     u32 lanes = 1u << lane;
+    EACH_CHUNK(chunk, address, size) {
+        const Cell *cell = block->cells + (address >> block->launch->cell_shift);
+        if (chunk->wgmma_readers)
+            race(block, warp, lanes, cell, "a wgmma reads it, and has not been waited for", 0);
+        check_reads(block, warp, lanes, cell, &chunk->reads);
+        chunk->written = block->now;
+        chunk->copies += how == ASYNCHRONOUS;
+        chunk->fenced = false;
+    }
     EACH_CELL(cell, address, size) {
         u32 writer = warp->index * LANES + lane;
         if (cell->written >= block->last_barrier) {
             if (how != ATOMIC || !cell->atomic) check_last_write(block, warp, lanes, cell);
             else if (!ordered(warp, lanes, cell->writer, cell->written)) writer = SEVERAL_WRITERS;
         }
-        if (cell->wgmma_readers)
-            race(block, warp, lanes, cell, "a wgmma reads it, and has not been waited for", 0);
-        s32 reader = cell->read < block->last_barrier ? -1 : unordered_reader(warp, lanes, cell);
-        if (reader >= 0)
-            race(block, warp, lanes, cell,
-                 "another thread, in warp %u, read it, with no barrier since", reader);
+        check_reads(block, warp, lanes, cell, &cell->reads);
         cell->written = how == ASYNCHRONOUS ? IN_FLIGHT : block->now;
         cell->writer = writer;
         cell->atomic = how == ATOMIC;
@@ -116,6 +140,8 @@ static void finish_copies(Block *block, Warp *warp, u32 lanes, s32 pending) {
         Transfer copy = warp->copies.items[n];
         if (lanes >> copy.lane & 1 && (s32)(warp->copy_groups[copy.lane] - copy.group) > pending) {
             EACH_CELL(cell, copy.address, copy.size) cell->written = block->now;
+            block->chunks[copy.address / CHUNK_BYTES].written = block->now;
+            block->chunks[copy.address / CHUNK_BYTES].copies--;
         } else {
             warp->copies.items[kept++] = copy;
         }
@@ -124,17 +150,21 @@ static void finish_copies(Block *block, Warp *warp, u32 lanes, s32 pending) {
 }
 
 /* A wgmma reads through the async proxy, which sees a write only after the writer's fence. */
-static void start_wgmma_read(Block *block, Warp *warp, u32 address, u32 size) {
-    EACH_CELL(cell, address, size) {
-        if (cell->written >= block->last_barrier) check_last_write(block, warp, ~0u, cell);
+static void start_wgmma_read(Block *block, Warp *warp, u32 address) {
+    Chunk *chunk = &block->chunks[address / CHUNK_BYTES];
+    if (chunk->written >= block->last_barrier || chunk->copies)
+        check_last_writes(block, warp, ~0u, address, CHUNK_BYTES);
+    if (!chunk->fenced) EACH_CELL(cell, address, CHUNK_BYTES) {
         if (cell->written >= block->started && cell->writer != SEVERAL_WRITERS
             && cell->written >= block->warps[cell->writer / LANES].published[cell->writer % LANES])
             race(block, warp, ~0u, cell,
                  "thread %u wrote it, with no fence.proxy.async between that and the barrier",
                  cell->writer);
-        cell->wgmma_readers++;
     }
-    enqueue(block, warp, &warp->wgmma_reads, (Transfer){address, warp->wgmma_groups, size, 0});
+    chunk->fenced = true;
+    chunk->wgmma_readers++;
+    Transfer read = {address, warp->wgmma_groups, CHUNK_BYTES, 0};
+    enqueue(block, warp, &warp->wgmma_reads, read);
 }
 
 /* As finish_copies, for the reads of the warp's wgmma instructions. */
@@ -143,10 +173,9 @@ static void finish_wgmma_reads(Block *block, Warp *warp, s32 pending) {
     for (u32 n = 0; n < warp->wgmma_reads.count; n++) {
         Transfer read = warp->wgmma_reads.items[n];
         if ((s32)(warp->wgmma_groups - read.group) > pending) {
-            EACH_CELL(cell, read.address, read.size) {
-                cell->wgmma_readers--;
-                record_read(block, warp, ~0u, cell);
-            }
+            Chunk *chunk = &block->chunks[read.address / CHUNK_BYTES];
+            chunk->wgmma_readers--;
+            record_read(block, warp, ~0u, &chunk->reads);
         } else {
             warp->wgmma_reads.items[kept++] = read;
         }

@@ -231,15 +231,17 @@ int run_launch(Launch *launch) {
     block.registers = aligned_alloc(64, block.warp_count * launch->register_bytes);
     block.shared = malloc(launch->shared_end + 1);
     block.cells = calloc((launch->shared_end >> launch->cell_shift) + 1, sizeof(Cell));
+    block.chunks = calloc(launch->shared_end / CHUNK_BYTES + 1, sizeof(Chunk));
     block.local = malloc(threads * launch->local_bytes + 1);
     enum Outcome outcome = NO_MEMORY;
-    if (block.warps && block.registers && block.shared && block.cells && block.local)
+    if (block.warps && block.registers && block.shared && block.cells && block.chunks
+        && block.local)
         outcome = run_grid(&block, threads);
     for (u32 index = 0; block.warps && index < block.warp_count; index++) {
         free(block.warps[index].copies.items);
         free(block.warps[index].wgmma_reads.items);
     }
     free(block.warps), free(block.registers), free(block.shared), free(block.cells);
-    free(block.local);
+    free(block.chunks), free(block.local);
     return outcome;
 }
