@@ -21,7 +21,8 @@ BACKENDS = {
     "clang": {"DEV": "CPU", "CC": "clang"},
     "CL": {"DEV": "CL", "CL_SCHEDULES": "cpu"},
     "CL-gpu": {"DEV": "CL", "CL_SCHEDULES": "gpu"},
-    "CUDA": {"DEV": "CUDA", "CUDA_EMULATE": 8},
+    # Emulated, unless the tests were started on CUDA: with a GPU, or the stand-in driver.
+    "CUDA": {"DEV": "CUDA", **({} if os.environ.get("DEV") == "CUDA" else {"CUDA_EMULATE": 8})},
 }
 
 
