@@ -144,8 +144,11 @@ def _scan(g: UOp, y: UOp) -> Gradients:
     backwards = tensors.flip(g, [axis])
     if op is Ops.ADD:
         return (tensors.flip(tensors.scan(backwards, op, axis), [axis]),)
-    factors = tensors.flip(tensors.shifted(y.src[1], axis, -1), [axis])
+    factors = tensors.flip(tensors.shifted(y.src[-1], axis, -1), [axis])
     total = tensors.flip(tensors.recurrence(backwards, factors, axis), [axis])
+    if op is Ops.MUL:
+        is_first = tensors.iota_along(y.shape, axis, dtypes.int64).eq(0)
+        return (total * is_first.where(1.0, tensors.shifted(y, axis, 1)),)
     return total, total * tensors.shifted(y, axis, 1)
 
 

@@ -41,10 +41,7 @@ class Scans(Reductions):
     def cumprod(self, axis: int = 0) -> Self:
         """The running product along an axis."""
         x, axis = self._wide_along("cumprod", axis)
-        first = tensors.iota_along(x.shape, axis, dtypes.int64).eq(0)
-        return self._scanned(
-            tensors.recurrence(first.where(x, -0.0 if self.is_floating_point() else 0), x, axis)
-        )
+        return self._scanned(tensors.scan(x, Ops.MUL, axis))
 
     def _running(self, name: str, op: Ops, axis: int) -> tuple[Self, Self]:
         x, axis = self._along(name, axis)
