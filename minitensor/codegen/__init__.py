@@ -13,6 +13,9 @@ from minitensor.codegen.cpu.tiling import choose_tiling
 from minitensor.codegen.cpu.transpose import choose_transposition
 from minitensor.codegen.custom import AsWritten
 from minitensor.codegen.gpu.rows import choose_group_rows
+from minitensor.codegen.gpu.scan import choose_group_scan
+from minitensor.codegen.gpu.scatter import choose_group_scatter
+from minitensor.codegen.gpu.sort import choose_group_sort
 from minitensor.codegen.gpu.tiling import choose_group_tiling
 from minitensor.codegen.loops.axes import normalise
 from minitensor.codegen.loops.builder import Loops
@@ -36,13 +39,16 @@ def choose(kernel: Kernel, target: Target, optimise: bool) -> tuple[Kernel, Sche
     if kernel.family is Family.CUSTOM:
         return kernel, AsWritten(threads=optimise)
     if kernel.family is Family.SORT:
-        return kernel, MergeSort(threads=optimise)
+        in_groups = choose_group_sort(kernel, target) if optimise and target.group_size else None
+        return kernel, in_groups or MergeSort(threads=optimise)
     if kernel.family is Family.ATTENTION:
         return kernel, choose_attention(kernel, target)
     if not optimise:
         return kernel, PLAIN
     kernel = normalise(kernel)
     if target.group_size:
+        if parallel := choose_group_scatter(kernel, target) or choose_group_scan(kernel, target):
+            return kernel, parallel
         return kernel, choose_group_tiling(kernel, target) or choose_group_rows(kernel, target)
     tiled = choose_pairs(kernel, target) or choose_tiling(kernel, target)
     return kernel, tiled or choose_transposition(kernel, target) or choose_rows(kernel, target)

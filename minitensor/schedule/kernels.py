@@ -152,7 +152,8 @@ class _KernelWriter:
             offset = offset_of(index, self._layouts.strides(node))
             if node.op is Ops.SCATTER and node.arg[1] is not None:
                 value = UOp(Ops.LOAD, value.dtype, (pointer, offset), ()).alu(node.arg[1], value)
-            stores.append(UOp(Ops.STORE, dtypes.void, (pointer, offset, value)))
+            gates = (index[node.arg[0]] >= 0,) if tensors.is_distinct(node) else ()
+            stores.append(UOp(Ops.STORE, dtypes.void, (pointer, offset, value, *gates)))
 
         seeds = {node: node.src[0] for node in writes if node.op in SEEDED}
         may_overwrite = {}
@@ -185,6 +186,8 @@ class _KernelWriter:
 
 def _stores_last(group: Group) -> bool:
     """Whether a row is stored only once all of it has been read."""
+    if group.family is Family.SORT:  # a merge of runs writes while others still search them
+        return all(len(stage.node.src) == 1 for stage in group.members)
     if group.family is not Family.ROW:
         return group.family is not Family.ATTENTION
     rows = capacity([row.src[0] for row in group.rows])

@@ -8,6 +8,9 @@ import math
 from minitensor.config import NOOPT
 from minitensor.dtype import dtypes
 from minitensor.schedule import split
+from minitensor.schedule.parallel_scan import split_scan
+from minitensor.schedule.parallel_scatter import sort_scatter
+from minitensor.schedule.parallel_sort import split_sort
 from minitensor.schedule.steps import devices_of
 from minitensor.target import TargetOf
 from minitensor.uop import tensors
@@ -248,6 +251,9 @@ _reductions = PatternMatcher(
         (UPat(Ops.DOT, name="dot"), dot_without_reuse),
         (UPat(Ops.DOT, name="dot"), split.split_dot),
         (UPat(Ops.REDUCE, name="node"), split.split_reduce),
+        (UPat(Ops.SCAN, name="node"), split_scan),
+        (UPat(Ops.SORT, name="node"), split_sort),
+        (UPat(Ops.SCATTER, name="node"), sort_scatter),
         (UPat((Ops.DOT, Ops.ATTENTION), name="node"), widen_last),
         (UPat(Ops.DELAY, name="node"), wait_for_anchors),
     ]

@@ -6,10 +6,10 @@ Results are the same for any thread count.
 
 from __future__ import annotations
 
-from minitensor.dtype import dtypes
+from minitensor.config import NOOPT
 from minitensor.helpers import ceildiv
 from minitensor.schedule.steps import devices_of
-from minitensor.target import TargetOf
+from minitensor.target import Target, TargetOf
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -26,6 +26,26 @@ class Splits:
 
     def group_size(self, node: UOp) -> int:
         return self._target_of(devices_of(node)[0]).group_size
+
+    def gpu(self, node: UOp) -> Target | None:
+        """The node's target, if its kernels will run in work-groups."""
+        target = self._target_of(devices_of(node)[0])
+        return target if target.group_size and not NOOPT else None
+
+
+def positions_along(x: UOp, axis: int) -> UOp:
+    """Each element's position along an axis, computed on the devices of `x`."""
+    positions = tensors.iota(x.shape[axis], tensors.position_dtype(x.shape[axis]))
+    line = tensors.replaced((1,) * len(x.shape), axis, x.shape[axis])
+    return UOp(Ops.ON, positions.dtype, (positions,), x.device).reshape(line).expand(x.shape)
+
+
+def unexpanded(x: UOp, axis: int) -> UOp:
+    """`x` with size 1 on the axes along which it only repeats, except for `axis`."""
+    if x.op is not Ops.EXPAND:
+        return x
+    source = x.src[0].reshape(x.src[0].shape or (1,) * len(x.shape))
+    return source.expand(tensors.replaced(source.shape, axis, x.shape[axis]))
 
 
 def _pieces(size: object, most: int) -> int:
@@ -67,10 +87,8 @@ def split_reduce(ctx: Splits, node: UOp) -> UOp | None:
         shape = tensors.replaced(source.shape, axis, ceildiv(size, most) * most)
         source = tensors.pad(source, (0,) * len(shape), shape)
         if op is not Ops.ADD:
-            positions = tensors.iota(shape[axis], dtypes.int64)
-            counter = UOp(Ops.ON, positions.dtype, (positions,), node.device)
-            line = counter.reshape(tuple(n if a == axis else 1 for a, n in enumerate(shape)))
-            source = (line.expand(shape) < size).where(source, tensors.identity_of(op, node.dtype))
+            is_real = positions_along(source, axis) < size
+            source = is_real.where(source, tensors.identity_of(op, node.dtype))
     pieces = _cut(source, axis, _pieces(source.shape[axis], most))
     first = tensors.reduce(pieces, op, (other + (other >= axis) for other in axes))
     ctx.first_halves.add(first)

@@ -65,7 +65,8 @@ class Stage:
 
     @property
     def family(self) -> Family:
-        return _FAMILIES.get(self.node.op, Family.MAP)
+        is_map = tensors.is_distinct(self.node)
+        return Family.MAP if is_map else _FAMILIES.get(self.node.op, Family.MAP)
 
     @property
     def rows(self) -> Index:
@@ -93,14 +94,14 @@ class Stage:
             term = elements.at(node.src[0], counters)
             value = UOp(Ops.ACCUMULATE, node.dtype, (term,), node.arg[0])
         elif node.op is Ops.SORT:
-            value = UOp(Ops.ACCUMULATE, node.dtype, (elements.at(node.src[0], counters),), Ops.SORT)
+            sources = tuple(elements.at(source, counters) for source in node.src)
+            value = UOp(Ops.ACCUMULATE, node.dtype, sources, Ops.SORT)
         elif node.op is Ops.SCAN:
             op, axis = node.arg
             value, *factor = (elements.at(source, counters) for source in node.src)
             later = counters[axis] > 0
             last = elements.at(node, tensors.replaced(counters, axis, counters[axis] - 1), later)
-            combined = last.fma(factor[0], value) if factor else last.alu(op, value)
-            value = later.where(combined, value)
+            value = later.where(tensors.scan_step(op, last, value, *factor), value)
         elif node.op is Ops.DOT:
             by_label = dict(zip(_all_labels(node), counters, strict=True))
             a, b = (
@@ -129,7 +130,8 @@ def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
     if node.op is Ops.REDUCE:
         return node.src[0].shape, node.arg[1]
     if node.op in SEEDED:
-        return node.src[1].shape, [node.arg[0]] if node.op is Ops.SCATTER else []
+        in_order = node.op is Ops.SCATTER and not tensors.is_distinct(node)
+        return node.src[1].shape, [node.arg[0]] if in_order else []
     if node.op in (Ops.SCAN, Ops.SORT):
         return node.shape, [node.arg if node.op is Ops.SORT else node.arg[1]]
     if node.op is Ops.ATTENTION:

@@ -76,7 +76,9 @@ class Ops(enum.IntEnum):
     DOT = auto()  # a, b; Labels
     GATHER = auto()  # x, index; axis. The index has the result's shape
     SCAN = auto()  # x, factor?; (op, axis). With FMA, each result is the last times factor plus x
+    # With another op, a factor is a bool, and the scan starts again where that is false.
     SORT = auto()  # integers; axis. The positions that would sort them, stably
+    # The scheduler merges sorted runs with two more sources: what to give for each, and the length.
     SCATTER = auto()  # base, index, value; (axis, the op that combines, or None to overwrite)
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices

@@ -162,6 +162,22 @@ def scatter(base: UOp, index: UOp, value: UOp, axis: int, op: Ops | None) -> UOp
     return UOp(Ops.SCATTER, base.dtype, (base, index, value), (axis, op))
 
 
+def distinct_scatter(base: UOp, index: UOp, value: UOp, axis: int, op: Ops | None) -> UOp:
+    """For the scheduler: a scatter that skips negative indices, and whose others never repeat."""
+    return UOp(Ops.SCATTER, base.dtype, (base, index, value), (axis, op, "distinct"))
+
+
+def is_distinct(node: UOp) -> bool:
+    return node.op is Ops.SCATTER and len(node.arg) > 2
+
+
+def scan_step(op: Ops, last: UOp, x: UOp, factor: UOp | None = None) -> UOp:
+    """The result of a SCAN that follows `last`."""
+    if factor is None:
+        return last.alu(op, x)
+    return last.fma(factor, x) if op is Ops.FMA else factor.where(last.alu(op, x), x)
+
+
 def scan(x: UOp, op: Ops, axis: int) -> UOp:
     return x if x.shape[axis] == 1 else UOp(Ops.SCAN, x.dtype, (x,), (op, axis))
 

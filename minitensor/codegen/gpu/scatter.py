@@ -1,0 +1,55 @@
+"""Scatters on a GPU that write no position twice. `schedule/parallel_scatter.py` makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from minitensor.codegen.gpu.row_groups import gated_values
+from minitensor.codegen.loops.axes import accesses, by_stride, count
+from minitensor.codegen.loops.builder import Builder, Loops, work_item
+from minitensor.codegen.loops.nest import place
+from minitensor.helpers import ceildiv, power_of_two
+from minitensor.target import Target
+from minitensor.uop.index import both
+from minitensor.uop.node import capacity
+from minitensor.uop.records import Kernel
+
+_PER_ITEM = 4  # elements, whose loads overlap
+_GROUPS_PER_UNIT = 8  # before an item gets more than one element
+
+
+@dataclass(frozen=True)
+class GroupScatter:
+    items: int  # in a work-group
+    each: int  # the elements of one item
+
+    def lower(self, kernel: Kernel) -> Loops:
+        builder, (store,) = Builder(kernel.stores), kernel.stores
+        pointer, offset, value, wanted = store.src
+        inputs = [access for access in accesses(store) if access.src[0] is not pointer]
+        counters = by_stride(kernel.rows, sorted(inputs, key=lambda x: -capacity(x.src[0].shape)))
+        groups = ceildiv(count(counters), self.items * self.each)
+        group, item = work_item(groups, self.items)
+        writes = []
+        for n in range(self.each):
+            known, exists = place(counters, (group * self.each + n) * self.items + item)
+            at, is_wanted = gated_values(builder, [offset, wanted], known, exists)
+            gate = both(exists, is_wanted)
+            (new,) = gated_values(builder, [value], {**known, offset: at}, gate)
+            builder.finish(new)
+            writes.append((at, new, gate))
+        for write in writes:
+            builder.store(pointer, *write)
+        return Loops(builder.sink(), groups)
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterable[GroupScatter]:
+        return ()
+
+
+def choose_group_scatter(kernel: Kernel, target: Target) -> GroupScatter | None:
+    if len(kernel.stores[0].src) < 4:  # only such a scatter has a gate on its store
+        return None
+    items = min(target.group_size, power_of_two(count(kernel.rows)))
+    plenty = count(kernel.rows) // (items * target.units * _GROUPS_PER_UNIT)
+    return GroupScatter(items, max(1, min(_PER_ITEM, plenty)))
