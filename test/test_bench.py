@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 
 import torch
@@ -45,3 +46,13 @@ def test_a_worker_outlives_an_error_and_is_replaced_after_a_hang():
         assert worker.ask(200, "check", "copy")["right"]
     finally:
         worker.close()
+
+
+def test_on_the_emulator_results_are_checked_and_no_time_is_given(tmp_path):
+    names = ["gelu-bf16-odd", "matmul-odd", "embedding-grad", "gpt2"]
+    options = ["--backends", "CUDA", "--profile", "--jobs", 1, "--json", tmp_path / "figures.json"]
+    done = run_python("-m", "bench.gpu", *names, *options, CUDA_EMULATE="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "4 of 4 right" in done.stdout
+    assert not re.search(r"\b(ms|us|s)\b", done.stdout)
+    assert "seconds" not in (tmp_path / "figures.json").read_text()

@@ -153,7 +153,7 @@ class Bench:
 
             is_gpu = driver.is_gpu(driver.chosen_devices()[0])
         (Tensor([1.0]) + 1).item()
-        found = {"device": lines[0], "is_gpu": is_gpu, "torch": f"{torch.__version__} on the CPU"}
+        found = {"device": "; ".join(lines[:2]), "is_gpu": is_gpu, "torch": f"{torch.__version__} on the CPU"}
         if self._torch_device == "cuda":
             card = torch.cuda.get_device_properties(0)
             found |= {"torch": f"{torch.__version__} on {card.name}", "memory": card.total_memory}
@@ -163,6 +163,7 @@ class Bench:
         """Frees memory. It raises if a failed kernel has spoilt the device's context."""
         gc.collect()
         self._wait()
+        backend_of(self._backend).allocator(self._backend).release()
         if self._torch_device == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
