@@ -86,6 +86,7 @@ class Run(NamedTuple):
     launch: Any
     start: float  # by perf_counter
     seconds: Mapping[str, float]  # by device
+    is_emulated: bool = False  # if so, the times say nothing of the device
 
 
 class Observer:

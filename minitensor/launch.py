@@ -3,7 +3,8 @@
     python -m minitensor.launch -n 4 train.py --its --args
     mpiexec -n 64 -hostfile hosts python -m minitensor.launch train.py
 
-Rank 0 runs the script. Every rank computes on its own DEV.
+Rank 0 runs the script. Every rank computes on its own DEV, and the ranks on a machine share out
+its GPUs.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from typing import Any, NoReturn
 
 from minitensor import registry
 from minitensor.backends.cpu import pool
-from minitensor.config import DEBUG, PROFILE, THREADS, VIZ
+from minitensor.config import DEBUG, DEV, PROFILE, THREADS, VIZ
 from minitensor.errors import MinitensorError
 from minitensor.mesh import device_name
 from minitensor.runtime.backend import backend_of, target_of
@@ -56,6 +57,16 @@ def _share_cores(machine: Any) -> None:
             os.sched_setaffinity(0, cores[nth * each : (nth + 1) * each])
 
 
+def _own_device(local_rank: int) -> str:
+    """The GPU of the rank's number on its machine, unless DEV has an ordinal."""
+    device = device_name(None)
+    if not (backend := backend_of(device)).runs_here:
+        return registry.HOST
+    if ":" not in DEV.value and (ordinal := local_rank % max(backend.hardware_count(), 1)):
+        DEV.value = device = f"{device}:{ordinal}"  # so that nothing here opens the first GPU too
+    return device
+
+
 def _suiting_all(targets: Sequence[Target]) -> Target:
     """The scheduler plans for one target. Each rank then generates code for its own."""
     return dataclasses.replace(
@@ -81,11 +92,9 @@ def _join_job() -> World:
         sys.exit(
             "minitensor.launch: this mpiexec belongs to another MPI than the one that mpi4py loads"
         )
-    _share_cores(everyone.Split_type(MPI.COMM_TYPE_SHARED))
+    _share_cores(machine := everyone.Split_type(MPI.COMM_TYPE_SHARED))
     try:
-        device = device_name(None)
-        if not backend_of(device).runs_here:
-            device = registry.HOST
+        device = _own_device(machine.Get_rank())
         own: Target | str = target_of(device)
     except MinitensorError as error:
         device, own = "", f"WORKER:{everyone.Get_rank()}: {error}"

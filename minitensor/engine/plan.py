@@ -12,6 +12,7 @@ from minitensor.engine.batches import batches
 from minitensor.engine.link import Launch, Linked
 from minitensor.errors import IndexingError
 from minitensor.inspection import Run, observers
+from minitensor.runtime.backend import backend_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Batch, Library, Parts, RemoteBatch
 from minitensor.runtime.storage import allocate
@@ -75,7 +76,7 @@ class Span:
             status, took = batch.timed(table)
             seconds |= {device: seconds[device] + took.get(device, 0) for device in seconds}
         for observer in observers():
-            observer.ran(Run(launch, start, seconds))
+            observer.ran(Run(launch, start, seconds, backend_of(launch.devices[0]).is_emulated))
         self._count(status, max(seconds.values()))
 
     @functools.cached_property

@@ -36,6 +36,21 @@ class Toolchain(NamedTuple):
     narrows: bool = True  # whether a vector has to fit one register
 
 
+class DLPackMemory(Protocol):
+    """How other libraries reach a back end's memory by DLPack, where it is not the host's."""
+
+    device_type: int  # DLPack's number for the kind of device
+
+    def lend(self, device: str, address: int, size: int, stream: int | None) -> tuple[int, object]:
+        """The address of a copy that is ready for `stream`, and what keeps that copy alive."""
+
+    def stream(self, device: str) -> int:
+        """The stream that another library's values must be ready for."""
+
+    def fetch(self, device: str, to: int, address: int, size: int) -> None:
+        """Copies another library's bytes. It may change them as soon as this returns."""
+
+
 class Backend(abc.ABC):
     """One object serves all devices of its kind."""
 
@@ -70,6 +85,19 @@ class Backend(abc.ABC):
 
     def synchronize(self, device: str) -> None:  # noqa: B027  # most have nothing in flight
         """Waits for the device's work."""
+
+    def hardware_count(self) -> int:
+        """How many ordinals are separate hardware. The ranks on a machine take turns on them."""
+        return 1
+
+    def dlpack(self) -> DLPackMemory | None:
+        """None if values go to and from other libraries through the host."""
+        return None
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether its times are an emulator's, which say nothing of the device."""
+        return False
 
     @property
     def runs_here(self) -> bool:

@@ -2,43 +2,31 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any, Self
 
 import numpy as np
 
 from minitensor.download import fetch
-from minitensor.dtype import dtypes, to_numpy
+from minitensor.dtype import dtypes, from_numpy, to_numpy
+from minitensor.engine.values import node_for, storage_of
 from minitensor.errors import DTypeError
+from minitensor.mesh import Sharding, device_name, device_ordinal, to_mesh
+from minitensor.registry import KINDS
+from minitensor.runtime.allocator import LOCK
+from minitensor.runtime.backend import DLPackMemory, backend_of
+from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
+from minitensor.tensor import dlpack
 from minitensor.tensor.losses import Losses
 
-_DLPACK_CPU, _DLPACK_UINT, _DLPACK_BFLOAT = 1, 1, 4
-# Where in a DLPack capsule the code of the dtype lies, by the capsule's name.
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
-
-def _dtype_code(capsule: object) -> ctypes.c_uint8:
-    """NumPy's DLPack has no bfloat16, so such values pass through it labelled as uint16."""
-    api = ctypes.pythonapi
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = signature(("PyCapsule_GetPointer", api))(capsule, name)
-    return ctypes.c_uint8.from_address(address + _CODE_OFFSETS[name])
-
-
-class _Relabelled:
-    def __init__(self, source: Any) -> None:
-        self._source, self.is_bfloat = source, False
-
-    def __dlpack__(self, **options: Any) -> Any:
-        capsule = self._source.__dlpack__(**options)
-        code = _dtype_code(capsule)
-        if code.value == _DLPACK_BFLOAT:
-            code.value, self.is_bfloat = _DLPACK_UINT, True
-        return capsule
-
-    def __dlpack_device__(self) -> Any:
-        return self._source.__dlpack_device__()
+def _home_of(source: Any) -> tuple[str, DLPackMemory] | None:
+    """Our name for the device that another library's array is on, unless the host can read it."""
+    asked = getattr(source, "__dlpack_device__", None)
+    device_type, ordinal = asked() if asked else dlpack.HOST
+    for kind in KINDS if device_type != dlpack.HOST[0] else ():
+        if (memory := backend_of(kind).dlpack()) and memory.device_type == device_type:
+            return device_name(f"{kind}:{ordinal}"), memory
+    return None
 
 
 class Interop(Losses):
@@ -48,30 +36,63 @@ class Interop(Losses):
         is_half = self.is_floating_point() and self.element_size() == 2
         return (array.view(np.uint16) if is_half else array).data
 
+    def _lender(self) -> tuple[str, DLPackMemory] | None:
+        """The device that other libraries get the values on, unless that is the host."""
+        device = self.device
+        if not isinstance(device, str) or not all(isinstance(n, int) for n in self.shape):
+            return None
+        return (device, memory) if (memory := backend_of(device).dlpack()) else None
+
     def __dlpack__(self, **options: Any) -> Any:
         """A copy of the values for `torch.from_dlpack` and its like."""
-        if self.dtype is not dtypes.bfloat16:
-            return self._array().__dlpack__(**options)
-        capsule = self._array().view(np.uint16).__dlpack__(**options)
-        _dtype_code(capsule).value = _DLPACK_BFLOAT
-        return capsule
+        lender, own = self._lender(), self.__dlpack_device__()
+        wanted = tuple(options.get("dl_device") or own)
+        if lender is None or wanted == dlpack.HOST:
+            return dlpack.capsule_of(self._array(), dlpack.HOST, **options)
+        if wanted != own:
+            raise BufferError(f"a tensor on {self.device} cannot go to DLPack's device {wanted}")
+        device, memory = lender
+        with LOCK:
+            self._readable()
+            storage: Storage = storage_of(self._own.uop)  # type: ignore[assignment]
+            (block,) = storage.blocks
+            address, owner = memory.lend(device, block.address, block.nbytes, options.get("stream"))
+        layout = dlpack.Layout(address, storage.spec.shape, to_numpy(self.dtype), owner)
+        version = {"max_version": options["max_version"]} if "max_version" in options else {}
+        return dlpack.capsule_of(layout, own, **version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU, 0
+        lender = self._lender()
+        return (lender[1].device_type, device_ordinal(lender[0])) if lender else dlpack.HOST
 
     @classmethod
     def from_dlpack(cls, source: Any, **kwargs: Any) -> Self:
-        """A copy of another library's array that is in the host's memory."""
+        """A copy of another library's array. One on a GPU stays there, unless `device` is given."""
         if not hasattr(source, "__dlpack__"):
             raise DTypeError(f"from_dlpack: {type(source).__name__} has no __dlpack__ method")
-        relabelled: Any = _Relabelled(source)
-        try:
-            array = np.from_dlpack(relabelled)
-        except (BufferError, RuntimeError) as error:
-            raise DTypeError(f"from_dlpack: {error}") from error
-        return cls(
-            array.view(to_numpy(dtypes.bfloat16)) if relabelled.is_bfloat else array, **kwargs
-        )
+        if (home := _home_of(source)) is None:
+            return cls(dlpack.host_values(source), **kwargs)
+        device, memory = home
+        return cls(cls._fetched(dlpack.layout_of(source, memory.stream(device)), *home), **kwargs)
+
+    @classmethod
+    def _fetched(cls, layout: dlpack.Layout, device: str, memory: DLPackMemory) -> Self:
+        """Copies all that lies between the array's ends. A kernel then picks its elements."""
+        first, count = layout.span()
+        shape = layout.shape if layout.strides is None else (count,)
+        spec = Spec(shape, from_numpy(layout.dtype), Sharding.replicated(to_mesh(device)))
+        (block,) = blocks = allocate(parts_of(spec))
+        if count:
+            with LOCK:
+                start = layout.address + first * layout.dtype.itemsize
+                memory.fetch(device, block.address, start, block.nbytes)
+        copy = cls(node_for(Storage(spec, blocks)))
+        if layout.strides is None:
+            return copy
+        positions = cls.full((), -first, dtype=dtypes.int64)
+        for size, stride in zip(layout.shape, layout.strides, strict=True):
+            positions = positions.unsqueeze(-1) + cls.arange(size, dtype=dtypes.int64) * stride
+        return copy[positions].realize()
 
     @classmethod
     def from_url(cls, url: str, gunzip: bool = False, **kwargs: Any) -> Self:

@@ -49,6 +49,7 @@ class Lines(Observer):
             _tinted(f"{seconds * 1e6:9.1f} us", urgency),
             f"{launch.operations / seconds / 1e9:7.1f} GFLOP/s",
             f"{(launch.sent or launch.memory) / seconds / 1e9:7.1f} GB/s",
+            *["(emulated)"] * run.is_emulated,
             *[f"{launch.sent} bytes sent"] * (not launch.kernels),
             _tinted(short(launch.place), "BLACK"),
         ]

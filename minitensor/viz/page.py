@@ -100,7 +100,9 @@ class Page(Observer):
         for plan in reversed(self._plans):
             if (step := plan.steps.get(run.launch)) is not None:
                 seconds = max(run.seconds.values())
-                step["seconds"] = min(step["seconds"] or seconds, seconds)
+                step["seconds"] = (
+                    None if run.is_emulated else min(step["seconds"] or seconds, seconds)
+                )
                 step["runs"] += 1
                 return
 

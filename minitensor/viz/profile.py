@@ -40,11 +40,11 @@ class Profile(Observer):
 
     def ran(self, run: Run) -> None:
         launch, place = run.launch, short(run.launch.place)
-        size = launch.sent or launch.memory
+        size, name = launch.sent or launch.memory, launch.name + " (emulated)" * run.is_emulated
         for device, seconds in run.seconds.items():
             self._slice(
                 device,
-                launch.name,
+                name,
                 run.start,
                 seconds,
                 line=place,
@@ -55,7 +55,7 @@ class Profile(Observer):
             if used != self._memory.get(device, 0):
                 self._memory[device] = used
                 self._add(f"memory of {device}", "C", run.start, args={"bytes": used})
-        totals = self._totals[launch.name, place]
+        totals = self._totals[name, place]
         for at, more in enumerate((max(run.seconds.values()), 1, launch.operations, size)):
             totals[at] += more
 

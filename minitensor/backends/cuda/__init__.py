@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from minitensor.backends.cuda.compiler import compiler_for
+from minitensor.backends.cuda.dlpack import GpuMemory
 from minitensor.backends.cuda.executor import CudaBatch
 from minitensor.backends.cuda.gpu import driver, gpu_for
 from minitensor.codegen.render.ptx import render
+from minitensor.config import CUDA_EMULATE
 from minitensor.runtime.allocator import Allocator
-from minitensor.runtime.backend import Backend, Toolchain
+from minitensor.runtime.backend import Backend, DLPackMemory, Toolchain
 from minitensor.runtime.commands import Batch, Command, Library, Parts
 
 
@@ -27,6 +29,16 @@ class CudaBackend(Backend):
 
     def synchronize(self, device: str) -> None:
         gpu_for(device).finish()
+
+    def hardware_count(self) -> int:
+        return driver().count()
+
+    def dlpack(self) -> DLPackMemory | None:
+        return None if self.is_emulated else GpuMemory()
+
+    @property
+    def is_emulated(self) -> bool:
+        return CUDA_EMULATE > 0
 
     def describe(self) -> Iterator[str]:
         yield driver().name

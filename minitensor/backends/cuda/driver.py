@@ -90,6 +90,9 @@ class Context(Protocol):
 
     def synchronize(self, stream: Stream) -> None: ...
 
+    def synchronize_all(self) -> None:
+        """Waits for every stream on the GPU, other libraries' too."""
+
     def event(self, timed: bool = False) -> Event: ...
 
     def record(self, event: Event, stream: Stream) -> None: ...

@@ -7,6 +7,7 @@ So work that is not ordered as it should be gives a wrong result here, and not j
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import os
 import time
@@ -60,8 +61,14 @@ class _Stream:
         self.given += 1
 
     def run_until(self, count: int) -> None:
-        while self.given - len(self._waiting) < count:
-            self._waiting.popleft()()
+        try:
+            while self.given - len(self._waiting) < count:
+                self._waiting.popleft()()
+        except DeviceError:
+            while self._waiting:  # what goes wrong in the wake of a fault is no news
+                with contextlib.suppress(DeviceError):
+                    self._waiting.popleft()()
+            raise
 
 
 class _Event:
@@ -78,6 +85,7 @@ class EmulatedContext:
         self._name = name
         self._allocations: dict[int, NDArray[np.uint8]] = {}  # pinned ones too
         self._starts: list[int] = []  # sorted
+        self._streams: list[_Stream] = []
 
     def __enter__(self) -> None:
         pass
@@ -114,13 +122,18 @@ class EmulatedContext:
         return np.ndarray(shape, np.uint8, host_array(address, (span,)), strides=(step, 1))
 
     def stream(self) -> _Stream:
-        return _Stream()
+        self._streams.append(_Stream())
+        return self._streams[-1]
 
     def foreign_stream(self, handle: int) -> _Stream:
         raise DeviceError(f"{self._name} is emulated, and cannot reach another library's streams")
 
     def synchronize(self, stream: _Stream) -> None:
         stream.run_until(stream.given)
+
+    def synchronize_all(self) -> None:
+        for stream in self._streams:
+            self.synchronize(stream)
 
     def event(self, timed: bool = False) -> _Event:
         return _Event()

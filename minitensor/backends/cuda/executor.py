@@ -17,6 +17,7 @@ from minitensor.runtime.commands import Call, Command, Library, Move, Word
 from minitensor.uop.records import Program
 
 _MOST_SCRATCH = 256 << 20  # bytes for all parts of a kernel together, where we choose how many
+_LONGEST_COPY = 1 << 30  # in a graph, a copy is a row, and a row is shorter than 2 GB
 _WARP = 32
 _WARPS_PER_BLOCK = 4
 
@@ -38,8 +39,10 @@ def _grid(program: Program, device: str) -> tuple[int, int]:
     return math.ceil(parts / threads), threads
 
 
-def _copy(move: Move) -> Draft:
-    return (move.to, move.start), lambda arguments, _: CopyNode(arguments, move.length)
+def _copy(move: Move, offset: int) -> Draft:
+    ends = [(slot, start + offset) for slot, start in (move.to, move.start)]
+    length = min(move.length - offset, _LONGEST_COPY)
+    return ends, lambda arguments, _: CopyNode(arguments, length)
 
 
 class CudaBatch:
@@ -70,7 +73,8 @@ class CudaBatch:
             moves = [move for move in command if move.length and move.rows]
             if all(move.to_device == move.from_device and move.rows == 1 for move in moves):
                 for move in moves:
-                    drafts[gpu_for(move.to_device)].append(_copy(move))
+                    offsets = range(0, move.length, _LONGEST_COPY)
+                    drafts[gpu_for(move.to_device)] += (_copy(move, at) for at in offsets)
             else:
                 yield from (Chain(*chain) for chain in drafts.items())
                 drafts.clear()

@@ -80,6 +80,15 @@ class Gpu(Allocator):
         self._peers: set[Gpu] = set()
         # Finalizers run at any moment and in any thread, so they only append here.
         self.unused: deque[Callable[[], None]] = deque()
+        self.given_back: deque[Block] = deque()  # by other libraries, which may still be reading
+
+    def take(self, size: int) -> int | None:
+        if count := len(self.given_back):
+            with self.context:
+                self.context.synchronize_all()
+            for _ in range(count):
+                self.given_back.popleft()
+        return super().take(size)
 
     def room_for(self, size: int) -> int:
         return max(size, 1) if self._is_exact else size_class(size)  # the emulator sees overruns

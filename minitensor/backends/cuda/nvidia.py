@@ -165,6 +165,9 @@ class NvidiaContext:
     def synchronize(self, stream: Stream) -> None:
         self.checked(self._cu.cuStreamSynchronize(stream), "running its work")
 
+    def synchronize_all(self) -> None:
+        self.checked(self._cu.cuCtxSynchronize(), "running its work")
+
     def event(self, timed: bool = False) -> Event:
         flags = self._cu.CUevent_flags
         chosen = flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from minitensor.backends.mpi.executor import WorkerBatch
 from minitensor.errors import DeviceError
-from minitensor.runtime.backend import Backend, Toolchain, toolchain_of
+from minitensor.runtime.backend import Backend, Toolchain, backend_of, toolchain_of
 from minitensor.runtime.commands import Batch, Command, Library, Parts
 from minitensor.runtime.world import world
 from minitensor.target import Target
@@ -29,6 +29,10 @@ class WorkerBackend(Backend):
         self, commands: Sequence[Command], libraries: Mapping[str, Library], layout: Sequence[Parts]
     ) -> Batch:
         return WorkerBatch(commands, libraries, layout)
+
+    @property
+    def is_emulated(self) -> bool:
+        return backend_of(world().device).is_emulated
 
     def describe(self) -> Iterator[str]:
         if missing := [name for name in ("mpi4py", "cloudpickle") if find_spec(name) is None]:

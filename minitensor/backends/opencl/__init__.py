@@ -28,6 +28,9 @@ class OpenCLBackend(Backend):
     def synchronize(self, device: str) -> None:
         driver.queue_for(device).finish()
 
+    def hardware_count(self) -> int:
+        return len(driver.chosen_devices())
+
     def describe(self) -> Iterator[str]:
         chosen = driver.chosen_devices()
         yield f"{driver.label(chosen[0])}, with the {self.target('CL').name} schedules"

@@ -1,0 +1,115 @@
+"""DLPack capsules, which NumPy makes and reads for us.
+
+It knows neither bfloat16 nor GPUs. So those pass through it labelled as uint16 and as the host's
+memory, in arrays that never leave this module, since reading one would end the process.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitensor.dtype import dtypes, to_numpy
+from minitensor.errors import DTypeError
+
+HOST = (1, 0)  # the type of device, and its number
+_UINT, _BFLOAT = 1, 4
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # by the capsule's name
+
+
+class _Header(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+def _header(capsule: object) -> _Header:
+    api = ctypes.pythonapi
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", api))(capsule, name)
+    return _Header.from_address(address + _TENSOR_OFFSETS[name])
+
+
+@dataclass(repr=False, eq=False)
+class Layout:
+    """An array in memory that the host cannot read."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object  # keeps the memory alive
+    strides: tuple[int, ...] | None = None  # in elements; None if it is row-major
+
+    def span(self) -> tuple[int, int]:
+        """In elements: how far from `address` its memory starts, and how long that is."""
+        if self.strides is None:
+            return 0, int(np.prod(self.shape))
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        kind = _plain(self.dtype).str
+        return {"version": 3, "data": (self.address, False), "shape": self.shape, "typestr": kind}
+
+
+def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
+
+
+def capsule_of(values: NDArray[Any] | Layout, device: tuple[int, int], **options: Any) -> Any:
+    capsule = np.asarray(values).view(plain := _plain(values.dtype)).__dlpack__(**options)
+    header = _header(capsule)
+    header.device[:] = device
+    if plain != values.dtype:
+        header.code = _BFLOAT
+    return capsule
+
+
+class _Relabelled:
+    """With a stream, the source is on a GPU, and is to be ready for that stream."""
+
+    def __init__(self, source: Any, stream: int | None) -> None:
+        self._source, self._stream, self._is_bfloat = source, stream, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self._stream is not None:
+            options["stream"] = self._stream
+        header = _header(capsule := self._source.__dlpack__(**options))
+        if self._stream is not None:
+            header.device[:] = HOST
+        if header.code == _BFLOAT:
+            header.code, self._is_bfloat = _UINT, True
+        return capsule
+
+    def __dlpack_device__(self) -> Any:
+        return self._source.__dlpack_device__()
+
+    def array(self) -> NDArray[Any]:
+        try:
+            array: NDArray[Any] = np.from_dlpack(self)
+        except (BufferError, RuntimeError) as error:
+            raise DTypeError(f"from_dlpack: {error}") from error
+        return array.view(to_numpy(dtypes.bfloat16)) if self._is_bfloat else array
+
+
+def host_values(source: Any) -> NDArray[Any]:
+    return _Relabelled(source, None).array()
+
+
+def layout_of(source: Any, stream: int) -> Layout:
+    array = _Relabelled(source, stream).array()
+    strides = (
+        None if array.flags.c_contiguous else tuple(x // array.itemsize for x in array.strides)
+    )
+    return Layout(array.ctypes.data, array.shape, array.dtype, array, strides)
