@@ -153,7 +153,11 @@ class Bench:
 
             is_gpu = driver.is_gpu(driver.chosen_devices()[0])
         (Tensor([1.0]) + 1).item()
-        found = {"device": "; ".join(lines[:2]), "is_gpu": is_gpu, "torch": f"{torch.__version__} on the CPU"}
+        found = {
+            "device": "; ".join(lines[:2]),
+            "is_gpu": is_gpu,
+            "torch": f"{torch.__version__} on the CPU",
+        }
         if self._torch_device == "cuda":
             card = torch.cuda.get_device_properties(0)
             found |= {"torch": f"{torch.__version__} on {card.name}", "memory": card.total_memory}

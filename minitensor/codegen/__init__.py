@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from minitensor.codegen.cpu.attention import choose_attention
@@ -12,11 +12,13 @@ from minitensor.codegen.cpu.sort import MergeSort
 from minitensor.codegen.cpu.tiling import choose_tiling
 from minitensor.codegen.cpu.transpose import choose_transposition
 from minitensor.codegen.custom import AsWritten
+from minitensor.codegen.gpu.attention import choose_group_attention
+from minitensor.codegen.gpu.contraction import choose_group_tiling
+from minitensor.codegen.gpu.maps import choose_group_map
 from minitensor.codegen.gpu.rows import choose_group_rows
 from minitensor.codegen.gpu.scan import choose_group_scan
 from minitensor.codegen.gpu.scatter import choose_group_scatter
 from minitensor.codegen.gpu.sort import choose_group_sort
-from minitensor.codegen.gpu.tiling import choose_group_tiling
 from minitensor.codegen.loops.axes import normalise
 from minitensor.codegen.loops.builder import Loops
 from minitensor.codegen.loops.legalize import legalize
@@ -34,24 +36,41 @@ class Schedule(Protocol):
         """Other schedules that are right for the kernel, the most promising first."""
 
 
+Chooser = Callable[[Kernel, Target], Schedule | None]
+
+# For each family, the ways to compute it. The first that gives a schedule is taken.
+_ON_CPU: dict[Family, tuple[Chooser, ...]] = {
+    Family.MAP: (choose_transposition, choose_rows),
+    Family.ROW: (choose_rows,),
+    Family.SERIAL: (choose_rows,),
+    Family.CONTRACTION: (choose_pairs, choose_tiling, choose_rows),
+    Family.ATTENTION: (choose_attention,),
+    Family.SORT: (lambda kernel, target: MergeSort(threads=True),),
+    Family.CUSTOM: (lambda kernel, target: AsWritten(threads=True),),
+}
+_ON_GPU = _ON_CPU | {
+    Family.MAP: (choose_group_scatter, choose_group_map),
+    Family.ROW: (choose_group_rows,),
+    Family.SERIAL: (choose_group_scatter, choose_group_scan, choose_group_rows),
+    Family.CONTRACTION: (choose_group_tiling, choose_group_rows),
+    Family.ATTENTION: (choose_group_attention,),
+    Family.SORT: (choose_group_sort, *_ON_CPU[Family.SORT]),
+}
+# The references, for `NOOPT`. Attention is then computed by its definition.
+_PLAIN: dict[Family, Schedule] = {
+    Family.SORT: MergeSort(threads=False),
+    Family.CUSTOM: AsWritten(threads=False),
+}
+_FIXED_LOOPS = (Family.ATTENTION, Family.SORT, Family.CUSTOM)
+
+
 def choose(kernel: Kernel, target: Target, optimise: bool) -> tuple[Kernel, Schedule]:
     """The kernel with its loops tidied, and its schedule. Without `optimise`, plain loops."""
-    if kernel.family is Family.CUSTOM:
-        return kernel, AsWritten(threads=optimise)
-    if kernel.family is Family.SORT:
-        in_groups = choose_group_sort(kernel, target) if optimise and target.group_size else None
-        return kernel, in_groups or MergeSort(threads=optimise)
-    if kernel.family is Family.ATTENTION:
-        return kernel, choose_attention(kernel, target)
     if not optimise:
-        return kernel, PLAIN
-    kernel = normalise(kernel)
-    if target.group_size:
-        if parallel := choose_group_scatter(kernel, target) or choose_group_scan(kernel, target):
-            return kernel, parallel
-        return kernel, choose_group_tiling(kernel, target) or choose_group_rows(kernel, target)
-    tiled = choose_pairs(kernel, target) or choose_tiling(kernel, target)
-    return kernel, tiled or choose_transposition(kernel, target) or choose_rows(kernel, target)
+        return kernel, _PLAIN.get(kernel.family, PLAIN)
+    kernel = kernel if kernel.family in _FIXED_LOOPS else normalise(kernel)
+    choosers = (_ON_GPU if target.group_size else _ON_CPU)[kernel.family]
+    return kernel, next(filter(None, (chooser(kernel, target) for chooser in choosers)))
 
 
 def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Loops:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from minitensor.config import NOOPT
-from minitensor.dtype import dtypes
+from minitensor.dtype import DType, dtypes
 from minitensor.schedule import split
+from minitensor.schedule.operands import align_operands
 from minitensor.schedule.parallel_scan import split_scan
 from minitensor.schedule.parallel_scatter import sort_scatter
 from minitensor.schedule.parallel_sort import split_sort
 from minitensor.schedule.steps import devices_of
-from minitensor.target import TargetOf
+from minitensor.target import Target, TargetOf
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops
@@ -22,6 +24,7 @@ from minitensor.uop.rewrite import graph_rewrite, toposort
 
 _MOST_PHASES = 16  # each is a kernel to compile
 _FEWEST_QUERIES = 6
+_WIDEST_HEAD = 256  # whose sums fit the registers of a GPU
 
 
 def is_unset(node: UOp) -> bool:
@@ -172,16 +175,26 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
     return whole
 
 
+def _fits_a_group(target: Target, dtype: DType, widths: Sequence[int]) -> bool:
+    """Whether a GPU has room for the smallest blocks of attention: 32 lines of each width."""
+    needed = 32 * (sum(widths) + 24) * dtype.itemsize + 4096
+    has_room = needed <= target.shared_bytes and target.group_size >= 32
+    return has_room and dtype is dtypes.float32 and max(widths) <= _WIDEST_HEAD
+
+
 def composite_as_call(ctx: TargetOf, node: UOp) -> UOp:
-    """The family is for vectors, and a few queries would leave their lanes empty."""
+    """The families are for blocks of queries, which a few would leave empty."""
     (definition, *operands), (form, position) = node.src, node.arg
-    query, _, value = operands[:3]
+    (query, _, value), target = operands[:3], ctx(devices_of(node)[0])
     sizes = [upper(size) for size in (*query.shape[-2:], *value.shape[-2:])]
-    is_plain = NOOPT or ctx(devices_of(node)[0]).group_size
+    is_plain = NOOPT or (target.group_size and not _fits_a_group(target, node.dtype, sizes[1::2]))
     if is_plain or 0 in query.shape or min(sizes) < 2 or sizes[0] < _FEWEST_QUERIES:
         return definition
     call = UOp(Ops.ATTENTION, node.dtype, tuple(operands), form)
-    return tensors.result(call, position, node, node.device)
+    # Tensor cores round the weights, so a result is no better than its 16 bits anyway.
+    is_narrow = any(dot.operand is form.narrow for dot in target.dots)
+    like = node.cast(form.narrow) if is_narrow and (form.backward or position == 0) else node
+    return tensors.result(call, position, like, node.device).cast(node.dtype)
 
 
 def rounded_already(cast: UOp) -> UOp | None:
@@ -249,6 +262,7 @@ _forms = PatternMatcher(
 _reductions = PatternMatcher(
     [
         (UPat(Ops.DOT, name="dot"), dot_without_reuse),
+        (UPat(Ops.DOT, name="dot"), align_operands),
         (UPat(Ops.DOT, name="dot"), split.split_dot),
         (UPat(Ops.REDUCE, name="node"), split.split_reduce),
         (UPat(Ops.SCAN, name="node"), split_scan),

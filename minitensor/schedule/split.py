@@ -17,6 +17,7 @@ from minitensor.uop.opcodes import Ops
 _WORTH_THREADS = 1 << 15  # elements
 _MOST_PIECES = 32
 _GPU_ITEMS = 1 << 17  # that keep a large GPU busy
+_GPU_TILE = 128 * 128  # results of a product, for each work-group
 
 
 class Splits:
@@ -63,7 +64,9 @@ def _reduce_pieces(node: UOp, group_size: int) -> int:
     across, terms = capacity(node.shape[axes[0] :]) > 1, inputs // outputs
     if group_size:  # a group's items share a row, or a wave of rows that lie side by side
         sharing = max(1, group_size // 32) if across else group_size
-        return min(512, terms // sharing // 16, _GPU_ITEMS // sharing // outputs)
+        return min(
+            512, terms // sharing // 16, _GPU_ITEMS * (4 if across else 1) // sharing // outputs
+        )
     # Where kept axes lie inside reduced ones, vectors run across outputs and use them up.
     # Pieces then also give each thread one stretch of memory, which it reads fastest.
     wide = across and capacity(node.shape[: axes[0]]) < 8
@@ -101,14 +104,22 @@ def split_dot(ctx: Splits, dot: UOp) -> UOp | None:
     summed = [axis for axis, label in enumerate(labels.a) if label not in labels.out]
     depth, outputs = capacity([a.shape[axis] for axis in summed]), capacity(dot.shape)
     most = min(_MOST_PIECES // 2, depth // 1024) if depth >= 4096 else 1
-    if ctx.group_size(dot):  # each item has up to 16 sums
-        most = min(256, depth // 256, 4 * _GPU_ITEMS // outputs)
-    if dot in ctx.first_halves or outputs > 1 << 16 or most < 2:
+    most, unit = (most if outputs <= 1 << 16 else 1), 1
+    if gpu := ctx.gpu(dot):
+        most = min(256, depth // 512, 2 * gpu.units * _GPU_TILE // outputs)
+        unit = 8
+    if dot in ctx.first_halves or most < 2:
         return None
-    axis = next((axis for axis in summed if _pieces(a.shape[axis], most) >= 2), None)
-    if axis is None:
+
+    def count(axis: int) -> int:
+        """Pieces of an axis that may be contiguous keep their alignment."""
+        size = a.shape[axis]
+        is_aligned = axis == summed[-1] and isinstance(size, int) and size % unit == 0
+        return _pieces(size // unit if is_aligned else size, most)
+
+    if (axis := next((axis for axis in summed if count(axis) >= 2), None)) is None:
         return None
-    pieces, new = _pieces(a.shape[axis], most), max(labels.a + labels.b) + 1
+    pieces, new = count(axis), max(labels.a + labels.b) + 1
     b_axis = labels.b.index(labels.a[axis])
     first = tensors.dot(
         _cut(a, axis, pieces),

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minitensor.dtype import dtypes
+from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import COSTLY, ELEMENTWISE, VIEWS, Ops
 from minitensor.uop.rewrite import toposort
@@ -80,10 +81,7 @@ def unwidened(node: UOp) -> UOp:
 
 def _behind_strides(node: UOp) -> UOp:
     """A contraction reads each element many times, so it should meet no test of bounds."""
-    node = unwidened(node)
-    while node.op in VIEWS and node.op is not Ops.PAD:
-        node = node.src[0]
-    return node
+    return tensors.behind_strides(unwidened(node))
 
 
 def _find_repeated(order: Sequence[UOp], stored: set[UOp]) -> dict[UOp, str]:

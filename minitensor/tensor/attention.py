@@ -136,6 +136,7 @@ class Attending(Layers):
             masked="mask" in named,
             drops="kept" in named,
             dropout_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
+            narrow=dtype if dtype is not wide and self.dtype is key.dtype is value.dtype else None,
         )
         named = {name: tensors.broadcast(x, (*batch, *x.shape[-2:])) for name, x in named.items()}
         return self._result(_attend(form, named).cast(dtype), key, value, attn_mask)

@@ -122,7 +122,7 @@ class Ops(enum.IntEnum):
     # Inside kernels for GPUs whose target has them.
     EXP2_FAST = auto()  # x. 2 ** x within two last places; subnormal results are zero
     BUTTERFLY = auto()  # 32 bits, *effects; bits. That of the item whose number differs in those
-    ASYNC_COPY = auto()  # shared POINTER, index, POINTER, index, gate?; elements. Or zeros
+    ASYNC_COPY = auto()  # shared POINTER, index, POINTER, index, count; elements. Zeros after count
     LOAD_MATRICES = auto()  # shared POINTER, index; whether transposed. A warp's four of 8 x 8
     MATRIX = auto()  # shared POINTER, index; SharedLayout. Names an operand of an MMA
     MMA = auto()  # a, b, c; DotInstruction. This item's part of c + a @ b

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from minitensor.dtype import DType
 from minitensor.mesh import Box, Placement, Sharding
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ class Attention:
     masked: bool
     drops: bool
     dropout_scale: float  # for the weights that are kept
+    narrow: DType | None  # the 16-bit float that query, key and value all have, if they do
     backward: bool = False
 
     @property

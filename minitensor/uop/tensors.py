@@ -208,6 +208,13 @@ def with_gradient(value: UOp, inputs: Sequence[UOp], rule: Callable[..., Any]) -
     return UOp(Ops.CUSTOM_GRADIENT, value.dtype, (value, *inputs), rule)
 
 
+def behind_strides(x: UOp) -> UOp:
+    """What is under the views that only change strides. Padding is more than that."""
+    while x.op in VIEWS and x.op is not Ops.PAD:
+        x = x.src[0]
+    return x
+
+
 def before_cast(x: UOp) -> UOp | None:
     """If `x` is views of a cast between floats, the same views of what was cast."""
     views = []

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from minitensor.dtype import AddrSpace, DType, dtypes
+from minitensor.dtype import AddrSpace, DType, dtypes, integer_of
 from minitensor.uop.index import FALSE, TRUE, ZERO
 from minitensor.uop.node import Dim, Shape, UOp, as_index
-from minitensor.uop.opcodes import Ops
+from minitensor.uop.opcodes import Fence, Ops
 
 MOST_STACK_BYTES = 4096  # larger arrays of registers go to scratch memory
 MOST_PARTS = 1 << 12
@@ -78,7 +78,46 @@ class Builder:
 
     def barrier(self, item: UOp, for_buffers: bool = False) -> None:
         """Waits for the group's other items, and for their accesses to shared memory or to all."""
-        self._advance(UOp(Ops.BARRIER, dtypes.void, (item, *self._before), for_buffers))
+        self.effect(Ops.BARRIER, (item, *self._before), for_buffers)
+
+    def fence(self, item: UOp, kind: Fence, unfinished: int = 0) -> None:
+        self.effect(Ops.FENCE, (item, *self._before), (kind, unfinished))
+
+    def effect(self, op: Ops, sources: tuple[UOp, ...], arg: object = None) -> None:
+        self._advance(UOp(op, dtypes.void, sources, arg))
+
+    def ordered(self, op: Ops, dtype: DType, *sources: UOp, arg: object = None) -> UOp:
+        """A value that is made between the latest effect and the next."""
+        value = UOp(op, dtype, (*sources, *self._last), arg)
+        self.finish(value)
+        return value
+
+    def all_reduce(self, value: UOp, op: Ops, items: int) -> UOp:
+        """Combines the values of so many neighbours in a warp. All of them get the same bits."""
+        for level in range(items.bit_length() - 1):
+            value = value.alu(op, self._of_neighbour(value, 1 << level))
+        return value
+
+    def _of_neighbour(self, value: UOp, bits: int) -> UOp:
+        if value.dtype is dtypes.bool:
+            return self._of_neighbour(value.cast(dtypes.uint32), bits).ne(0)
+        whole = value.bitcast(integer_of(value.dtype.itemsize, signed=False))
+        words = [whole, whole >> 32] if value.dtype.itemsize > 4 else [whole]
+        low, *high = (
+            self.ordered(Ops.BUTTERFLY, dtypes.uint32, x.cast(dtypes.uint32), arg=bits).cast(
+                x.dtype
+            )
+            for x in words
+        )
+        return (low | high[0] << 32 if high else low).bitcast(value.dtype)
+
+    def latest(self, pointer: UOp) -> UOp:
+        """The memory as a read finds it now."""
+        return pointer.after(*self._last)
+
+    def copy(self, to: UOp, at: UOp, load: UOp, count: UOp, elements: int) -> None:
+        """Starts to fill shared memory with `count` elements from a load's on, and then zeros."""
+        self.effect(Ops.ASYNC_COPY, (to.after(*self._before), at, *load.src[:2], count), elements)
 
     def load(self, pointer: UOp, index: Dim, lanes: Shape = (), gate: UOp = TRUE) -> UOp:
         """A scalar, or `lanes` elements from a scalar index on, or those at a vector of indices."""
@@ -101,11 +140,11 @@ class Builder:
         gates = () if gate is TRUE else (gate,)
         position = index if isinstance(index, UOp) else as_index(index)
         sources = (pointer.after(*self._before), position, value, *gates)
-        self._advance(UOp(Ops.STORE, dtypes.void, sources))
+        self.effect(Ops.STORE, sources)
 
     def prefetch(self, pointer: UOp, index: UOp, for_writing: bool) -> None:
         sources = (pointer.after(*self._before), index)
-        self._advance(UOp(Ops.PREFETCH, dtypes.void, sources, for_writing))
+        self.effect(Ops.PREFETCH, sources, for_writing)
 
     def sink(self) -> UOp:
         return UOp.sink(*self._last)

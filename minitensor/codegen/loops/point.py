@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from minitensor.codegen.loops.axes import stride
@@ -45,7 +45,8 @@ class Point:
     """Values for the counters and for anything else that is known, such as finished sums.
 
     If `axis` is set, that counter takes `lanes` consecutive values at once, from its value on.
-    Only the lanes in `mask` exist. The first always does.
+    Only the lanes in `mask` exist. The first always does, unless `gate` is false: then none does,
+    and no memory is touched.
     """
 
     builder: Builder
@@ -53,16 +54,21 @@ class Point:
     axis: UOp | None = None
     lanes: int = 1
     mask: UOp = TRUE
+    gate: UOp = TRUE
 
     @property
     def shape(self) -> Shape:
         return () if self.axis is None else (self.lanes,)
 
     def knowing(self, values: Mapping[UOp, UOp]) -> Point:
-        return Point(self.builder, {**self.known, **values}, self.axis, self.lanes, self.mask)
+        known = {**self.known, **values}
+        return Point(self.builder, known, self.axis, self.lanes, self.mask, self.gate)
 
     def across(self, axis: UOp, lanes: int, mask: UOp = TRUE) -> Point:
-        return Point(self.builder, self.known, axis, lanes, mask)
+        return Point(self.builder, self.known, axis, lanes, mask, self.gate)
+
+    def gated(self, condition: UOp) -> Point:
+        return replace(self, gate=both(self.gate, condition))
 
     def values(self, nodes: Sequence[UOp]) -> list[UOp]:
         """The value of each node. One that is the same in all lanes stays a scalar."""
@@ -70,12 +76,14 @@ class Point:
         return [self._whole(found[node]) for node in nodes]
 
     def store(self, stores: Sequence[UOp]) -> None:
-        """Performs the stores. All their loads come first: an output may be an input's memory."""
+        store_all([self], stores)
+
+    def _operands(self, stores: Sequence[UOp]) -> list[tuple[UOp | _Ramp, UOp]]:
+        """The index and the value of each store, computed before the next effect."""
         found = self._evaluate([source for store in stores for source in store.src[1:]])
         values = [self._whole(found[store.src[2]]) for store in stores]
         self.builder.finish(*values)
-        for store, value in zip(stores, values, strict=True):
-            self._store(store.src[0], found[store.src[1]], value)
+        return [(found[store.src[1]], value) for store, value in zip(stores, values, strict=True)]
 
     def prefetch(self, memory: Iterable[UOp], counter: UOp, ahead: int) -> None:
         """Asks the cache for what these accesses will touch when `counter` is further on."""
@@ -102,10 +110,12 @@ class Point:
             return operands[0]
         if node.op is Ops.LOAD:
             gate = self._whole(operands[2]) if len(operands) > 2 else TRUE
-            return self._load(node.src[0], operands[1], gate)
+            return self._load(node.src[0], operands[1], both(gate, self.gate))
         if node.op is Ops.AFFINE:
             return self._sum(operands, *node.arg)
         values = [self._whole(operand) for operand in operands]
+        if node.op is Ops.CHECK and self.gate is not TRUE:
+            values[0] = self.gate.where(values[0], 0)
         if not any(value.shape for value in values if value.op is not Ops.POINTER):
             return node.with_src(*values)
         # The index algebra is for scalars. Vectors of indices are ordinary integers.
@@ -172,6 +182,15 @@ class Point:
                 store(pointer, index.first + index.step * n, element)
         else:
             store(pointer, self._whole(index), value.expand(self.shape), self.mask)
+
+
+def store_all(points: Sequence[Point], stores: Sequence[UOp]) -> None:
+    """Performs the stores at each point. All loads come first, since an output may be an input."""
+    pending = [point._operands(stores) for point in points]
+    for point, operands in zip(points, pending, strict=True):
+        for _ in point.builder.when(point.gate if stores else TRUE):
+            for store, (index, value) in zip(stores, operands, strict=True):
+                point._store(store.src[0], index, value)
 
 
 def _vector_dtype(nodes: Sequence[UOp]) -> DType:

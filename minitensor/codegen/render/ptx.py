@@ -299,11 +299,11 @@ class _Printer(llvm.Printer):
         return self.assembly(text, ["i32"], ("i32", self.names[node.src[0]]))[0]
 
     def async_copy(self, node: UOp) -> str:
-        size = node.arg * node.src[0].dtype.itemsize
+        itemsize, count = node.src[0].dtype.itemsize, node.src[4]
+        size = node.arg * itemsize
         operands = [self._shared_address(*node.src[:2]), self._place(*node.src[2:4])]
-        if len(node.src) > 4:  # it reads so many bytes, and fills the rest with zeros
-            read = self.emit(f"select {self.typed(node.src[4])}, i32 {size}, i32 0")
-            operands.append(("i32", read))
+        if count.vmin < node.arg:
+            operands.append(("i32", self.emit(f"mul i32 {self._short[count]}, {itemsize}")))
         cache = "cg" if size == _WIDEST_ACCESS else "ca"
         text = f"cp.async.{cache}.shared.global [$0], [$1], {size}{', $2' * (len(operands) > 2)};"
         self.assembly(text, [], *operands)
@@ -311,22 +311,22 @@ class _Printer(llvm.Printer):
 
     def load_matrices(self, node: UOp) -> str:
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * node.arg}.shared.b16"
-        address = self._shared_address(*node.src)
+        address = self._shared_address(*node.src[:2])
         words = self.assembly(f"{name} {_registers(0, 4)}, [$4];", ["i32"] * 4, address)
         return self._from_words(node, words)
 
     def matrix(self, node: UOp) -> str:
         """The 64-bit descriptor. Its addresses and strides count 16 bytes."""
         layout = node.arg
-        start = self.emit(f"lshr {' '.join(self._shared_address(*node.src))}, 4")
+        start = self.emit(f"lshr {' '.join(self._shared_address(*node.src[:2]))}, 4")
         # The address has 14 bits, which is enough for all shared memory.
         low = self.emit(f"or i32 {start}, {layout.panel_bytes >> 4 << 16}")
         high = (8 * layout.row_bytes >> 4) | _SWIZZLE_MODES[layout.row_bytes] << 30
         return self.emit(f"bitcast <2 x i32> {self._joined('i32', [low, str(high)])} to i64")
 
     def mma(self, node: UOp) -> str:
-        (a, b, _), dot = node.src, node.arg
-        left, right, sums = map(self._words, node.src)
+        (a, b), dot = node.src[:2], node.arg
+        left, right, sums = map(self._words, node.src[:3])
         name, count = _HALVES[dot.operand][1], len(sums)
         first, second = (
             f"${at}" if x.op is Ops.MATRIX else _registers(at, len(words))
