@@ -11,12 +11,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from minitensor.codegen.cpu.tiles import Tile, transposed
 from minitensor.codegen.loops.axes import accesses, count, extent
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
-from minitensor.codegen.loops.contraction_axes import steps_by
+from minitensor.codegen.loops.contraction_axes import Roles, steps_by
 from minitensor.codegen.loops.nest import Nest, sweep, vector_at
 from minitensor.codegen.loops.point import LINE_BYTES, Point
 from minitensor.helpers import ceildiv
@@ -26,9 +25,6 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import substitute
 
-if TYPE_CHECKING:
-    from minitensor.codegen.cpu.tiling import Tiling
-
 _Scalars = Callable[[Point, UOp, int], UOp]  # by point, position in the block of depth, and row
 
 _PREFETCHED_LINES = 8  # how far ahead of the packing
@@ -36,13 +32,33 @@ _TILES_PER_PACKING = 64  # enough to make its cost a few percent
 _PART_MULTIPLIES = 1 << 17  # less than this is not worth waking a thread for
 
 
-def lower(kernel: Kernel, tiling: Tiling) -> Loops:
-    writer = _Writer(kernel, tiling)
-    writer.write()
-    worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
-    # Parts that share a block each pack it.
-    cheap = writer.all_tiles // writer.tiles * max(1, writer.tiles // _TILES_PER_PACKING)
-    return Loops(writer.builder.sink(), max(1, min(worth, MOST_PARTS, writer.all_tiles)), cheap)
+@dataclass(frozen=True)
+class Blocking:
+    """The sizes of the register tile and the cache blocks. `tiling.py` chooses them."""
+
+    vector_axis: int  # among the kernel's rows
+    lanes: int
+    rows: int  # of the register tile
+    vectors: int
+    depth: int  # the summed positions in one packed block
+    block_panels: int
+    run_tiles: int  # tiles that share one packing, when there are several blocks of depth
+    transposes: bool
+    packed_tiles: int  # whose scalars are packed together, if those run down the rows; else 0
+    prefetches_scalars: bool
+    prefetches_vectors: bool
+    stores_vectors: bool
+
+    def roles(self, kernel: Kernel) -> Roles:
+        return next(x for x in Roles.options(kernel) if x.axis is kernel.rows[self.vector_axis])
+
+    def lower(self, kernel: Kernel) -> Loops:
+        writer = _Writer(kernel, self)
+        writer.write()
+        worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
+        # Parts that share a block each pack it.
+        cheap = writer.all_tiles // writer.tiles * max(1, writer.tiles // _TILES_PER_PACKING)
+        return Loops(writer.builder.sink(), max(1, min(worth, MOST_PARTS, writer.all_tiles)), cheap)
 
 
 def _total(counters: Sequence[UOp]) -> Dim:
@@ -70,7 +86,7 @@ class _Writer:
     the end, the last row or vector is repeated, so the inner loop is the same for every tile.
     """
 
-    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
+    def __init__(self, kernel: Kernel, tiling: Blocking) -> None:
         self.kernel, self.tiling, self.roles = kernel, tiling, tiling.roles(kernel)
         self.builder = builder = Builder(kernel.stores)
         roles, dtype, lanes = self.roles, self.roles.product.dtype, tiling.lanes

@@ -6,10 +6,9 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minitensor.codegen.cpu import contraction
+from minitensor.codegen.cpu.contraction import Blocking
 from minitensor.codegen.cpu.tiles import tile_cycles, tile_shapes
 from minitensor.codegen.loops.axes import accesses, count, stride
-from minitensor.codegen.loops.builder import Loops
 from minitensor.codegen.loops.contraction_axes import Roles, steps_by
 from minitensor.codegen.loops.point import lane_cost
 from minitensor.helpers import ceildiv, round_up
@@ -24,25 +23,8 @@ _FAR_BYTES, _FAR_DEPTH = 512, 192
 
 
 @dataclass(frozen=True)
-class Tiling:
-    vector_axis: int  # among the kernel's rows
-    lanes: int
-    rows: int  # of the register tile
-    vectors: int
-    depth: int  # the summed positions in one packed block
-    block_panels: int
-    run_tiles: int  # tiles that share one packing, when there are several blocks of depth
-    transposes: bool
-    packed_tiles: int  # whose scalars are packed together, if those run down the rows; else 0
-    prefetches_scalars: bool
-    prefetches_vectors: bool
-    stores_vectors: bool
-
-    def roles(self, kernel: Kernel) -> Roles:
-        return next(x for x in Roles.options(kernel) if x.axis is kernel.rows[self.vector_axis])
-
-    def lower(self, kernel: Kernel) -> Loops:
-        return contraction.lower(kernel, self)
+class Tiling(Blocking):
+    """A contraction's sizes, with the other sizes that are worth timing beside them."""
 
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Tiling]:
         roles, changed = self.roles(kernel), dataclasses.replace
