@@ -25,11 +25,11 @@ from typing import Any, NoReturn
 
 from minitensor import registry
 from minitensor.backends.cpu import pool
+from minitensor.backends.mpi.world import World, flush_output, names, running
 from minitensor.config import DEBUG, DEV, PROFILE, THREADS, VIZ
 from minitensor.errors import MinitensorError
 from minitensor.mesh import device_name
 from minitensor.runtime.backend import backend_of, target_of
-from minitensor.runtime.world import World, flush_output, running
 from minitensor.target import Target
 
 __all__: list[str] = []
@@ -97,7 +97,7 @@ def _join_job() -> World:
         device = _own_device(machine.Get_rank())
         own: Target | str = target_of(device)
     except MinitensorError as error:
-        device, own = "", f"WORKER:{everyone.Get_rank()}: {error}"
+        device, own = "", f"{names([everyone.Get_rank()])}: {error}"
     targets = everyone.allgather(own)
     if problem := next((x for x in targets if isinstance(x, str)), None):
         sys.exit(f"minitensor.launch: {problem}" if everyone.Get_rank() == 0 else 1)
@@ -154,7 +154,7 @@ def main() -> None:
         try:
             job.serve()
         except BaseException:
-            job.abort(f"WORKER:{job.rank} failed.\n{traceback.format_exc()}")
+            job.abort(f"{names([job.rank])} failed.\n{traceback.format_exc()}")
     else:
         atexit.register(job.stop)  # after the script's threads and its own exit handlers
         status = _run_script(script)

@@ -1,4 +1,4 @@
-"""The kinds of device, and the back end that serves each. No other module names a kind."""
+"""The kinds of device, each with its back end. Outside `backends/`, nothing names one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from minitensor.errors import DeviceError
 
 HOST = "LLVM"  # the default device. Its memory is the process's own
+WORKERS = "WORKER"  # the kind behind `Device.workers()` and `parallel.cast`
 
 # A back end is imported when it is first used, so that one's libraries cost the others nothing.
 _backends: dict[str, Any] = {
@@ -16,7 +17,7 @@ _backends: dict[str, Any] = {
     "CL": "minitensor.backends.opencl:OpenCLBackend",
     "CUDA": "minitensor.backends.cuda:CudaBackend",
     "NULL": "minitensor.backends.null:NullBackend",
-    "WORKER": "minitensor.backends.mpi:WorkerBackend",
+    WORKERS: "minitensor.backends.mpi:WorkerBackend",
 }
 KINDS = _backends.keys()  # a live view
 

@@ -1,13 +1,14 @@
 """The package as a whole: its layers, its import paths and its reference."""
 
 import ast
+import graphlib
 import importlib
 import re
 
 import pytest
 
 from docs import make_reference
-from minitensor import helpers
+from minitensor import helpers, registry
 from test.common import ROOT, run_python
 
 LAYERS = [
@@ -55,6 +56,47 @@ def test_imports_respect_the_layers(module):
             other = f"{statement.module}.{alias.name}".split(".")[1]
             assert LAYER_OF[other] <= LAYER_OF[own]
             assert other == own or not LAYER_OF[other] == LAYER_OF[own] == 2
+
+
+def imported_at_run_time(node):
+    """The modules that a piece of code imports, other than for its annotations alone."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        outer = [node.module] if isinstance(node, ast.ImportFrom) else []
+        for alias in node.names:
+            paths = [".".join([*outer, alias.name]), *outer]
+            files = (file for path in paths for file in (path, f"{path}.__init__"))
+            yield from [file for file in files if file in MODULES][:1]
+    for child in ast.iter_child_nodes(node):
+        yield from imported_at_run_time(child)
+
+
+IMPORTS = {name: set(imported_at_run_time(ast.parse(p.read_text()))) for name, p in MODULES.items()}
+
+
+def test_no_modules_import_each_other():
+    assert {"minitensor.registry", "minitensor.mesh"} <= IMPORTS["minitensor.runtime.backend"]
+    graphlib.TopologicalSorter(IMPORTS).prepare()  # it raises with a cycle of any length
+
+
+def kinds_named_in(source):
+    """In strings and as variables. Docstrings and comments do not count."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = [x.value for x in nodes if isinstance(x, ast.Constant) and x not in docstrings]
+    texts += [x.id if isinstance(x, ast.Name) else getattr(x, "attr", "") for x in nodes]
+    words = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
+    return words & registry.KINDS
+
+
+def test_only_the_back_ends_and_their_registry_know_a_kind_of_device():
+    assert kinds_named_in('"""CPU"""\nif kind == "CL": print(f"WORKER:{n}")') == {"CL", "WORKER"}
+    others = {name for name in MODULES if name.split(".")[1] not in ("backends", "registry")}
+    named = {name: kinds_named_in(MODULES[name].read_text()) for name in others}
+    assert {name: kinds for name, kinds in named.items() if kinds} == {}
+    importers = {x for x in others if any(".backends." in name for name in IMPORTS[x])}
+    assert importers == {"minitensor.launch"}  # the command that starts the MPI back end
 
 
 def test_importing_loads_no_other_package_than_numpy():

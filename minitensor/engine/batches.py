@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from minitensor import registry
-from minitensor.runtime.backend import Backend, backend_of
+from minitensor.runtime.backend import Backend, backend_of, remote_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Batch, Call, Command, Library, Move, Parts, devices_in
 
@@ -16,7 +16,7 @@ def batches(
 ) -> list[Batch]:
     """A remote back end gets all the commands, since its processes have to agree on their order."""
     names = {name for command in commands for name in devices_in(command)}
-    if remote := next((x for x in map(backend_of, names) if x.is_remote), None):
+    if remote := next(filter(None, map(remote_of, names)), None):
         return [remote.executor(commands, libraries, layout)]
     found: list[Batch] = []
     for backend, run in itertools.groupby(commands, _carrier):

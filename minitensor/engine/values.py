@@ -5,9 +5,8 @@ from __future__ import annotations
 from sys import getrefcount
 
 from minitensor.mesh import Sharding, device_ordinal
-from minitensor.runtime.remote import is_remote
+from minitensor.runtime.backend import remote_of
 from minitensor.runtime.storage import Deferred, Storage
-from minitensor.runtime.world import world
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.opcodes import Ops
@@ -50,9 +49,9 @@ def storage_of(node: UOp) -> Storage | None:
 def moved(value: UOp, sharding: Sharding) -> UOp:
     """A value with another sharding. If it is still in a file, each device will read its part."""
     storage = None if value.needs_grad else bare(value).memory
-    if is_far := is_remote(sharding.mesh):
-        world().check(max(sharding.mesh.devices, key=device_ordinal))
-    if isinstance(storage, Deferred) and storage.read and (storage.is_portable or not is_far):
+    if remote := remote_of(sharding.mesh.devices[0]):
+        remote.check(max(sharding.mesh.devices, key=device_ordinal))
+    if isinstance(storage, Deferred) and storage.read and (storage.is_portable or not remote):
         spec = storage.spec._replace(sharding=sharding)
         return node_for(Deferred(spec, storage.read, storage.is_portable))
     return tensors.reshard(value, sharding)

@@ -19,7 +19,7 @@ from minitensor.folders import replacing
 from minitensor.mesh import to_mesh
 from minitensor.nn.files import File, deferred, refusing
 from minitensor.nn.partwise import save_parts
-from minitensor.runtime.remote import is_remote
+from minitensor.runtime.backend import remote_of
 from minitensor.tensor import Tensor
 
 FORMAT_KEY, FORMAT_VERSION = "minitensor_format", 1
@@ -47,7 +47,7 @@ def safe_save(
     for key, tensor in tensors.items():
         if not isinstance(key, str) or key == "__metadata__" or not isinstance(tensor, Tensor):
             raise CheckpointError(f"safe_save: cannot save {tensor!r:.60} under the key {key!r}")
-    is_spread = any(is_remote(to_mesh(tensor.uop.device)) for tensor in tensors.values())
+    is_spread = any(remote_of(to_mesh(x.uop.device).devices[0]) for x in tensors.values())
     # Each array is a fresh row-major copy. safetensors would save any other layout wrongly.
     arrays = {} if is_spread else {key: tensor._array() for key, tensor in tensors.items()}
     if is_spread:

@@ -12,9 +12,8 @@ from minitensor.dtype import DType
 from minitensor.engine.values import node_for
 from minitensor.errors import CheckpointError
 from minitensor.mesh import Sharding, to_mesh
-from minitensor.runtime.remote import is_remote
+from minitensor.runtime.backend import remote_of
 from minitensor.runtime.storage import Deferred, Reader, Spec
-from minitensor.runtime.world import world
 from minitensor.tensor import Tensor
 
 File: TypeAlias = str | os.PathLike[str]
@@ -31,7 +30,8 @@ def deferred(
 ) -> Tensor:
     """A tensor on the default device, whose parts `read` gives when they are first needed."""
     home = to_mesh(None)
-    here = to_mesh(world().device) if is_remote(home) and not is_portable else home
+    remote = remote_of(home.devices[0])
+    here = to_mesh(remote.local_device()) if remote and not is_portable else home
     node = node_for(Deferred(Spec(shape, dtype, Sharding.replicated(here)), read, is_portable))
     return Tensor(node, home)
 

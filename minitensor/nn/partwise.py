@@ -17,7 +17,7 @@ from minitensor.dtype import DType
 from minitensor.engine.values import storage_of
 from minitensor.errors import CheckpointError
 from minitensor.mesh import to_mesh
-from minitensor.runtime import remote
+from minitensor.runtime.backend import on_each, remote_of
 from minitensor.runtime.storage import Where
 from minitensor.tensor import Tensor
 from minitensor.uop.node import row_major
@@ -81,5 +81,5 @@ def save_parts(
         else:  # only some of its memory is in use
             write(tuple(slice(0, size) for size in shape), tensor._array())
     for mesh in {to_mesh(tensor._stored.device) for tensor in tensors.values()}:
-        if remote.is_remote(mesh):
-            remote.on_each(mesh, (), _flush, path)
+        if remote_of(mesh.devices[0]):
+            on_each(mesh, (), _flush, path)

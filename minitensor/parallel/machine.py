@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from minitensor.errors import ShardingError
 from minitensor.jit import TinyJit
-from minitensor.mesh import DeviceLike, Mesh, Replicate, Shard, Sharding, to_mesh
+from minitensor.mesh import DeviceLike, Mesh, Replicate, Shard, Sharding, device_kind, to_mesh
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
@@ -62,7 +62,8 @@ class Machine:
         mesh = to_mesh(devices)
         if not backend_of(mesh.devices[0]).holds_values:
             raise ShardingError(
-                "Machine.measure: NULL devices run nothing; give the figures instead"
+                f"Machine.measure: {device_kind(mesh.devices[0])} devices run nothing; give the "
+                "figures instead"
             )
 
         def seconds(function: Callable[[Tensor], Tensor], x: Tensor) -> float:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from minitensor.config import this_thread
 from minitensor.errors import DTypeError, JitError
 from minitensor.mesh import Mesh
-from minitensor.runtime import remote
+from minitensor.runtime.backend import workers
 from minitensor.selection import Selection
 
 T = TypeVar("T")
@@ -26,4 +26,4 @@ def cast(chosen: Selection | Mesh, fn: Callable[..., T], *args: Any) -> dict[int
     if this_thread.recorder is not None:
         raise JitError("cast: a replay could not repeat this; call it outside the jitted function")
     boxes = (box for x in parts for box in (x.slice() if isinstance(x, Mesh) else x)._boxes)
-    return remote.command(Selection._of(*boxes), fn, *args)
+    return workers().cast(Selection._of(*boxes), fn, *args)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from minitensor import registry
-from minitensor.mesh import device_kind
+from minitensor.mesh import Mesh, device_kind
 from minitensor.runtime.allocator import Allocator
 from minitensor.runtime.commands import Batch, Command, Library, Parts
+from minitensor.selection import Selection
 from minitensor.target import Target
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Source
@@ -55,7 +56,6 @@ class Backend(abc.ABC):
     """One object serves all devices of its kind."""
 
     holds_values = True  # False for a device that only counts
-    is_remote = False  # whether its devices belong to other processes, which compile for themselves
     in_host_memory = False  # whether its addresses are this process's pointers
 
     @abc.abstractmethod
@@ -99,16 +99,84 @@ class Backend(abc.ABC):
         """Whether its times are an emulator's, which say nothing of the device."""
         return False
 
+    def on_each(
+        self, mesh: Mesh, index: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
+    ) -> dict[int, Any]:
+        """Calls `function(position, *arguments)` in the process of each device in a slice."""
+        return {at: function(at, *arguments) for at in mesh._positions(index)}
+
     @property
     def runs_here(self) -> bool:
         """Whether this process compiles and runs its kernels."""
-        return self.holds_values and not self.is_remote
+        return self.holds_values
+
+
+class Lease(Protocol):
+    """Keeps memory alive in other processes, where it goes by this number."""
+
+    number: int
+
+
+class RemoteBackend(Backend):
+    """Its devices are processes. Each compiles for itself, and computes on a device of its own."""
+
+    @abc.abstractmethod
+    def devices(self) -> tuple[str, ...]: ...
+
+    @abc.abstractmethod
+    def check(self, device: str) -> None:
+        """Raises a DeviceError if there is no such process."""
+
+    @abc.abstractmethod
+    def local_device(self) -> str:
+        """The device that this process computes on."""
+
+    @abc.abstractmethod
+    def lease(self, parts: Parts) -> Lease:
+        """For those of the parts that are on its devices."""
+
+    @abc.abstractmethod
+    def held(self, lease: int) -> dict[int, Any]:
+        """This process's blocks under a lease, by position. They are dropped when it ends."""
+
+    @abc.abstractmethod
+    def cast(
+        self, chosen: Selection, function: Callable[..., Any], *arguments: Any
+    ) -> dict[int, Any]:
+        """Has each chosen process call `function(rank, *arguments)`, and gives the results."""
+
+    @property
+    def runs_here(self) -> bool:
+        return False
+
+    def allocator(self, device: str) -> None:
+        self.check(device)
+
+    def toolchain(self, device: str) -> Toolchain:
+        return toolchain_of(self.local_device())
 
 
 @functools.cache
 def backend_of(device: str) -> Backend:
     backend: Backend = registry.find(device_kind(device))
     return backend
+
+
+@functools.cache  # a test against an abstract class is slow
+def remote_of(device: str) -> RemoteBackend | None:
+    """The device's back end, if the device is another process."""
+    return backend if isinstance(backend := backend_of(device), RemoteBackend) else None
+
+
+def workers() -> RemoteBackend:
+    backend: RemoteBackend = registry.find(registry.WORKERS)
+    return backend
+
+
+def on_each(
+    mesh: Mesh, index: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
+) -> dict[int, Any]:
+    return backend_of(mesh.devices[0]).on_each(mesh, index, function, *arguments)
 
 
 def toolchain_of(device: str) -> Toolchain:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minitensor.counters import count_memory
 from minitensor.runtime.allocator import HOST, LOCK
-from minitensor.runtime.backend import backend_of
+from minitensor.runtime.backend import Lease, backend_of
 
 
 class Block:
@@ -14,7 +14,7 @@ class Block:
     """
 
     __slots__ = ("_reserved", "address", "allocator", "device", "lease", "nbytes")
-    lease: object  # of a WORKER device's block: it keeps the memory there
+    lease: Lease  # of a remote device's block: it keeps the memory there
 
     def __init__(self, device: str | None, nbytes: int, counted: bool = True) -> None:
         self.address, self.nbytes, self._reserved = 0, nbytes, 0

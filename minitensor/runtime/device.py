@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from minitensor.config import DEV
 from minitensor.mesh import device_name
 from minitensor.runtime.allocator import LOCK
-from minitensor.runtime.backend import backend_of
-from minitensor.runtime.world import world
+from minitensor.runtime.backend import backend_of, workers
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class _Devices:
 
     def workers(self) -> tuple[str, ...]:
         """A WORKER device for each process that `python -m minitensor.launch` has started."""
-        return tuple(f"WORKER:{rank}" for rank in range(world().size))
+        return workers().devices()
 
     def canonicalize(self, name: str | None) -> str:
         """The one spelling of a device's name.

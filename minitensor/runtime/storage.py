@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.dtype import DType, to_numpy
 from minitensor.errors import DeviceError
-from minitensor.mesh import Shard, Sharding, device_ordinal
-from minitensor.runtime import remote
+from minitensor.mesh import Shard, Sharding, device_kind
+from minitensor.runtime.backend import Lease, RemoteBackend, on_each, remote_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Parts
-from minitensor.runtime.world import running, world
-from minitensor.selection import Selection
 
 Where = tuple[slice, ...]
 Reader = Callable[[Where], NDArray[Any]]  # gives the values in a box of a tensor
@@ -42,34 +40,37 @@ def parts_of(spec: Spec) -> Parts:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def _workers_among(parts: Parts) -> Selection:
-    return Selection(device_ordinal(name) for name, _ in parts if remote.is_worker(name))
-
-
 def allocate(parts: Parts, counted: bool = True) -> tuple[Block, ...]:
-    """Workers' blocks have one lease's number as their address, and get memory at first use."""
     blocks = tuple([Block(device, size, counted) for device, size in parts])
-    if running and (ranks := _workers_among(parts)):
-        lease = remote.Lease(ranks, max(size for _, size in parts))
-        for block in blocks:
-            if block.allocator is None:
-                block.address, block.lease = lease.number, lease
+    for block in blocks:
+        if block.allocator is None:
+            _lease(blocks, parts)
+            break
     return blocks
 
 
-def leased_block(lease: int, position: int, size: int) -> Block:
-    """On a worker: its own part of what `allocate` gave the script."""
-    blocks: dict[int, Block] = remote.held.setdefault(lease, {})
+def _lease(blocks: tuple[Block, ...], parts: Parts) -> None:
+    """Remote blocks have one lease's number as their address, and get memory at first use."""
+    leases: dict[RemoteBackend, Lease] = {}
+    for block, (device, _) in zip(blocks, parts, strict=True):
+        if remote := remote_of(device):
+            block.lease = leases[remote] = leases.get(remote) or remote.lease(parts)
+            block.address = block.lease.number
+
+
+def leased_block(remote: RemoteBackend, lease: int, position: int, size: int) -> Block:
+    """In a remote device's process: its own part of what `allocate` gave the script."""
+    blocks: dict[int, Block] = remote.held(lease)
     if position not in blocks:
-        blocks[position] = Block(world().device, size, counted=False)
+        blocks[position] = Block(remote.local_device(), size, counted=False)
     return blocks[position]
 
 
 def _block(position: int, memory: tuple[Block, ...] | int, spec: Spec) -> Block:
-    if isinstance(memory, int):
-        return leased_block(memory, position, parts_of(spec)[position][1])
-    return memory[position]
+    if not isinstance(memory, int):
+        return memory[position]
+    device, size = parts_of(spec)[position]
+    return leased_block(cast(RemoteBackend, remote_of(device)), memory, position, size)
 
 
 def _fill(position: int, memory: tuple[Block, ...] | int, spec: Spec, read: Reader) -> None:
@@ -86,7 +87,8 @@ def _visit(
 ) -> Any:
     block, shape = _block(position, memory, spec), spec.sharding.local_shape(spec.shape, position)
     if block.allocator is None:
-        raise DeviceError("a NULL device counts work and holds no values, so it cannot be read")
+        kind = device_kind(spec.sharding.mesh.devices[0])
+        raise DeviceError(f"a {kind} device counts work and holds no values, so it cannot be read")
     dtype = to_numpy(spec.dtype)
     values = (
         block.allocator.read(block.address, shape, dtype)
@@ -114,7 +116,8 @@ class Storage:
 
     @property
     def _memory(self) -> tuple[Block, ...] | int:
-        return self.blocks[0].address if remote.is_remote(self.spec.sharding.mesh) else self.blocks
+        is_remote = remote_of(self.spec.sharding.mesh.devices[0])
+        return self.blocks[0].address if is_remote else self.blocks
 
     @staticmethod
     def holding(array: NDArray[Any], dtype: DType, sharding: Sharding) -> Storage:
@@ -125,14 +128,14 @@ class Storage:
     def read_from(read: Reader, spec: Spec) -> Storage:
         """`read` is called in the process of each device."""
         storage = Storage(spec, allocate(parts_of(spec)))
-        remote.on_each(spec.sharding.mesh, (), _fill, storage._memory, spec, read)
+        on_each(spec.sharding.mesh, (), _fill, storage._memory, spec, read)
         return storage
 
     def visit(self, visitor: Callable[[Where, NDArray[Any]], Any]) -> list[Any]:
         """Calls `visitor` once for each distinct part, in the process that holds it."""
         sharding = self.spec.sharding
         distinct = tuple(None if isinstance(p, Shard) else 0 for p in sharding.placements)
-        results = remote.on_each(sharding.mesh, distinct, _visit, self._memory, self.spec, visitor)
+        results = on_each(sharding.mesh, distinct, _visit, self._memory, self.spec, visitor)
         return list(results.values())
 
     def numpy(self) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from minitensor.dtype import DType, dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.mesh import Sharding
-from minitensor.runtime import remote
+from minitensor.runtime.backend import on_each
 from minitensor.runtime.storage import Spec, Storage, Where
 from minitensor.tensor.data import as_array
 
@@ -47,9 +47,9 @@ def load_shards(
 ) -> Storage:
     number, spec = next(_numbers), Spec(shape, dtype or dtypes.default_float, sharding)
     try:
-        answers = remote.on_each(sharding.mesh, (), _load, number, load, spec, dtype)
+        answers = on_each(sharding.mesh, (), _load, number, load, spec, dtype)
         found = [own for own in answers.values() if own is not None]
         spec = spec._replace(dtype=functools.reduce(promote, found or [spec.dtype]))
         return Storage.read_from(functools.partial(_take, number), spec)
     finally:
-        remote.on_each(sharding.mesh, (), _forget, number)
+        on_each(sharding.mesh, (), _forget, number)

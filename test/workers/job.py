@@ -9,8 +9,8 @@ import numpy as np
 from models import GPT
 
 from minitensor import Context, Device, GlobalCounters, Mesh, Tensor, TinyJit, dtypes, nn, parallel
+from minitensor.backends.mpi import remote
 from minitensor.errors import DeviceError, IndexingError
-from minitensor.runtime import remote
 from test.backends.cases import gemm
 from test.common import close, normal
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from minitensor import Device, Mesh, Tensor, parallel
+from minitensor.backends.mpi import tree
 from minitensor.errors import DeviceError, ShardingError
-from minitensor.runtime import tree
 
 
 def random_selection(rng):

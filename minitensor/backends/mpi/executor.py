@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor import registry
+from minitensor.backends.mpi import remote
+from minitensor.backends.mpi.remote import is_worker
+from minitensor.backends.mpi.world import names, world
 from minitensor.config import BEAM, NOOPT, Context
 from minitensor.engine import programs
 from minitensor.engine.batches import batches
 from minitensor.mesh import device_kind, device_ordinal
-from minitensor.runtime import remote
-from minitensor.runtime.backend import backend_of, toolchain_of
+from minitensor.runtime.backend import backend_of, toolchain_of, workers
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import (
     Batch,
@@ -33,9 +35,7 @@ from minitensor.runtime.commands import (
     devices_in,
 )
 from minitensor.runtime.device import Device
-from minitensor.runtime.remote import is_worker
 from minitensor.runtime.storage import leased_block
-from minitensor.runtime.world import names, world
 from minitensor.selection import Selection
 from minitensor.uop.records import Kernel
 
@@ -286,7 +286,7 @@ class _Share:
         table[_STAGING] = staging.address
         for own, slot, at in self._memory:
             if is_worker(slot.device):
-                table[own] = leased_block(words[at], slot.position, slot.size).address
+                table[own] = leased_block(workers(), words[at], slot.position, slot.size).address
             else:
                 table[own] = words[at]
         return table, staging

@@ -22,11 +22,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from minitensor import errors
+from minitensor.backends.mpi import tree
 from minitensor.config import CAST_FANOUT, WORKER_TIMEOUT
 from minitensor.counters import GlobalCounters
 from minitensor.errors import DeviceError, MinitensorError
 from minitensor.mesh import device_ordinal
-from minitensor.runtime import tree
 from minitensor.runtime.allocator import LOCK
 from minitensor.selection import Selection
 from minitensor.target import Target

@@ -7,9 +7,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from minitensor.mesh import Mesh, device_kind, device_ordinal
+from minitensor.backends.mpi.world import world
+from minitensor.mesh import device_kind
+from minitensor.registry import WORKERS
 from minitensor.runtime.allocator import LOCK
-from minitensor.runtime.world import world
 from minitensor.selection import Selection
 
 _MOST_OWED = 64 << 20  # bytes that may stay on ranks that no command is going to
@@ -74,22 +75,4 @@ def command(chosen: Selection, function: Callable[..., Any], *arguments: Any) ->
 
 
 def is_worker(device: str) -> bool:
-    return device_kind(device) == "WORKER"
-
-
-def is_remote(mesh: Mesh) -> bool:
-    return is_worker(mesh.devices[0])
-
-
-def _at_position(rank: int, mesh: Mesh, function: Callable[..., Any], *arguments: Any) -> Any:
-    position = next(at for at, name in enumerate(mesh.devices) if device_ordinal(name) == rank)
-    return position, function(position, *arguments)
-
-
-def on_each(
-    mesh: Mesh, index: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
-) -> dict[int, Any]:
-    """Calls `function(position, *arguments)` in the process of each device in a slice."""
-    if not is_remote(mesh):
-        return {at: function(at, *arguments) for at in mesh._positions(index)}
-    return dict(command(mesh._selection(index), _at_position, mesh, function, *arguments).values())
+    return device_kind(device) == WORKERS
