@@ -11,6 +11,7 @@ from minitensor import Context, Tensor, Variable, codegen
 from minitensor.codegen.cpu.rows import PLAIN, RowSchedule
 from minitensor.codegen.cpu.tiling import Tiling
 from minitensor.codegen.cpu.transpose import Transposition
+from minitensor.uop.rewrite import substitute
 from test.common import close, counted, forgetting_everything, kernels_of, normal
 
 
@@ -106,7 +107,7 @@ class Wrong:
     def lower(self, kernel):
         (row,) = kernel.rows
         first = row.with_src(row.src[0] // row.src[0].arg)
-        stores = tuple(codegen.axes.substitute(kernel.stores, {row: first}))
+        stores = tuple(substitute(kernel.stores, {row: first}))
         return PLAIN.lower(dataclasses.replace(kernel, rows=(first,), stores=stores))
 
 
