@@ -164,6 +164,7 @@ CL_DEVICE = ContextVar("CL_DEVICE", "")
 CL_SCHEDULES = CodeSetting("CL_SCHEDULES", "")
 CUDA_EMULATE = CodeSetting("CUDA_EMULATE", 0)
 CUDA_EMULATE_ARCH = CodeSetting("CUDA_EMULATE_ARCH", "sm_80")
+NULL_TARGET: CodeSetting[Any] = CodeSetting("NULL_TARGET", "")  # a name, or a Target
 VERIFY = ContextVar("VERIFY", 0)
 DEFAULT_FLOAT = ContextVar("DEFAULT_FLOAT", "float32")
 MINITENSOR_CACHE = ContextVar("MINITENSOR_CACHE", "")
