@@ -25,16 +25,24 @@ _LEAST_REUSE = 32  # of each element, for a copy to cost less than slow reads
 _LEAST_MULTIPLIES = 1 << 20
 
 
+def _origin(operand: UOp) -> UOp:
+    """What gives the operand its strides. A cast is stored in the order of what it casts."""
+    base = tensors.behind_strides(operand)
+    return _origin(base.src[0]) if base.op is Ops.CAST and base.src[0].device else base
+
+
 def _layout(operand: UOp) -> tuple[int | None, bool]:
-    """The contiguous axis, if the base is row-major, and whether the lines are aligned."""
+    """The contiguous axis, if its origin is row-major, and whether the lines are aligned."""
     counters = tuple(ZERO if n == 1 else UOp.range(n, at) for at, n in enumerate(operand.shape))
 
-    def offset(source: UOp, index: Index, gate: UOp) -> UOp:
-        return position_of(index, source.shape)
+    offsets: list[UOp] = []
 
-    terms, constant = terms_of(
-        Elements({tensors.behind_strides(operand)}, offset).at(operand, counters)
-    )
+    def read(source: UOp, index: Index, gate: UOp) -> UOp:
+        offsets.append(position_of(index, source.shape))
+        return UOp.const(0, source.dtype)
+
+    Elements({_origin(operand)}, read).at(operand, counters)
+    terms, constant = terms_of(offsets[0])
     inner = next((term for term, stride in terms.items() if stride == 1), None)
     along = [x for x in toposort([] if inner is None else [inner]) if x.op is Ops.RANGE]
     others = [constant, *(stride for term, stride in terms.items() if term is not inner)]

@@ -55,6 +55,10 @@ def _call(kernel: Kernel) -> UOp:
     return kernel.stores[0].src[2].src[0]
 
 
+def _put(point: Point, store: UOp, value: UOp) -> None:
+    point.knowing({store.src[2]: value.cast(store.src[2].dtype)}).store([store])
+
+
 def _tiles_by_cost(kernel: Kernel, target: Target, lanes: int) -> list[tuple[int, int]]:
     queries, keys, width, value_width = (count([column]) for column in kernel.columns)
 
@@ -161,7 +165,7 @@ class _Writer:
                     query = first + vector * lanes + line
                     here = point.knowing({self.query: query, along: step * lanes})
                     for inside in vector_at(here, along, lanes):
-                        inside.knowing({store.src[2]: self.square.get(line)}).store([store])
+                        _put(inside, store, self.square.get(line))
 
     def queries_in(self, point: Point) -> UOp:
         return (self.query.src[0] - point.known[self.query]).minimum(self.block_queries)
@@ -309,7 +313,7 @@ class _Forward(_Writer):
         for name, lines in (("top", self.top), ("inverse", self.factor)):
             if (store := self.stores.get(name)) is not None:
                 for vector, inside in self.per_query(point):
-                    inside.knowing({store.src[2]: lines[0, vector]}).store([store])
+                    _put(inside, store, lines[0, vector])
         if "out" in self.stores:
             self.unpack(
                 self.stores["out"],
@@ -376,7 +380,7 @@ class _Sums:
         key = self._writer.key
         for line in self._writer.builder.loop(key.src[0]):
             for inside, vector in self._vectors(entry.knowing({key: line})):
-                inside.knowing({self._store.src[2]: self._sums[line, vector]}).store([self._store])
+                _put(inside, self._store, self._sums[line, vector])
 
 
 class _Backward(_Writer):

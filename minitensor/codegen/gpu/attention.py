@@ -246,7 +246,7 @@ class _Group:
         return point.gated(column < self.other.src[0]).values([self.form.operands[name]])[0]
 
     def masked(self, scores: Sums, first: UOp) -> Sums:
-        """Starts the products of rows and columns. `names` are a query's and a key's operand."""
+        """Minus infinity where a key is not seen. A mask that is added wants scaled scores."""
 
         def by_mask(score: UOp, block: int, element: int) -> UOp:
             mask = self.element("mask", first, block, element)
