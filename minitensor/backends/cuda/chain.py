@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -15,23 +14,32 @@ from minitensor.backends.cuda.gpu import Gpu
 from minitensor.runtime.commands import Word
 
 _GRAPHS_KEPT = 4  # for one chain: each has another choice of its copies
+_SLOTS_COMPARED = 128  # at a time. Comparing integers costs a tenth of converting them
 
 # A node still without memory for its arguments: their words, and what makes it from that memory.
 Draft = tuple[Sequence[Word], Callable[[NDArray[np.int64], int], Node]]
 
 
 class Table:
-    """The run's table as an array, which is replaced only when the table has changed."""
+    """The run's table as an array, which is replaced only when the table has changed.
+
+    The array ends with one more zero, for words that are plain constants.
+    """
 
     def __init__(self) -> None:
-        self.given: Sequence[int] = ()
+        self.given: list[int] = []
         self.array = np.zeros(1, np.int64)
 
     def load(self, table: Sequence[int]) -> None:
-        if table != self.given:
-            # One more zero comes last, for words that are plain constants.
-            packed = struct.pack(f"{len(table) + 1}q", *table, 0)
-            self.array, self.given = np.frombuffer(packed, np.int64), list(table)
+        if table == (given := self.given):
+            return
+        array, self.given = self.array.copy(), []  # after Ctrl-C here, all is converted again
+        if len(table) != len(given):
+            array, given = np.zeros(len(table) + 1, np.int64), [0] * len(table)
+        for at in range(0, len(table), _SLOTS_COMPARED):
+            if (part := table[at : at + _SLOTS_COMPARED]) != given[at : at + _SLOTS_COMPARED]:
+                array[at : at + len(part)] = given[at : at + len(part)] = part
+        self.array, self.given = array, given
 
 
 def constant(value: int) -> Word:
