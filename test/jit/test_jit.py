@@ -12,6 +12,7 @@ import pytest
 from minitensor import Context, Device, GlobalCounters, Tensor, TinyJit, Variable, nn
 from minitensor.backends.cpu.pool import Pool
 from minitensor.errors import IndexingError, JitError
+from minitensor.runtime.backend import backend_of
 from test.common import close, normal
 
 
@@ -32,13 +33,19 @@ def placed(model, like):
     return model
 
 
+def runner():
+    """The class whose `run` gives the default device a whole step."""
+    backend = backend_of(Device.DEFAULT)
+    return Pool if backend.in_host_memory else type(backend.executor([], {}, ()))
+
+
 def test_a_replay_skips_python_and_is_one_native_call(make, monkeypatch):
-    calls, runs, run = [], [], Pool.run
+    calls, runs, run = [], [], runner().run
     f = TinyJit(lambda x: calls.append(1) or (x @ x.T).softmax().sum(0))
     x = make(normal(9, 5)).realize()
     for _ in range(2):
         f(x)
-    monkeypatch.setattr(Pool, "run", lambda *args: runs.append(1) or run(*args))
+    monkeypatch.setattr(runner(), "run", lambda *args: runs.append(1) or run(*args))
     for _ in range(5):
         f(x)
     assert (len(calls), len(runs)) == (2, 5)
@@ -343,14 +350,14 @@ def test_a_step_updates_the_weights_in_place(trainer):
 
 def test_ctrl_c_leaves_a_whole_step(trainer, monkeypatch):
     step, optimizer = trainer
-    weight, run = optimizer.params[0].numpy(), Pool.run
+    weight, run = optimizer.params[0].numpy(), runner().run
 
     def interrupted(*args):
         signal.raise_signal(signal.SIGINT)
         return run(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Pool, "run", interrupted)
+        patch.setattr(runner(), "run", interrupted)
         step(Tensor([0, 1]))
     moved = not np.array_equal(optimizer.params[0].numpy(), weight)
     assert optimizer.steps.tolist() == [3 + moved] * 2

@@ -60,6 +60,14 @@ def test_a_machine_that_will_not_do(pretended, words):
     passes(script, **pretended)
 
 
+def test_the_oldest_driver_and_a_newer_gpu_than_we_know():
+    script = """
+        step = TinyJit(lambda x: (x + 1).contiguous().sum())
+        assert [step(Tensor([n, n])).item() for n in range(4)] == [2, 4, 6, 8]
+    """
+    passes(script, version=12000, capability=120)
+
+
 def test_without_cuda_bindings_the_error_names_the_extra():
     script = "import sys; sys.modules['cuda'] = None; import minitensor as m; m.Tensor([1], 'CUDA')"
     said = run_python("-c", script, CUDA_EMULATE="0").stderr
