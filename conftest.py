@@ -6,16 +6,16 @@ import tempfile
 import pytest
 
 import minitensor
-from minitensor import config
+from minitensor.base import settings
 
-config.VERIFY.value = 1
+settings.VERIFY.value = 1
 
 
 @pytest.fixture(scope="session", autouse=True)
 def empty_cache():
     """The tests compile everything themselves, and leave the user's cache alone."""
     with tempfile.TemporaryDirectory() as folder:
-        config.MINITENSOR_CACHE.value = os.environ["MINITENSOR_CACHE"] = folder
+        settings.MINITENSOR_CACHE.value = os.environ["MINITENSOR_CACHE"] = folder
         yield
 
 

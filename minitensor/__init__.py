@@ -1,12 +1,12 @@
 """A lazy tensor framework that compiles whole training steps for CPUs, and shards any program."""
 
 from minitensor import amp, errors, nn, parallel, viz  # noqa: F401  # viz hooks itself in
-from minitensor.config import Context, getenv
-from minitensor.counters import GlobalCounters
-from minitensor.download import fetch
+from minitensor.base.counters import GlobalCounters
+from minitensor.base.download import fetch
+from minitensor.base.mesh import Mesh, Partial, Replicate, Shard
+from minitensor.base.settings import Context, getenv
 from minitensor.dtype import dtypes
 from minitensor.jit import TinyJit
-from minitensor.mesh import Mesh, Partial, Replicate, Shard
 from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import autocast

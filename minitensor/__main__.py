@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
+from minitensor.base.mesh import device_kind, device_name
 from minitensor.errors import MinitensorError
-from minitensor.mesh import device_kind, device_name
 from minitensor.registry import KINDS
 from minitensor.runtime.backend import backend_of
 from minitensor.tensor import Tensor

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from minitensor.base.mesh import device_kind, device_name
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, MinitensorError, ShapeError
-from minitensor.mesh import device_kind, device_name
 from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import SHARED, Precision, autocast, overrides
 

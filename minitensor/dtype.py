@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from minitensor.config import DEFAULT_FLOAT
+from minitensor.base.settings import DEFAULT_FLOAT
 from minitensor.errors import DTypeError
 
 Scalar: TypeAlias = bool | int | float

@@ -11,18 +11,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from minitensor.config import (
-    BEAM,
-    DEBUG,
-    JIT,
-    NOOPT,
-    TRAINING,
-    Context,
-    ContextVar,
-    getenv,
-)
-from minitensor.counters import GlobalCounters
-from minitensor.download import fetch
+from minitensor.base.counters import GlobalCounters
+from minitensor.base.download import fetch
+from minitensor.base.settings import BEAM, DEBUG, JIT, NOOPT, TRAINING, Context, ContextVar, getenv
 
 __all__ = [
     "BEAM",

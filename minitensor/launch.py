@@ -26,11 +26,11 @@ from typing import Any, NoReturn
 from minitensor import registry
 from minitensor.backends.cpu import pool
 from minitensor.backends.mpi.world import World, flush_output, names, running
-from minitensor.config import DEBUG, DEV, PROFILE, THREADS, VIZ
+from minitensor.base.mesh import device_name
+from minitensor.base.settings import DEBUG, DEV, PROFILE, THREADS, VIZ
+from minitensor.base.target import Target
 from minitensor.errors import MinitensorError
-from minitensor.mesh import device_name
 from minitensor.runtime.backend import backend_of, target_of
-from minitensor.target import Target
 
 __all__: list[str] = []
 

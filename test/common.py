@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from minitensor import Context, Device, GlobalCounters, Tensor
-from minitensor.engine import plans, programs
+from minitensor.engine import compile, programs
 from minitensor.helpers import LruCache
 
 ROOT = Path(__file__).parent.parent
@@ -57,7 +57,7 @@ def forgetting_everything(folder=None):
     with (
         tempfile.TemporaryDirectory() as empty,
         Context(MINITENSOR_CACHE=str(folder or empty)),
-        mock.patch.object(plans, "_plans", LruCache(64)),
+        mock.patch.object(compile, "_executables", LruCache(64)),
         mock.patch.object(programs, "_loaded", LruCache(1024)),
     ):
         yield

@@ -12,20 +12,7 @@ from minitensor import helpers, registry
 from test.common import ROOT, run_python
 
 LAYERS = [
-    {
-        "errors",
-        "config",
-        "counters",
-        "dtype",
-        "download",
-        "folders",
-        "helpers",
-        "inspection",
-        "mesh",
-        "registry",
-        "selection",
-        "target",
-    },
+    {"base", "dtype", "errors", "helpers", "registry"},
     {"uop"},
     {"autodiff", "sharding", "schedule", "codegen", "runtime"},
     {"engine"},
@@ -34,11 +21,12 @@ LAYERS = [
     {"jit", "nn", "parallel", "launch", "viz", "__main__"},
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
-# These only give tinygrad's import paths, and nothing of ours imports them.
+# These only give import paths, tinygrad's or those in old pickles. Nothing of ours imports them.
 RE_EXPORTS = {
     "minitensor.__init__",
     "minitensor.device",
     "minitensor.engine.jit",
+    "minitensor.mesh",
     "minitensor.uop.ops",
 }
 MODULES = {
@@ -76,7 +64,7 @@ IMPORTS = {name: set(imported_at_run_time(ast.parse(p.read_text()))) for name, p
 
 
 def test_no_modules_import_each_other():
-    assert {"minitensor.registry", "minitensor.mesh"} <= IMPORTS["minitensor.runtime.backend"]
+    assert {"minitensor.registry", "minitensor.base.mesh"} <= IMPORTS["minitensor.runtime.backend"]
     graphlib.TopologicalSorter(IMPORTS).prepare()  # it raises with a cycle of any length
 
 

@@ -20,7 +20,7 @@ from bench.gpu import report
 from bench.gpu.report import Figures
 from bench.gpu.worker import Worker
 from bench.gpu.workloads import COPY, WORKLOADS, Op, operations
-from minitensor.config import getenv
+from minitensor.base.settings import getenv
 
 _BYTES_PER_JOB = 9 << 30  # of the GPU's memory, so that checks side by side do not exhaust it
 

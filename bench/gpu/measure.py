@@ -17,8 +17,8 @@ from bench import with_minitensor, with_torch
 from bench.gpu.workloads import TINY_BATCH, TINY_GPT, WORKLOADS, Op, Step, operations
 from examples import models
 from minitensor import Context, Device, GlobalCounters, Tensor, TinyJit, autocast, dtypes, nn
-from minitensor.config import Switch
-from minitensor.inspection import Observer, Run, watch
+from minitensor.base.observers import Observer, Run, watch
+from minitensor.base.settings import Switch
 from minitensor.runtime.backend import backend_of
 
 Figures = dict[str, Any]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minitensor.mesh import Sharding
+from minitensor.base.mesh import Sharding
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import VIEWS, Ops
 from minitensor.uop.rewrite import toposort

@@ -6,8 +6,8 @@ from collections.abc import Container
 
 from minitensor.autodiff.again import Again
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
-from minitensor.config import this_thread
-from minitensor.inspection import NOWHERE, coming_from
+from minitensor.base.origins import NOWHERE, coming_from
+from minitensor.base.settings import this_thread
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort

@@ -10,9 +10,9 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 
+from minitensor.base.mesh import Sharding
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import MinitensorError
-from minitensor.mesh import Sharding
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 from minitensor.uop.opcodes import Ops

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
-from minitensor.config import NULL_TARGET
+from minitensor.base.settings import NULL_TARGET
+from minitensor.base.target import GPU_TARGETS, TARGETS, Target
 from minitensor.errors import DeviceError
 from minitensor.runtime.backend import Backend, Toolchain
 from minitensor.runtime.commands import Batch, Command, Library, Parts
-from minitensor.target import GPU_TARGETS, TARGETS, Target
 
 _NAMED = TARGETS | GPU_TARGETS
 

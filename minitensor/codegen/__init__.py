@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from minitensor.base.target import Target
 from minitensor.codegen.cpu.attention import choose_attention
 from minitensor.codegen.cpu.packed_dot import choose_pairs
 from minitensor.codegen.cpu.rows import PLAIN, choose_rows
@@ -22,7 +23,6 @@ from minitensor.codegen.gpu.sort import choose_group_sort
 from minitensor.codegen.loops.axes import normalise
 from minitensor.codegen.loops.builder import Loops
 from minitensor.codegen.loops.legalize import legalize
-from minitensor.target import Target
 from minitensor.uop.records import Family, Kernel
 from minitensor.uop.verify import verify
 

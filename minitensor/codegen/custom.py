@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.builder import MOST_PARTS, Loops, share
 from minitensor.dtype import AddrSpace
-from minitensor.target import Target
 from minitensor.uop.node import UOp, upper
 from minitensor.uop.opcodes import AxisType, Ops
 from minitensor.uop.records import Kernel

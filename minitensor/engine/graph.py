@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from minitensor.config import Switch
+from minitensor.base.mesh import Sharding, to_mesh
+from minitensor.base.origins import Origin
+from minitensor.base.settings import Switch
 from minitensor.engine.values import NOTES, bare
 from minitensor.errors import ShapeError
-from minitensor.inspection import Origin
-from minitensor.mesh import Sharding, to_mesh
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Dim, UOp
 from minitensor.uop.opcodes import Ops

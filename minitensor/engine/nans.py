@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from minitensor.base.mesh import Sharding, to_mesh
+from minitensor.base.origins import NOWHERE
 from minitensor.errors import NanError
-from minitensor.inspection import NOWHERE
-from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.backend import backend_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp

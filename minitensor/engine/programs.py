@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Iterable, Sequence
 
 from minitensor import codegen
+from minitensor.base.counters import GlobalCounters, log
+from minitensor.base.settings import BEAM, DEBUG, NOOPT
 from minitensor.codegen.loops.linearize import interface_of, linearize
 from minitensor.codegen.loops.narrow import narrow_vectors
-from minitensor.config import BEAM, DEBUG, NOOPT
-from minitensor.counters import GlobalCounters, log
 from minitensor.engine import tuning
 from minitensor.errors import DeviceError
 from minitensor.helpers import LruCache

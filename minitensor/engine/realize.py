@@ -7,8 +7,8 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 
+from minitensor.engine.compile import executable_for
 from minitensor.engine.graph import Graph
-from minitensor.engine.plans import plan_for
 from minitensor.engine.values import bare
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage, allocate, parts_of
@@ -50,7 +50,7 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
     """
     with LOCK:
         graph = Graph(roots)
-        plan, results = plan_for(graph), graph.results
+        plan, results = executable_for(graph), graph.results
         variables = [bound.arg for bound in graph.variables]
         inputs = [node.memory for node in graph.inputs]
         # An output that may get an input's memory has some in reserve, in case that input lives.

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minitensor.mesh import Box
+from minitensor.base.mesh import Box
 from minitensor.uop.node import row_major
 from minitensor.uop.records import Exchange, Part
 

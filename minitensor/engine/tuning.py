@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitensor.base.counters import log
+from minitensor.base.mesh import Sharding, to_mesh
+from minitensor.base.settings import BEAM, DEBUG
 from minitensor.codegen import Schedule
 from minitensor.codegen.loops.axes import accesses
-from minitensor.config import BEAM, DEBUG
-from minitensor.counters import log
 from minitensor.engine.batches import batches
-from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.backend import target_of
 from minitensor.runtime.commands import Call, Loaded
 from minitensor.runtime.storage import Storage

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sys import getrefcount
 
-from minitensor.mesh import Sharding, device_ordinal
+from minitensor.base.mesh import Sharding, device_ordinal
 from minitensor.runtime.backend import remote_of
 from minitensor.runtime.storage import Deferred, Storage
 from minitensor.uop import tensors

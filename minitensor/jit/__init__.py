@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from minitensor.config import DEFAULT_FLOAT, DEV, JIT, NO_GRAD, TRAINING, this_thread
-from minitensor.engine.plans import settings
+from minitensor.base.settings import DEFAULT_FLOAT, DEV, JIT, NO_GRAD, TRAINING, this_thread
+from minitensor.engine.compile import settings
 from minitensor.helpers import LruCache
 from minitensor.jit.recording import Recording
 from minitensor.jit.structure import as_nest, flatten, flatten_call

@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from sys import getrefcount
 from typing import Any, NamedTuple
 
-from minitensor.config import TRAINING
+from minitensor.base.settings import TRAINING
+from minitensor.engine.executable import Blocks, Executable
 from minitensor.engine.graph import Result
-from minitensor.engine.plan import Blocks, Plan
 from minitensor.engine.realize import uninterrupted
 from minitensor.engine.values import ALONE, node_for, storage_of
 from minitensor.jit.structure import unflatten
 from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone
+from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.tensor.random import generator
-from minitensor.tensor.use import Use
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
@@ -80,7 +80,7 @@ class Signature(NamedTuple):
     anywhere: bool
     requires_grad: bool | None
     has_history: bool
-    use: Use | None
+    use: GatheredParam | None
 
     @property
     def plain_spec(self) -> Spec | None:
@@ -123,7 +123,7 @@ class Source:
 @dataclass
 class Recording:
     sources: list[Source]
-    plan: Plan
+    plan: Executable
     inputs: list[int | Storage]  # a source, or data that the function made itself
     variables: list[UOp]  # as they were bound when it was recorded
     given: list[UOp]  # the bound variables among the arguments, likewise

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.config import TRAINING, this_thread
+from minitensor.base.origins import user_line
+from minitensor.base.settings import TRAINING, this_thread
+from minitensor.engine.compile import executable_for
 from minitensor.engine.graph import Graph
-from minitensor.engine.plans import plan_for
 from minitensor.engine.values import bare, node_for
 from minitensor.errors import JitError
-from minitensor.inspection import user_line
 from minitensor.jit.recording import (
     Found,
     GradOf,
@@ -215,7 +215,7 @@ class Trace:
         stand_ins = {toposort([o.stand_in])[0]: o.position for o in self._outside.values()}
         return Recording(
             [outside.source for outside in self._outside.values()],
-            plan_for(graph),
+            executable_for(graph),
             [stand_ins.get(node, node.memory) for node in graph.inputs],
             list(graph.variables),
             list(self._renamed.values()),

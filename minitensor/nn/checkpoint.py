@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitensor.base.folders import replacing
+from minitensor.base.mesh import to_mesh
 from minitensor.dtype import DType, dtypes, to_numpy
 from minitensor.errors import CheckpointError
-from minitensor.folders import replacing
-from minitensor.mesh import to_mesh
 from minitensor.nn.files import File, deferred, refusing
 from minitensor.nn.partwise import save_parts
 from minitensor.runtime.backend import remote_of

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.download import cached_path, fetch
+from minitensor.base.download import cached_path, fetch
 from minitensor.errors import CheckpointError, MinitensorError, ShapeError
 from minitensor.nn.files import File, refusing
 from minitensor.tensor import Tensor

@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.dtype import DType
 from minitensor.engine.values import node_for
 from minitensor.errors import CheckpointError
-from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.backend import remote_of
 from minitensor.runtime.storage import Deferred, Reader, Spec
 from minitensor.tensor import Tensor

@@ -11,11 +11,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from minitensor.config import this_thread
+from minitensor.base.mesh import DeviceLike, Sharding, describe, to_mesh
+from minitensor.base.settings import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, MinitensorError, ShapeError
 from minitensor.helpers import dedup
-from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.nn.schedules import CosineAnnealingLR, LRSchedule, OneCycleLR, StepLR, WarmupLR
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone, placed, realize

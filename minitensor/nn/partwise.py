@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitensor.base.mesh import to_mesh
 from minitensor.dtype import DType
 from minitensor.engine.values import storage_of
 from minitensor.errors import CheckpointError
-from minitensor.mesh import to_mesh
 from minitensor.runtime.backend import on_each, remote_of
 from minitensor.runtime.storage import Where
 from minitensor.tensor import Tensor

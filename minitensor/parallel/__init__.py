@@ -1,5 +1,6 @@
 """Tools for working with sharded programs."""
 
+from minitensor.base.selection import Selection
 from minitensor.parallel.machine import Machine
 from minitensor.parallel.memory import fully_shard, recompute
 from minitensor.parallel.picture import picture
@@ -7,7 +8,6 @@ from minitensor.parallel.planner import ShardingPlan, auto_shard
 from minitensor.parallel.prediction import Prediction, predict
 from minitensor.parallel.rules import ShardingRule, sharding_rules
 from minitensor.parallel.workers import cast
-from minitensor.selection import Selection
 
 __all__ = [
     "Machine",

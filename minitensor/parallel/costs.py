@@ -14,8 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minitensor.base.mesh import Mesh, Partial, Placement, Shard
 from minitensor.codegen.loops.axes import operations
-from minitensor.mesh import Mesh, Partial, Placement, Shard
 from minitensor.parallel.machine import Machine
 from minitensor.parallel.step import Decisions, Placements, Step, operands, pulled_back, rows
 from minitensor.sharding.buckets import SMALL_BYTES

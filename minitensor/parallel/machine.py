@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from minitensor.base.mesh import DeviceLike, Mesh, Replicate, Shard, Sharding, device_kind, to_mesh
 from minitensor.errors import ShardingError
 from minitensor.jit import TinyJit
-from minitensor.mesh import DeviceLike, Mesh, Replicate, Shard, Sharding, device_kind, to_mesh
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor

@@ -6,9 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from minitensor.dtype import DType, DTypeLike, to_dtype
-from minitensor.errors import DTypeError, ShardingError
-from minitensor.mesh import (
+from minitensor.base.mesh import (
     DeviceLike,
     Mesh,
     Placement,
@@ -18,10 +16,12 @@ from minitensor.mesh import (
     describe,
     to_mesh,
 )
+from minitensor.dtype import DType, DTypeLike, to_dtype
+from minitensor.errors import DTypeError, ShardingError
 from minitensor.nn.state import get_state_dict
 from minitensor.tensor import Tensor
 from minitensor.tensor.function import map_tensors, tensors_in
-from minitensor.tensor.use import Use
+from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 
@@ -93,7 +93,9 @@ def fully_shard(
     for tensor, placements in used.items():
         shape: Any = tensor.shape
         tensor._move(Sharding.even(mesh, _stored(shape, placements, mesh, axes), shape))
-        tensor._cell.use = Use(Sharding.even(mesh, placements, shape), _travel_dtype(tensor, dtype))
+        tensor._cell.use = GatheredParam(
+            Sharding.even(mesh, placements, shape), _travel_dtype(tensor, dtype)
+        )
     return model
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from minitensor.base.mesh import Shard
 from minitensor.errors import DTypeError
-from minitensor.mesh import Shard
 from minitensor.tensor import Tensor
 
 _MOST_CELLS = 8  # along one side

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minitensor.autodiff.backward import gradients_at_leaves
+from minitensor.base.mesh import DeviceLike, Mesh, Shard, Sharding, to_mesh
 from minitensor.dtype import accumulator_dtype
 from minitensor.errors import MinitensorError, ShardingError
-from minitensor.mesh import DeviceLike, Mesh, Shard, Sharding, to_mesh
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters, get_state_dict
 from minitensor.parallel.costs import Prices, Tensors, Units
@@ -30,7 +30,7 @@ from minitensor.sharding.rules import R
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import realize
 from minitensor.tensor.function import map_tensors, tensors_in
-from minitensor.tensor.use import Use
+from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -42,7 +42,7 @@ _ROUNDS = 5  # of correcting the estimate of memory by a real schedule
 
 
 @contextlib.contextmanager
-def _read_as(weights: Sequence[Tensor], use: Use) -> Iterator[None]:
+def _read_as(weights: Sequence[Tensor], use: GatheredParam) -> Iterator[None]:
     before = [weight._cell.use for weight in weights]
     try:
         for weight in weights:
@@ -91,7 +91,7 @@ class _Call:
         self.inputs = [x.uop for x in tensors_in(arguments)]
         args, kwargs = map_tensors(lambda x: _constrained(x, home), arguments)
         self.weights = {weight: weight._stored for weight in get_parameters(model)}
-        with _read_as(list(self.weights), Use(home)):
+        with _read_as(list(self.weights), GatheredParam(home)):
             self.loss = checked_loss("auto_shard", loss_fn(*args, **kwargs)).uop
         # Such as running statistics.
         self.written = {

@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minitensor.base.mesh import DeviceLike, Mesh, to_mesh
+from minitensor.base.observers import unwatched
 from minitensor.codegen.loops.axes import operations
+from minitensor.engine.compile import scheduled
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
-from minitensor.engine.plans import scheduled
 from minitensor.engine.transfers import elements_sent, transfers
 from minitensor.engine.values import bare, storage_of
 from minitensor.errors import ShardingError
-from minitensor.inspection import unwatched
-from minitensor.mesh import DeviceLike, Mesh, to_mesh
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters
 from minitensor.parallel.machine import Machine

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minitensor.base.mesh import Partial, Placement, Shard, Sharding, to_mesh
 from minitensor.engine.values import NOTES
 from minitensor.errors import ShardingError
-from minitensor.mesh import Partial, Placement, Shard, Sharding, to_mesh
 from minitensor.parallel.undone import Undone
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.tensor import Tensor

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from minitensor.base.mesh import Mesh, Partial, Placement, Shard, Sharding
+from minitensor.base.origins import NOWHERE, coming_from
 from minitensor.engine.values import NOTES
-from minitensor.inspection import NOWHERE, coming_from
-from minitensor.mesh import Mesh, Partial, Placement, Shard, Sharding
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R, Row, rows_of
 from minitensor.uop import tensors

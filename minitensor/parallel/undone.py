@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from minitensor.config import this_thread
+from minitensor.base.mesh import Sharding, to_mesh
+from minitensor.base.settings import this_thread
 from minitensor.engine.values import node_for
 from minitensor.errors import ShardingError
 from minitensor.helpers import get_child
-from minitensor.mesh import Sharding, to_mesh
 from minitensor.nn.state import get_state_dict
 from minitensor.runtime.storage import Spec, Storage
 from minitensor.sharding.placement import sharding_of

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from minitensor.config import this_thread
+from minitensor.base.mesh import Mesh
+from minitensor.base.selection import Selection
+from minitensor.base.settings import this_thread
 from minitensor.errors import DTypeError, JitError
-from minitensor.mesh import Mesh
 from minitensor.runtime.backend import workers
-from minitensor.selection import Selection
 
 T = TypeVar("T")
 

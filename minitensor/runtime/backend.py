@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from minitensor import registry
-from minitensor.mesh import Mesh, device_kind
+from minitensor.base.mesh import Mesh, device_kind
+from minitensor.base.selection import Selection
+from minitensor.base.target import Target
 from minitensor.runtime.allocator import Allocator
 from minitensor.runtime.commands import Batch, Command, Library, Parts
-from minitensor.selection import Selection
-from minitensor.target import Target
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Source
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minitensor.counters import count_memory
+from minitensor.base.counters import count_memory
 from minitensor.runtime.allocator import HOST, LOCK
 from minitensor.runtime.backend import Lease, backend_of
 

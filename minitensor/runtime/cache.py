@@ -9,8 +9,8 @@ import itertools
 import os
 from pathlib import Path
 
-from minitensor.config import MINITENSOR_CACHE_MB
-from minitensor.folders import cache_folder, replacing
+from minitensor.base.folders import cache_folder, replacing
+from minitensor.base.settings import MINITENSOR_CACHE_MB
 
 _WRITES_PER_TRIM = 256
 _writes = itertools.count()
@@ -20,7 +20,7 @@ _writes = itertools.count()
 def _version() -> bytes:
     """A hash of the code that makes plans and kernels, so that no other version's are used."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    folders = ("uop", "sharding", "schedule", "codegen", "runtime", "engine", "backends")
+    folders = ("base", "uop", "sharding", "schedule", "codegen", "runtime", "engine", "backends")
     for pattern in ("*.py", *(f"{folder}/**/*.py" for folder in folders)):
         for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())

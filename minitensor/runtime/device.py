@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minitensor.config import DEV
-from minitensor.mesh import device_name
+from minitensor.base.mesh import device_name
+from minitensor.base.settings import DEV
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.backend import backend_of, workers
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from minitensor.base.mesh import Shard, Sharding, device_kind
 from minitensor.dtype import DType, to_numpy
 from minitensor.errors import DeviceError
-from minitensor.mesh import Shard, Sharding, device_kind
 from minitensor.runtime.backend import Lease, RemoteBackend, on_each, remote_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Parts

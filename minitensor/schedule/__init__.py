@@ -1,5 +1,6 @@
 """From per-device work to kernels: what is stored, what is fused, in which order, and where."""
 
+from minitensor.base.target import TargetOf
 from minitensor.schedule.fuse import fuse
 from minitensor.schedule.kernels import steps_of
 from minitensor.schedule.layout import choose_layouts
@@ -9,7 +10,6 @@ from minitensor.schedule.precision import within_precision
 from minitensor.schedule.prepare import prepare
 from minitensor.schedule.stages import find_stages
 from minitensor.schedule.steps import Schedule
-from minitensor.target import TargetOf
 from minitensor.uop.node import UOp
 
 

@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from minitensor.config import NOOPT
+from minitensor.base.settings import NOOPT
+from minitensor.base.target import TargetOf
 from minitensor.schedule.elements import Index
 from minitensor.schedule.layout import Layouts
 from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.schedule.steps import devices_of
 from minitensor.schedule.storing import IN_ORDER, SEEDED
-from minitensor.target import TargetOf
 from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from minitensor.config import Switch
+from minitensor.base.mesh import to_mesh
+from minitensor.base.settings import Switch
 from minitensor.dtype import dtypes
-from minitensor.mesh import to_mesh
 from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.fuse import Fusion, Group
 from minitensor.schedule.layout import Layouts

@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from minitensor.base.target import TargetOf
 from minitensor.helpers import partition, round_up
 from minitensor.schedule.steps import Place, Region, Schedule, Step, devices_of, nbytes
-from minitensor.target import TargetOf
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minitensor.inspection import NOWHERE
+from minitensor.base.origins import NOWHERE
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import VIEWS, Ops
 from minitensor.uop.records import Family

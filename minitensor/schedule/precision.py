@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 
+from minitensor.base.target import TargetOf
 from minitensor.dtype import dtypes
 from minitensor.errors import DeviceError
 from minitensor.schedule.steps import devices_of
-from minitensor.target import TargetOf
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort

@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from minitensor.config import NOOPT
+from minitensor.base.settings import NOOPT
+from minitensor.base.target import Target, TargetOf
 from minitensor.dtype import DType, dtypes
 from minitensor.schedule import split
 from minitensor.schedule.operands import align_operands
@@ -14,7 +15,6 @@ from minitensor.schedule.parallel_scan import split_scan
 from minitensor.schedule.parallel_scatter import sort_scatter
 from minitensor.schedule.parallel_sort import split_sort
 from minitensor.schedule.steps import devices_of
-from minitensor.target import Target, TargetOf
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops

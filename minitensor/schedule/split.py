@@ -6,10 +6,10 @@ Results are the same for any thread count.
 
 from __future__ import annotations
 
-from minitensor.config import NOOPT
+from minitensor.base.settings import NOOPT
+from minitensor.base.target import Target, TargetOf
 from minitensor.helpers import ceildiv
 from minitensor.schedule.steps import devices_of
-from minitensor.target import Target, TargetOf
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from minitensor.inspection import NOWHERE, Origin, coming_from
-from minitensor.mesh import Sharding
+from minitensor.base.mesh import Sharding
+from minitensor.base.origins import NOWHERE, Origin, coming_from
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity

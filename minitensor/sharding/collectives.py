@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from minitensor.base.mesh import Box, Mesh, Shard, Sharding
 from minitensor.helpers import ceildiv
-from minitensor.mesh import Box, Mesh, Shard, Sharding
 from minitensor.sharding.groups import Group, Groups
 from minitensor.sharding.rules import PARTIALS
 from minitensor.uop import tensors

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.dtype import dtypes
-from minitensor.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from minitensor.mesh import Partial, Shard, Sharding
+from minitensor.base.mesh import Partial, Shard, Sharding
 from minitensor.sharding import collectives
 from minitensor.sharding.groups import Group, Groups, coordinate
 from minitensor.sharding.placement import sharding_of

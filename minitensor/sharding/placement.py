@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from minitensor.base.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding
 from minitensor.helpers import LruCache
-from minitensor.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops

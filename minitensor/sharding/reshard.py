@@ -6,10 +6,10 @@ every RESHARD is one elementary step.
 
 from __future__ import annotations
 
-from minitensor.config import DEBUG
-from minitensor.counters import log
+from minitensor.base.counters import log
+from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
+from minitensor.base.settings import DEBUG
 from minitensor.dtype import dtypes
-from minitensor.mesh import Mesh, Partial, Shard, Sharding
 from minitensor.sharding.placement import choice_of, sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from minitensor.mesh import Partial, Placement, Replicate, Shard
+from minitensor.base.mesh import Partial, Placement, Replicate, Shard
 from minitensor.uop.node import UOp, volume
 from minitensor.uop.opcodes import ELEMENTWISE, Ops
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from minitensor.autodiff.rules import sum_to
-from minitensor.config import TRAINING
+from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.tensor.core import check_devices

@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from minitensor.config import this_thread
+from minitensor.base.mesh import device_kind, to_mesh
+from minitensor.base.settings import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, promote, to_dtype
 from minitensor.errors import DTypeError
-from minitensor.mesh import device_kind, to_mesh
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 

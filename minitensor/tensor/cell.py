@@ -12,14 +12,14 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from minitensor.config import this_thread
+from minitensor.base.mesh import Sharding, to_mesh
+from minitensor.base.settings import this_thread
 from minitensor.engine.realize import compute
 from minitensor.engine.values import Holder, bare, is_computed, moved, node_for, storage_of
 from minitensor.errors import DTypeError, IndexingError
-from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.use import Use
+from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -65,7 +65,7 @@ class Cell(Holder):
         # What was asked for. With True the node is a LEAF, whose arg is a weak reference to us.
         self.requires_grad = requires_grad
         self.grad: Any = None
-        self.use: Use | None = None
+        self.use: GatheredParam | None = None
         self.history = History.KEPT
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
         self.born, self.age = _pending.reads, 0  # born is -1 once the value has been computed

@@ -10,19 +10,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.config import NO_GRAD, TRAINING, Context, this_thread
+from minitensor.base.mesh import DeviceLike, Sharding, describe, to_mesh
+from minitensor.base.origins import user_line
+from minitensor.base.settings import NO_GRAD, TRAINING, Context, this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import bare, moved, node_for, storage_of
 from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
-from minitensor.inspection import user_line
-from minitensor.mesh import DeviceLike, Sharding, describe, to_mesh
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.cell import Cell, History, at_home, is_settled, placed, realize
 from minitensor.tensor.data import as_array, as_axis, broadcast_shape, from_numpy_scalar
 from minitensor.tensor.dispatch import wrap_ops
-from minitensor.tensor.use import from_stored
+from minitensor.tensor.gathered_param import from_stored
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, Self
 
+from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import DType, DTypeLike, Scalar, dtypes, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.mesh import DeviceLike
 from minitensor.tensor.activations import Activations
 from minitensor.tensor.data import as_shape, as_size, from_numpy_scalar
 from minitensor.uop import tensors

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from minitensor.base.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.codegen.custom import one_end_per_loop
 from minitensor.codegen.loops.linearize import linearize
 from minitensor.dtype import AddrSpace, dtypes
 from minitensor.errors import CompileError, DTypeError, ShardingError
-from minitensor.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.sharding.placement import cheapest, sharding_of
 from minitensor.sharding.rules import Row
 from minitensor.tensor.core import Core, check_devices

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from minitensor.config import this_thread
+from minitensor.base.mesh import DeviceLike, Placement, Replicate, Shard, Sharding, to_mesh
+from minitensor.base.settings import this_thread
 from minitensor.dtype import DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import node_for
 from minitensor.errors import DTypeError, JitError, ShapeError, ShardingError
-from minitensor.mesh import DeviceLike, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.cell import placed
 from minitensor.tensor.data import as_axis, as_shape, static

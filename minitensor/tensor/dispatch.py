@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
-from minitensor.config import this_thread
+from minitensor.base.settings import this_thread
 from minitensor.errors import DeviceError, DTypeError, IndexingError, ShapeError, ShardingError
 from minitensor.tensor.autocast import call_casting
 

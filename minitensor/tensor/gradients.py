@@ -7,12 +7,12 @@ import weakref
 from typing import Any, Self
 
 from minitensor.autodiff.backward import leaf_gradients
-from minitensor.config import this_thread
+from minitensor.base.mesh import Sharding, to_mesh
+from minitensor.base.origins import user_line
+from minitensor.base.settings import this_thread
 from minitensor.dtype import DType
 from minitensor.engine.values import node_for
 from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
-from minitensor.inspection import user_line
-from minitensor.mesh import Sharding, to_mesh
 from minitensor.runtime.storage import Storage
 from minitensor.tensor.cell import Cell, History
 from minitensor.tensor.core import Core

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from minitensor.download import fetch
+from minitensor.base.download import fetch
+from minitensor.base.mesh import Sharding, device_name, device_ordinal, to_mesh
 from minitensor.dtype import dtypes, from_numpy, to_numpy
 from minitensor.engine.values import node_for, storage_of
 from minitensor.errors import DTypeError
-from minitensor.mesh import Sharding, device_name, device_ordinal, to_mesh
 from minitensor.registry import KINDS
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.backend import DLPackMemory, backend_of

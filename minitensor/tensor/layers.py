@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from minitensor.config import TRAINING
+from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.data import as_axes, as_shape, per_axis, static

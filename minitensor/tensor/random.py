@@ -10,10 +10,10 @@ import math
 import secrets
 from typing import Any, Self
 
-from minitensor.config import this_thread
+from minitensor.base.origins import user_line
+from minitensor.base.settings import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.errors import DTypeError, JitError, ShapeError
-from minitensor.inspection import user_line
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor.creation import Creation, float_or
 from minitensor.tensor.data import as_shape

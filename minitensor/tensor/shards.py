@@ -9,9 +9,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from minitensor.base.mesh import Sharding
 from minitensor.dtype import DType, dtypes, promote
 from minitensor.errors import ShapeError
-from minitensor.mesh import Sharding
 from minitensor.runtime.backend import on_each
 from minitensor.runtime.storage import Spec, Storage, Where
 from minitensor.tensor.data import as_array

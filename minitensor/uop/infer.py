@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from minitensor.base.mesh import Mesh
 from minitensor.dtype import DType, dtypes
-from minitensor.mesh import Mesh
 from minitensor.uop.opcodes import EFFECTS, ELEMENTWISE, Ops
 
 if TYPE_CHECKING:

@@ -12,7 +12,9 @@ from typing import Any, TypeAlias, Union
 
 import numpy as np
 
-from minitensor.config import Switch, this_thread
+from minitensor.base.mesh import Mesh, Shard, Sharding
+from minitensor.base.origins import Origin, current_origin
+from minitensor.base.settings import Switch, this_thread
 from minitensor.dtype import (
     AddrSpace,
     DType,
@@ -25,8 +27,6 @@ from minitensor.dtype import (
     to_dtype,
 )
 from minitensor.errors import DTypeError, IndexingError, JitError, ShapeError, ShardingError
-from minitensor.inspection import Origin, current_origin
-from minitensor.mesh import Mesh, Shard, Sharding
 from minitensor.uop import infer
 from minitensor.uop.opcodes import COMPARISONS, AxisType, Ops
 from minitensor.uop.records import KernelInfo, Symbol

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from minitensor.base.mesh import Box, Placement, Sharding
 from minitensor.dtype import DType
-from minitensor.mesh import Box, Placement, Sharding
 
 if TYPE_CHECKING:
     from minitensor.uop.node import Shape, UOp

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from minitensor.config import Switch, this_thread
+from minitensor.base.observers import observers
+from minitensor.base.origins import NOWHERE, coming_from
+from minitensor.base.settings import Switch, this_thread
 from minitensor.errors import CompileError
-from minitensor.inspection import NOWHERE, coming_from, observers
 from minitensor.uop.node import UOp
 from minitensor.uop.pattern import PatternMatcher
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from minitensor.base.mesh import Mesh, Sharding
 from minitensor.dtype import DType, Scalar, dtypes
-from minitensor.mesh import Mesh, Sharding
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
 from minitensor.uop.opcodes import VIEWS, Ops

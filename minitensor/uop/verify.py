@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from minitensor.config import VERIFY
+from minitensor.base.settings import VERIFY
 from minitensor.dtype import dtypes
 from minitensor.errors import CompileError
 from minitensor.uop.node import UOp, as_index

@@ -1,7 +1,7 @@
 """The observers behind `DEBUG=2`, `PROFILE` and `VIZ`."""
 
-from minitensor.config import DEBUG, PROFILE, VIZ
-from minitensor.inspection import watch
+from minitensor.base.observers import watch
+from minitensor.base.settings import DEBUG, PROFILE, VIZ
 from minitensor.viz.lines import Lines
 from minitensor.viz.page import Page
 from minitensor.viz.profile import Profile

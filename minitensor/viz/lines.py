@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from minitensor.counters import log
-from minitensor.folders import replacing
+from minitensor.base.counters import log
+from minitensor.base.folders import replacing
+from minitensor.base.observers import Observer, Run, brief_names
 from minitensor.helpers import colored
-from minitensor.inspection import Observer, Run, brief_names
 
 _SLOW, _VERY_SLOW = 1e-3, 1e-2  # seconds
 

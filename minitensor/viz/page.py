@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
+from minitensor.base.observers import Observer, Run, brief_names
+from minitensor.base.origins import NOWHERE
 from minitensor.engine.link import Launch
-from minitensor.inspection import NOWHERE, Observer, Run, brief_names
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from minitensor.counters import GlobalCounters, log
-from minitensor.inspection import Observer, Run
+from minitensor.base.counters import GlobalCounters, log
+from minitensor.base.observers import Observer, Run
 from minitensor.viz.lines import path_for, save, short
 
 _MOST_EVENTS = 300_000  # about 70 MB. The table goes on counting

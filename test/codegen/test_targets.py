@@ -6,10 +6,10 @@ import pytest
 
 from minitensor import Context, Tensor, codegen
 from minitensor.backends.cpu import llvm, pool
+from minitensor.base.target import TARGETS
 from minitensor.codegen.loops.linearize import linearize
 from minitensor.codegen.render.llvm import render
 from minitensor.errors import DeviceError
-from minitensor.target import TARGETS
 from test.common import close, kernels_of, normal
 
 FUSED_MULTIPLY_ADD = {

@@ -11,7 +11,8 @@ import threading
 import numpy as np
 import pytest
 
-from minitensor import Context, Tensor, download, dtypes, fetch
+from minitensor import Context, Tensor, dtypes, fetch
+from minitensor.base import download
 from minitensor.errors import CheckpointError, MinitensorError
 from minitensor.nn import datasets
 

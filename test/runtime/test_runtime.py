@@ -10,7 +10,7 @@ import pytest
 
 from minitensor import Context, GlobalCounters, Tensor, TinyJit, getenv, nn
 from minitensor.backends.cpu import llvm
-from minitensor.engine import plans, programs
+from minitensor.engine import compile, programs
 from minitensor.helpers import LruCache
 from minitensor.runtime import allocator, cache
 from test.common import close, counted, forgetting_everything, normal, run_python
@@ -110,8 +110,8 @@ def test_a_stored_plan_needs_no_scheduling_and_survives_the_loss_of_its_code(tmp
         np.testing.assert_allclose(result, expected, 1e-6)
         return len(scheduled)
 
-    scheduled, create = [], plans.create_schedule
-    monkeypatch.setattr(plans, "create_schedule", lambda *x: scheduled.append(1) or create(*x))
+    scheduled, create = [], compile.create_schedule
+    monkeypatch.setattr(compile, "create_schedule", lambda *x: scheduled.append(1) or create(*x))
     assert (run(), run(), run(0.25)) == (1, 1, 2)
     for entry in (tmp_path / "kernels").iterdir():
         if b"ELF" in entry.read_bytes()[:40]:
@@ -206,7 +206,7 @@ def test_settings_that_other_tools_wrote(monkeypatch):
 
 
 def test_many_shapes_leave_a_bounded_number_of_kernels_loaded(monkeypatch):
-    for owner, name in ((plans, "_plans"), (programs, "_loaded")):
+    for owner, name in ((compile, "_executables"), (programs, "_loaded")):
         monkeypatch.setattr(owner, name, LruCache(4))
 
     def loaded_after(sizes):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from minitensor import Mesh, Partial, Replicate, Shard, Tensor, TinyJit, nn
+from minitensor.base.mesh import Sharding
 from minitensor.errors import ShardingError
-from minitensor.mesh import Sharding
 from minitensor.uop import tensors
 from test import programs
 from test.common import close, devices, normal

@@ -11,9 +11,9 @@ import pytest
 from models import GPT
 
 from minitensor import Context, GlobalCounters, Mesh, Tensor, TinyJit, nn, parallel
-from minitensor.config import DEBUG, Switch
+from minitensor.base.observers import unwatched
+from minitensor.base.settings import DEBUG, Switch
 from minitensor.errors import NanError
-from minitensor.inspection import unwatched
 from test.common import close, devices, normal, run_python
 
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from minitensor.backends.cpu import cc, llvm, pool
 from minitensor.backends.cpu.executor import HostBatch
+from minitensor.base.settings import CC, CPU_TARGET
 from minitensor.codegen.render import c
 from minitensor.codegen.render import llvm as llvm_renderer
-from minitensor.config import CC, CPU_TARGET
 from minitensor.errors import DeviceError
 from minitensor.runtime.allocator import HOST, Allocator
 from minitensor.runtime.backend import Backend, Toolchain

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from minitensor.base.target import TARGETS, Target
 from minitensor.errors import CompileError, DeviceError
-from minitensor.target import TARGETS, Target
 from minitensor.uop.records import Source, joined
 
 # For each instruction set: its architecture, and LLVM's name for a processor that has just that.

@@ -13,7 +13,7 @@ from importlib import resources
 from pathlib import Path
 
 from minitensor.backends.cpu import llvm
-from minitensor.config import THREADS
+from minitensor.base.settings import THREADS
 from minitensor.errors import DeviceError
 from minitensor.runtime import cache
 from minitensor.runtime.block import Block

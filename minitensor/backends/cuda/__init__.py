@@ -8,8 +8,8 @@ from minitensor.backends.cuda.compiler import compiler_for
 from minitensor.backends.cuda.dlpack import GpuMemory
 from minitensor.backends.cuda.executor import CudaBatch
 from minitensor.backends.cuda.gpu import driver, gpu_for
+from minitensor.base.settings import CUDA_EMULATE
 from minitensor.codegen.render.ptx import render
-from minitensor.config import CUDA_EMULATE
 from minitensor.runtime.allocator import Allocator
 from minitensor.runtime.backend import Backend, DLPackMemory, Toolchain
 from minitensor.runtime.commands import Batch, Command, Library, Parts

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.target import Target
+from minitensor.base.target import Target
 
 Stream = Any  # these four are handles, which only their driver looks inside
 Event = Any

@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 
 from minitensor.backends.cuda import emulator
 from minitensor.backends.cuda.driver import Extent, KernelNode, Node, Properties
-from minitensor.config import CUDA_EMULATE, CUDA_EMULATE_ARCH
+from minitensor.base.settings import CUDA_EMULATE, CUDA_EMULATE_ARCH
+from minitensor.base.target import GPU_TARGETS, Target
 from minitensor.errors import DeviceError
 from minitensor.runtime.allocator import host_array
-from minitensor.target import GPU_TARGETS, Target
 
 _ALIGNMENT = 256  # what NVIDIA's driver promises
 _JUNK_BYTES = 1 << 24  # so much of new memory is filled with a pattern, which is NaN as a float

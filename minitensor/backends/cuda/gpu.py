@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from minitensor.backends.cuda.driver import Driver, Event, Extent, Properties
 from minitensor.backends.cuda.nvidia import NvidiaDriver
-from minitensor.config import CUDA_EMULATE
+from minitensor.base.mesh import device_ordinal
+from minitensor.base.settings import CUDA_EMULATE
 from minitensor.errors import DeviceError
 from minitensor.helpers import round_up
-from minitensor.mesh import device_ordinal
 from minitensor.runtime.allocator import LOCK, Allocator, host_array, size_class
 from minitensor.runtime.block import Block
 

@@ -23,8 +23,8 @@ from minitensor.backends.cuda.driver import (
     Properties,
     Stream,
 )
+from minitensor.base.target import Target
 from minitensor.errors import CompileError, DeviceError
-from minitensor.target import Target
 
 _OLDEST_DRIVER = 12000  # CUDA 12.0, the first to read the PTX that we write
 _LOG_BYTES = 1 << 16

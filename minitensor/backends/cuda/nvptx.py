@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minitensor.backends.cpu.llvm import emit, llvm_binding
-from minitensor.target import Target
+from minitensor.base.target import Target
 from minitensor.uop.records import Source, joined
 
 _TRIPLE = "nvptx64-nvidia-cuda"

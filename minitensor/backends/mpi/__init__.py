@@ -10,12 +10,12 @@ from typing import Any
 from minitensor.backends.mpi import remote
 from minitensor.backends.mpi.executor import WorkerBatch
 from minitensor.backends.mpi.world import world
+from minitensor.base.mesh import Mesh, device_ordinal
+from minitensor.base.selection import Selection
+from minitensor.base.target import Target
 from minitensor.errors import DeviceError
-from minitensor.mesh import Mesh, device_ordinal
 from minitensor.runtime.backend import RemoteBackend, backend_of
 from minitensor.runtime.commands import Batch, Command, Library, Parts
-from minitensor.selection import Selection
-from minitensor.target import Target
 
 
 @functools.lru_cache(maxsize=4096)

@@ -17,10 +17,11 @@ from minitensor import registry
 from minitensor.backends.mpi import remote
 from minitensor.backends.mpi.remote import is_worker
 from minitensor.backends.mpi.world import names, world
-from minitensor.config import BEAM, NOOPT, Context
+from minitensor.base.mesh import device_kind, device_ordinal
+from minitensor.base.selection import Selection
+from minitensor.base.settings import BEAM, NOOPT, Context
 from minitensor.engine import programs
 from minitensor.engine.batches import batches
-from minitensor.mesh import device_kind, device_ordinal
 from minitensor.runtime.backend import backend_of, toolchain_of, workers
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import (
@@ -36,7 +37,6 @@ from minitensor.runtime.commands import (
 )
 from minitensor.runtime.device import Device
 from minitensor.runtime.storage import leased_block
-from minitensor.selection import Selection
 from minitensor.uop.records import Kernel
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from minitensor.backends.mpi.world import world
-from minitensor.mesh import device_kind
+from minitensor.base.mesh import device_kind
+from minitensor.base.selection import Selection
 from minitensor.registry import WORKERS
 from minitensor.runtime.allocator import LOCK
-from minitensor.selection import Selection
 
 _MOST_OWED = 64 << 20  # bytes that may stay on ranks that no command is going to
 _LEAST_BYTES = 1 << 16  # what a lease counts as, however little it holds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minitensor.selection import Selection
+from minitensor.base.selection import Selection
 
 
 def _branches(top: int, end: int, fanout: int) -> list[range]:

@@ -23,13 +23,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from minitensor import errors
 from minitensor.backends.mpi import tree
-from minitensor.config import CAST_FANOUT, WORKER_TIMEOUT
-from minitensor.counters import GlobalCounters
+from minitensor.base.counters import GlobalCounters
+from minitensor.base.mesh import device_ordinal
+from minitensor.base.selection import Selection
+from minitensor.base.settings import CAST_FANOUT, WORKER_TIMEOUT
+from minitensor.base.target import Target
 from minitensor.errors import DeviceError, MinitensorError
-from minitensor.mesh import device_ordinal
 from minitensor.runtime.allocator import LOCK
-from minitensor.selection import Selection
-from minitensor.target import Target
 
 _COMMAND, _ANSWER = 1, 2
 # A blocking call of MPI would hold a core. We poll for so many seconds, and then with naps.

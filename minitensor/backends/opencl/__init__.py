@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from minitensor.backends.opencl import compiler, driver
 from minitensor.backends.opencl.executor import OpenCLBatch
+from minitensor.base.settings import CL_SCHEDULES
 from minitensor.codegen.render.opencl import render
-from minitensor.config import CL_SCHEDULES
 from minitensor.runtime.allocator import Allocator
 from minitensor.runtime.backend import Backend, Toolchain
 from minitensor.runtime.commands import Batch, Command, Library, Parts

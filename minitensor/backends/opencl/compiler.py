@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from minitensor.backends.opencl.driver import HOW_TO_INSTALL, api, driver, is_gpu, label
+from minitensor.base.target import Target
 from minitensor.errors import CompileError, DeviceError
 from minitensor.helpers import power_of_two
-from minitensor.target import Target
 from minitensor.uop.records import Source, joined
 
 _MOST_GROUP_SIZE = 256

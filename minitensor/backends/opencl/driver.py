@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.config import CL_DEVICE
+from minitensor.base.mesh import device_ordinal
+from minitensor.base.settings import CL_DEVICE
 from minitensor.errors import DeviceError
-from minitensor.mesh import device_ordinal
 from minitensor.runtime.allocator import Allocator, size_class
 
 HOW_TO_INSTALL = (

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.cpu.tiles import Square, Tile, tile_cycles, tile_shapes
 from minitensor.codegen.loops.axes import count
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
@@ -20,7 +21,6 @@ from minitensor.codegen.loops.nest import Nest, sweep, vector_at
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
-from minitensor.target import Target
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp
 from minitensor.uop.opcodes import Ops

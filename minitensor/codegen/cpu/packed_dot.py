@@ -10,12 +10,12 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.cpu.tiling import Tiling, choose_tiling
 from minitensor.codegen.loops.axes import accesses, by_stride, count, extent, stride
 from minitensor.codegen.loops.builder import Loops
 from minitensor.codegen.loops.contraction_axes import Roles
 from minitensor.dtype import dtypes
-from minitensor.target import Target
 from minitensor.uop.index import ZERO
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.axes import accesses, by_stride, count, instructions, stride
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, lane, share, shuffle
 from minitensor.codegen.loops.nest import Nest
@@ -32,7 +33,6 @@ from minitensor.codegen.loops.passes import (
 )
 from minitensor.codegen.loops.point import Point, lane_cost
 from minitensor.helpers import ceildiv, partition, round_up
-from minitensor.target import Target
 from minitensor.uop.index import TRUE, ZERO
 from minitensor.uop.node import Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.axes import count
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
 from minitensor.codegen.loops.nest import Nest
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
-from minitensor.target import Target
 from minitensor.uop.index import ZERO
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Kernel

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.builder import Builder, shuffle
 from minitensor.dtype import DType, dtypes
-from minitensor.target import Target
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.cpu.contraction import Blocking
 from minitensor.codegen.cpu.tiles import tile_cycles, tile_shapes
 from minitensor.codegen.loops.axes import accesses, count, stride
 from minitensor.codegen.loops.contraction_axes import Roles, steps_by
 from minitensor.codegen.loops.point import lane_cost
 from minitensor.helpers import ceildiv, round_up
-from minitensor.target import Target
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Kernel

@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.cpu.tiles import Square
 from minitensor.codegen.loops.axes import accesses, by_stride, count, stride
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
 from minitensor.codegen.loops.nest import Nest, vector_at
 from minitensor.codegen.loops.point import Point, lane_cost
 from minitensor.helpers import ceildiv
-from minitensor.target import Target
 from minitensor.uop.index import unflatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

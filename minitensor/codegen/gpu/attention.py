@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minitensor.base.target import DotInstruction, Target
 from minitensor.codegen.gpu.items import is_aligned, locate
 from minitensor.codegen.gpu.teams import (
     Operand,
@@ -28,7 +29,6 @@ from minitensor.codegen.loops.builder import Builder, Loops, lane, work_item
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
-from minitensor.target import DotInstruction, Target
 from minitensor.uop.index import FALSE, ZERO, both
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from minitensor.base.target import DotInstruction, Target
 from minitensor.codegen.gpu.items import VECTOR_BYTES, largest_accesses, locate, vector_width
 from minitensor.codegen.gpu.teams import (
     WARP,
@@ -37,7 +38,6 @@ from minitensor.codegen.loops.nest import positions
 from minitensor.codegen.loops.point import Point, store_all
 from minitensor.dtype import DType
 from minitensor.helpers import ceildiv, power_of_two, round_up
-from minitensor.target import DotInstruction, Target
 from minitensor.uop.index import both, unflatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

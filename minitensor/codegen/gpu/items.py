@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.axes import accesses, count, extent, stride
 from minitensor.codegen.loops.linearize import alignment
-from minitensor.target import Target
 from minitensor.uop.index import TRUE, both, unflatten
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Kernel

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.gpu.items import (
     VECTOR_BYTES,
     enough_items,
@@ -23,7 +24,6 @@ from minitensor.codegen.loops.axes import by_stride, count, extent, instructions
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
 from minitensor.codegen.loops.point import Point, store_all
 from minitensor.helpers import ceildiv, power_of_two
-from minitensor.target import Target
 from minitensor.uop.index import both, unflatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

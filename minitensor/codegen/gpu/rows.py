@@ -14,6 +14,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.gpu.items import enough_items, largest_accesses, locate, vector_width
 from minitensor.codegen.loops.axes import by_stride, count, instructions, stride
 from minitensor.codegen.loops.builder import Builder, Loops, lane, work_item
@@ -29,7 +30,6 @@ from minitensor.codegen.loops.passes import (
 )
 from minitensor.codegen.loops.point import Point, store_all
 from minitensor.helpers import ceildiv, power_of_two
-from minitensor.target import Target
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Family, Kernel

@@ -11,12 +11,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.gpu.row_groups import RowGroup
 from minitensor.codegen.loops.axes import count, stride
 from minitensor.codegen.loops.builder import Loops
 from minitensor.codegen.loops.nest import positions
 from minitensor.helpers import ceildiv, power_of_two
-from minitensor.target import Target
 from minitensor.uop import tensors
 from minitensor.uop.index import ZERO
 from minitensor.uop.node import UOp

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.gpu.row_groups import gated_values
 from minitensor.codegen.loops.axes import accesses, by_stride, count
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
 from minitensor.codegen.loops.nest import place
 from minitensor.helpers import ceildiv, power_of_two
-from minitensor.target import Target
 from minitensor.uop.index import both
 from minitensor.uop.node import capacity
 from minitensor.uop.records import Kernel

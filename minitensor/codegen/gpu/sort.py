@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from minitensor.base.target import Target
 from minitensor.codegen.gpu.row_groups import RowGroup
 from minitensor.codegen.loops.axes import count
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
@@ -15,7 +16,6 @@ from minitensor.codegen.loops.nest import place
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, power_of_two
-from minitensor.target import Target
 from minitensor.uop.index import ZERO
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Kernel

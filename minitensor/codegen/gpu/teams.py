@@ -11,11 +11,11 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from minitensor.base.target import DotInstruction
 from minitensor.codegen.gpu.items import VECTOR_BYTES
 from minitensor.codegen.gpu.tiles import Arena, Tile
 from minitensor.codegen.loops.builder import Builder, lane, shuffle
 from minitensor.dtype import DType, dtypes
-from minitensor.target import DotInstruction
 from minitensor.uop.index import ZERO
 from minitensor.uop.node import Dim, UOp, capacity
 from minitensor.uop.opcodes import Fence, Ops

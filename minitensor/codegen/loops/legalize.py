@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops import maths
 from minitensor.dtype import dtypes
-from minitensor.target import Target
 from minitensor.uop.node import UOp, as_index
 from minitensor.uop.opcodes import ELEMENTWISE, Ops
 from minitensor.uop.pattern import PatternMatcher, UPat

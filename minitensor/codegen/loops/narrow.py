@@ -5,9 +5,9 @@ LLVM does this itself. C compilers send such vectors through memory, and OpenCL 
 
 from __future__ import annotations
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.builder import lane, shuffle
 from minitensor.dtype import dtypes
-from minitensor.target import Target
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, as_index, capacity
 from minitensor.uop.opcodes import Ops

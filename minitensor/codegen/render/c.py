@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from minitensor.base.target import Target
 from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call
 from minitensor.dtype import dtypes
-from minitensor.target import Target
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Source

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.linearize import is_on_stack, scratch_bytes_of
 from minitensor.dtype import AddrSpace, DType, dtypes, to_numpy
-from minitensor.target import Target
 from minitensor.uop.node import Shape, UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Source

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.linearize import fits_int, interface_of, is_on_stack
 from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call
 from minitensor.dtype import AddrSpace, dtypes, integer_of
-from minitensor.target import Target
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Source

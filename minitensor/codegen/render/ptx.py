@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from minitensor.base.target import Target
 from minitensor.codegen.loops.linearize import (
     alignment,
     fits_int,
@@ -22,7 +23,6 @@ from minitensor.codegen.loops.linearize import (
 from minitensor.codegen.render import llvm
 from minitensor.codegen.render.llvm import type_of
 from minitensor.dtype import AddrSpace, dtypes
-from minitensor.target import Target
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import COMPARISONS, Fence, Ops
 from minitensor.uop.records import Source

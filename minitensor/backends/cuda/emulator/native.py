@@ -13,7 +13,7 @@ from pathlib import Path
 from llvmlite import binding
 
 from minitensor.backends.cpu.cc import find
-from minitensor.config import CC
+from minitensor.base.settings import CC
 from minitensor.errors import CompileError
 from minitensor.runtime import cache
 

@@ -13,7 +13,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from minitensor.folders import cache_folder, replacing
+from minitensor.base.folders import cache_folder, replacing
 
 HERE = Path(__file__).parent
 

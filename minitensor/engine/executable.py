@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
-from minitensor.config import Switch
-from minitensor.counters import GlobalCounters
+from minitensor.base.counters import GlobalCounters
+from minitensor.base.observers import Run, observers
+from minitensor.base.settings import Switch
 from minitensor.engine.batches import batches
 from minitensor.engine.link import Launch, Linked
 from minitensor.errors import IndexingError
-from minitensor.inspection import Run, observers
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Batch, Library, Parts, RemoteBatch
@@ -97,7 +97,7 @@ class Span:
             )
 
 
-class Plan:
+class Executable:
     def __init__(
         self, linked: Linked, libraries: Mapping[str, Library], guard: Guard | None = None
     ) -> None:

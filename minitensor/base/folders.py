@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from minitensor.config import MINITENSOR_CACHE
+from minitensor.base.settings import MINITENSOR_CACHE
 
 
 def cache_folder(name: str) -> Path:

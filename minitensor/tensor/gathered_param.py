@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from minitensor.base.mesh import Sharding
 from minitensor.dtype import DType
 from minitensor.engine.values import bare
-from minitensor.mesh import Sharding
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -21,7 +21,7 @@ def _scattered(gradient: UOp, node: UOp) -> tuple[UOp]:
     return (tensors.reshard(gradient, sharding_of(node.src[1])),)
 
 
-class Use(NamedTuple):
+class GatheredParam(NamedTuple):
     sharding: Sharding
     dtype: DType | None = None  # in which it travels
 

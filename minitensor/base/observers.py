@@ -1,6 +1,7 @@
-"""What the stages tell whoever is watching, and where in the user's code each node comes from.
+"""Hooks through which `DEBUG`, `PROFILE` and `VIZ` follow each pass, compilation and kernel run.
 
-While no setting asks for it, none of this runs.
+The compiler calls every `Observer` whose setting is on; `viz/` defines them. While no such setting
+is on, none of this runs.
 """
 
 from __future__ import annotations
@@ -9,71 +10,10 @@ import atexit
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
-from minitensor.config import Switch, this_thread
-
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_OPS, _OPTIMIZERS = _PACKAGE + "tensor" + os.sep, _PACKAGE + os.path.join("nn", "optim.py")
-_DECORATORS = (contextlib.__file__, functools.__file__)
-# Functions of the tensor package that stand between the user's line and the op.
-_NO_OPS = {"named", "operator", "call_casting", "sequential", "wrapped", "apply", "uop", "of"}
-
-
-class Origin(NamedTuple):
-    op: str  # as the user called it
-    place: str  # file and line
-    is_backward: bool = False
-
-
-NOWHERE = Origin("", "")
-
-
-def _callers() -> Iterator[FrameType]:
-    """From the inside out, up to the first that is the user's."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame
-        name = frame.f_code.co_filename
-        frame = frame.f_back if name.startswith(_PACKAGE) or name in _DECORATORS else None
-
-
-def user_line() -> str:
-    """The file and line of the innermost caller outside this package."""
-    *_, frame = _callers()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def current_origin(earlier: Origin | None = None) -> Origin:
-    """For a node that is being made. One that a gradient rule makes again keeps its `earlier`."""
-    if (given := this_thread.origin) is not None:
-        return earlier if earlier and (given.is_backward or given is NOWHERE) else given
-    op = ""
-    for frame in _callers():
-        file, name = frame.f_code.co_filename, frame.f_code.co_name
-        if file.startswith(_OPS) and name not in _NO_OPS and (name[0].isalpha() or name[1] == "_"):
-            op = name.strip("_")
-        elif file == _OPTIMIZERS and name in ("_updates", "clip_grad_norm_"):
-            op = type(frame.f_locals["self"]).__name__.lower() if name == "_updates" else "clip"
-    return Origin(op, f"{frame.f_code.co_filename}:{frame.f_lineno}")
-
-
-class coming_from:
-    """New nodes get this origin. The block may set `this_thread.origin` again."""
-
-    __slots__ = ("_origin",)
-
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
-
-    def __enter__(self) -> None:
-        self._origin, this_thread.origin = this_thread.origin, self._origin
-
-    def __exit__(self, *error: object) -> None:
-        this_thread.origin = self._origin
+from minitensor.base.settings import Switch
 
 
 def brief_names(devices: Sequence[str]) -> str:

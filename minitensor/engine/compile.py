@@ -10,31 +10,18 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from minitensor.config import (
-    CHECK_NAN,
-    DEBUG,
-    VIZ,
-    CodeSetting,
-    Switch,
-)
-from minitensor.counters import GlobalCounters, log
+from minitensor.base.counters import GlobalCounters, log
+from minitensor.base.mesh import Mesh
+from minitensor.base.observers import brief_names, observers, unwatched, watching
+from minitensor.base.origins import NOWHERE, coming_from, user_line
+from minitensor.base.settings import CHECK_NAN, DEBUG, VIZ, CodeSetting, Switch
 from minitensor.engine import programs
+from minitensor.engine.executable import Blocks, Executable, Guard
 from minitensor.engine.graph import Graph, Structure, build
 from minitensor.engine.link import Linked, link
 from minitensor.engine.nans import NanCheck
-from minitensor.engine.plan import Blocks, Guard, Plan
 from minitensor.engine.transfers import describe_transfers
 from minitensor.helpers import LruCache
-from minitensor.inspection import (
-    NOWHERE,
-    brief_names,
-    coming_from,
-    observers,
-    unwatched,
-    user_line,
-    watching,
-)
-from minitensor.mesh import Mesh
 from minitensor.runtime import cache
 from minitensor.runtime.backend import backend_of, target_of, toolchain_of
 from minitensor.runtime.commands import Call, Library
@@ -49,7 +36,7 @@ from minitensor.uop.verify import verify
 
 _WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
 
-_plans: LruCache[object, Plan] = LruCache(64)
+_executables: LruCache[object, Executable] = LruCache(64)
 
 
 def settings() -> tuple[Any, ...]:
@@ -58,9 +45,9 @@ def settings() -> tuple[Any, ...]:
     return *[setting.value for setting in CodeSetting.all], watchers
 
 
-def plan_for(graph: Graph) -> Plan:
+def executable_for(graph: Graph) -> Executable:
     key = _Key((graph.structure, settings(), *graph.origins.items()))
-    return _plans.get(key, lambda: _find_or_make(graph))
+    return _executables.get(key, lambda: _find_or_make(graph))
 
 
 class _Key:
@@ -102,23 +89,23 @@ def _disk_key(structure: Structure) -> str:
     return hashlib.sha256(file.getvalue() + repr((compilers, settings())).encode()).hexdigest()
 
 
-def _find_or_make(graph: Graph) -> Plan:
+def _find_or_make(graph: Graph) -> Executable:
     inputs = [node.memory.spec for node in graph.inputs]
     if Switch.on:
         return _watched(graph, inputs)
     if DEBUG or len(graph.structure[0]) < _WORTH_STORING:
-        return Plan(*_make(build(graph.structure, {}), inputs))
+        return Executable(*_make(build(graph.structure, {}), inputs))
     key = _disk_key(graph.structure)
     if (entry := cache.get(key)) is not None:
         linked = pickle.loads(entry)
         if (libraries := _libraries_of(linked)) is not None:
-            return Plan(linked, libraries)
+            return Executable(linked, libraries)
     linked, libraries = _make(build(graph.structure, {}), inputs)
     cache.put(key, pickle.dumps(linked))
-    return Plan(linked, libraries)
+    return Executable(linked, libraries)
 
 
-def _watched(graph: Graph, inputs: Sequence[Spec]) -> Plan:
+def _watched(graph: Graph, inputs: Sequence[Spec]) -> Executable:
     line = user_line()
     with coming_from(NOWHERE):
         sink, guard = build(graph.structure, graph.origins), None
@@ -129,14 +116,14 @@ def _watched(graph: Graph, inputs: Sequence[Spec]) -> Plan:
         linked, libraries = _make(sink, inputs)
     for launch in linked.launches:
         launch.place = launch.place or line
-    return Plan(linked, libraries, guard)
+    return Executable(linked, libraries, guard)
 
 
 def _nan_guard(check: NanCheck, inputs: Sequence[Spec]) -> Guard | None:
     if not check.questions.src:
         return None
     with unwatched():
-        plan = Plan(*_make(check.questions, inputs))
+        plan = Executable(*_make(check.questions, inputs))
 
     def guard(memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         answers = [Storage(spec, allocate(parts_of(spec))) for spec in plan.outputs]

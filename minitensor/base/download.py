@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+from minitensor.base.folders import cache_folder, replacing
 from minitensor.errors import MinitensorError
-from minitensor.folders import cache_folder, replacing
 
 _TIMEOUT_SECONDS = 30  # of silence from the server
 _CHUNK_BYTES = 1 << 16
