@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from minitensor.dtype import dtypes
 from minitensor.errors import MinitensorError, ShapeError
+from minitensor.nn.optimizer import Optimizer
 from minitensor.tensor import Tensor
-
-if TYPE_CHECKING:
-    from minitensor.nn.optim import Optimizer
 
 
 class LRSchedule:
