@@ -17,8 +17,8 @@ LAYERS = [
     {"autodiff", "sharding", "schedule", "codegen", "runtime"},
     {"engine"},
     {"backends"},
-    {"tensor", "amp"},
-    {"jit", "nn", "parallel", "launch", "viz", "__main__"},
+    {"tensor", "amp", "trace"},
+    {"jit", "nn", "parallel", "planner", "launch", "viz", "__main__"},
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
 # These only give import paths, tinygrad's or those in old pickles. Nothing of ours imports them.

@@ -21,7 +21,7 @@ _READS_NOTHING = _THROUGH | {Ops.ADD, Ops.SUB, Ops.LEAF, Ops.RESHARD, Ops.RECOMP
 def _delayed(value: UOp, gradient: UOp, is_weight: bool) -> UOp:
     if value.device is None:
         return value
-    if is_weight and gradient.device not in (None, value.device):  # see parallel/step.py
+    if is_weight and gradient.device not in (None, value.device):  # see planner/step_graph.py
         gradient = UOp(Ops.RESHARD, gradient.dtype, (gradient,), Sharding.replicated(value.device))
     trigger = (gradient,) if gradient.device == value.device else ()
     return UOp(Ops.DELAY, value.dtype, (value, *trigger), is_weight)

@@ -14,12 +14,12 @@ from typing import Any, Generic, TypeVar
 from minitensor.base.settings import DEFAULT_FLOAT, DEV, JIT, NO_GRAD, TRAINING, this_thread
 from minitensor.engine.compile import settings
 from minitensor.helpers import LruCache
+from minitensor.jit.capture import Trace, renamed
 from minitensor.jit.recording import Recording
-from minitensor.jit.structure import as_nest, flatten, flatten_call
-from minitensor.jit.trace import Trace, renamed
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor import Tensor, autocast
 from minitensor.tensor.cell import is_settled, realize
+from minitensor.trace.tree import as_nest, flatten, flatten_call
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort

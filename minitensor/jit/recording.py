@@ -14,12 +14,12 @@ from minitensor.engine.executable import Blocks, Executable
 from minitensor.engine.graph import Result
 from minitensor.engine.realize import uninterrupted
 from minitensor.engine.values import ALONE, node_for, storage_of
-from minitensor.jit.structure import unflatten
 from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone
 from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.tensor.random import generator
+from minitensor.trace.tree import unflatten
 from minitensor.uop.infer import as_dim
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops

@@ -18,13 +18,13 @@ from minitensor.dtype import accumulator_dtype
 from minitensor.errors import MinitensorError, ShardingError
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters, get_state_dict
-from minitensor.parallel.costs import Prices, Tensors, Units
-from minitensor.parallel.machine import Machine
 from minitensor.parallel.memory import fully_shard
-from minitensor.parallel.prediction import Prediction, amount, checked_loss, rehearse
-from minitensor.parallel.solver import Solution, Solver
-from minitensor.parallel.step import Decisions, Placements, Step, constrained
-from minitensor.parallel.undone import Rehearsal
+from minitensor.planner.dry_run import Rehearsal
+from minitensor.planner.machine import Machine
+from minitensor.planner.prediction import Prediction, amount, checked_loss, rehearse
+from minitensor.planner.solver import Solution, Solver
+from minitensor.planner.step_graph import Decisions, Placements, Step, constrained
+from minitensor.planner.strategies import Prices, Tensors, Units
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R
 from minitensor.tensor import Tensor

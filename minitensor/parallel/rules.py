@@ -9,7 +9,7 @@ from typing import Any
 from minitensor.base.mesh import Partial, Placement, Shard, Sharding, to_mesh
 from minitensor.engine.values import NOTES
 from minitensor.errors import ShardingError
-from minitensor.parallel.undone import Undone
+from minitensor.planner.dry_run import Undone
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.tensor import Tensor
 from minitensor.uop import tensors

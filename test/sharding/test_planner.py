@@ -26,8 +26,9 @@ from minitensor import (
     parallel,
 )
 from minitensor.errors import MinitensorError, ShardingError
-from minitensor.parallel import Machine, auto_shard, planner, programme
-from minitensor.parallel.costs import sizes_of
+from minitensor.parallel import Machine, auto_shard, planner
+from minitensor.planner import ilp
+from minitensor.planner.strategies import sizes_of
 from test.backends.cases import gemm
 from test.common import close, devices, normal, run_python
 
@@ -292,7 +293,7 @@ def test_the_plan_holds_in_a_first_eager_step_with_an_early_read_or_says_that_it
 
 
 def test_without_a_solution_it_falls_back_and_says_so():
-    no_time = mock.patch.object(programme.Programme, "solve", lambda *problem: None)
+    no_time = mock.patch.object(ilp.Programme, "solve", lambda *problem: None)
     with no_time, pytest.warns(UserWarning, match="data-parallel fallback"):
         losses, plan = trained(lambda: mlp(16, 16, 16), normal(4, 64, 16), devices(2))
     close(losses, trained(lambda: mlp(16, 16, 16), normal(4, 64, 16))[0])

@@ -20,8 +20,8 @@ from minitensor.engine.values import bare, storage_of
 from minitensor.errors import ShardingError
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters
-from minitensor.parallel.machine import Machine
-from minitensor.parallel.undone import Rehearsal
+from minitensor.planner.dry_run import Rehearsal
+from minitensor.planner.machine import Machine
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Spec, parts_of
 from minitensor.schedule.steps import Step, nbytes

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from minitensor.base.mesh import Mesh, Partial, Placement, Shard
 from minitensor.codegen.loops.axes import operations
-from minitensor.parallel.machine import Machine
-from minitensor.parallel.step import Decisions, Placements, Step, operands, pulled_back, rows
+from minitensor.planner.machine import Machine
+from minitensor.planner.step_graph import Decisions, Placements, Step, operands, pulled_back, rows
 from minitensor.sharding.buckets import SMALL_BYTES
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import SUM, R

@@ -15,9 +15,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minitensor.parallel.costs import Port, Prices, Strategy, Unit, sizes_of
-from minitensor.parallel.programme import Programme
-from minitensor.parallel.step import Placements
+from minitensor.planner.ilp import Programme
+from minitensor.planner.step_graph import Placements
+from minitensor.planner.strategies import Port, Prices, Strategy, Unit, sizes_of
 
 _MOST_PAIRS = 8000  # variables in one programme
 _EXACT, _CLOSE = 1e-4, 5e-3  # gaps to the optimum, for a small step and a large one
