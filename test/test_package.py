@@ -27,6 +27,8 @@ RE_EXPORTS = {
     "minitensor.device",
     "minitensor.engine.jit",
     "minitensor.mesh",
+    "minitensor.parallel.machine",
+    "minitensor.parallel.prediction",
     "minitensor.uop.ops",
 }
 MODULES = {
