@@ -18,7 +18,7 @@ _TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE, Ops.DELA
 _KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
 _LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
 _GPU = {op for op in Ops if Ops.EXP2_FAST <= op <= Ops.FENCE} | {Ops.BARRIER}
-_UNPRINTABLE = COSTLY - {Ops.SQRT, Ops.SIN, Ops.COS, Ops.POW}
+_UNPRINTABLE = COSTLY - {Ops.SQRT}
 _UNPRINTABLE |= {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
 
 # The ops that may stand in each stage's output.

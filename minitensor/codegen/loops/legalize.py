@@ -161,10 +161,12 @@ def with_fast_exp2(ctx: _Context, node: UOp, x: UOp) -> UOp | None:
     return maths.fast_power(x, math.log2(math.e) if node.op is Ops.EXP else 1.0)
 
 
-def as_polynomial(ctx: _Context, node: UOp) -> UOp | None:
-    """Ours need float64 for these three. A device without it has its own."""
-    is_left = node.op in (Ops.SIN, Ops.COS, Ops.POW) and not ctx.target.float64
-    return None if is_left else _FUNCTIONS[node.op](*node.src)
+def as_polynomial(ctx: _Context, node: UOp) -> UOp:
+    """Three functions need more than float32 inside. Most GPUs are slow at float64, or lack it."""
+    avoids_float64 = ctx.target.group_size or not ctx.target.float64
+    if node.op in (Ops.SIN, Ops.COS, Ops.POW) and node.dtype is dtypes.float32 and avoids_float64:
+        return _FUNCTIONS[node.op](*node.src, in_pairs=True)
+    return _FUNCTIONS[node.op](*node.src)
 
 
 _LOGIC: dict[Ops, Callable[[UOp, UOp], UOp]] = {

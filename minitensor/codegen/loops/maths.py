@@ -124,19 +124,29 @@ def tanh(x: UOp) -> UOp:
     return _with_sign_of(expm1 / (expm1 + 2.0), x)
 
 
-def _logarithm(x: UOp, combine: Callable[[UOp, UOp], UOp]) -> UOp:
-    """`combine(n, log(m))` where `x = m * 2**n` and `m` is within a factor sqrt(2) of 1."""
+def _split_mantissa(x: UOp) -> tuple[UOp, UOp]:
+    """`n` and `f` with `x = (1 + f) * 2**n`, where `1 + f` is within a factor sqrt(2) of 1."""
     form = _FORMATS[x.dtype]
     tiny = x < 2.0 ** (1 - form.bias)
     bits = tiny.where(x * 2.0**form.mantissa, x).bitcast(form.bits)
     lowest = (form.bias - 1 << form.mantissa) + int((math.sqrt(2) - 1) * 2**form.mantissa)
     exponent = (bits - lowest) >> form.mantissa
     f = (bits - (exponent << form.mantissa)).bitcast(x.dtype) - 1.0
+    count = exponent.cast(dtypes.int32).cast(x.dtype)
+    return tiny.where(count - form.mantissa, count), f
+
+
+def _logarithm(x: UOp, combine: Callable[[UOp, UOp], UOp]) -> UOp:
+    """`combine(n, log(1 + f))`, for the parts of `x`."""
+    form, (count, f) = _FORMATS[x.dtype], _split_mantissa(x)
     # log(1 + f) = 2 atanh(s) = 2s + 2s^3/3 + ..., and 2s = f - s f.
     s = f / (f + 2.0)
     series = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
-    count = exponent.cast(dtypes.int32).cast(x.dtype)
-    value = combine(tiny.where(count - form.mantissa, count), s.fma(series - f, f))
+    return _where_positive(x, combine(count, s.fma(series - f, f)))
+
+
+def _where_positive(x: UOp, value: UOp) -> UOp:
+    """`value` if `x` is positive and finite, or else the logarithm of `x`."""
     special = x.eq(0.0).where(-math.inf, (x < 0.0).where(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).where(value, special)
 
@@ -149,10 +159,67 @@ def log2(x: UOp) -> UOp:
     return _logarithm(x, lambda n, rest: rest.fma(math.log2(math.e), n))
 
 
-def power(base: UOp, exponent: UOp) -> UOp:
-    """In float64, because the logarithm's error is multiplied by the exponent."""
-    x, y = base.cast(dtypes.float64), exponent.cast(dtypes.float64)
-    size = x.abs().eq(1.0).where(1.0, exp2(y * log2(x.abs())))
+class _Pair(NamedTuple):
+    """About 35 bits in two float32, for GPUs. `high` has 12 bits, so its products are exact."""
+
+    high: UOp
+    low: UOp
+
+    @staticmethod
+    def of(*terms: UOp) -> _Pair:
+        """The sum of terms that come largest first."""
+        rough = sum(terms[1:], terms[0]).bitcast(dtypes.int32)
+        high = ((rough + 0x800) & -0x1000).bitcast(dtypes.float32)
+        return _Pair(high, sum(terms[1:], terms[0] - high))
+
+    @staticmethod
+    def constant(value: float) -> _Pair:
+        unit = 2.0 ** (math.frexp(value)[1] - 12)
+        high = round(value / unit) * unit
+        return _Pair(UOp.const(high, dtypes.float32), UOp.const(value - high, dtypes.float32))
+
+    def rounded(self) -> UOp:
+        return self.high + self.low
+
+    def times(self, other: _Pair) -> _Pair:
+        return _Pair.of(
+            self.high * other.high, self.high.fma(other.low, self.low * other.rounded())
+        )
+
+
+def _one_plus(exact: UOp, small: UOp) -> UOp:
+    """`1 + exact + small`, in which only the last sum rounds noticeably."""
+    first = exact + 1.0
+    return first + ((1.0 - first) + exact + small)
+
+
+def _positive_power_in_pairs(x: UOp, y: UOp) -> UOp:
+    count, f = _split_mantissa(x)
+    divisor = _Pair.of(UOp.const(2.0, x.dtype), f)
+    rough = _Pair.of(f / (f + 2.0)).high
+    s = _Pair(rough, (f - rough * divisor.high - rough * divisor.low) / (f + 2.0))
+    square, third = s.times(s), _Pair.constant(1 / 3)
+    tail = _polynomial(square.rounded(), [1 / k for k in range(5, 17, 2)])
+    series = square.times(_Pair.of(third.high, tail.fma(square.rounded(), third.low)))
+    atanh = s.times(_Pair.of(UOp.const(1.0, x.dtype), *series))
+    logarithm = _Pair.of(count, *atanh.times(_Pair.constant(2 / math.log(2))))
+
+    bits, estimate = logarithm.times(_Pair.of(y)), y * _where_positive(x, logarithm.rounded())
+    whole, exponent = _nearest(bits.rounded())
+    r = _Pair.of(bits.high - whole, bits.low).times(_Pair.constant(math.log(2)))
+    curve = _polynomial(r.rounded(), [1 / math.factorial(k) for k in range(2, 9)])
+    value = _one_plus(r.high, (r.rounded() * r.rounded()).fma(curve, r.low))
+    half = exponent >> 1
+    value = value * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+    beyond = (estimate < 0.0).where(0.0, estimate * math.inf)
+    return (estimate.abs() < 200.0).where(value, beyond)
+
+
+def power(base: UOp, exponent: UOp, in_pairs: bool = False) -> UOp:
+    """In float64 or in pairs, because the logarithm's error is multiplied by the exponent."""
+    x, y = (z if in_pairs else z.cast(dtypes.float64) for z in (base, exponent))
+    size = _positive_power_in_pairs(x.abs(), y) if in_pairs else exp2(y * log2(x.abs()))
+    size = x.abs().eq(1.0).where(1.0, size)
     size = y.ne(y).where(x.eq(1.0).where(1.0, y), size)
     whole = y.alu(Ops.FLOOR).eq(y)
     odd = whole & (y * 0.5).alu(Ops.FLOOR).ne(y * 0.5)
@@ -162,14 +229,20 @@ def power(base: UOp, exponent: UOp) -> UOp:
 
 
 @functools.cache
-def _turns_per_radian() -> list[float]:
-    """1 / (2 pi) as a sum of pieces of 26 bits, whose products with 27 bits are exact."""
+def _pi() -> Fraction:
+    """By Machin's formula, to over 300 bits."""
 
     def arctan_of_inverse(n: int) -> Fraction:
         terms = (Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(70))
         return sum(terms, Fraction())
 
-    rest, pieces = 1 / (32 * arctan_of_inverse(5) - 8 * arctan_of_inverse(239)), []
+    return 16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239)
+
+
+@functools.cache
+def _turns_per_radian() -> list[float]:
+    """1 / (2 pi) as a sum of pieces of 26 bits, whose products with 27 bits are exact."""
+    rest, pieces = 1 / (2 * _pi()), []
     for position in range(1, 9):
         scale = 1 << (26 * position + 2)
         pieces.append(math.floor(rest * scale) / scale)
@@ -198,12 +271,59 @@ def _sine(x: UOp, phase: float) -> UOp:
     return (flips * 0.5).alu(Ops.FLOOR).ne(flips * 0.5).where(-value, value).cast(x.dtype)
 
 
-def sin(x: UOp) -> UOp:
-    return _sine(x, 0.0)
+def _turns(size: UOp) -> UOp:
+    """The fraction of a turn in a float32 angle of 0.5 or more, in 64 bits (Payne and Hanek).
+
+    The exponent picks 96 bits of 1 / (2 pi). Earlier ones give only whole turns.
+    """
+    bits, digits = size.bitcast(dtypes.int32), math.floor(2**199 / _pi())
+    mantissa, shift = (bits & 0x7FFFFF | 0x800000).cast(dtypes.uint64), 254 - (bits >> 23)
+
+    def word(nth: int) -> UOp:
+        first, *others = (digits >> 32 * (nth + skip) & 0xFFFFFFFF for skip in range(5))
+        picked = UOp.const(first, dtypes.uint32)
+        for skip, other in enumerate(others, 1):
+            picked = (shift >= 32 * skip).where(other, picked)
+        return picked.cast(dtypes.uint64)
+
+    within = (shift & 31).cast(dtypes.uint64) & 63
+    windows = ((word(n + 1) << 32 | word(n)) >> within for n in range(3))
+    low, middle, high = (mantissa * (window & 0xFFFFFFFF) for window in windows)
+    return (high << 32) + middle + (low >> 32)
 
 
-def cos(x: UOp) -> UOp:
-    return _sine(x, 0.25)
+def _sine_in_pairs(size: UOp, quarters: int) -> UOp:
+    """The sine of an angle that is not negative, so many quarter turns ahead."""
+    turns, is_small = _turns(size), size < math.pi / 4
+    nearest = is_small.where(0, ((turns + (1 << 61)) >> 62).cast(dtypes.int32)) + quarters
+    left = (turns << 2).bitcast(dtypes.int64)  # from that quarter turn on
+    digits = (((left ^ left >> 63) >> at & 0x1FFFFF).cast(dtypes.int32) for at in (42, 21, 0))
+    parts = (
+        x.cast(size.dtype) * 2.0 ** (at - 64) for x, at in zip(digits, (42, 21, 0), strict=True)
+    )
+    reduced = _Pair.of(*parts).times(_Pair.constant(math.pi / 2))
+    r = _Pair(*map(is_small.where, _Pair.of(size), reduced))
+    square = r.rounded() * r.rounded()
+    odd = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 5)])
+    even = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(2, 6)])
+    sine = r.high + (square * r.rounded()).fma(odd, r.low)
+    small = (square * square).fma(even, -r.low * r.low.fma(0.5, r.high))
+    value = (
+        (nearest & 1)
+        .ne(0)
+        .where(
+            _one_plus(r.high * r.high * -0.5, small), ((left < 0) & ~is_small).where(-sine, sine)
+        )
+    )
+    return (size < math.inf).where((nearest & 2).ne(0).where(-value, value), math.nan)
+
+
+def sin(x: UOp, in_pairs: bool = False) -> UOp:
+    return _with_sign_of(_sine_in_pairs(x.abs(), 0), x) if in_pairs else _sine(x, 0.0)
+
+
+def cos(x: UOp, in_pairs: bool = False) -> UOp:
+    return _sine_in_pairs(x.abs(), 1) if in_pairs else _sine(x, 0.25)
 
 
 @functools.cache

@@ -47,9 +47,6 @@ FUNCTIONS = {
     Ops.REM: "fmod",
     Ops.MAX: "max",
     Ops.MIN: "min",
-    Ops.SIN: "sin",
-    Ops.COS: "cos",
-    Ops.POW: "pow",
 }
 _LONGEST_INLINED = 60  # characters
 _SUFFIXES = {dtypes.uint32: "u", dtypes.int64: "l", dtypes.uint64: "ul"}
