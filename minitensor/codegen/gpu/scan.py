@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from minitensor.base.target import Target
+from minitensor.codegen.gpu.items import enough_items
 from minitensor.codegen.gpu.row_groups import RowGroup
 from minitensor.codegen.loops.axes import count, stride
 from minitensor.codegen.loops.builder import Loops
@@ -25,7 +26,6 @@ from minitensor.uop.records import Family, Kernel
 
 _PER_ITEM = 8  # elements of a tile
 _WAVE = 32  # items whose accesses the memory serves together
-_ITEMS_PER_UNIT = 2048
 
 # What a stretch of a row comes to by itself. If the scan has factors, then their product too.
 Stretch = Sequence[UOp]
@@ -75,7 +75,7 @@ def choose_group_scan(kernel: Kernel, target: Target) -> GroupScan | None:
     lanes = min(size, power_of_two(ceildiv(length, each)))
     if apart > 1:  # the rows run along memory, and must leave room for a wave of them
         side_by_side = min(_WAVE, power_of_two(apart))
-        wanted = power_of_two(ceildiv(_ITEMS_PER_UNIT * target.units, rows))
+        wanted = power_of_two(ceildiv(2 * enough_items(target), rows))
         lanes = min(lanes, wanted, max(1, size // side_by_side))
     return GroupScan(min(size // lanes, power_of_two(rows)), lanes, each, apart == 1)
 

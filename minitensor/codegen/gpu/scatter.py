@@ -6,17 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from minitensor.base.target import Target
-from minitensor.codegen.gpu.row_groups import gated_values
+from minitensor.codegen.gpu.items import enough_items, locate
 from minitensor.codegen.loops.axes import accesses, by_stride, count
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
-from minitensor.codegen.loops.nest import place
+from minitensor.codegen.loops.point import Point
 from minitensor.helpers import ceildiv, power_of_two
-from minitensor.uop.index import both
 from minitensor.uop.node import capacity
 from minitensor.uop.records import Kernel
 
 _PER_ITEM = 4  # elements, whose loads overlap
-_GROUPS_PER_UNIT = 8  # before an item gets more than one element
 
 
 @dataclass(frozen=True)
@@ -33,12 +31,13 @@ class GroupScatter:
         group, item = work_item(groups, self.items)
         writes = []
         for n in range(self.each):
-            known, exists = place(counters, (group * self.each + n) * self.items + item)
-            at, is_wanted = gated_values(builder, [offset, wanted], known, exists)
-            gate = both(exists, is_wanted)
-            (new,) = gated_values(builder, [value], {**known, offset: at}, gate)
+            known, exists = locate(counters, (group * self.each + n) * self.items + item)
+            point = Point(builder, known).gated(exists)
+            at, is_wanted = point.values([offset, wanted])
+            point = point.knowing({offset: at}).gated(is_wanted)
+            (new,) = point.values([value])
             builder.finish(new)
-            writes.append((at, new, gate))
+            writes.append((at, new, point.gate))
         for write in writes:
             builder.store(pointer, *write)
         return Loops(builder.sink(), groups)
@@ -51,5 +50,5 @@ def choose_group_scatter(kernel: Kernel, target: Target) -> GroupScatter | None:
     if len(kernel.stores[0].src) < 4:  # only such a scatter has a gate on its store
         return None
     items = min(target.group_size, power_of_two(count(kernel.rows)))
-    plenty = count(kernel.rows) // (items * target.units * _GROUPS_PER_UNIT)
+    plenty = count(kernel.rows) // (2 * enough_items(target))
     return GroupScatter(items, max(1, min(_PER_ITEM, plenty)))

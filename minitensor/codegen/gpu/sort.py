@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from minitensor.base.target import Target
+from minitensor.codegen.gpu.items import locate
 from minitensor.codegen.gpu.row_groups import RowGroup
 from minitensor.codegen.loops.axes import count
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
-from minitensor.codegen.loops.nest import place
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, power_of_two
@@ -136,7 +136,7 @@ class GroupMerge:
         key, origin, run = ranked.src[0], ranked.src[1], int(ranked.src[2].arg)
         groups = ceildiv(count(kernel.rows) * length, self.items)
         group, item = work_item(groups, self.items)
-        known, exists = place([*kernel.rows, column], group * self.items + item)
+        known, exists = locate([*kernel.rows, column], group * self.items + item)
         point, home = Point(builder, known), known[column] // run
 
         def preceding(own_key: UOp, other: UOp) -> UOp:

@@ -99,18 +99,5 @@ def vector_at(point: Point, axis: UOp, lanes: int, aligned: bool = True) -> Iter
 
 
 def positions(counters: Sequence[UOp]) -> UOp:
-    """How far `place` has to count."""
+    """How far a count through the flattened loops has to go."""
     return counters[0].src[0] * count(counters[1:]) if counters else as_index(1)
-
-
-def place(counters: Sequence[UOp], flat: UOp) -> tuple[dict[UOp, UOp], UOp]:
-    """The counters' values at a position in their flattened loops, and whether that exists.
-
-    Where it does not, they are still safe to read at.
-    """
-    sizes = [count([counter]) for counter in counters]
-    exists, values = flat < count(counters), {}
-    index = unflatten(flat.minimum(count(counters) - 1), sizes)
-    for counter, at in zip(counters, index, strict=True):
-        exists, values[counter] = both(exists, at < counter.src[0]), at
-    return values, exists
