@@ -6,6 +6,7 @@ updates are always fused.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from minitensor.base.mesh import DeviceLike
@@ -199,9 +200,11 @@ class LAMB(Optimizer):
         updated = set(active)
         counts = [int(at in updated) for at in range(len(self.params))]
         steps = self._following(self.steps) + (1 if all(counts) else counts)
-        # In float64, because 1 - b2**steps loses most of its digits at first.
-        first, second = (1 - steps.double().pow(beta, reverse=True) for beta in (self.b1, self.b2))
-        corrections = [x.cast(self.lr.dtype).contiguous() for x in (1 / first, second.rsqrt())]
+        # As written, 1 - beta**steps would lose most of its digits at first. Below zero, ELU is
+        # exp(x) - 1 without that loss.
+        logarithms = (math.log(beta) if beta else -math.inf for beta in (self.b1, self.b2))
+        first, second = (-(steps.cast(self.lr.dtype) * x).elu() for x in logarithms)
+        corrections = [x.contiguous() for x in (1 / first, second.rsqrt())]
         updates = [(self.steps, steps.uop)]
         for at, (lr, weight, gradient, m, v) in self._operands(active):
             m_scale, v_scale = (

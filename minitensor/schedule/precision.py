@@ -1,13 +1,21 @@
-"""Lets a device that has no float64 run the ops that use it inside, such as sums in a scan."""
+"""Fits the precision of values in between to each device.
+
+A scan that runs in order has one accumulator, so it gets float64. A GPU scans in a tree, which is
+accurate as it is. A device that has no float64 runs the ops that use it inside in float32.
+"""
 
 from __future__ import annotations
 
+import math
 import warnings
+from collections.abc import Sequence
 
-from minitensor.base.target import TargetOf
+from minitensor.base.settings import NOOPT
+from minitensor.base.target import Target, TargetOf
 from minitensor.dtype import dtypes
 from minitensor.errors import DeviceError
 from minitensor.schedule.steps import devices_of
+from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
@@ -25,8 +33,34 @@ def _in_float32(node: UOp, sources: tuple[UOp, ...]) -> UOp:
     return UOp(node.op, dtypes.float32, sources, node.arg)
 
 
+def _accurate_scan(scan: UOp, target: Target) -> UOp:
+    op, axis = scan.arg
+    if target.group_size and not NOOPT:
+        if op is not Ops.MUL:
+            return scan
+        # After a zero, the product of some later factors may overflow where the whole does not.
+        all_finite = tensors.scan(scan.src[0].abs() < math.inf, Ops.MUL, axis)
+        return (all_finite & scan.ne(scan)).where(0.0, scan)
+    if op in (Ops.MAX, Ops.MIN) or not target.float64:
+        return scan
+    sources = tuple(source.cast(dtypes.float64) for source in scan.src)
+    return UOp(Ops.SCAN, dtypes.float64, sources, scan.arg).cast(scan.dtype)
+
+
 def within_precision(sink: UOp, target_of: TargetOf) -> UOp:
     order = toposort([sink])
+    if any(node.op is Ops.SCAN for node in order):
+        new: dict[UOp, UOp] = {}
+        for node in order:
+            new[node] = node.with_src(*(new[source] for source in node.src))
+            if node.op is Ops.SCAN and node.dtype.kind == "float":
+                new[node] = _accurate_scan(new[node], target_of(devices_of(node)[0]))
+        order = toposort([new[sink]])
+    return _without_float64(order, target_of)
+
+
+def _without_float64(order: Sequence[UOp], target_of: TargetOf) -> UOp:
+    sink = order[-1]
     meshes = {node.device for node in order if node.dtype is dtypes.float64 and node.device}
     lacking = {mesh for mesh in meshes if not target_of(mesh.devices[0]).float64}
     if not lacking:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Self
 
-from minitensor.dtype import accumulator_dtype, dtypes
+import numpy as np
+
+from minitensor.dtype import accumulator_dtype, dtypes, to_numpy
 from minitensor.tensor.data import as_axis
 from minitensor.tensor.elementwise import floating
 from minitensor.tensor.reduce import Reductions, positions
@@ -18,12 +20,6 @@ class Scans(Reductions):
         """This tensor with at least one axis, and that axis counted from the front."""
         return self.uop.reshape(self.shape or (1,)), as_axis(name, axis, self.shape)
 
-    def _wide_along(self, name: str, axis: int) -> tuple[UOp, int]:
-        """A scan has one accumulator, so as in PyTorch floats run in float64."""
-        x, axis = self._along(name, axis)
-        wide = dtypes.float64 if self.is_floating_point() else accumulator_dtype(x.dtype)
-        return x.cast(wide), axis
-
     def _scanned(self, value: UOp) -> Self:
         return self._result(
             value.cast(self.dtype if self.is_floating_point() else value.dtype).reshape(self.shape)
@@ -35,13 +31,15 @@ class Scans(Reductions):
         >>> Tensor([1, 2, 3]).cumsum().tolist()
         [1, 3, 6]
         """
-        x, axis = self._wide_along("cumsum", axis)
-        return self._scanned(tensors.scan(x, Ops.ADD, axis))
+        x, axis = self._along("cumsum", axis)
+        return self._scanned(tensors.scan(x.cast(accumulator_dtype(x.dtype)), Ops.ADD, axis))
 
     def cumprod(self, axis: int = 0) -> Self:
         """The running product along an axis."""
-        x, axis = self._wide_along("cumprod", axis)
-        return self._scanned(tensors.scan(x, Ops.MUL, axis))
+        x, axis = self._along("cumprod", axis)
+        # Every factor's rounding stays in a product, in whatever order they are multiplied.
+        wide = dtypes.float64 if self.is_floating_point() else accumulator_dtype(x.dtype)
+        return self._scanned(tensors.scan(x.cast(wide), Ops.MUL, axis))
 
     def _running(self, name: str, op: Ops, axis: int) -> tuple[Self, Self]:
         x, axis = self._along(name, axis)
@@ -63,9 +61,12 @@ class Scans(Reductions):
     def logcumsumexp(self, axis: int = 0) -> Self:
         """`log(cumsum(exp(x)))`, without overflow."""
         x, axis = self._along("logcumsumexp", axis)
-        x = x.cast(dtypes.float64)
-        # The sum is kept relative to the running maximum, and rescaled when that rises.
-        top = tensors.scan(x.detach(), Ops.MAX, axis).maximum(-1e300).minimum(1e300)
-        rescale = (tensors.shifted(top, axis, 1) - top).minimum(0.0).exp()
-        total = tensors.recurrence((x - top).exp(), rescale, axis)
+        x = x.cast(accumulator_dtype(floating(x.dtype)))
+        largest = float(np.finfo(to_numpy(x.dtype)).max)
+        top = tensors.scan(x.detach(), Ops.MAX, axis).maximum(-largest).minimum(largest)
+        # The sum is kept relative to the running maximum, and rescaled when that rises. It does so
+        # only in whole steps, or the roundings of many factors near 1 would add up.
+        level = top.alu(Ops.FLOOR)
+        rescale = (tensors.shifted(level, axis, 1) - level).minimum(0.0).exp()
+        total = tensors.recurrence((x - level).exp(), rescale, axis) / (top - level).exp()
         return self._result((top + total.log()).cast(floating(self.dtype)).reshape(self.shape))
