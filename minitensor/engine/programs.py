@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import pickle
 import re
@@ -15,7 +16,7 @@ from minitensor.codegen.loops.linearize import interface_of, linearize
 from minitensor.codegen.loops.narrow import narrow_vectors
 from minitensor.engine import tuning
 from minitensor.errors import DeviceError
-from minitensor.helpers import LruCache
+from minitensor.helpers import LruCache, power_of_two
 from minitensor.runtime import cache
 from minitensor.runtime.backend import Toolchain, toolchain_of
 from minitensor.runtime.commands import Library, Loaded
@@ -129,7 +130,33 @@ def _build(
         Loaded(program._replace(module=modules[binary]), libraries[binary])
         for program, binary in zip(programs, binaries, strict=True)
     ]
-    return built, {module: binary for binary, module in modules.items()}
+    by_digest = {module: binary for binary, module in modules.items()}
+    for at, (symbol, kernel, schedule) in enumerate(jobs):
+        if (smaller := _with_smaller_groups(kernel, schedule, built[at], tools)) is not None:
+            (built[at],), more = _build([(symbol, *smaller)], tools)
+            by_digest |= more
+    return built, by_digest
+
+
+def _with_smaller_groups(
+    kernel: Kernel, schedule: codegen.Schedule, loaded: Loaded, tools: Toolchain
+) -> tuple[Kernel, codegen.Schedule] | None:
+    """Another schedule, if the driver will not run work-groups as large as this one's."""
+    size = loaded.program.interface.group_size
+    if size <= 1 or tools.largest_group is None:
+        return None
+    if (largest := tools.largest_group(loaded.library, loaded.program.symbol)) >= size:
+        return None
+    most, target = power_of_two(largest + 1) // 2, tools.compiler.target
+    target = dataclasses.replace(
+        target, group_size=min(most, target.group_size), largest_group=most
+    )
+    if (smaller := codegen.choose(kernel, target, optimise=True))[1] == schedule:
+        raise DeviceError(
+            f"the kernel {kernel.name} needs work-groups of {size}, but the driver allows it "
+            f"{largest}. NOOPT=1 needs none."
+        )
+    return smaller
 
 
 def describe(kernel: Kernel, device: str, level: int) -> str:

@@ -35,6 +35,8 @@ class Toolchain(NamedTuple):
     render: Callable[[str, Sequence[UOp], Target], Source]
     compiler: Compiler
     narrows: bool = True  # whether a vector has to fit one register
+    # For a loaded kernel, by its symbol, if the driver may allow fewer work-items than it asks for.
+    largest_group: Callable[[Library, str], int] | None = None
 
 
 class DLPackMemory(Protocol):

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from minitensor.backends.opencl import compiler, driver
 from minitensor.backends.opencl.executor import OpenCLBatch
 from minitensor.base.settings import CL_SCHEDULES
-from minitensor.codegen.render.opencl import render
 from minitensor.runtime.allocator import Allocator
 from minitensor.runtime.backend import Backend, Toolchain
 from minitensor.runtime.commands import Batch, Command, Library, Parts
@@ -15,7 +14,8 @@ from minitensor.runtime.commands import Batch, Command, Library, Parts
 
 class OpenCLBackend(Backend):
     def toolchain(self, device: str) -> Toolchain:
-        return Toolchain(render, compiler.compiler_for(CL_SCHEDULES.value.lower()))
+        chosen = compiler.compiler_for(CL_SCHEDULES.value.lower())
+        return Toolchain(chosen.render, chosen, largest_group=compiler.Library.largest_group)
 
     def allocator(self, device: str) -> Allocator:
         return driver.queue_for(device)

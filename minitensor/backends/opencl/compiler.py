@@ -9,13 +9,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from minitensor.backends.opencl.driver import HOW_TO_INSTALL, api, driver, is_gpu, label
+from minitensor.backends.opencl.driver import HOW_TO_INSTALL, api, cuts_loops, driver, is_gpu, label
 from minitensor.base.target import Target
+from minitensor.codegen.render.opencl import Dialect, render
 from minitensor.errors import CompileError, DeviceError
 from minitensor.helpers import power_of_two
 from minitensor.uop.records import Source, joined
 
-_MOST_GROUP_SIZE = 256
+_GROUP_SIZE, _LARGEST_GROUP = 256, 1024
+_MOST_LOCAL_BYTES = 48 << 10  # a group that takes more leaves no room for another beside it
+_RESERVED_LOCAL_BYTES = 256  # NVIDIA's driver takes some of what it reports, and so does alignment
 
 
 def target_of(device: Any, schedules: str = "") -> Target:
@@ -31,20 +34,30 @@ def target_of(device: Any, schedules: str = "") -> Target:
         has_addresses=False,
     )
     is_cpu = device.type & api().device_type.CPU and not is_gpu(device)
-    if schedules == "cpu" or (is_cpu and not schedules):
+    # The GPU schedules have short loops, and such a driver is made for them.
+    if schedules == "cpu" or (is_cpu and not cuts_loops(device) and not schedules):
         return target
-    most = min(_MOST_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
+    items = min(_LARGEST_GROUP, device.max_work_group_size, device.max_work_item_sizes[0])
+    most = power_of_two(items + 1) // 2
     return dataclasses.replace(
         target,
         name="opencl-gpu",
-        group_size=power_of_two(most + 1) // 2,
-        shared_bytes=device.local_mem_size,
+        vector_bytes=32,  # a load of eight 16-bit floats stays whole
+        group_size=min(_GROUP_SIZE, most),
+        largest_group=most,
+        shared_bytes=min(device.local_mem_size, _MOST_LOCAL_BYTES) - _RESERVED_LOCAL_BYTES,
+        units=device.max_compute_units if is_gpu(device) else target.units,
     )
 
 
 class Library:
     def __init__(self, program: Any) -> None:
         self.kernel = functools.cache(functools.partial(api().Kernel, program))
+
+    def largest_group(self, symbol: str) -> int:
+        """A kernel that needs many registers may allow fewer work-items than its device does."""
+        kernel, size = self.kernel(symbol), api().kernel_work_group_info.WORK_GROUP_SIZE
+        return min(int(kernel.get_work_group_info(size, device)) for device in driver().devices)
 
 
 class Compiler:
@@ -53,7 +66,10 @@ class Compiler:
     def __init__(self, schedules: str) -> None:
         device = driver().devices[0]
         self.target = target_of(device, schedules)
-        exact = device.single_fp_config & api().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        floats = api().device_fp_config
+        has_fma = bool(is_gpu(device) and device.single_fp_config & floats.FMA)
+        self.render = functools.partial(render, dialect=Dialect(has_fma, cuts_loops(device)))
+        exact = device.single_fp_config & floats.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         versions = (device.platform.version, device.driver_version, device.version)
         self.identity: object = (label(device), versions, self.target)

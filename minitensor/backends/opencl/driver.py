@@ -6,9 +6,9 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +24,11 @@ HOW_TO_INSTALL = (
 )
 _EXACT_BYTES = 1 << 16  # smaller buffers have no slack, so a checking driver sees any overrun
 
+T = TypeVar("T")
+
 _addresses = itertools.count(1)
 buffers: dict[int, Any] = {}  # by the number that stands for an address
+_queues: list[Queue] = []
 
 
 @functools.cache
@@ -41,14 +44,36 @@ def api() -> Any:
 
 @contextlib.contextmanager
 def reporting(device: str) -> Iterator[None]:
-    """Turns the driver's errors into ours. Most allocate lazily, so any call can run out."""
+    """Turns the driver's errors into ours."""
     driver().check_process()
     try:
         yield
-    except api().MemoryError as error:
-        raise MemoryError(f"{device} is out of memory: {error}") from error
     except api().Error as error:
+        if _is_out_of_memory(error):
+            raise MemoryError(f"{device} is out of memory: {error}") from error
         raise DeviceError(f"{device}: {error}") from error
+
+
+def _is_out_of_memory(error: Any) -> bool:
+    codes = api().status_code
+    return error.code in (codes.MEM_OBJECT_ALLOCATION_FAILURE, codes.OUT_OF_HOST_MEMORY)
+
+
+def making_room(enqueue: Callable[..., T], *arguments: Any) -> T:
+    """Calls once more, after freeing all cached memory, if the driver has run out.
+
+    Most drivers allocate a buffer only when a command uses it. NVIDIA's may then say only that it
+    is out of resources.
+    """
+    try:
+        return enqueue(*arguments)
+    except api().Error as error:
+        if not _is_out_of_memory(error) and error.code != api().status_code.OUT_OF_RESOURCES:
+            raise
+    for queue in _queues:  # several may be on one device
+        queue.release()
+        queue.commands.finish()  # until then, the driver keeps what has been freed
+    return enqueue(*arguments)
 
 
 def label(device: Any) -> str:
@@ -57,6 +82,11 @@ def label(device: Any) -> str:
 
 def is_gpu(device: Any) -> bool:
     return bool(device.type & api().device_type.GPU)
+
+
+def cuts_loops(device: Any) -> bool:
+    """Mesa's llvmpipe gives a work-item 65,535 rounds for all its loops, and reports nothing."""
+    return "llvmpipe" in device.name
 
 
 def real_devices() -> list[Any]:
@@ -116,9 +146,11 @@ class Queue(Allocator):
         with reporting(name):
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self.commands = cl.CommandQueue(driver().context, device, timed)
-            self.status = self._buffer(4)
-        self._scratch = self._buffer(4)
-        self.clear_status()
+            # The size of an axis that an index was outside of, and whether a loop was cut short.
+            self.status, self._scratch = self._buffer(8), self._buffer(4)
+            self.clear_status()
+        self.cuts_loops = cuts_loops(device)
+        _queues.append(self)
 
     def _buffer(self, size: int) -> Any:
         return api().Buffer(driver().context, api().mem_flags.READ_WRITE, size)
@@ -132,10 +164,17 @@ class Queue(Allocator):
         if self.held + size > self._capacity:
             return None
         with contextlib.suppress(MemoryError), reporting(self.name):
-            buffer = self._buffer(size)
+            buffer = making_room(self._allocated, size)
             buffers[address := next(_addresses)] = buffer
             return address
         return None
+
+    def _allocated(self, size: int) -> Any:
+        """A large buffer is used at once, so that it fails before a step has changed anything."""
+        buffer = self._buffer(size)
+        if size >= _EXACT_BYTES:
+            api().enqueue_copy(self.commands, buffer, self.status, byte_count=4)
+        return buffer
 
     def free(self, address: int) -> None:
         buffer = buffers.pop(address)
@@ -145,7 +184,7 @@ class Queue(Allocator):
     def write(self, address: int, values: NDArray[Any], dtype: np.dtype[Any]) -> None:
         plain = np.ascontiguousarray(values.astype(dtype, copy=False)).reshape(-1).view(np.uint8)
         with reporting(self.name):
-            api().enqueue_copy(self.commands, buffers[address], plain)
+            making_room(api().enqueue_copy, self.commands, buffers[address], plain)
 
     def read(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         values = np.empty(shape, dtype)
@@ -159,18 +198,29 @@ class Queue(Allocator):
         return self._scratch
 
     def clear_status(self) -> None:
-        api().enqueue_copy(self.commands, self.status, np.zeros(1, np.int32))
-
-    def take_status(self) -> int:
-        status = np.zeros(1, np.int32)
-        api().enqueue_copy(self.commands, status, self.status)
-        if status[0]:
-            self.clear_status()
-        return int(status[0])
+        api().enqueue_copy(self.commands, self.status, np.zeros(2, np.int32))
 
     def finish(self) -> None:
         with reporting(self.name):
             self.commands.finish()
+
+
+def take_status(queues: Iterable[Queue]) -> int:
+    """Waits for the queues, and clears what their kernels reported: 0, or the size of an axis."""
+    size, cut = 0, ""
+    for queue in queues:
+        status = np.zeros(2, np.int32)
+        api().enqueue_copy(queue.commands, status, queue.status)
+        if status.any():
+            queue.clear_status()
+        size, cut = max(size, int(status[0])), queue.name if status[1] else cut
+    if cut:
+        raise DeviceError(
+            f"{cut}: Mesa's llvmpipe ends a work-item's loops after 65,535 rounds, and a kernel "
+            "needed more. Use smaller tensors, or choose another driver with CL_DEVICE. NOOPT=1 "
+            "and CL_SCHEDULES=cpu make loops longer."
+        )
+    return size
 
 
 queue_for = functools.cache(Queue)

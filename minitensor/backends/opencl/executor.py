@@ -10,7 +10,16 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from minitensor.backends.opencl.driver import Queue, api, buffers, driver, queue_for, reporting
+from minitensor.backends.opencl.driver import (
+    Queue,
+    api,
+    buffers,
+    driver,
+    making_room,
+    queue_for,
+    reporting,
+    take_status,
+)
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of, target_of
 from minitensor.runtime.commands import Call, Command, Library, Move, Word, devices_in
@@ -138,15 +147,20 @@ class OpenCLBatch:
                 self._checking.update(map(queue_for, command.devices))
         devices = {name for command in commands for name in devices_in(command)}
         self._queues = [queue for queue in map(_queue, sorted(devices)) if queue is not None]
+        self._cutting = [queue for queue in self._queues if queue.cuts_loops]
 
     def _enqueue(self, table: Sequence[int]) -> tuple[int, list[Any]]:
+        def enqueued(works: Sequence[_Launch | _Copies]) -> list[Any]:
+            return [event for work in works for event in making_room(work.enqueue, table)]
+
         with reporting(self._queues[0].name):
-            events = [e for work in self._work[: self._checked] for e in work.enqueue(table)]
-            if status := max([queue.take_status() for queue in self._checking], default=0):
+            events = enqueued(self._work[: self._checked])
+            if status := take_status(self._checking):
                 return status, events
-            events += [e for work in self._work[self._checked :] for e in work.enqueue(table)]
+            events += enqueued(self._work[self._checked :])
             for queue in self._queues:
                 queue.commands.flush()
+            take_status(self._cutting)
             _unfinished.extend(events[-1:])
             if len(_unfinished) > _BATCHES_AHEAD:
                 _unfinished.popleft().wait()

@@ -137,11 +137,11 @@ class _C(Printer):
         use = f"{expression}; return;" if stores else f"return ({self.type(kind)}){expression};"
         return [test, use, end]
 
-    def vector_load(self, kind: Kind, address: str) -> str:
+    def vector_load(self, access: UOp, kind: Kind, address: str) -> str:
         return f"(*({self.type(kind)} *)({address}))"
 
-    def vector_store(self, kind: Kind, address: str, value: str) -> str:
-        return f"{bare(self.vector_load(kind, address))} = {bare(value)}"
+    def vector_store(self, access: UOp, kind: Kind, address: str, value: str) -> str:
+        return f"{bare(self.vector_load(access, kind, address))} = {bare(value)}"
 
     def argument(self, node: UOp, name: str) -> None:
         kind, word = self.pointer_type(node), f"arguments[{node.arg[0]}]"

@@ -191,10 +191,10 @@ class Printer(abc.ABC):
     def function(self, op: Ops, kind: Kind, operands: Sequence[str]) -> str: ...
 
     @abc.abstractmethod
-    def vector_load(self, kind: Kind, address: str) -> str: ...
+    def vector_load(self, access: UOp, kind: Kind, address: str) -> str: ...
 
     @abc.abstractmethod
-    def vector_store(self, kind: Kind, address: str, value: str) -> str: ...
+    def vector_store(self, access: UOp, kind: Kind, address: str, value: str) -> str: ...
 
     @abc.abstractmethod
     def argument(self, node: UOp, name: str) -> None:
@@ -430,7 +430,7 @@ class Printer(abc.ABC):
             text = self._lane_by_lane(node, kind)
         else:
             if kind.lanes:
-                text = self.vector_load(kind, f"{memory} + {at}")
+                text = self.vector_load(node, kind, f"{memory} + {at}")
             else:
                 text = f"{memory}[{bare(at)}]"
             if gate is not None:
@@ -445,13 +445,14 @@ class Printer(abc.ABC):
         memory, at = self._place(node)
         if kind.dtype is dtypes.bool:
             kind, value = kind.stored, self._convert(value, kind, kind.stored)
-        if not kind.lanes:
-            test = "" if gate is None else f"if ({bare(self._texts[gate])}) "
-            self._line(f"{test}{memory}[{bare(at)}] = {bare(value)};")
-        elif node.src[1].shape or gate is not None:
+        if node.src[1].shape or (gate is not None and gate.shape):
             self._line(f"{self._lane_by_lane(node, kind, value)};")
+            return
+        test = "" if gate is None else f"if ({bare(self._texts[gate])}) "
+        if kind.lanes:
+            self._line(f"{test}{self.vector_store(node, kind, f'{memory} + {at}', value)};")
         else:
-            self._line(f"{self.vector_store(kind, f'{memory} + {at}', value)};")
+            self._line(f"{test}{memory}[{bare(at)}] = {bare(value)};")
 
     def _effect(self, node: UOp) -> None:
         address = " + ".join(self._place(node)) if node.op is Ops.PREFETCH else ""

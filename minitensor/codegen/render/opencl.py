@@ -6,21 +6,42 @@ Its arguments are the buffers and the variables that it uses, then scratch memor
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from minitensor.base.target import Target
-from minitensor.codegen.loops.linearize import fits_int, interface_of, is_on_stack
+from minitensor.codegen.loops.linearize import alignment, fits_int, interface_of, is_on_stack
 from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call
 from minitensor.dtype import AddrSpace, dtypes, integer_of
+from minitensor.helpers import ceildiv
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Source
 
 _WRAPPING = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.SHL)
+# A work-item of such a driver has one budget for all its loops. Once that is spent, each loop ends
+# after its first round. This one takes two, which the compiler cannot know.
+_REPORT_CUT_LOOPS = (
+    "int rounds = 0;",
+    "for (size_t i = 0; i <= get_global_size(1); i++) rounds = rounds * 3 + 1;",
+    "if (rounds != 4) status[1] = 1;",
+)
 
 
-def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
-    printer, interface = _OpenCL(nodes, target), interface_of(nodes)
+class Dialect(NamedTuple):
+    """What kernels are printed differently for, on some devices."""
+
+    has_fma: bool = False  # whether fma() is one instruction
+    cuts_loops: bool = False  # whether the driver silently ends long loops
+
+
+_PLAIN = Dialect()
+
+
+def render(symbol: str, nodes: Sequence[UOp], target: Target, dialect: Dialect = _PLAIN) -> Source:
+    printer, interface = _OpenCL(nodes, target, dialect), interface_of(nodes)
     body = printer.body()
+    if dialect.cuts_loops and any(x.op is Ops.RANGE and x.vmax > 0 for x in nodes):
+        body += (f"  {line}" for line in _REPORT_CUT_LOOPS)
     parameters = [printer.parameters[slot] for slot in (*interface.buffers, *interface.variables)]
     parameters += ["__global char *scratch", "__global int *status"]
     if interface.group_size:
@@ -37,9 +58,10 @@ def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
 
 
 class _OpenCL(Printer):
-    def __init__(self, nodes: Sequence[UOp], target: Target) -> None:
+    def __init__(self, nodes: Sequence[UOp], target: Target, dialect: Dialect) -> None:
         super().__init__(nodes)
-        self._target = target
+        self._target, self._dialect = target, dialect
+        self._slots: dict[int, str] = {}  # of local memory: pointers of several dtypes share one
         self.parameters: dict[int, str] = {}
 
     def type(self, kind: Kind) -> str:
@@ -57,7 +79,14 @@ class _OpenCL(Printer):
     def array(self, pointer: UOp, name: str) -> str:
         if pointer.arg[2] is not AddrSpace.SHARED:
             return super().array(pointer, name)
-        return f"__local {Kind(pointer.dtype).stored.element} {name}[{capacity(pointer.shape)}];"
+        slot, kind = pointer.arg[0], self.pointer_type(pointer)
+        if (first := self._slots.setdefault(slot, name)) != name:
+            return f"{kind}{name} = ({kind}){first};"
+        alike = (x for x in self._nodes if x.op is Ops.POINTER and x.arg[::2] == pointer.arg[::2])
+        size = max(capacity(x.shape) * x.dtype.itemsize for x in alike)
+        element, length = Kind(pointer.dtype).stored.element, ceildiv(size, pointer.dtype.itemsize)
+        aligned = f"__attribute__((aligned({self._target.vector_bytes})))"
+        return f"__local {element} {name}[{length}] {aligned};"
 
     def vector(self, kind: Kind, items: Sequence[str]) -> str:
         return f"(({self.type(kind)})({', '.join(map(bare, items))}))"
@@ -92,8 +121,8 @@ class _OpenCL(Printer):
 
     def function(self, op: Ops, kind: Kind, operands: Sequence[str]) -> str:
         name = self.type(kind)
-        if op is Ops.FMA:
-            # fma() is emulated where there is no such instruction, and mad() promises no accuracy.
+        if op is Ops.FMA and not self._dialect.has_fma:
+            # fma() would be emulated, and mad() promises no accuracy.
             lines = ("#pragma OPENCL FP_CONTRACT ON", "return a * b + c;")
             helper = self.helper(f"fma_{name}", name, [f"{name} {x}" for x in "abc"], *lines)
             return call(helper, *operands)
@@ -106,10 +135,21 @@ class _OpenCL(Printer):
             operands = [f"({name}){operand}" for operand in operands]
         return call(FUNCTIONS[op], *operands)
 
-    def vector_load(self, kind: Kind, address: str) -> str:
-        return call(f"vload{kind.lanes}", "0", address)
+    def _as_one(self, access: UOp, kind: Kind, address: str) -> str | None:
+        """The vector at an aligned address. NVIDIA's driver splits vloadn and vstoren."""
+        pointer, size = access.src[0].pointer, kind.lanes * kind.dtype.itemsize
+        is_plain = pointer.arg[2] in (AddrSpace.GLOBAL, AddrSpace.SHARED)
+        fits = self._target.group_size and is_plain and size <= self._target.vector_bytes
+        if not fits or alignment(access.src[1]) % kind.lanes:
+            return None
+        return f"(*({self.pointer_type(pointer).split()[0]} {self.type(kind)} *)({address}))"
 
-    def vector_store(self, kind: Kind, address: str, value: str) -> str:
+    def vector_load(self, access: UOp, kind: Kind, address: str) -> str:
+        return self._as_one(access, kind, address) or call(f"vload{kind.lanes}", "0", address)
+
+    def vector_store(self, access: UOp, kind: Kind, address: str, value: str) -> str:
+        if (whole := self._as_one(access, kind, address)) is not None:
+            return f"{bare(whole)} = {bare(value)}"
         return call(f"vstore{kind.lanes}", value, "0", address)
 
     def argument(self, node: UOp, name: str) -> None:
