@@ -223,6 +223,10 @@ class Printer(abc.ABC):
         """The statement for a PREFETCH or a BARRIER, if the language has one."""
         return None
 
+    def last_statement(self, end: UOp) -> str | None:
+        """What a loop or a branch needs before its closing brace."""
+        return None
+
     def helper(self, name: str, result: str, parameters: Iterable[str], *lines: str) -> str:
         body = "".join(f"{'' if line[0] == '#' else '  '}{line}\n" for line in lines)
         head = f"static inline {result} {name}({', '.join(parameters)})"
@@ -473,6 +477,8 @@ class Printer(abc.ABC):
         self._depth += 1
 
     def _close_loop(self, node: UOp) -> None:
+        if (statement := self.last_statement(node)) is not None:
+            self._line(statement)
         self._depth -= 1
         self._line("}")
 

@@ -159,6 +159,14 @@ class _OpenCL(Printer):
     def report(self, size: str) -> str:
         return f"atomic_xchg(status, (int)min((long){size}, (long)INT_MAX))"
 
+    def last_statement(self, end: UOp) -> str | None:
+        """From a barrier in an `if` to the next one, PoCL has all items branch as the first."""
+        counter = end.src[1]
+        if counter.src[0].vmin > 0 or counter.src[0].vmax > 1:
+            return None
+        body = self._nodes[self._nodes.index(counter) : self._nodes.index(end)]
+        return "barrier(CLK_LOCAL_MEM_FENCE);" if any(x.op is Ops.BARRIER for x in body) else None
+
     def effect(self, node: UOp, address: str) -> str | None:
         if node.op is Ops.PREFETCH:
             return None
