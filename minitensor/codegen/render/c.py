@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minitensor.base.target import Target
-from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call
+from minitensor.codegen.render.c_syntax import FUNCTIONS, Kind, bare, call
+from minitensor.codegen.render.clike import Printer
 from minitensor.dtype import dtypes
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

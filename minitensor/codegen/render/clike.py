@@ -7,109 +7,17 @@ between, stands where it is used.
 from __future__ import annotations
 
 import abc
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from minitensor.codegen.loops.linearize import fits_int, is_on_stack, scratch_bytes_of
 from minitensor.codegen.loops.narrow import lanes_of
-from minitensor.dtype import AddrSpace, DType, dtypes, integer_of, to_numpy
+from minitensor.codegen.render.c_syntax import FUNCTIONS, OPERATORS, Kind, bare, call, literal
+from minitensor.dtype import AddrSpace, dtypes
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import COMPARISONS, EFFECTS, Ops
 
-OPERATORS = {
-    Ops.ADD: "+",
-    Ops.SUB: "-",
-    Ops.MUL: "*",
-    Ops.DIV: "/",
-    Ops.TRUNCDIV: "/",
-    Ops.REM: "%",
-    Ops.AND: "&",
-    Ops.OR: "|",
-    Ops.XOR: "^",
-    Ops.SHL: "<<",
-    Ops.SHR: ">>",
-    Ops.CMPLT: "<",
-    Ops.CMPLE: "<=",
-    Ops.CMPEQ: "==",
-    Ops.CMPNE: "!=",
-}
-FUNCTIONS = {
-    Ops.SQRT: "sqrt",
-    Ops.ABS: "fabs",
-    Ops.FLOOR: "floor",
-    Ops.ROUND: "rint",
-    Ops.FMA: "fma",
-    Ops.DOT2: "dot2",
-    Ops.REM: "fmod",
-    Ops.MAX: "max",
-    Ops.MIN: "min",
-}
 _LONGEST_INLINED = 60  # characters
-_SUFFIXES = {dtypes.uint32: "u", dtypes.int64: "l", dtypes.uint64: "ul"}
-
-
-class Kind(NamedTuple):
-    """The type of a value."""
-
-    dtype: DType
-    lanes: int = 0  # none for a scalar
-
-    @staticmethod
-    def of(node: UOp) -> Kind:
-        return Kind(node.dtype, lanes_of(node))
-
-    @property
-    def element(self) -> str:
-        size = self.dtype.itemsize
-        if self.dtype is dtypes.bool:
-            return "int"
-        if self.dtype.kind == "float" and size >= 4:
-            return "float" if size == 4 else "double"
-        return "u" * (self.dtype.kind != "int") + {1: "char", 2: "short", 4: "int", 8: "long"}[size]
-
-    @property
-    def mask(self) -> Kind:
-        """What comparing two such vectors gives."""
-        size = 4 if self.dtype is dtypes.bool else self.dtype.itemsize
-        return Kind(integer_of(size), self.lanes)
-
-    @property
-    def stored(self) -> Kind:
-        return Kind(dtypes.uint8, self.lanes) if self.dtype is dtypes.bool else self
-
-
-def bare(text: str) -> str:
-    """Without the brackets around all of it."""
-    depth = 0
-    for at, character in enumerate(text):
-        depth += (character == "(") - (character == ")")
-        if depth == 0:
-            return text[1:-1] if at == len(text) - 1 > 0 else text
-    return text
-
-
-def call(name: str, *arguments: str) -> str:
-    return f"{name}({', '.join(map(bare, arguments))})"
-
-
-def literal(value: Any, dtype: DType) -> str:
-    if dtype.kind != "float":
-        suffix = _SUFFIXES.get(dtype, "")
-        if value == dtype.min < -(1 << 15):  # its digits alone would not fit
-            return f"({value + 1}{suffix} - 1)"
-        text = f"{int(value)}{suffix}"
-    elif dtype.itemsize == 2:
-        text = str(np.array(value, to_numpy(dtype)).view(np.uint16))
-    elif math.isfinite(value):
-        text = f"{np.float32(value)!s}f" if dtype is dtypes.float32 else repr(float(value))
-    else:
-        text = "NAN" if math.isnan(value) else "-" * (value < 0) + "INFINITY"
-        text = text if dtype is dtypes.float32 else f"((double){text})"
-    return f"({text})" if text.startswith("-") else text
 
 
 def _operands(node: UOp) -> Sequence[UOp]:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from minitensor.base.target import Target
 from minitensor.codegen.loops.linearize import alignment, fits_int, interface_of, is_on_stack
-from minitensor.codegen.render.clike import FUNCTIONS, Kind, Printer, bare, call
+from minitensor.codegen.render.c_syntax import FUNCTIONS, Kind, bare, call
+from minitensor.codegen.render.clike import Printer
 from minitensor.dtype import AddrSpace, dtypes, integer_of
 from minitensor.helpers import ceildiv
 from minitensor.uop.node import UOp, capacity
