@@ -68,10 +68,17 @@ def _own_device(local_rank: int) -> str:
 
 
 def _suiting_all(targets: Sequence[Target]) -> Target:
-    """The scheduler plans for one target. Each rank then generates code for its own."""
+    """The scheduler plans for one target. Each rank then generates code for its own.
+
+    Only GPUs have kernels for a GPU's scatters and sorts, so one processor among the ranks makes
+    this a processor's target. Its attention may then be more than a GPU has room for.
+    """
     return dataclasses.replace(
         targets[0],
-        group_size=max(x.group_size for x in targets),
+        group_size=min(x.group_size for x in targets),
+        shared_bytes=min(x.shared_bytes for x in targets),
+        dots=tuple(dot for dot in targets[0].dots if all(dot in x.dots for x in targets)),
+        fuses_attention=len({x.group_size > 0 for x in targets}) == 1,
         float64=all(x.float64 for x in targets),
         most_arguments=min(x.most_arguments for x in targets),
         has_addresses=all(x.has_addresses for x in targets),

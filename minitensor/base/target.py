@@ -33,6 +33,7 @@ class Target:
     shared_bytes: int = 0  # for one work-group
     bfloat16_dot: bool = False  # whether it has DOT2, and that beats two multiply-adds
     float64: bool = True
+    fuses_attention: bool = True
     most_arguments: int = 1 << 20
     has_addresses: bool = True  # whether an argument can start anywhere in a buffer
     largest_group: int = 0  # if a kernel with few registers may have more than `group_size`

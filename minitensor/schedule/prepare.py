@@ -188,6 +188,7 @@ def composite_as_call(ctx: TargetOf, node: UOp) -> UOp:
     (query, _, value), target = operands[:3], ctx(devices_of(node)[0])
     sizes = [upper(size) for size in (*query.shape[-2:], *value.shape[-2:])]
     is_plain = NOOPT or (target.group_size and not _fits_a_group(target, node.dtype, sizes[1::2]))
+    is_plain = is_plain or not target.fuses_attention
     if is_plain or 0 in query.shape or min(sizes) < 2 or sizes[0] < _FEWEST_QUERIES:
         return definition
     call = UOp(Ops.ATTENTION, node.dtype, tuple(operands), form)

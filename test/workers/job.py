@@ -93,6 +93,26 @@ def moves_between_meshes():
         assert f"WORKER:{COUNT - 1}" in raised(MemoryError, huge.item)
 
 
+def work_that_processors_and_gpus_schedule_differently():
+    index = np.random.default_rng(0).integers(0, 11, (COUNT, 300))
+    values, long, heads = normal(COUNT, 300), normal(COUNT, 5000), normal(COUNT, 20, 8)
+
+    def results(place):
+        base, exact = place(values[:, :11]), place(heads).double()
+        return [
+            base.scatter_reduce(1, place(index), place(values), "sum"),
+            place(long).sort(1)[1],
+            exact.scaled_dot_product_attention(exact, exact),
+        ]
+
+    with Context(DEV="LLVM", NOOPT=1):
+        expected = [x.numpy() for x in results(Tensor)]
+    for actual, wanted in zip(
+        results(lambda x: Tensor(x).shard(WORKERS, 0)), expected, strict=True
+    ):
+        close(actual, wanted)
+
+
 def casts():
     mesh = Mesh(WORKERS, dp=COUNT)
     chosen = mesh.slice(dp=slice(1, None, 2)) | mesh.slice(dp=-1)

@@ -37,9 +37,12 @@ def test_workers_give_one_processes_results(count, tmp_path):
     assert re.search(r"WORKER.* all_gather", done.stderr)
 
 
-def test_under_mpiexec_each_rank_has_its_own_back_end(tmp_path):
-    command, checks = [sys.executable, *LAUNCH, "test/workers/job.py", tmp_path], CHECKS[1:3]
-    ranks = [["-n", "1", "-env", "DEV", kind, *command, *checks] for kind in ("LLVM", "CL", "CPU")]
+@pytest.mark.parametrize("kinds", [("LLVM", "CL", "CPU"), ("CUDA", "CPU", "CUDA")], ids="-".join)
+def test_under_mpiexec_each_rank_has_its_own_back_end(kinds, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_EMULATE", "2")
+    checks = [*CHECKS[1:3], "work_that_processors_and_gpus_schedule_differently"]
+    command = [sys.executable, *LAUNCH, "test/workers/job.py", tmp_path]
+    ranks = [["-n", "1", "-env", "DEV", kind, *command, *checks] for kind in kinds]
     mpiexec = [Path(sys.executable).with_name("mpiexec"), *ranks[0], ":", *ranks[1], ":", *ranks[2]]
     done = subprocess.run(mpiexec, capture_output=True, text=True, timeout=300, cwd=ROOT)
     assert (done.returncode, done.stdout.split()) == (0, checks), done.stderr
