@@ -1,6 +1,7 @@
 """Programs that cover every primitive, dtype and kernel family, on small odd sizes.
 
 Each gives tensors that are computed together, because an OpenCL driver is slow to start a build.
+`expected.py` has the same programs in NumPy or PyTorch.
 """
 
 import functools
@@ -16,7 +17,7 @@ LENGTH = 77  # whole vectors and a tail, for every width
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, np.inf, -np.inf, np.nan, 3.5, 100.0]
 
 
-def values_of(dtype, seed):
+def array_of(dtype, seed):
     rng = np.random.default_rng(seed)
     if dtype.kind == "float":
         values = np.concatenate(
@@ -28,7 +29,11 @@ def values_of(dtype, seed):
         values = rng.integers(dtype.min, dtype.max, LENGTH, to_numpy(dtype), endpoint=True)
         values[:40] = rng.integers(-3 if dtype.min else 0, 9, 40)
         values[40:42] = dtype.min, dtype.max if seed or not dtype.min else -1
-    return Tensor(values.astype(to_numpy(dtype)))
+    return values.astype(to_numpy(dtype))
+
+
+def values_of(dtype, seed):
+    return Tensor(array_of(dtype, seed))
 
 
 def side_by_side(functions, *operands):

@@ -1,19 +1,24 @@
-"""One suite for every back end. The reference is plain loops on LLVM, which PyTorch has checked."""
+"""One suite for every back end. Its reference, plain loops on LLVM, is checked here too."""
 
 import functools
+import inspect
 
 import numpy as np
 import pytest
 
-from minitensor import Context, Device, Mesh, Partial, Shard, Tensor, TinyJit, nn
-from minitensor.errors import IndexingError
+from minitensor import Context, Device, Mesh, Partial, Shard, Tensor, TinyJit, nn, registry
+from minitensor.errors import DeviceError, IndexingError
+from test.backends import outside
 from test.backends.cases import CASES, FAMILIES, computed, gemm
+from test.backends.expected import expected as independent
 from test.common import BACKENDS, close, devices, normal
 
+SETTINGS = BACKENDS | {"outside": {"DEV": "OUTSIDE"}}
 
-@pytest.fixture(params=BACKENDS)
+
+@pytest.fixture(params=SETTINGS)
 def backend(request):
-    with Context(**BACKENDS[request.param]):
+    with Context(**SETTINGS[request.param]):
         yield
 
 
@@ -23,13 +28,25 @@ def reference(name):
         return computed(name)
 
 
+def agree(name, actual, expected):
+    if actual.dtype.kind == "f" and (name in FAMILIES or name.startswith("maths")):
+        close(actual, expected, {2: 1e-3, 4: 1e-5}.get(actual.itemsize, 1e-13))
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
 def check(name):
     for actual, expected in zip(computed(name), reference(name), strict=True):
         assert actual.dtype == expected.dtype
-        if name in FAMILIES or name.startswith("maths"):
-            close(actual, expected, {2: 1e-3, 4: 1e-5}.get(actual.itemsize, 1e-13))
-        else:
-            np.testing.assert_array_equal(actual, expected)
+        agree(name, actual, expected)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference_is_what_numpy_or_pytorch_gives(name):
+    for actual, expected in zip(reference(name), independent(name), strict=True):
+        if expected is not None:
+            assert actual.dtype.kind == expected.dtype.kind
+            agree(name, actual, expected)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -90,3 +107,25 @@ def test_every_collective(backend):
     Device[devices(2)[1]].synchronize()
     for actual, expected in results:
         close(actual, expected)
+
+
+def test_values_pass_through_the_host_between_two_other_back_ends(backend):
+    """Columns on one side and rows on the other, so that the copies have gaps."""
+    values, here, there = normal(7, 10), devices(2), devices(3, "OUTSIDE")
+
+    @TinyJit
+    def there_and_back(x):
+        away = (x + 1).shard(there, axis=0) * 2
+        return away, away.shard(here, axis=1) - 1
+
+    for n in range(3):
+        away, back = there_and_back(Tensor(values + n).shard(here, axis=1))
+        np.testing.assert_array_equal(away.numpy(), (values + n + 1) * 2)
+        np.testing.assert_array_equal(back.numpy(), (values + n + 1) * 2 - 1)
+
+
+def test_a_back_end_takes_under_150_lines_and_a_name_of_its_own():
+    assert len(inspect.getsource(outside).splitlines()) < 150
+    for kind, reason in (("OUTSIDE", "already"), ("npu2", "capital letters")):
+        with pytest.raises(DeviceError, match=reason):
+            registry.register(kind, outside.OutsideBackend())
