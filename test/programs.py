@@ -8,6 +8,7 @@ from minitensor import Tensor
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 17)
 STEPS = []
+TOLERANCES = {"float32": 1e-4, "float64": 1e-11}
 
 
 def step(function):
@@ -45,7 +46,8 @@ def with_itself(rng, x, new):
 
 @step
 def casts(rng, x, new):
-    return x.double().sum(_axis(rng, x), keepdim=True).float() + (new(*x.shape) * 3).int().sum()
+    total = x.double().sum(_axis(rng, x), keepdim=True).cast(x.dtype)
+    return total + (new(*x.shape) * 3).int().sum()
 
 
 @step
@@ -163,7 +165,7 @@ def loss(rng, x, new):
 
 @step
 def without_data(rng, x, new):
-    x = x + Tensor.arange(x.shape[-1]) / 9 + Tensor.rand(x.shape)
+    x = x + Tensor.arange(x.shape[-1], dtype=x.dtype) / 9 + Tensor.rand(x.shape)
     return x.tril(rng.randint(-1, 1)) if x.ndim > 1 else x.contiguous()
 
 
@@ -217,10 +219,11 @@ def formulas(rng, x, new):
 def run(seed, place=lambda tensor: tensor, length=6):
     """A program's result, then each input's gradient. `place` moves inputs and intermediates."""
     rng, data, inputs = random.Random(seed), np.random.default_rng(seed), []
+    dtype = np.float64 if seed % 4 == 3 else np.float32
     Tensor.manual_seed(seed)
 
     def new(*shape):
-        inputs.append(place(Tensor(data.standard_normal(shape).astype(np.float32))).detach())
+        inputs.append(place(Tensor(data.standard_normal(shape).astype(dtype))).detach())
         return inputs[-1].requires_grad_()
 
     x = new(*(rng.choice(SIZES) for _ in range(rng.randint(1, 3))))
@@ -239,6 +242,8 @@ def run(seed, place=lambda tensor: tensor, length=6):
 
 
 def assert_same(actual, expected):
-    scale = max(1.0, *(np.abs(array).max() for array in expected))
+    """Each array by its own scale. The least is for a gradient whose terms cancel."""
     for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4 * scale)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        tolerance, scale = TOLERANCES[theirs.dtype.name], np.abs(theirs).max(initial=0.1)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
