@@ -44,9 +44,10 @@ class uninterrupted:
 def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
     """Computes the roots, and empties that list.
 
-    `commit` gets each root's memory once nothing can fail any more, but before it is filled. It
+    `commit` gets each root's memory once only a device can fail, but before it is filled. It
     should drop the caller's references to the graph: an input that dies with the graph can be
-    read by nobody, so it is overwritten in place.
+    read by nobody, so it is overwritten in place. If a device does fail, a root that is still
+    alive is computed again when it is next read, and a read of the memory raises.
     """
     with LOCK:
         graph = Graph(roots)
@@ -68,7 +69,7 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
             uses = Counter(map(id, inputs))
             alive = [weakref.ref(storage) if uses[id(storage)] == 1 else None for storage in inputs]
             values = [(inputs if is_input else outputs)[at] for is_input, at in results]
-            _remember(roots, values)
+            remembered = _remember(roots, values)
             commit(values)
             del graph, inputs, memory, roots[:]
             for position, donor in plan.donors.items():
@@ -79,12 +80,27 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
                     devices = output.spec.sharding.mesh.devices
                     for block, device in zip(output.blocks, devices, strict=True):
                         block.count_on(device)
-            rest.run([*given, *(storage.blocks for storage in outputs), arenas], variables)
+            try:
+                rest.run([*given, *(storage.blocks for storage in outputs), arenas], variables)
+            except Exception as error:
+                _forget(remembered, outputs, str(error))
+                raise
 
 
-def _remember(roots: list[UOp], values: list[Storage]) -> None:
-    """Lets other graphs that contain a root use its value."""
+def _remember(roots: list[UOp], values: list[Storage]) -> list[weakref.ref[UOp]]:
+    """Lets other graphs that contain a root use its value. Gives the nodes that now hold one."""
+    holders = []
     for root, storage in zip(roots, values, strict=True):
         # A node without devices may be a constant that every graph shares.
         if root.device is not None:
-            bare(root).memory = storage
+            (node := bare(root)).memory = storage
+            holders.append(weakref.ref(node))
+    return holders
+
+
+def _forget(holders: list[weakref.ref[UOp]], outputs: list[Storage], reason: str) -> None:
+    for storage in outputs:
+        storage.lose(reason)
+    for reference in holders:
+        if (node := reference()) is not None and node.memory in outputs:
+            node.memory = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,6 +102,21 @@ def _as_it_is(where: Where, values: NDArray[Any]) -> tuple[Where, NDArray[Any]]:
     return where, values
 
 
+class _Lost:
+    """In place of blocks that failed work has left with no value. Any use of it raises."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise DeviceError(
+            f"a tensor has no value, because the work that computed it failed ({self._reason}); "
+            "compute it anew, or load it again"
+        )
+
+    __iter__ = __getitem__ = __len__ = _refuse
+
+
 class Storage:
     """Each device's part, row-major, in the order of the mesh."""
 
@@ -113,6 +128,10 @@ class Storage:
     @property
     def is_loaded(self) -> bool:
         return True
+
+    def lose(self, reason: str) -> None:
+        """Frees the memory. Whatever then reads this raises a DeviceError with the reason."""
+        self.blocks = cast(tuple[Block, ...], _Lost(reason))
 
     @property
     def _memory(self) -> tuple[Block, ...] | int:
