@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from arguments import positive, run
 
-from minitensor import Device, Mesh, Tensor, autocast, dtypes, nn, parallel
+from minitensor import Context, Mesh, Tensor, autocast, dtypes, nn, parallel
 
 VOCABULARY, WIDTH, HIDDEN, HEADS, KEY_HEADS = 128256, 4096, 14336, 32, 8
-# Roughly a GPU server's: eight devices on fast links, and a slower network between servers.
+# Roughly a server with eight H100s on fast links, and a slower network between servers.
+TARGET = "sm_90"
 MACHINE = parallel.Machine(
     flops=6e14,
     memory_bandwidth=2.5e12,
@@ -82,6 +83,7 @@ BY_HAND: dict[str, Callable[[Llama, Mesh, Tensor], Tensor]] = {
 }
 
 
+@Context(DEV="NULL", NULL_TARGET=TARGET)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"dp": 32, "tp": 8, "layers": 32, "batch": 256, "length": 2048}.items():
@@ -90,7 +92,6 @@ def main() -> None:
     parser.add_argument("--compare", action="store_true", help="also predict two plans by hand")
     args = parser.parse_args()
 
-    Device.DEFAULT = "NULL"
     mesh = Mesh([f"NULL:{n}" for n in range(args.dp * args.tp)], dp=args.dp, tp=args.tp)
     tokens = Tensor.empty(args.batch, args.length + 1, dtype=dtypes.int32)
 

@@ -47,7 +47,7 @@ class NullBackend(Backend):
         return Toolchain(render, _NoCompiler(target), narrows=False)
 
     def allocator(self, device: str) -> None:
-        return None
+        self.target(device)  # a wrong NULL_TARGET is refused by the first tensor
 
     def executor(
         self, commands: Sequence[Command], libraries: Mapping[str, Library], layout: Sequence[Parts]
