@@ -42,7 +42,7 @@ def measure() -> Peaks:
     from minitensor import Tensor, TinyJit, UOp, dtypes
     from minitensor.backends.cpu import llvm, pool
     from minitensor.codegen.loops.builder import Builder, lane
-    from minitensor.uop.ops import AxisType
+    from minitensor.uop.opcodes import AxisType
 
     lanes, threads = llvm.compiler_for("").target.lanes(dtypes.float32), pool.current().count
 

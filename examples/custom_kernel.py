@@ -1,7 +1,9 @@
 """A matrix product written as loops, with a gradient, on arguments that are split and copied."""
 
 from minitensor import Partial, Replicate, Shard, Tensor
-from minitensor.uop.ops import AxisType, KernelInfo, UOp
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import AxisType
+from minitensor.uop.records import KernelInfo
 
 # The placements of (C, A, B) for which each device can work on just what it holds.
 RULES = [

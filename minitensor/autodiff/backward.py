@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from minitensor.autodiff.again import Again
+from minitensor.autodiff.rematerialize import Rematerializer
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
 from minitensor.base.origins import NOWHERE, coming_from
 from minitensor.base.settings import this_thread
@@ -48,19 +48,19 @@ def _flow_back(
         if is_target or not wanted.isdisjoint(node.src):
             wanted.add(node)
 
-    gradients, again = {root: seed}, Again()
+    gradients, remat = {root: seed}, Rematerializer()
     by_kernel: dict[UOp, dict[int, UOp]] = {}
     by_leaf: dict[UOp, UOp] = {}
     for node in reversed(order):
         if node.origin is not None:
             this_thread.origin = node.origin._replace(is_backward=True)
         if node in by_kernel:
-            seen = again.seen_by_rule(node, next(iter(by_kernel[node].values())))
+            seen = remat.seen_by_rule(node, next(iter(by_kernel[node].values())))
             flows = custom_kernel_gradients(seen, by_kernel[node])
         elif node not in gradients:
             continue
         elif node.op is Ops.RESULT:
-            by_kernel.setdefault(node.src[0], {})[node.arg[0]] = gradients[node]
+            by_kernel.setdefault(node.src[0], {})[node.arg.position] = gradients[node]
             continue
         else:
             gradient = gradients[node]
@@ -68,7 +68,7 @@ def _flow_back(
                 by_leaf[node] = gradient
                 if outermost:
                     continue
-            flows = RULES[node.op](gradient, again.seen_by_rule(node, gradient))
+            flows = RULES[node.op](gradient, remat.seen_by_rule(node, gradient))
         for source, flow in zip(node.src, flows, strict=True):
             if flow is not None and source in wanted:
                 # Undoing broadcasts and casts here keeps that out of every rule.

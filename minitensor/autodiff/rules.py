@@ -16,6 +16,7 @@ from minitensor.errors import MinitensorError
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COMPARISONS
 
 Gradients = Sequence[UOp | None]
 
@@ -153,7 +154,7 @@ def _scan(g: UOp, y: UOp) -> Gradients:
 
 
 def _scatter(g: UOp, y: UOp) -> Gradients:
-    (base, index, value), (axis, op) = y.src, y.arg
+    (base, index, value), (axis, op, _) = y.src, y.arg
 
     def back(x: UOp) -> UOp:
         return tensors.gather(x, index, axis)
@@ -197,8 +198,8 @@ def _part(g: UOp, y: UOp) -> Gradients:
     return (tensors.reshard(padded, Sharding.replicated(whole.device)),)
 
 
-def _custom_gradient(g: UOp, y: UOp) -> Gradients:
-    return None, *y.arg(g, y)
+def _call(g: UOp, y: UOp) -> Gradients:
+    return _to_first(g, y) if y.arg.gradient is None else (None, *y.arg.gradient(g, y))
 
 
 def _same(g: UOp, y: UOp) -> Gradients:
@@ -250,6 +251,10 @@ def checked_gradients(gradients: object, arguments: Sequence[UOp]) -> Gradients:
     return gradients
 
 
+# These give integers or bools, or read a float's bits, so no gradient reaches them.
+NOT_DIFFERENTIABLE = COMPARISONS | {Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR, Ops.THREEFRY}
+NOT_DIFFERENTIABLE |= {Ops.BITCAST, Ops.CHECK, Ops.SORT}
+
 RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.NEG: lambda g, y: (-g,),
     Ops.ABS: lambda g, y: (g * _sign(y.src[0]),),
@@ -269,6 +274,7 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.ADD: lambda g, y: (g, g),
     Ops.SUB: lambda g, y: (g, -g),
     Ops.MUL: lambda g, y: (g * y.src[1], g * y.src[0]),
+    Ops.FMA: lambda g, y: (g * y.src[1], g * y.src[0], g),
     Ops.DIV: _divide,
     Ops.MOD: _remainder,
     Ops.REM: _remainder,
@@ -281,10 +287,10 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.EXPAND: _same,
     Ops.PERMUTE: lambda g, y: (tensors.permute(g, tensors.inverse(y.arg)),),
     Ops.FLIP: lambda g, y: (tensors.flip(g, y.arg),),
-    Ops.PAD: lambda g, y: (tensors.shrink(g, y.arg[0], y.src[0].shape),),
-    Ops.SHRINK: lambda g, y: (tensors.pad(g, y.arg[0], y.src[0].shape),),
+    Ops.PAD: lambda g, y: (tensors.shrink(g, y.arg.starts, y.src[0].shape),),
+    Ops.SHRINK: lambda g, y: (tensors.pad(g, y.arg.starts, y.src[0].shape),),
     Ops.WINDOW: lambda g, y: (tensors.fold(g, y.arg, y.src[0].shape),),
-    Ops.FOLD: lambda g, y: (tensors.window(g, y.arg[0]),),
+    Ops.FOLD: lambda g, y: (tensors.window(g, y.arg.windows),),
     Ops.CAT: _cat,
     Ops.UPDATE: _update,
     Ops.REDUCE: _reduce,
@@ -294,8 +300,8 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.SCATTER: _scatter,
     Ops.LEAF: _same,
     Ops.CONTIGUOUS: _same,
-    **dict.fromkeys((Ops.COMPOSITE, Ops.RECOMPUTE, Ops.DELAY), _to_first),
-    Ops.CUSTOM_GRADIENT: _custom_gradient,
+    Ops.CALL: _call,
+    Ops.DELAY: _to_first,
     Ops.RESHARD: _reshard,
     Ops.PART: _part,
 }

@@ -21,9 +21,13 @@ class DotInstruction:
     reads_shared: bool = False  # whether it takes operands from shared memory, in the background
 
 
+# AVX-512's, which is the op DOT2: each of 16 lanes adds the products of two pairs.
+VDPBF16PS = DotInstruction(1, 16, 2, dtypes.bfloat16, dtypes.float32, items=1)
+
+
 @dataclass(frozen=True)
 class Target:
-    """An instruction set and the sizes that schedules are fitted to."""
+    """An instruction set and the sizes that kernels are fitted to."""
 
     name: str
     vector_bytes: int
@@ -31,7 +35,6 @@ class Target:
     l2_bytes: int = 512 << 10
     group_size: int = 0  # the most work-items in a group; 0 where threads run vector code
     shared_bytes: int = 0  # for one work-group
-    bfloat16_dot: bool = False  # whether it has DOT2, and that beats two multiply-adds
     float64: bool = True
     fuses_attention: bool = True
     most_arguments: int = 1 << 20
@@ -40,7 +43,7 @@ class Target:
     units: int = 64  # of a GPU: how many groups it takes to give each of its processors one
     warp_size: int = 0  # the work-items that can read each other's registers
     native_maths: bool = False  # has 16-bit conversions, a max that keeps NaN, EXP2_FAST; no fmod
-    dots: tuple[DotInstruction, ...] = ()  # of its tensor cores, the fastest first
+    dots: tuple[DotInstruction, ...] = ()  # those that beat multiply-adds, the fastest first
 
     def lanes(self, dtype: DType) -> int:
         """Elements in one vector register. Narrow types are computed on in 32-bit lanes."""

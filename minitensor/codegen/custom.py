@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from minitensor.base.target import Target
 from minitensor.codegen.loops.builder import MOST_PARTS, Loops, share
 from minitensor.dtype import AddrSpace
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp, upper
 from minitensor.uop.opcodes import AxisType, Ops
-from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import substitute, toposort
 
 
@@ -62,7 +62,8 @@ def one_end_per_loop(sink: UOp) -> UOp:
         first, second = twice[:2]
         counter = first.src[1]
         if first in toposort([second]):
-            other = counter.rebuilt(counter.src, (max(c.arg[0] for c in ends) + 1, counter.arg[1]))
+            unused = max(c.arg.id for c in ends) + 1
+            other = counter.rebuilt(counter.src, counter.arg._replace(id=unused))
             changes = {first: substitute([first], {counter: other})[0]}
         else:
             changes = dict.fromkeys(twice[:2], UOp.group(first.src[0], second.src[0]).end(counter))
@@ -77,10 +78,10 @@ def _shareable(sink: UOp) -> UOp | None:
     loop = sink
     while loop.op in (Ops.SINK, Ops.GROUP) and len(loop.src) == 1:
         loop = loop.src[0]
-    if loop.op is not Ops.END or loop.src[1].arg[1] is not AxisType.GLOBAL:
+    if loop.op is not Ops.END or loop.src[1].arg.kind is not AxisType.GLOBAL:
         return None
     accesses = [node for node in toposort([loop]) if node.op in (Ops.LOAD, Ops.STORE)]
     written = {node.src[0].pointer for node in accesses if node.op is Ops.STORE}
-    outputs = {pointer for pointer in written if pointer.arg[2] is AddrSpace.GLOBAL}
+    outputs = {pointer for pointer in written if pointer.arg.space is AddrSpace.GLOBAL}
     touching = (node for node in accesses if node.src[0].pointer in outputs)
     return loop if all(loop.src[1] in toposort([node]) for node in touching) else None

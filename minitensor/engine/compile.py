@@ -157,7 +157,7 @@ def scheduled(sink: UOp) -> tuple[Schedule, list[Spec]]:
     verify([sink], "global")
     local = partition(sink)
     verify([local], "local")
-    outputs = [Spec(tuple(map(upper, m.shape)), m.dtype, m.arg[1]) for m in local.src]
+    outputs = [Spec(tuple(map(upper, m.shape)), m.dtype, m.arg.sharding) for m in local.src]
     return create_schedule(local, target_of), outputs
 
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.origins import Origin
 from minitensor.base.settings import Switch
-from minitensor.engine.values import NOTES, bare
+from minitensor.engine.values import bare
 from minitensor.errors import ShapeError
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp
+from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Stored
+from minitensor.uop.records import SliceArg, Stored
 from minitensor.uop.rewrite import map_symbols, substitute, toposort
+from minitensor.uop.tensors import is_annotation
 
 _SCALARS = frozenset({Ops.CONST, Ops.BIND, Ops.VAR})
 # Their args may hold bound variables or functions, which differ from step to step.
@@ -62,7 +62,7 @@ class Graph:
             op, sources = node.op, node.src
             if node.memory is not None:
                 positions[node] = self._input(node)
-            elif op in NOTES:
+            elif is_annotation(node):
                 positions[node] = positions[sources[0]]
             else:
                 positions[node] = len(entries)
@@ -74,12 +74,12 @@ class Graph:
                         (op, node.dtype, arg, tuple(map(positions.__getitem__, sources)))
                     )
 
-        # By entry. Notes come after their values, and must not speak for them.
+        # By entry. Annotations come after their values, and must not speak for them.
         watched = reversed(positions.items()) if Switch.on else ()
         self.origins = {
             position: node.origin
             for node, position in watched
-            if node.origin and node.src and node.op not in NOTES and node.memory is None
+            if node.origin and node.src and not is_annotation(node) and node.memory is None
         }
 
         outputs: dict[int, int] = {}
@@ -107,7 +107,7 @@ class Graph:
         self.inputs.append(node)
         if shape == node.shape:
             return position
-        in_use = map_symbols(((0,) * len(shape), node.shape), self._unbound)
+        in_use = map_symbols(SliceArg((0,) * len(shape), node.shape), self._unbound)
         return self._add((Ops.SHRINK, dtype, in_use, (position,)))
 
     def _arg(self, node: UOp) -> Any:

@@ -18,8 +18,9 @@ from minitensor.runtime.backend import backend_of
 from minitensor.runtime.commands import Call, Command, Library, Loaded, Move, Parts, Word
 from minitensor.runtime.storage import Spec, parts_of
 from minitensor.schedule.steps import Region, Schedule, Step, devices_of, nbytes
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp
-from minitensor.uop.records import Coordinate, Exchange, Family, Fixed, Kernel
+from minitensor.uop.records import Coordinate, Exchange, Fixed
 
 
 @dataclass(eq=False)
@@ -163,7 +164,7 @@ def _copying(moves: list[Move]) -> list[Command]:
 
 def traffic(step: Step, kernel: Kernel) -> int:
     """The bytes that a kernel touches: of each buffer, at most an element per iteration."""
-    if kernel.family is Family.CUSTOM:
+    if kernel.kind is KernelKind.CUSTOM:
         return sum(map(nbytes, step.arguments))
     iterations = count(kernel.rows + kernel.columns)
     return sum(min(nbytes(value), iterations * value.dtype.itemsize) for value in step.arguments)

@@ -13,7 +13,8 @@ from minitensor.errors import NanError
 from minitensor.runtime.backend import backend_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
-from minitensor.uop.opcodes import VIEWS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import VIEWS
 from minitensor.uop.rewrite import toposort
 
 _MOVES = VIEWS | {Ops.RESHARD, Ops.CONTIGUOUS, Ops.DELAY, Ops.ANYWHERE, Ops.PART}

@@ -20,9 +20,9 @@ from minitensor.helpers import LruCache, power_of_two
 from minitensor.runtime import cache
 from minitensor.runtime.backend import Toolchain, toolchain_of
 from minitensor.runtime.commands import Library, Loaded
+from minitensor.uop.kernel import Kernel, KernelKind, Program, Source, joined
 from minitensor.uop.node import UOp
 from minitensor.uop.printer import fingerprint, format_nodes
-from minitensor.uop.records import Family, Kernel, Program, Source, joined
 from minitensor.uop.rewrite import toposort
 from minitensor.uop.verify import verify
 
@@ -47,7 +47,7 @@ def load(kernels: Iterable[Kernel], device: str) -> dict[Kernel, Loaded]:
         found[kernel] = loaded
 
     GlobalCounters.compile_count += len(missing)
-    jobs = [(_symbol(kernel, key), *_scheduled(kernel, device)) for kernel, key in missing.items()]
+    jobs = [(_symbol(kernel, key), *_configured(kernel, device)) for kernel, key in missing.items()]
     built, binaries = _build(jobs, tools)
     for module, binary in binaries.items():
         cache.put(module, binary)
@@ -69,7 +69,7 @@ def library_of(module: str, tools: Toolchain) -> Library | None:
 
 def _key(kernel: Kernel, tools: Toolchain) -> str:
     graph = fingerprint((*kernel.rows, *kernel.columns, *kernel.stores))
-    facts = (len(kernel.rows), kernel.family, bool(NOOPT), BEAM.value)
+    facts = (len(kernel.rows), kernel.kind, bool(NOOPT), BEAM.value)
     return hashlib.sha256(repr((graph, facts, tools.compiler.identity)).encode()).hexdigest()
 
 
@@ -86,17 +86,17 @@ def _from_disk(key: str, tools: Toolchain) -> Loaded | None:
     return None if library is None else Loaded(program, library)
 
 
-def _scheduled(kernel: Kernel, device: str) -> tuple[Kernel, codegen.Schedule]:
-    verify(kernel.stores, "custom" if kernel.family is Family.CUSTOM else "kernel")
+def _configured(kernel: Kernel, device: str) -> tuple[Kernel, codegen.KernelConfig]:
+    verify(kernel.stores, "custom" if kernel.kind is KernelKind.CUSTOM else "kernel")
     tools = toolchain_of(device)
-    kernel, schedule = codegen.choose(kernel, tools.compiler.target, optimise=not NOOPT)
+    kernel, config = codegen.choose(kernel, tools.compiler.target, optimise=not NOOPT)
     if BEAM > 0 and not NOOPT:
 
-        def build(candidate: codegen.Schedule) -> Loaded:
+        def build(candidate: codegen.KernelConfig) -> Loaded:
             return _build([("candidate", kernel, candidate)], tools)[0][0]
 
-        schedule = tuning.search(kernel, schedule, device, build)
-    return kernel, schedule
+        config = tuning.search(kernel, config, device, build)
+    return kernel, config
 
 
 def line_of(loops: UOp, tools: Toolchain) -> list[UOp]:
@@ -105,13 +105,13 @@ def line_of(loops: UOp, tools: Toolchain) -> list[UOp]:
 
 
 def _build(
-    jobs: Sequence[tuple[str, Kernel, codegen.Schedule]], tools: Toolchain
+    jobs: Sequence[tuple[str, Kernel, codegen.KernelConfig]], tools: Toolchain
 ) -> tuple[list[Loaded], dict[str, bytes]]:
     """Each job's program, and the binaries that those are in, by digest."""
     sources: list[Source] = []
     programs, target = [], tools.compiler.target
-    for symbol, kernel, schedule in jobs:
-        loops = codegen.lower(kernel, schedule, target)
+    for symbol, kernel, config in jobs:
+        loops = codegen.lower(kernel, config, target)
         interface = interface_of(nodes := line_of(loops.sink, tools))
         if (count := len(interface.buffers + interface.variables)) > target.most_arguments:
             raise DeviceError(
@@ -131,17 +131,17 @@ def _build(
         for program, binary in zip(programs, binaries, strict=True)
     ]
     by_digest = {module: binary for binary, module in modules.items()}
-    for at, (symbol, kernel, schedule) in enumerate(jobs):
-        if (smaller := _with_smaller_groups(kernel, schedule, built[at], tools)) is not None:
+    for at, (symbol, kernel, config) in enumerate(jobs):
+        if (smaller := _with_smaller_groups(kernel, config, built[at], tools)) is not None:
             (built[at],), more = _build([(symbol, *smaller)], tools)
             by_digest |= more
     return built, by_digest
 
 
 def _with_smaller_groups(
-    kernel: Kernel, schedule: codegen.Schedule, loaded: Loaded, tools: Toolchain
-) -> tuple[Kernel, codegen.Schedule] | None:
-    """Another schedule, if the driver will not run work-groups as large as this one's."""
+    kernel: Kernel, config: codegen.KernelConfig, loaded: Loaded, tools: Toolchain
+) -> tuple[Kernel, codegen.KernelConfig] | None:
+    """Another config, if the driver will not run work-groups as large as this one's."""
     size = loaded.program.interface.group_size
     if size <= 1 or tools.largest_group is None:
         return None
@@ -151,7 +151,7 @@ def _with_smaller_groups(
     target = dataclasses.replace(
         target, group_size=min(most, target.group_size), largest_group=most
     )
-    if (smaller := codegen.choose(kernel, target, optimise=True))[1] == schedule:
+    if (smaller := codegen.choose(kernel, target, optimise=True))[1] == config:
         raise DeviceError(
             f"the kernel {kernel.name} needs work-groups of {size}, but the driver allows it "
             f"{largest}. NOOPT=1 needs none."
@@ -160,13 +160,13 @@ def _with_smaller_groups(
 
 
 def describe(kernel: Kernel, device: str, level: int) -> str:
-    """The schedule, and whatever else `DEBUG=level` shows of a kernel."""
+    """The config, and whatever else `DEBUG=level` shows of a kernel."""
     tools = toolchain_of(device)
     symbol, target = _symbol(kernel, _key(kernel, tools)), tools.compiler.target
-    kernel, schedule = codegen.choose(kernel, target, optimise=not NOOPT)
-    parts = [f"{kernel.name} for {target.name}: {schedule}"]
+    kernel, config = codegen.choose(kernel, target, optimise=not NOOPT)
+    parts = [f"{kernel.name} for {target.name}: {config}"]
     if level >= 4:
-        nodes = line_of(codegen.lower(kernel, schedule, target).sink, tools)
+        nodes = line_of(codegen.lower(kernel, config, target).sink, tools)
         source = tools.render(symbol, nodes, target)
         parts += [format_nodes(toposort(kernel.stores))] if level >= 5 else []
         parts += [format_nodes(nodes)] if level >= 6 else []

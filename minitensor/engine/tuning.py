@@ -1,4 +1,4 @@
-"""`BEAM=n`: climbs from a kernel's default schedule to faster neighbours, by timing them.
+"""`BEAM=n`: climbs from a kernel's default config to faster neighbours, by timing them.
 
 A neighbour is taken only if it gives the default's results, and wins clearly twice in a row.
 """
@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from minitensor.base.counters import log
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.settings import BEAM, DEBUG
-from minitensor.codegen import Schedule
+from minitensor.codegen import KernelConfig
 from minitensor.codegen.loops.axes import accesses
 from minitensor.engine.batches import batches
 from minitensor.runtime.backend import target_of
 from minitensor.runtime.commands import Call, Loaded
 from minitensor.runtime.storage import Storage
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import toposort
 
 _TRIALS_PER_BEAM = 8
@@ -38,7 +38,7 @@ def _can_be_timed(kernel: Kernel) -> bool:
     """Not if its sizes or addresses depend on values, which made-up data would misrepresent."""
     indices = [x.src[1] for x in accesses(*kernel.stores) if x.src[1].op is not Ops.VAR]
     nodes = toposort([*kernel.rows, *kernel.columns, *indices])
-    slots = {node.arg[0] for node in toposort(kernel.stores) if node.op is Ops.POINTER}
+    slots = {node.arg.slot for node in toposort(kernel.stores) if node.op is Ops.POINTER}
     is_whole = slots == set(range(len(slots)))  # tidying has dropped none of its arguments
     return is_whole and not any(node.op in (Ops.VAR, Ops.LOAD) for node in nodes)
 
@@ -48,7 +48,7 @@ class _Track:
 
     def __init__(self, kernel: Kernel, device: str) -> None:
         nodes, rng = toposort(kernel.stores), np.random.default_rng(0)
-        pointers = sorted((x for x in nodes if x.op is Ops.POINTER), key=lambda x: x.arg[0])
+        pointers = sorted((x for x in nodes if x.op is Ops.POINTER), key=lambda x: x.arg.slot)
         self._device = device
         self._memory: dict[UOp, Storage] = {}
         for pointer in pointers:
@@ -103,8 +103,8 @@ def _ratio(challenger: Callable[[], float], holder: Callable[[], float]) -> floa
 
 
 def search(
-    kernel: Kernel, default: Schedule, device: str, build: Callable[[Schedule], Loaded]
-) -> Schedule:
+    kernel: Kernel, default: KernelConfig, device: str, build: Callable[[KernelConfig], Loaded]
+) -> KernelConfig:
     best, target = default, target_of(device)
     pending, tried = list(default.neighbours(kernel, target)), {default}
     if not pending or not _can_be_timed(kernel):
@@ -115,14 +115,14 @@ def search(
     if min(holder() for _ in range(_FEWEST_LAPS)) < _TOO_SHORT:
         return default
     while pending and len(tried) <= BEAM.value * _TRIALS_PER_BEAM:
-        if (schedule := pending.pop(0)) in tried:
+        if (config := pending.pop(0)) in tried:
             continue
-        tried.add(schedule)
-        challenger = track.runner(build(schedule))
+        tried.add(config)
+        challenger = track.runner(build(config))
         right = track.agree(track.results(challenger), expected)
         wins = right and _ratio(challenger, holder) < _CLEAR_WIN
         if wins and (ratio := _ratio(challenger, holder)) < _CLEAR_WIN:
-            best, holder, gain = schedule, challenger, gain / ratio
+            best, holder, gain = config, challenger, gain / ratio
             pending = list(best.neighbours(kernel, target))
     if DEBUG >= 1:
         log(f"beam: {kernel.name}: {gain:.2f} times as fast after {len(tried)} schedules: {best}")

@@ -10,9 +10,8 @@ from minitensor.runtime.storage import Deferred, Storage
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.tensors import is_annotation
 
-# These have the value of their first source.
-NOTES = frozenset({Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.RECOMPUTE})
 _WRAPPERS = frozenset({Ops.LEAF, Ops.ANYWHERE})
 
 
@@ -31,14 +30,14 @@ def is_computed(node: UOp) -> bool:
 
 
 def bare(node: UOp) -> UOp:
-    while node.op in NOTES:
+    while is_annotation(node):
         node = node.src[0]
     return node
 
 
 def storage_of(node: UOp) -> Storage | None:
     """The memory that holds a node's value, if it has been computed."""
-    while node.memory is None and node.op in NOTES:
+    while node.memory is None and is_annotation(node):
         node = node.src[0]
     if node.memory is None:
         node = node.src[0] if node.op is Ops.SHRINK and _is_in_use_part(node) else node

@@ -20,8 +20,7 @@ from minitensor.tensor.cell import Cell, compute_alone
 from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.tensor.random import generator
 from minitensor.trace.tree import unflatten
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Shape, UOp
+from minitensor.uop.node import Shape, UOp, as_dim
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute
 

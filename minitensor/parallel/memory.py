@@ -22,8 +22,9 @@ from minitensor.nn.state import get_state_dict
 from minitensor.tensor import Tensor
 from minitensor.tensor.function import map_tensors, tensors_in
 from minitensor.tensor.gathered_param import GatheredParam
-from minitensor.uop.node import UOp, capacity
-from minitensor.uop.opcodes import Ops
+from minitensor.uop.node import capacity
+from minitensor.uop.records import Callee, Remat
+from minitensor.uop.tensors import call
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -146,6 +147,6 @@ class _Recomputed:
                 or node.device != inputs[0].device
             ):
                 return result
-            return result._result(UOp(Ops.RECOMPUTE, node.dtype, (node, *inputs), False))
+            return result._result(call(node, inputs, Callee(remat=Remat.INSIDE)))
 
         return map_tensors(marked, self.__wrapped__(*args, **kwargs))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitensor.base.mesh import Partial, Placement, Shard, Sharding, to_mesh
-from minitensor.engine.values import NOTES
 from minitensor.errors import ShardingError
 from minitensor.planner.dry_run import Undone
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
@@ -15,6 +14,7 @@ from minitensor.tensor import Tensor
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ANNOTATIONS
 from minitensor.uop.rewrite import toposort
 
 
@@ -90,7 +90,7 @@ def _search(
             yield tuple(placed.get(x, R) for x in inputs), tuple(placed[x] for x in outputs)
 
 
-_SAME_VALUE = (*NOTES, Ops.COMPOSITE, Ops.DELAY)
+_SAME_VALUE = (*ANNOTATIONS, Ops.CALL, Ops.DELAY)
 _NO_ROWS = (
     *_SAME_VALUE,
     Ops.ANYWHERE,

@@ -11,19 +11,20 @@ from typing import NamedTuple, TypeAlias
 
 from minitensor.base.mesh import Mesh, Partial, Placement, Shard, Sharding
 from minitensor.base.origins import NOWHERE, coming_from
-from minitensor.engine.values import NOTES
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R, Row, rows_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
-from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import PRIMITIVES, VIEWS
 from minitensor.uop.rewrite import substitute, toposort
+from minitensor.uop.tensors import is_annotation
 
 Placements: TypeAlias = tuple[Placement, ...]  # along each mesh axis
 
 
 def operands(node: UOp) -> tuple[UOp, ...]:
-    if node.op is Ops.COMPOSITE:
+    if node.op is Ops.CALL:
         return node.src[1:]
     return node.src[:1] if node.op is Ops.DELAY else node.src
 
@@ -34,12 +35,12 @@ def rows(node: UOp) -> list[Row]:
     found = [Row((R,) * count, R)]
     if node.op is Ops.CUSTOM_KERNEL:
         found += [Row(rule, R) for rule in node.arg.rules]
-    elif node.op is Ops.COMPOSITE:
+    elif node.op is Ops.CALL:
         batch = (a for a, size in enumerate(node.shape[:-2]) if isinstance(size, int))
         found += [Row((Shard(axis),) * count, Shard(axis)) for axis in batch]
     elif node.op is Ops.DELAY:
         found += [Row((Shard(axis),), Shard(axis)) for axis in range(len(node.shape))]
-    elif node.op in COMPUTING:
+    elif node.op in PRIMITIVES:
         found += [row for row in rows_of(node) if row.exact]
 
     def splits_nothing(row: Row) -> bool:
@@ -58,12 +59,12 @@ def pulled_back(table: Sequence[Row], wanted: Placements) -> tuple[Placements, .
 
 
 def _unplaced(node: UOp, sources: tuple[UOp, ...], mesh: Mesh) -> UOp:
-    if node.op in NOTES or node.op is Ops.RESHARD:
+    if is_annotation(node) or node.op is Ops.RESHARD:
         return sources[0]
     if node.op is Ops.PART:
-        return tensors.shrink(sources[0], [start for start, _ in node.arg[0]], node.shape)
+        return tensors.shrink(sources[0], [start for start, _ in node.arg.box], node.shape)
     if node.op is Ops.RESULT:
-        return tensors.result(sources[0], node.arg[0], node, mesh)
+        return tensors.result(sources[0], node.arg.position, node, mesh)
     return node.with_src(*sources)
 
 
@@ -193,7 +194,7 @@ class _Writer:
             if all(x.device is None for x in new):
                 shardings = shardings or [Sharding.replicated(self._step.mesh)] * len(new)
             return node.arg.remake(new, shardings)  # type: ignore[no-any-return]
-        if node.op is Ops.COMPOSITE:
+        if node.op is Ops.CALL:
             changes = dict(zip(operands(node), new, strict=True))
             return node.with_src(*substitute(node.src[:1], changes), *new)
         return node.with_src(*new, *(self._made[x] for x in node.src[len(new) :]))

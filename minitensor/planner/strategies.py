@@ -22,12 +22,13 @@ from minitensor.sharding.buckets import SMALL_BYTES
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import SUM, R
 from minitensor.uop.node import UOp, capacity, upper
-from minitensor.uop.opcodes import ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ELEMENTWISE, VIEWS
 
 _DEEPEST = 24  # nodes in a row in one unit
 _MOST_UNEVEN = 1.34  # of the largest part over an equal share
 _WORTH_GATHERING = 0.01  # of the step's time, for all weights together
-_STORED = (Ops.DOT, Ops.REDUCE, Ops.COMPOSITE, Ops.GATHER, Ops.SCATTER, Ops.CUSTOM_KERNEL)
+_STORED = (Ops.DOT, Ops.REDUCE, Ops.CALL, Ops.GATHER, Ops.SCATTER, Ops.CUSTOM_KERNEL)
 
 Sizes = tuple[int, ...]
 
@@ -155,7 +156,7 @@ class Units:
             is_source = step.is_source(node)
             depth = 0 if is_source else 1 + max(depths[x] for x in operands(node))
             if node.op is Ops.RESULT and not is_source:
-                self.of[node] = self.of[node.src[0]][0], node.arg[0]
+                self.of[node] = self.of[node.src[0]][0], node.arg.position
             elif node.op is Ops.DELAY and node.arg and node.src[0] in self.of:
                 self.of[node] = self.of[node.src[0]]
             elif (
@@ -163,7 +164,7 @@ class Units:
                 or depth > _DEEPEST
                 or not (_is_free(node) or (uses[node] == 1 and not _is_choice(node)))
             ):
-                key = (node.arg[0], operands(node)) if node.op is Ops.COMPOSITE else node
+                key = (node.arg.fused, operands(node)) if node.op is Ops.CALL else node
                 if key not in calls:
                     self.all.append(calls.setdefault(key, Unit(node)))
                 self.of[node] = calls[key], 0
@@ -294,8 +295,8 @@ class Units:
         local = [
             self._prices.local(sizes_of(x), p) for x, p in zip(operands(node), wanted, strict=True)
         ]
-        if node.op is Ops.COMPOSITE:
-            form, keys = node.arg[0], upper(node.src[2].shape[-2])
+        if node.op is Ops.CALL:
+            form, keys = node.arg.fused, upper(node.src[2].shape[-2])
             return (10 if form.backward else 4) * local[0] * keys / (2 if form.causal else 1)
         if node.op is Ops.DOT:
             sizes = dict(

@@ -13,8 +13,8 @@ from minitensor.base.selection import Selection
 from minitensor.base.target import Target
 from minitensor.runtime.allocator import Allocator
 from minitensor.runtime.commands import Batch, Command, Library, Parts
+from minitensor.uop.kernel import Source
 from minitensor.uop.node import UOp
-from minitensor.uop.records import Source
 
 
 class Compiler(Protocol):

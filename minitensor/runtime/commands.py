@@ -6,7 +6,7 @@ import abc
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from minitensor.uop.records import Program
+from minitensor.uop.kernel import Program
 
 Word = tuple[int, int]
 Parts = tuple[tuple[str, int], ...]  # each device of a mesh, with the bytes that it holds

@@ -1,6 +1,9 @@
 """Turns a tensor node into the expression for one of its elements.
 
 Movement ops vanish here: they only change the index at which their source is read.
+
+    before:  (a.T + 1)[2:], at (i, j)
+    after:   a[j, i + 2] + 1
 """
 
 from __future__ import annotations
@@ -14,7 +17,8 @@ from minitensor.helpers import ceildiv
 from minitensor.uop import tensors
 from minitensor.uop.index import FALSE, TRUE, ZERO, both, flatten, unflatten
 from minitensor.uop.node import Shape, UOp, as_index, volume
-from minitensor.uop.opcodes import ELEMENTWISE, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ELEMENTWISE
 from minitensor.uop.records import Window
 
 Index = tuple[UOp, ...]
@@ -46,28 +50,10 @@ class Elements:
 
     def compute(self, node: UOp, index: Index, gate: UOp = TRUE) -> UOp:
         """Like `at`, but looks inside `node` even if it is stored."""
-        source = node.src[0]
-        if node.op in ELEMENTWISE:
-            return node.with_src(*[self.at(operand, index, gate) for operand in node.src])
-        if node.op is Ops.ON:
-            if source.op is Ops.IOTA:
-                return index[0].cast(node.dtype)
-            return UOp.const(0, node.dtype) if source.op is Ops.EMPTY else source
-        if node.op is Ops.GATHER:
-            found = self.at(node.src[1], index, gate).cast(dtypes.index)
-            return self.at(source, tensors.replaced(index, node.arg, found), gate)
-        if node.op is Ops.PAD:
-            moved = tuple(at - start for at, start in zip(index, node.arg[0], strict=True))
-            return self._or_zero(source, moved, _inside(moved, source.shape), gate)
-        if node.op is Ops.FOLD:
-            taps = _folded(node, index)
-            terms = [
-                self._or_zero(source, at, _inside(at, source.shape, on), gate) for at, on in taps
-            ]
-            return functools.reduce(UOp.__add__, terms)
-        return self.at(source, _moved(node, index), gate)
+        return LOWERINGS[node.op](self, node, index, gate)
 
-    def _or_zero(self, node: UOp, index: Index, valid: UOp, gate: UOp) -> UOp:
+    def or_zero(self, node: UOp, index: Index, valid: UOp, gate: UOp) -> UOp:
+        """Like `at` where the index is `valid`, and zero elsewhere."""
         if valid is FALSE:
             return UOp.const(0, node.dtype)
         value = self.at(node, index, both(gate, valid))
@@ -81,25 +67,60 @@ def _inside(index: Index, shape: Shape, valid: UOp = TRUE) -> UOp:
     return valid
 
 
-def _moved(node: UOp, index: Index) -> Index:
-    """Where in its source a view's element lies."""
-    old = node.src[0].shape
-    if node.op is Ops.RESHAPE:
-        return _reshaped(index, node.shape, old)
-    if node.op is Ops.EXPAND:
-        return tuple(ZERO if size == 1 else at for at, size in zip(index, old, strict=False))
-    if node.op is Ops.PERMUTE:
-        return tuple(index[axis] for axis in tensors.inverse(node.arg))
-    if node.op is Ops.FLIP:
-        return tuple(old[a] - 1 - at if a in node.arg else at for a, at in enumerate(index))
-    if node.op is Ops.SHRINK:
-        return tuple(at + start for at, start in zip(index, node.arg[0], strict=True))
-    if node.op is Ops.WINDOW:
-        moved = list(index[: len(old)])
-        for window, tap in zip(node.arg, index[len(old) :], strict=True):
-            moved[window.axis] = moved[window.axis] * window.stride + tap * window.dilation
-        return tuple(moved)
-    return index  # CONTIGUOUS
+Lowering = Callable[[Elements, UOp, Index, UOp], UOp]  # the last two are the index and the gate
+
+
+def _elementwise(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
+    return node.with_src(*[elements.at(operand, index, gate) for operand in node.src])
+
+
+def _from_nothing(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
+    source = node.src[0]
+    if source.op is Ops.IOTA:
+        return index[0].cast(node.dtype)
+    return UOp.const(0, node.dtype) if source.op is Ops.EMPTY else source
+
+
+def _gather(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
+    found = elements.at(node.src[1], index, gate).cast(dtypes.index)
+    return elements.at(node.src[0], tensors.replaced(index, node.arg, found), gate)
+
+
+def _pad(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
+    moved = tuple(at - start for at, start in zip(index, node.arg.starts, strict=True))
+    return elements.or_zero(node.src[0], moved, _inside(moved, node.src[0].shape), gate)
+
+
+def _fold(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
+    source, taps = node.src[0], _folded(node, index)
+    terms = [elements.or_zero(source, at, _inside(at, source.shape, on), gate) for at, on in taps]
+    return functools.reduce(UOp.__add__, terms)
+
+
+def _view(moved: Callable[[UOp, Index], Index]) -> Lowering:
+    """For an op of which `moved` says where in the source each element lies."""
+    return lambda elements, node, index, gate: elements.at(node.src[0], moved(node, index), gate)
+
+
+def _expanded(node: UOp, index: Index) -> Index:
+    pairs = zip(index, node.src[0].shape, strict=False)
+    return tuple(ZERO if size == 1 else at for at, size in pairs)
+
+
+def _flipped(node: UOp, index: Index) -> Index:
+    return tuple(node.shape[a] - 1 - at if a in node.arg else at for a, at in enumerate(index))
+
+
+def _shrunk(node: UOp, index: Index) -> Index:
+    return tuple(at + start for at, start in zip(index, node.arg.starts, strict=True))
+
+
+def _windowed(node: UOp, index: Index) -> Index:
+    rank = len(node.src[0].shape)
+    moved = list(index[:rank])
+    for window, tap in zip(node.arg, index[rank:], strict=True):
+        moved[window.axis] = moved[window.axis] * window.stride + tap * window.dilation
+    return tuple(moved)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -127,7 +148,7 @@ def _reshaped(index: Index, shape: Shape, old: Shape) -> Index:
 
 def _folded(node: UOp, index: Index) -> list[tuple[Index, UOp]]:
     """The elements of a FOLD's source that may add into `index`, each with its condition."""
-    windows = node.arg[0]
+    windows = node.arg.windows
     taps = []
     for choice in itertools.product(*(_taps(window, index[window.axis]) for window in windows)):
         moved, valid = list(index), TRUE
@@ -147,3 +168,20 @@ def _taps(window: Window, at: UOp) -> list[tuple[UOp, UOp, UOp]]:
         return [(at // stride - back, at % stride + back * stride, TRUE) for back in overlaps]
     starts = [at - tap * window.dilation for tap in range(window.size)]
     return [(s // stride, as_index(tap), (s % stride).eq(0)) for tap, s in enumerate(starts)]
+
+
+# The ops that need loops of their own are in `stages.py`.
+LOWERINGS: dict[Ops, Lowering] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys((Ops.CONTIGUOUS, Ops.DELAY), _view(lambda node, index: index)),
+    Ops.ON: _from_nothing,
+    Ops.RESHAPE: _view(lambda node, index: _reshaped(index, node.shape, node.src[0].shape)),
+    Ops.EXPAND: _view(_expanded),
+    Ops.PERMUTE: _view(lambda node, index: tuple(index[a] for a in tensors.inverse(node.arg))),
+    Ops.FLIP: _view(_flipped),
+    Ops.SHRINK: _view(_shrunk),
+    Ops.WINDOW: _view(_windowed),
+    Ops.PAD: _pad,
+    Ops.FOLD: _fold,
+    Ops.GATHER: _gather,
+}

@@ -19,9 +19,9 @@ from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.schedule.steps import devices_of
 from minitensor.schedule.storing import IN_ORDER, SEEDED
 from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
+from minitensor.uop.kernel import KernelKind
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family
 from minitensor.uop.rewrite import substitute, toposort
 
 # Per kernel. More would compile slowly, and run out of registers.
@@ -33,7 +33,7 @@ _MOST_READS = 48
 class Group:
     """The stages of one kernel, or one call. Each stage's counters are given in the group's."""
 
-    family: Family
+    kind: KernelKind
     rows: Index = ()
     columns: Index = ()
     members: dict[Stage, Index] = field(default_factory=dict)
@@ -79,9 +79,9 @@ class _Fuser:
 
     def add(self, work: Stage | UOp, position: int) -> None:
         if isinstance(work, UOp):
-            self._insert(work, Group(Family.CUSTOM, call=work), work.src, position)
+            self._insert(work, Group(KernelKind.CUSTOM, call=work), work.src, position)
             return
-        group = Group(work.family, work.rows, work.columns, {work: work.counters})
+        group = Group(work.kind, work.rows, work.columns, {work: work.counters})
         seed = work.node.src[:1] if work.node.op in SEEDED else ()
         triggers = work.node.src[1:] if work.node.op is Ops.DELAY else ()
         sources = (*(read.source for read in work.reads), *seed, *triggers)
@@ -110,7 +110,7 @@ class _Fuser:
         """The stage that makes what is read, then other reductions that read all of it too."""
         if (producer := self._stage_of.get(read.source)) is not None:
             yield producer, position_of(producer.own_index(producer.counters), read.source.shape)
-        if stage.family is Family.ROW and capacity(read.source.shape) > _count(stage.rows):
+        if stage.kind is KernelKind.ROW and capacity(read.source.shape) > _count(stage.rows):
             for sibling, its_read in self._reducers[read.source][-2:]:
                 yield sibling, its_read.position
             self._reducers[read.source].append((stage, read))
@@ -121,7 +121,7 @@ class _Fuser:
         room = self._target_of(devices_of(stage.node)[0]).most_arguments
         if ours is theirs or _is_too_large(ours, theirs, room) or _has_detour(ours, theirs):
             return
-        if theirs.family is Family.CONTRACTION and stage in self._layouts.transposing:
+        if theirs.kind is KernelKind.CONTRACTION and stage in self._layouts.transposing:
             return  # an epilogue would store lane by lane, where a map of its own has squares
         sides = [(theirs, theirs.translate(other, there)), (ours, ours.translate(stage, here))]
         for (host, host_at), (guest, guest_at) in (sides, sides[::-1]):
@@ -130,7 +130,7 @@ class _Fuser:
                 joined = dict(host.members)
                 for member, counters in guest.members.items():
                     joined[member] = substitute(counters, solved)
-                if _reads_agree(Group(host.family, members=joined)):
+                if _reads_agree(Group(host.kind, members=joined)):
                     host.members = joined
                     self._absorb(host, guest)
                     return
@@ -196,7 +196,7 @@ def _solve(
     host: Group, host_at: UOp, guest: Group, guest_at: UOp, shared: UOp
 ) -> dict[UOp, UOp] | None:
     """The guest's counters in terms of the host's, so that each of its iterations runs once."""
-    fits = guest.family is Family.MAP or guest.family is host.family is Family.ROW
+    fits = guest.kind is KernelKind.MAP or guest.kind is host.kind is KernelKind.ROW
     if not fits or not _is_one_to_one(guest_at, shared):
         return None
     strides = terms_of(guest_at)[0]
@@ -221,10 +221,10 @@ def _solve(
             and len(symbolic[0]) == len(symbolic[1])
         )
 
-    if guest.family is Family.ROW:
+    if guest.kind is KernelKind.ROW:
         same_loops = covers(guest.rows, host.rows) and covers(guest.columns, host.columns)
         return solved if same_loops else None
-    whole_rows = host.family is Family.ROW and covers(guest.rows, host.rows + host.columns)
+    whole_rows = host.kind is KernelKind.ROW and covers(guest.rows, host.rows + host.columns)
     return solved if whole_rows or covers(guest.rows, host.rows) else None
 
 
@@ -232,7 +232,7 @@ def _reads_agree(group: Group) -> bool:
     """Whether each member reads of another just the element that the same iteration defines."""
     defined = {stage.node: stage for stage in group.members}
     return all(
-        stage.family is not Family.CONTRACTION
+        stage.kind is not KernelKind.CONTRACTION
         and not read.gated
         and group.translate(stage, read.position) is group.position_defined(defined[read.source])
         for stage in group.members

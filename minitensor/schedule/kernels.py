@@ -18,9 +18,10 @@ from minitensor.schedule.steps import Step
 from minitensor.schedule.storing import SEEDED
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, offset_of
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Fixed, Kernel, Symbol
+from minitensor.uop.records import Fixed, ResultArg, Symbol
 from minitensor.uop.rewrite import substitute, toposort
 
 
@@ -34,14 +35,16 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
             needed.update(stage.node.src[:1] if stage.node.op in SEEDED else ())
 
     results = {
-        (value.src[0], value.arg[0]): value for value in fusion.stored if value.op is Ops.RESULT
+        (value.src[0], value.arg.position): value
+        for value in fusion.stored
+        if value.op is Ops.RESULT
     }
     steps: dict[Group, Step] = {}
     for group in fusion.groups:
         if group.call is None:
             # A stage is not needed if all that it was stored for turned out to be padding.
             made = [stage.node for stage in group.members]
-            if group.family is Family.ATTENTION:
+            if group.kind is KernelKind.ATTENTION:
                 made = [results.get((made[0], at), made[0]) for at in range(3)]
             if writes := [value for value in made if value in needed]:
                 steps[group] = _KernelWriter(group, fusion.stored, layouts).step(writes)
@@ -61,7 +64,7 @@ def _exchange_step(call: UOp, results: dict[tuple[UOp, int], UOp]) -> Step:
     for position, parts in enumerate(call.arg.targets):
         shape = tuple(size for _, size in parts[0].box)
         devices = to_mesh([part.device for part in parts])
-        unread = UOp(Ops.RESULT, call.dtype, (call,), (position, shape, devices))
+        unread = UOp(Ops.RESULT, call.dtype, (call,), ResultArg(position, shape, devices))
         targets.append(results.get((call, position), unread))
     return Step(call.arg, (*call.src, *targets), tuple(targets))
 
@@ -93,7 +96,7 @@ def _kernel_step(
         }
         roots = substitute(roots, numbered)
         rows, loops = len(kernel.rows), len(kernel.rows) + len(kernel.columns)
-        kernel = Kernel(kernel.name, kernel.family, roots[:rows], roots[rows:loops], roots[loops:])
+        kernel = Kernel(kernel.name, kernel.kind, roots[:rows], roots[rows:loops], roots[loops:])
 
     seeds = {output: seed for output, seed in seeds.items() if not is_unset(seed)}
     for output, seed in seeds.items():
@@ -121,7 +124,7 @@ class _KernelWriter:
 
     def _define(self, stage: Stage) -> tuple[Index, UOp]:
         index, value = stage.define(self._elements, self._group.members[stage])
-        if self._group.family is Family.ROW and value.op is not Ops.ACCUMULATE:
+        if self._group.kind is KernelKind.ROW and value.op is not Ops.ACCUMULATE:
             # It was worth storing, so a row with several passes should keep it between them.
             value = value.contiguous()
         return index, value
@@ -137,9 +140,9 @@ class _KernelWriter:
         return UOp(Ops.LOAD, source.dtype, (self._pointer(source), offset, *gates), ())
 
     def _result(self, result: UOp) -> tuple[Index, UOp]:
-        (counters, call), position = self._defined[result.src[0]], result.arg[0]
+        (counters, call), position = self._defined[result.src[0]], result.arg.position
         index = attention_index(call.arg.results[position], counters)
-        return index, UOp(Ops.RESULT, result.dtype, (call,), (position, (), None))
+        return index, UOp(Ops.RESULT, result.dtype, (call,), ResultArg(position, (), None))
 
     def step(self, writes: Sequence[UOp]) -> Step:
         group = self._group
@@ -150,9 +153,9 @@ class _KernelWriter:
         for node, pointer in zip(writes, pointers, strict=True):
             index, value = self._result(node) if node.op is Ops.RESULT else self._defined[node]
             offset = offset_of(index, self._layouts.strides(node))
-            if node.op is Ops.SCATTER and node.arg[1] is not None:
-                value = UOp(Ops.LOAD, value.dtype, (pointer, offset), ()).alu(node.arg[1], value)
-            gates = (index[node.arg[0]] >= 0,) if tensors.is_distinct(node) else ()
+            if node.op is Ops.SCATTER and node.arg.op is not None:
+                value = UOp(Ops.LOAD, value.dtype, (pointer, offset), ()).alu(node.arg.op, value)
+            gates = (index[node.arg.axis] >= 0,) if tensors.is_distinct(node) else ()
             stores.append(UOp(Ops.STORE, dtypes.void, (pointer, offset, value, *gates)))
 
         seeds = {node: node.src[0] for node in writes if node.op in SEEDED}
@@ -161,8 +164,8 @@ class _KernelWriter:
             for node, store in zip(writes, stores, strict=True):
                 may_overwrite[node] = self._read_only_at(store, node)
         nodes = (list(self._defined), self._elements.inlined()) if Switch.on else ([], [])
-        name, place = kernel_name(group.family, (*group.rows, *group.columns), *nodes)
-        kernel = Kernel(name, group.family, group.rows, group.columns, tuple(stores))
+        name, place = kernel_name(group.kind, (*group.rows, *group.columns), *nodes)
+        kernel = Kernel(name, group.kind, group.rows, group.columns, tuple(stores))
         step = _kernel_step(kernel, list(self._pointers), writes, seeds, may_overwrite)
         step.place = place
         return step
@@ -186,9 +189,9 @@ class _KernelWriter:
 
 def _stores_last(group: Group) -> bool:
     """Whether a row is stored only once all of it has been read."""
-    if group.family is Family.SORT:  # a merge of runs writes while others still search them
+    if group.kind is KernelKind.SORT:  # a merge of runs writes while others still search them
         return all(len(stage.node.src) == 1 for stage in group.members)
-    if group.family is not Family.ROW:
-        return group.family is not Family.ATTENTION
+    if group.kind is not KernelKind.ROW:
+        return group.kind is not KernelKind.ATTENTION
     rows = capacity([row.src[0] for row in group.rows])
     return all(capacity(stage.node.shape) == rows for stage in group.members)

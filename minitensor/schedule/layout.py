@@ -11,7 +11,8 @@ from minitensor.schedule.storing import SEEDED, unwidened
 from minitensor.uop import tensors
 from minitensor.uop.index import ZERO, offset_of, terms_of
 from minitensor.uop.node import UOp, capacity, row_major
-from minitensor.uop.opcodes import VIEWS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import VIEWS
 
 _FEWEST_CHANNELS = 8  # that are worth transposing in squares
 

@@ -50,7 +50,7 @@ def plan_memory(
     for chain in dict.fromkeys(chains.values()):
         first, last = chain.values[0], chain.values[-1]
         if first.op is Ops.PARAM:
-            places[first] = Place(Region.INPUT, first.arg[0])
+            places[first] = Place(Region.INPUT, first.arg.slot)
         elif last in output_of:
             places.update(dict.fromkeys(chain.values, Place(Region.OUTPUT, output_of[last])))
         else:
@@ -91,7 +91,7 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
             temporaries = [victim for victim in victims if victim.op is not Ops.PARAM]
             if inputs and (value in output_of or not temporaries):
                 free.remove(inputs[0])
-                chains[value] = _Chain([value], at, at, donor=inputs[0].arg[0])
+                chains[value] = _Chain([value], at, at, donor=inputs[0].arg.slot)
             elif temporaries:
                 free.remove(temporaries[0])
                 chains[value] = chains[temporaries[0]]

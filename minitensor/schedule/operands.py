@@ -46,7 +46,7 @@ def _layout(operand: UOp) -> tuple[int | None, bool]:
     inner = next((term for term, stride in terms.items() if stride == 1), None)
     along = [x for x in toposort([] if inner is None else [inner]) if x.op is Ops.RANGE]
     others = [constant, *(stride for term, stride in terms.items() if term is not inner)]
-    return along[0].arg[0] if along else None, not any(n % _PIECE for n in others)
+    return along[0].arg.id if along else None, not any(n % _PIECE for n in others)
 
 
 def _packed(x: UOp, axis: int) -> UOp:

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from minitensor.schedule.steps import Step, nbytes
+from minitensor.uop.kernel import KernelKind
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Exchange, Family
+from minitensor.uop.records import Exchange
 
 _LATE_DEPTH = 4  # steps in a row, as in a cast, a gather and another cast
 
@@ -83,10 +84,10 @@ def _prepared_late(order: Sequence[Step], outputs: Collection[UOp]) -> list[Step
 
     depth: dict[Step | None, int] = defaultdict(int)
     for step in order:
-        origins = [{x.arg[0]} if x.op is Ops.PARAM else inputs.get(x) for x in step.reads]
+        origins = [{x.arg.slot} if x.op is Ops.PARAM else inputs.get(x) for x in step.reads]
         slots = set().union(*(origin or () for origin in origins))
         depth[step] = 1 + max((depth[writer.get(value)] for value in step.reads), default=0)
-        is_plain = isinstance(step.call, Exchange) or step.call.family is Family.MAP
+        is_plain = isinstance(step.call, Exchange) or step.call.kind is KernelKind.MAP
         is_inner = not step.checks and not any(value in outputs for value in step.writes)
         has_one_input = None not in origins and len(slots) <= 1
         if is_plain and is_inner and has_one_input and depth[step] <= _LATE_DEPTH:

@@ -13,6 +13,7 @@ from minitensor.schedule.split import Splits, positions_along, unexpanded
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import ScanArg
 
 _PER_ITEM = 8  # elements of one tile of a work-group
 _SIDE_BY_SIDE = 32  # rows in a work-group, where their elements interleave in memory
@@ -56,4 +57,4 @@ def split_scan(ctx: Splits, node: UOp) -> UOp | None:
 
 
 def _scan(op: Ops, axis: int, x: UOp, *factors: UOp) -> UOp:
-    return UOp(Ops.SCAN, x.dtype, (x, *(f.expand(x.shape) for f in factors)), (op, axis))
+    return UOp(Ops.SCAN, x.dtype, (x, *(f.expand(x.shape) for f in factors)), ScanArg(op, axis))

@@ -15,6 +15,7 @@ from minitensor.schedule.split import Splits, positions_along, unexpanded
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import ScanArg
 
 _LONGEST_IN_ORDER = 64  # writes that one work-item makes in less time than the sort takes
 _ROWS_PER_UNIT = 1024  # with more, a work-item for each row keeps the GPU busy
@@ -23,7 +24,7 @@ _ROWS_PER_UNIT = 1024  # with more, a work-item for each row keeps the GPU busy
 def sort_scatter(ctx: Splits, node: UOp) -> UOp | None:
     if (gpu := ctx.gpu(node)) is None or tensors.is_distinct(node):
         return None
-    (base, index, value), (axis, op) = node.src, node.arg
+    (base, index, value), (axis, op, _) = node.src, node.arg
     shape, length = index.shape, upper(index.shape[axis])
     if length <= _LONGEST_IN_ORDER or capacity(shape) // length >= _ROWS_PER_UNIT * gpu.units:
         return None
@@ -33,6 +34,6 @@ def sort_scatter(ctx: Splits, node: UOp) -> UOp | None:
     repeats = keys.eq(tensors.shifted(keys, axis, 1)) & (positions_along(keys, axis) > 0)
     value = tensors.gather(value, order.expand(shape), axis)
     if op is not None:
-        value = UOp(Ops.SCAN, value.dtype, (value, repeats.expand(shape)), (op, axis))
+        value = UOp(Ops.SCAN, value.dtype, (value, repeats.expand(shape)), ScanArg(op, axis))
     targets = tensors.shifted(repeats, axis, -1).expand(shape).where(-1, keys.expand(shape))
-    return tensors.distinct_scatter(base, targets, value, axis, op)
+    return tensors.scatter(base, targets, value, axis, op, distinct=True)

@@ -17,7 +17,8 @@ from minitensor.schedule.parallel_sort import split_sort
 from minitensor.schedule.steps import devices_of
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
-from minitensor.uop.opcodes import COMPUTING, VIEWS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import PRIMITIVES, VIEWS
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.records import Window
 from minitensor.uop.rewrite import graph_rewrite, toposort
@@ -54,7 +55,7 @@ def without_elements(node: UOp) -> UOp | None:
         return tensors.cat([part for part in node.src if 0 not in part.shape], node.arg)
     if node.op in (Ops.UPDATE, Ops.SCATTER):
         return node.src[0]
-    op = node.arg[0] if node.op is Ops.REDUCE else Ops.ADD
+    op = node.arg.op if node.op is Ops.REDUCE else Ops.ADD
     return _filled_like(node, tensors.identity_of(op, node.dtype))
 
 
@@ -182,18 +183,18 @@ def _fits_a_group(target: Target, dtype: DType, widths: Sequence[int]) -> bool:
     return has_room and dtype is dtypes.float32 and max(widths) <= _WIDEST_HEAD
 
 
-def composite_as_call(ctx: TargetOf, node: UOp) -> UOp:
-    """The families are for blocks of queries, which a few would leave empty."""
-    (definition, *operands), (form, position) = node.src, node.arg
+def lower_call(ctx: TargetOf, node: UOp) -> UOp:
+    """The fused kernel, or else the body: the kernels are for blocks of queries, not for a few."""
+    (body, *operands), form, position = node.src, node.arg.fused, node.arg.result
     (query, _, value), target = operands[:3], ctx(devices_of(node)[0])
     sizes = [upper(size) for size in (*query.shape[-2:], *value.shape[-2:])]
     is_plain = NOOPT or (target.group_size and not _fits_a_group(target, node.dtype, sizes[1::2]))
     is_plain = is_plain or not target.fuses_attention
     if is_plain or 0 in query.shape or min(sizes) < 2 or sizes[0] < _FEWEST_QUERIES:
-        return definition
+        return body
     call = UOp(Ops.ATTENTION, node.dtype, tuple(operands), form)
     # Tensor cores round the weights, so a result is no better than its 16 bits anyway.
-    is_narrow = any(dot.operand is form.narrow for dot in target.dots)
+    is_narrow = any(dot.operand is form.narrow and dot.m > 1 for dot in target.dots)
     like = node.cast(form.narrow) if is_narrow and (form.backward or position == 0) else node
     return tensors.result(call, position, like, node.device).cast(node.dtype)
 
@@ -236,7 +237,7 @@ def reduce_nothing(node: UOp, source: UOp) -> UOp | None:
 
 def along_one_element(node: UOp) -> UOp | None:
     if node.op is Ops.SCAN:
-        return node.src[0] if node.shape[node.arg[1]] == 1 else None
+        return node.src[0] if node.shape[node.arg.axis] == 1 else None
     return _zeros_like(node) if upper(node.shape[node.arg]) == 1 else None
 
 
@@ -245,9 +246,9 @@ _sum = UPat(Ops.ADD, src=(UPat(name="a"), UPat(name="b")))
 
 _forms = PatternMatcher(
     [
-        (UPat(COMPUTING, name="node"), without_elements),
+        (UPat(PRIMITIVES, name="node"), without_elements),
         (UPat(VIEWS - {Ops.PAD, Ops.WINDOW}, src=_source, name="node"), view_of_nothing),
-        (UPat(Ops.COMPOSITE, name="node"), composite_as_call),
+        (UPat(Ops.CALL, name="node"), lower_call),
         (UPat(Ops.CAST, (dtypes.float16, dtypes.bfloat16), name="cast"), rounded_already),
         (UPat(Ops.CAT, name="cat"), cat_as_writes),
         (UPat(Ops.FOLD, src=(_sum,), name="fold"), fold_of_sum),

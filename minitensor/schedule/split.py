@@ -60,7 +60,7 @@ def _cut(x: UOp, axis: int, pieces: int) -> UOp:
 
 def _reduce_pieces(node: UOp, group_size: int) -> int:
     """The most that are worth having."""
-    axes, outputs, inputs = node.arg[1], capacity(node.shape), capacity(node.src[0].shape)
+    axes, outputs, inputs = node.arg.axes, capacity(node.shape), capacity(node.src[0].shape)
     across, terms = capacity(node.shape[axes[0] :]) > 1, inputs // outputs
     if group_size:  # a group's items share a row, or a wave of rows that lie side by side
         sharing = max(1, group_size // 32) if across else group_size

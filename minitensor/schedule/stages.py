@@ -12,18 +12,18 @@ from minitensor.schedule.prepare import is_unset
 from minitensor.schedule.storing import CALLS, SEEDED, choose_stored
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, ZERO, position_of
+from minitensor.uop.kernel import KernelKind
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family
 from minitensor.uop.rewrite import toposort
 
-_FAMILIES = {
-    Ops.REDUCE: Family.ROW,
-    Ops.DOT: Family.CONTRACTION,
-    Ops.ATTENTION: Family.ATTENTION,
-    Ops.SCATTER: Family.SERIAL,
-    Ops.SCAN: Family.SERIAL,
-    Ops.SORT: Family.SORT,
+KERNEL_KINDS = {
+    Ops.REDUCE: KernelKind.ROW,
+    Ops.DOT: KernelKind.CONTRACTION,
+    Ops.ATTENTION: KernelKind.ATTENTION,
+    Ops.SCATTER: KernelKind.SERIAL,
+    Ops.SCAN: KernelKind.SERIAL,
+    Ops.SORT: KernelKind.SORT,
 }
 
 # Which of attention's columns index the last two axes of each operand and result.
@@ -64,9 +64,9 @@ class Stage:
     size: int = 0  # the nodes that are inlined
 
     @property
-    def family(self) -> Family:
+    def kind(self) -> KernelKind:
         is_map = tensors.is_distinct(self.node)
-        return Family.MAP if is_map else _FAMILIES.get(self.node.op, Family.MAP)
+        return KernelKind.MAP if is_map else KERNEL_KINDS.get(self.node.op, KernelKind.MAP)
 
     @property
     def rows(self) -> Index:
@@ -85,14 +85,14 @@ class Stage:
             return index, elements.at(node.src[1], counters)
         if node.op is Ops.SCATTER:
             target = elements.at(node.src[1], counters).cast(dtypes.index)
-            index = tensors.replaced(counters, node.arg[0], target)
+            index = tensors.replaced(counters, node.arg.axis, target)
             return index, elements.at(node.src[2], counters)
         if node.op is Ops.ATTENTION:
             indices = (attention_index(name, counters) for name in node.arg.operands)
             return counters, node.with_src(*map(elements.at, node.src, indices))
         if node.op is Ops.REDUCE:
             term = elements.at(node.src[0], counters)
-            value = UOp(Ops.ACCUMULATE, node.dtype, (term,), node.arg[0])
+            value = UOp(Ops.ACCUMULATE, node.dtype, (term,), node.arg.op)
         elif node.op is Ops.SORT:
             sources = tuple(elements.at(source, counters) for source in node.src)
             value = UOp(Ops.ACCUMULATE, node.dtype, sources, Ops.SORT)
@@ -128,12 +128,12 @@ def _all_labels(dot: UOp) -> tuple[int, ...]:
 def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
     """The extent of each counter, and which of them are columns."""
     if node.op is Ops.REDUCE:
-        return node.src[0].shape, node.arg[1]
+        return node.src[0].shape, node.arg.axes
     if node.op in SEEDED:
         in_order = node.op is Ops.SCATTER and not tensors.is_distinct(node)
-        return node.src[1].shape, [node.arg[0]] if in_order else []
+        return node.src[1].shape, [node.arg.axis] if in_order else []
     if node.op in (Ops.SCAN, Ops.SORT):
-        return node.shape, [node.arg if node.op is Ops.SORT else node.arg[1]]
+        return node.shape, [node.arg if node.op is Ops.SORT else node.arg.axis]
     if node.op is Ops.ATTENTION:
         (*batch, queries, width), (*_, keys, value_width) = node.src[0].shape, node.src[2].shape
         return (*batch, queries, keys, width, value_width), range(len(batch), len(batch) + 4)

@@ -6,8 +6,9 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp, capacity
-from minitensor.uop.records import Exchange, Kernel
+from minitensor.uop.records import Exchange
 
 
 @dataclass(eq=False)

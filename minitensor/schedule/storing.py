@@ -13,14 +13,13 @@ from typing import NamedTuple
 from minitensor.dtype import dtypes
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
-from minitensor.uop.opcodes import COSTLY, ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COSTLY, ELEMENTWISE, INFO, VIEWS
 from minitensor.uop.rewrite import toposort
 
 CALLS = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
 SEEDED = (Ops.UPDATE, Ops.SCATTER)
 IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
-_ALWAYS = {*IN_ORDER, Ops.PARAM, Ops.RESULT, Ops.CONTIGUOUS, Ops.REDUCE, Ops.DOT, Ops.CHECK}
-_ALWAYS |= {Ops.ATTENTION, Ops.DELAY}
 
 _MOST_NODES = 64  # per definition; this also bounds a kernel's arguments and our recursion
 _CHEAP_OPS = 8
@@ -41,7 +40,7 @@ class _Cone(NamedTuple):
 def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
     stored = set(roots)
     for node in order:
-        if node.op in _ALWAYS:
+        if INFO[node.op].is_stored:
             stored.add(node)
         if node.op in CALLS:
             stored.update(node.src)

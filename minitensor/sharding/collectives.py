@@ -14,7 +14,7 @@ from minitensor.sharding.rules import PARTIALS
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Exchange, Part
+from minitensor.uop.records import Exchange, Part, ResultArg
 
 _REDUCTIONS = {partial: op for op, partial in PARTIALS.items()}
 
@@ -33,7 +33,7 @@ def _parts(
 
 
 def _received(exchange: UOp, position: int, group: Group, shape: Shape) -> UOp:
-    return UOp(Ops.RESULT, exchange.dtype, (exchange,), (position, shape, group.devices))
+    return UOp(Ops.RESULT, exchange.dtype, (exchange,), ResultArg(position, shape, group.devices))
 
 
 def redistribute(groups: Groups, multi: UOp, wanted: Sharding) -> UOp:

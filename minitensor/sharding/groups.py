@@ -15,7 +15,7 @@ from minitensor.dtype import dtypes
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Coordinate, Exchange, Symbol
+from minitensor.uop.records import Coordinate, Exchange, MultiArg, Symbol
 from minitensor.uop.rewrite import toposort
 
 
@@ -52,7 +52,7 @@ class Groups:
             part(position, group, sharding.local_shape(like.shape, group.ranks[0]))
             for position, group in enumerate(self[sharding.mesh])
         )
-        return UOp(Ops.MULTI, like.dtype, parts, (like.shape, sharding))
+        return UOp(Ops.MULTI, like.dtype, parts, MultiArg(like.shape, sharding))
 
 
 def _split_of(node: UOp) -> tuple[Sharding, Shape]:

@@ -11,14 +11,16 @@ from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp, as_index
-from minitensor.uop.opcodes import COMPUTING, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import PRIMITIVES
 from minitensor.uop.pattern import PatternMatcher, UPat
+from minitensor.uop.records import ParamArg
 from minitensor.uop.rewrite import graph_rewrite
 
 
 def buffer_per_device(ctx: Groups, stored: UOp) -> UOp:
     def part(position: int, group: Group, shape: Shape) -> UOp:
-        return UOp(Ops.PARAM, stored.dtype, (), (stored.arg.identity, shape, group.devices))
+        return UOp(Ops.PARAM, stored.dtype, (), ParamArg(stored.arg.identity, shape, group.devices))
 
     return ctx.multi(stored, stored.arg.sharding, part)
 
@@ -42,7 +44,7 @@ def compute_per_device(ctx: Groups, node: UOp) -> UOp | None:
         if node.op in (Ops.RESHAPE, Ops.EXPAND):
             return UOp(node.op, node.dtype, sources, shape)
         if node.op in (Ops.PAD, Ops.SHRINK, Ops.FOLD):
-            return UOp(node.op, node.dtype, sources, (node.arg[0], shape))
+            return UOp(node.op, node.dtype, sources, node.arg._replace(shape=shape))
         return UOp(node.op, node.dtype, sources, node.arg)
 
     return ctx.multi(node, sharding_of(node), part)
@@ -52,7 +54,7 @@ def kernel_per_device(ctx: Groups, result: UOp, kernel: UOp) -> UOp | None:
     """Each device runs the variant for its shapes. One without a variant has nothing to write."""
     if kernel.src[0].op is not Ops.MULTI:
         return None
-    slot: int = result.arg[0]
+    slot: int = result.arg.position
 
     def part(position: int, group: Group, shape: Shape) -> UOp:
         arguments = tuple(argument.src[position] for argument in kernel.src)
@@ -64,11 +66,11 @@ def kernel_per_device(ctx: Groups, result: UOp, kernel: UOp) -> UOp | None:
         call = UOp(Ops.CUSTOM_KERNEL, kernel.dtype, arguments, local)
         return tensors.result(call, slot, arguments[slot], group.devices)
 
-    return ctx.multi(result, kernel.src[slot].arg[1], part)
+    return ctx.multi(result, kernel.src[slot].arg.sharding, part)
 
 
 def finish_reduction(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
-    held, wanted = multi.arg[1], node.arg
+    held, wanted = multi.arg.sharding, node.arg
     for axis, placement in enumerate(held.placements):
         if isinstance(placement, Partial) and wanted.placements[axis] != placement:
             return collectives.reduce_parts(ctx, multi, wanted, axis)
@@ -82,7 +84,7 @@ def _changed_axes(held: Sharding, wanted: Sharding) -> list[int]:
 
 def begin_sum(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
     """A copied value is a sum to which the first device brings everything."""
-    held, wanted = multi.arg[1], node.arg
+    held, wanted = multi.arg.sharding, node.arg
     if held.mesh != wanted.mesh:
         return None
     axes = [a for a in _changed_axes(held, wanted) if isinstance(wanted.placements[a], Partial)]
@@ -94,7 +96,7 @@ def begin_sum(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
 
 def slice_locally(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
     """A device that holds a copy takes its shard from that, at an offset of its own."""
-    held, wanted = multi.arg[1], node.arg
+    held, wanted = multi.arg.sharding, node.arg
     if held.mesh != wanted.mesh:
         return None
     starts: list[Dim] = [0] * len(node.shape)
@@ -124,7 +126,7 @@ lower_multi = PatternMatcher(
     [
         (UPat(Ops.BUFFER, name="stored"), buffer_per_device),
         (UPat(Ops.RESHARD, name="node"), source_per_device),
-        (UPat((*COMPUTING, Ops.COMPOSITE, Ops.DELAY), name="node"), compute_per_device),
+        (UPat((*PRIMITIVES, Ops.CALL, Ops.DELAY), name="node"), compute_per_device),
         (_result, kernel_per_device),
         (_reshard, finish_reduction),
         (_reshard, begin_sum),

@@ -15,6 +15,7 @@ from minitensor.helpers import LruCache
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ANNOTATIONS
 from minitensor.uop.rewrite import toposort
 
 
@@ -28,7 +29,7 @@ class Choice(NamedTuple):
         return self.restored or self.computed
 
 
-_TRANSPARENT = (Ops.LEAF, Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.RECOMPUTE, Ops.DELAY, Ops.COMPOSITE)
+_TRANSPARENT = (*ANNOTATIONS, Ops.CALL, Ops.DELAY)
 _SOURCES = (Ops.BUFFER, Ops.RESHARD, Ops.MULTI)
 _LOCAL = 1e-6  # what a conversion costs that sends nothing: only enough to break ties
 
@@ -39,7 +40,7 @@ _by_form: LruCache[object, Choice] = LruCache(4096)  # layers and steps repeat
 def sharding_of(node: UOp) -> Sharding:
     """How a node that has devices is laid out on them."""
     if node.op in _SOURCES:
-        return node.arg if node.op is Ops.RESHARD else node.arg[-1]  # type: ignore[no-any-return]
+        return node.arg if node.op is Ops.RESHARD else node.arg.sharding  # type: ignore[no-any-return]
     if node.device is not None and _is_alone(node.device):
         return Sharding.replicated(node.device)
     return choice_of(node).output
@@ -69,7 +70,7 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
     if _is_given(node):
         return Choice((copied,) * len(node.src), copied)
     if node.op is Ops.RESULT:
-        return Choice((), _choices[node.src[0]].inputs[node.arg[0]])
+        return Choice((), _choices[node.src[0]].inputs[node.arg.position])
     held = tuple(_choices[x].output if x.device == mesh else copied for x in node.src)
     if node.op in (*_TRANSPARENT, Ops.CUSTOM_KERNEL):
         return Choice(held, held[0])

@@ -14,7 +14,8 @@ from minitensor.sharding.placement import choice_of, sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp
-from minitensor.uop.opcodes import COMPARISONS, COMPUTING, ELEMENTWISE, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COMPARISONS, ELEMENTWISE, PRIMITIVES
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import graph_rewrite, toposort
 
@@ -67,21 +68,21 @@ def fit_sources(node: UOp) -> UOp | None:
     return fitted if choice.restored is None else _resharded(fitted, choice.restored)
 
 
-def follow_definition(node: UOp) -> UOp | None:
-    """A composite has no rows. If its definition splits only the batch, so do its operands."""
+def follow_body(node: UOp) -> UOp | None:
+    """A CALL has no rows. If its body splits only the batch, so do its operands."""
     if node.device is None:
         return None
-    definition, *operands = node.src
-    if definition.device is None:
-        return definition
-    wanted, batch = sharding_of(definition), range(len(node.shape) - 2)
+    body, *operands = node.src
+    if body.device is None:
+        return body
+    wanted, batch = sharding_of(body), range(len(node.shape) - 2)
     if not all(p == R or (isinstance(p, Shard) and p.dim in batch) for p in wanted.placements):
-        return definition
+        return body
     placed = (
         x if x.device is not None and sharding_of(x) == wanted else _resharded(x, wanted)
         for x in operands
     )
-    return node.with_src(definition, *placed)
+    return node.with_src(body, *placed)
 
 
 def _explain(node: UOp, held: Sharding, wanted: Sharding, output: Sharding) -> None:
@@ -133,8 +134,8 @@ def _settled(root: UOp) -> UOp:
 
 _insert = PatternMatcher(
     [
-        (UPat((*COMPUTING, Ops.CUSTOM_KERNEL), name="node"), fit_sources),
-        (UPat(Ops.COMPOSITE, name="node"), follow_definition),
+        (UPat((*PRIMITIVES, Ops.CUSTOM_KERNEL), name="node"), fit_sources),
+        (UPat(Ops.CALL, name="node"), follow_body),
         (UPat(Ops.RESHARD, src=(UPat(name="source"),), name="node"), split_reshard),
         (UPat((Ops.SINK, Ops.PART), name="node"), settle_sources),
     ]

@@ -13,7 +13,8 @@ from fractions import Fraction
 
 from minitensor.base.mesh import Partial, Placement, Replicate, Shard
 from minitensor.uop.node import UOp, volume
-from minitensor.uop.opcodes import ELEMENTWISE, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ELEMENTWISE
 
 R = Replicate()
 SUM = Partial("sum")
@@ -134,7 +135,7 @@ def _gather(node: UOp) -> Iterator[Row]:
 
 
 def _scatter(node: UOp) -> Iterator[Row]:
-    axis, op = node.arg
+    axis, op, _ = node.arg
     yield from _untouched(node, [axis])
     partial = PARTIALS[op or Ops.ADD]
     yield Row((partial, R, partial), partial)
@@ -148,7 +149,7 @@ def _scan(node: UOp) -> Iterator[Row]:
     yield from _linear(node, [PARTIALS[op]] if op in PARTIALS else [])
 
 
-_TABLE: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
+ROWS: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     Ops.RESHAPE: _reshape,
     Ops.PERMUTE: _permute,
@@ -160,7 +161,7 @@ _TABLE: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
     Ops.UPDATE: _moves(lambda node: _resized(node, node.src[1])),
     Ops.WINDOW: _moves(lambda node: [window.axis for window in node.arg]),
     Ops.PAD: _moves(lambda node: _resized(node, node.src[0]), adds=True),
-    Ops.FOLD: _moves(lambda node: [window.axis for window in node.arg[0]], adds=True),
+    Ops.FOLD: _moves(lambda node: [window.axis for window in node.arg.windows], adds=True),
     Ops.REDUCE: _reduce,
     Ops.DOT: _dot,
     Ops.GATHER: _gather,
@@ -183,4 +184,4 @@ def rows_of(node: UOp) -> list[Row]:
         pairs = zip((*node.src, node), (*row.inputs, row.output), strict=True)
         return all(isinstance(x.shape[p.dim], int) for x, p in pairs if isinstance(p, Shard))
 
-    return [row for row in _TABLE[node.op](node) if splits_known_sizes(row)]
+    return [row for row in ROWS[node.op](node) if splits_known_sizes(row)]

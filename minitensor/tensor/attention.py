@@ -18,8 +18,7 @@ from minitensor.tensor.layers import Layers
 from minitensor.tensor.reduce import softmax_parts, wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
-from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Attention
+from minitensor.uop.records import Attention, Callee
 
 
 def _product(a: UOp, b: UOp, formula: str) -> UOp:
@@ -35,7 +34,7 @@ def _dropped(x: UOp, form: Attention, named: dict[str, UOp]) -> UOp:
 def _marked(definitions: Sequence[UOp], form: Attention, named: dict[str, UOp]) -> list[UOp]:
     operands = [named[name] for name in form.operands]
     return [
-        UOp(Ops.COMPOSITE, value.dtype, (value, *operands), (form, position))
+        tensors.call(value, operands, Callee(fused=form, result=position))
         for position, value in enumerate(definitions)
     ]
 
@@ -57,7 +56,7 @@ def _attend(form: Attention, named: dict[str, UOp]) -> UOp:
 
 def _gradients(g: UOp, y: UOp) -> list[UOp | None]:
     out, *operands, weights, top, inverse = y.src
-    form = out.arg[0]
+    form = out.arg.fused
     named = dict(zip(form.operands, operands, strict=True))
     # The mean of the weights' gradient under the weights, without a pass over all of those.
     # Where the result was rounded to 16 bits, that is kept anyway, and the wide one need not be.

@@ -17,9 +17,10 @@ from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import static
 from minitensor.tensor.interop import Interop
 from minitensor.uop import tensors
+from minitensor.uop.kernel import CustomKernel, Kernel, KernelKind
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import CustomKernel, Family, Kernel, KernelInfo
+from minitensor.uop.records import KernelInfo
 from minitensor.uop.rewrite import toposort
 from minitensor.uop.verify import check
 
@@ -138,7 +139,7 @@ def _variants(
         variants[shapes] = kernel = _kernel(fxn(*placeholders), placeholders)
         for access in toposort(kernel.stores):
             if access.op in used and access.src[0].pointer in placeholders:
-                used[access.op].add(access.src[0].pointer.arg[0])
+                used[access.op].add(access.src[0].pointer.arg.slot)
     return tuple(variants.items()), tuple(sorted(used[Ops.STORE])), used[Ops.LOAD]
 
 
@@ -151,12 +152,14 @@ def _kernel(sink: object, placeholders: Sequence[UOp]) -> Kernel:
     linearize(one_end_per_loop(sink))  # raises if the loops do not nest
     for node in toposort([sink]):
         foreign = (
-            node.op is Ops.POINTER and node.arg[2] is AddrSpace.GLOBAL and node not in placeholders
+            node.op is Ops.POINTER
+            and node.arg.space is AddrSpace.GLOBAL
+            and node not in placeholders
         )
         if foreign or node.op is Ops.VAR:
             raise CompileError(f"custom_kernel: {node!r} is not one of the kernel's arguments")
     name = (sink.arg or KernelInfo()).name
-    return Kernel(str(name), Family.CUSTOM, (), (), (UOp.sink(*sink.src),))
+    return Kernel(str(name), KernelKind.CUSTOM, (), (), (UOp.sink(*sink.src),))
 
 
 def _refuse_diverging_copies(

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from minitensor.dtype import DType, dtypes, from_numpy, scalar_dtype, to_numpy
 from minitensor.errors import DTypeError, IndexingError, ShapeError
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
+from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper
 
 
 def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:

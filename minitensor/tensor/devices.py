@@ -19,6 +19,7 @@ from minitensor.tensor.shards import load_shards
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import PartArg
 
 
 class Devices(Gradients):
@@ -136,7 +137,12 @@ class Devices(Gradients):
         whole = self._moved(sharding).uop
         return tuple(
             self._result(
-                UOp(Ops.PART, self.dtype, (whole,), (sharding.box(self.shape, rank), to_mesh(name)))
+                UOp(
+                    Ops.PART,
+                    self.dtype,
+                    (whole,),
+                    PartArg(sharding.box(self.shape, rank), to_mesh(name)),
+                )
             )
             for rank, name in enumerate(sharding.mesh.devices)
         )

@@ -17,7 +17,8 @@ from minitensor.tensor.data import broadcast_shape, from_numpy_scalar, static
 from minitensor.tensor.movement import Movement
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
-from minitensor.uop.opcodes import COMPARISONS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COMPARISONS
 
 _RANK = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 # On bools, as in NumPy and PyTorch.

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from minitensor.autodiff.rematerialize import remat_of
 from minitensor.base.mesh import Sharding
 from minitensor.dtype import DType
 from minitensor.engine.values import bare
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
-from minitensor.uop.opcodes import ELEMENTWISE, VIEWS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ELEMENTWISE, VIEWS
+from minitensor.uop.records import Callee, Remat
 from minitensor.uop.rewrite import toposort
 
 _ONE_TO_ONE = ELEMENTWISE | VIEWS | {Ops.DETACH, Ops.CONTIGUOUS, Ops.CAT, Ops.UPDATE, Ops.SCATTER}
@@ -28,7 +31,7 @@ class GatheredParam(NamedTuple):
     def of(self, stored: UOp) -> UOp:
         gathered = tensors.reshard(stored.cast(self.dtype or stored.dtype), self.sharding)
         value = tensors.with_gradient(gathered.cast(stored.dtype), [stored], _scattered)
-        return UOp(Ops.RECOMPUTE, stored.dtype, (value, stored), True)
+        return tensors.call(value, [stored], Callee(remat=Remat.RESULT))
 
 
 def from_stored(value: UOp, stored: UOp) -> UOp:
@@ -39,7 +42,7 @@ def from_stored(value: UOp, stored: UOp) -> UOp:
 
     new: dict[UOp, UOp] = {}
     for node in toposort([value], lambda node: not passes(node)):
-        if node.op is Ops.RECOMPUTE and node.arg and node.src[1] is stored:
+        if remat_of(node) is Remat.RESULT and node.src[1] is stored:
             new[node] = bare(stored).detach()
         else:
             new[node] = node.with_src(*(new[x] for x in node.src)) if passes(node) else node

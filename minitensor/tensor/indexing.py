@@ -16,8 +16,7 @@ from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_axis, at_most, broadcast_shape, require_within, static
 from minitensor.tensor.selection import Selection
 from minitensor.uop import tensors
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, Shape, UOp, as_index, upper, volume
+from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
 
 _PLAIN_ITEMS = (int, np.integer, slice, UOp, type(None), type(...))

@@ -24,8 +24,7 @@ from minitensor.tensor.data import (
 )
 from minitensor.tensor.devices import Devices
 from minitensor.uop import tensors
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp, as_index, upper, volume
+from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.records import Window
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from minitensor.dtype import dtypes
 from minitensor.uop.node import SIMPLIFYING, Dim, UOp, as_index, row_major
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import AffineArg
 
 Terms = dict[UOp, int]
 
@@ -25,7 +26,7 @@ TRUE, FALSE = UOp.const(True), UOp.const(False)
 def terms_of(index: UOp) -> tuple[Terms, int]:
     """The coefficient of each term, and the constant."""
     if index.op is Ops.AFFINE:
-        return dict(zip(index.src, index.arg[0], strict=True)), index.arg[1]
+        return dict(zip(index.src, index.arg.coefficients, strict=True)), index.arg.constant
     if index.op is Ops.CONST:
         return {}, index.arg
     return {index: 1}, 0
@@ -36,8 +37,8 @@ def weighted_sum(parts: Iterable[tuple[UOp, int]], constant: int = 0) -> UOp:
     terms: Terms = {}
     for index, factor in parts:
         if index.op is Ops.AFFINE:
-            constant += factor * index.arg[1]
-            for term, coefficient in zip(index.src, index.arg[0], strict=True):
+            constant += factor * index.arg.constant
+            for term, coefficient in zip(index.src, index.arg.coefficients, strict=True):
                 terms[term] = terms.get(term, 0) + factor * coefficient
         elif index.vmin == index.vmax:
             constant += factor * index.vmin
@@ -52,7 +53,7 @@ def weighted_sum(parts: Iterable[tuple[UOp, int]], constant: int = 0) -> UOp:
     if constant == 0 and list(terms.values()) == [1]:
         return ordered[0]
     coefficients = tuple(terms[term] for term in ordered)
-    return UOp(Ops.AFFINE, dtypes.index, tuple(ordered), (coefficients, constant))
+    return UOp(Ops.AFFINE, dtypes.index, tuple(ordered), AffineArg(coefficients, constant))
 
 
 def _merge_digits(terms: Terms) -> list[tuple[UOp, int]] | None:
@@ -208,7 +209,9 @@ def _register(function: Any, *ops: Ops) -> None:
 
 SIMPLIFYING.update(
     {
-        Ops.AFFINE: lambda src, arg: weighted_sum(zip(src, arg[0], strict=True), arg[1]),
+        Ops.AFFINE: lambda src, arg: weighted_sum(
+            zip(src, arg.coefficients, strict=True), arg.constant
+        ),
         Ops.ADD: lambda src, arg: weighted_sum([(src[0], 1), (src[1], 1)]),
         Ops.SUB: lambda src, arg: weighted_sum([(src[0], 1), (src[1], -1)]),
         Ops.NEG: lambda src, arg: weighted_sum([(src[0], -1)]),

@@ -27,9 +27,10 @@ from minitensor.dtype import (
     to_dtype,
 )
 from minitensor.errors import DTypeError, IndexingError, JitError, ShapeError, ShardingError
-from minitensor.uop import infer
-from minitensor.uop.opcodes import COMPARISONS, AxisType, Ops
-from minitensor.uop.records import KernelInfo, Symbol
+from minitensor.uop.bounds import bounds_of
+from minitensor.uop.opcodes import AxisType, Ops
+from minitensor.uop.opinfo import COMPARISONS, infer
+from minitensor.uop.records import KernelInfo, PointerArg, RangeArg, Symbol, ViewArg
 
 Dim: TypeAlias = Union[int, "UOp"]
 Shape: TypeAlias = tuple[Dim, ...]
@@ -106,9 +107,9 @@ class UOp:
         node.op, node.dtype, node.src = op, dtype, src
         node.arg, node.serial, node.memory = arg, next(_serials), None
         node.origin = current_origin() if _inspecting else None
-        node.shape, node.device, node.needs_grad = infer.facts_of(op, dtype, src, arg)
+        node.shape, node.device, node.needs_grad = infer(op, dtype, src, arg)
         if dtype is _INDEX:
-            node.vmin, node.vmax = infer.bounds_of(op, src, arg)
+            node.vmin, node.vmax = bounds_of(op, src, arg)
         if unique:
             return node
         entry = _Entry(node, _forget)
@@ -126,8 +127,8 @@ class UOp:
         if self.op is Ops.VAR:
             return str(self.arg.name)
         if self.op is Ops.AFFINE:
-            terms = [f"{k}*{term!r}" for term, k in zip(self.src, self.arg[0], strict=True)]
-            return f"({' + '.join(terms)} + {self.arg[1]})"
+            pairs = zip(self.src, self.arg.coefficients, strict=True)
+            return f"({' + '.join(f'{k}*{term!r}' for term, k in pairs)} + {self.arg.constant})"
         arg = "" if self.arg is None else f", arg={self.arg!r}"
         return f"UOp({self.op!r}, {self.dtype!r}, <{len(self.src)} sources>{arg})"
 
@@ -301,7 +302,7 @@ class UOp:
         is_packed = len(shape) == 1 and isinstance(shape[0], (tuple, Sequence))
         sizes = tuple(shape[0]) if is_packed else shape
         if -1 in sizes and (rest := -math.prod(sizes)) != 0:
-            sizes = tuple(infer.as_dim(self.size // rest) if s == -1 else s for s in sizes)
+            sizes = tuple(as_dim(self.size // rest) if s == -1 else s for s in sizes)
         if sizes == self.shape:
             return self
         negative = [size for size in sizes if isinstance(size, int) and size < 0]
@@ -311,7 +312,7 @@ class UOp:
             offset, strides = self._layout()
             if strides != row_major(self.shape):
                 raise ShapeError("reshape: this part of a placeholder is not contiguous")
-            return UOp(Ops.VIEW, self.dtype, (self, offset), (sizes, row_major(sizes)))
+            return UOp(Ops.VIEW, self.dtype, (self, offset), ViewArg(sizes, row_major(sizes)))
         source = self.src[0] if self.op is Ops.RESHAPE else self
         return source if source.shape == sizes else UOp(Ops.RESHAPE, self.dtype, (source,), sizes)
 
@@ -348,14 +349,14 @@ class UOp:
     @staticmethod
     def range(end: Dim, axis_id: int, axis_type: AxisType = AxisType.LOOP) -> UOp:
         """The counter of a loop from 0 to `end`. Loops that are open together need distinct ids."""
-        return UOp(Ops.RANGE, dtypes.index, (as_index(end),), (axis_id, axis_type))
+        return UOp(Ops.RANGE, dtypes.index, (as_index(end),), RangeArg(axis_id, axis_type))
 
     @staticmethod
     def placeholder(
         shape: Sequence[Dim], dtype: DType, slot: int, addrspace: AddrSpace = AddrSpace.GLOBAL
     ) -> UOp:
         """Row-major memory: a kernel's argument number `slot`, or its own scratch or registers."""
-        return UOp(Ops.POINTER, dtype, (), (slot, tuple(shape), addrspace))
+        return UOp(Ops.POINTER, dtype, (), PointerArg(slot, tuple(shape), addrspace))
 
     @property
     def pointer(self) -> UOp:
@@ -370,7 +371,7 @@ class UOp:
         while node.op is Ops.AFTER:
             node = node.src[0]
         if node.op is Ops.VIEW:
-            return node.src[1], node.arg[1]
+            return node.src[1], node.arg.strides
         if node.op is not Ops.POINTER:
             raise DTypeError(f"only a placeholder can be indexed, not {self!r}")
         return as_index(0), row_major(node.shape)
@@ -391,7 +392,7 @@ class UOp:
             else:
                 raise IndexingError(f"a placeholder takes only ':' as a slice, not {index}")
         if kept:
-            return UOp(Ops.VIEW, self.dtype, (self, offset), tuple(zip(*kept, strict=True)))
+            return UOp(Ops.VIEW, self.dtype, (self, offset), ViewArg(*zip(*kept, strict=True)))
         return UOp(Ops.LOAD, self.dtype, (self, offset), ())
 
     def __iter__(self) -> Any:
@@ -450,6 +451,11 @@ def as_index(value: Dim) -> UOp:
     return UOp(Ops.CONST, dtypes.index, (), int(value))
 
 
+def as_dim(size: Dim) -> Dim:
+    """A plain int where the size is known, so that equal shapes compare equal."""
+    return size if isinstance(size, int) or size.op is not Ops.CONST else int(size.arg)
+
+
 def upper(size: Dim) -> int:
     """The greatest value of a size."""
     return size if isinstance(size, int) else size.vmax
@@ -458,7 +464,7 @@ def upper(size: Dim) -> int:
 def volume(shape: Iterable[Dim]) -> Dim:
     """The number of elements."""
     total = math.prod(shape)
-    return total if type(total) is int else infer.as_dim(total)
+    return total if type(total) is int else as_dim(total)
 
 
 def capacity(shape: Sequence[Dim]) -> int:

@@ -1,4 +1,7 @@
-"""The operations of the graph. Each comment gives a node's sources, then its `arg`."""
+"""The operations of the graph. Each comment gives a node's sources, then its `arg`.
+
+The records are in `records.py`, and the other facts of each op in `opinfo.py`.
+"""
 
 import enum
 from enum import auto
@@ -9,7 +12,7 @@ class Ops(enum.IntEnum):
     CONST = auto()  # ; the value
     VAR = auto()  # ; Symbol. An integer that is known only when the program runs
     BIND = auto()  # VAR; its value
-    AFFINE = auto()  # *terms; (coefficients, constant). The normal form of index arithmetic
+    AFFINE = auto()  # *terms; AffineArg. The normal form of index arithmetic
 
     # Elementwise, at every level. Sources have one shape, or are scalars.
     NEG = auto()
@@ -64,48 +67,46 @@ class Ops(enum.IntEnum):
     EXPAND = auto()  # x; shape. From axes of size 1, or from a scalar
     PERMUTE = auto()  # x; order
     FLIP = auto()  # x; axes
-    PAD = auto()  # x; (where x starts, shape). The rest is zero
-    SHRINK = auto()  # x; (starts, shape)
+    PAD = auto()  # x; SliceArg. The rest is zero
+    SHRINK = auto()  # x; SliceArg
     WINDOW = auto()  # x; Windows. Each axis now counts windows, and their insides come last
-    FOLD = auto()  # x; (Windows, shape). The adjoint of WINDOW: overlapping elements add up
+    FOLD = auto()  # x; FoldArg. The adjoint of WINDOW: overlapping elements add up
     CAT = auto()  # *parts; axis
-    UPDATE = auto()  # base, value; (starts, steps). base with a slice replaced
+    UPDATE = auto()  # base, value; UpdateArg. base with a slice replaced
 
     # Work that is not elementwise.
-    REDUCE = auto()  # x; (op, axes). The axes stay, with size 1
-    DOT = auto()  # a, b; Labels
+    REDUCE = auto()  # x; ReduceArg. The axes stay, with size 1
+    DOT = auto()  # a, b; Labels. The products are summed in the node's dtype
     GATHER = auto()  # x, index; axis. The index has the result's shape
-    SCAN = auto()  # x, factor?; (op, axis). With FMA, each result is the last times factor plus x
+    SCAN = auto()  # x, factor?; ScanArg. With FMA, each result is the last times factor plus x
     # With another op, a factor is a bool, and the scan starts again where that is false.
     SORT = auto()  # integers; axis. The positions that would sort them, stably
     # The scheduler merges sorted runs with two more sources: what to give for each, and the length.
-    SCATTER = auto()  # base, index, value; (axis, the op that combines, or None to overwrite)
+    SCATTER = auto()  # base, index, value; ScatterArg
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
-    ATTENTION = auto()  # *operands; Attention. Made by the scheduler, from a COMPOSITE
-    RESULT = auto()  # one of the last three; (which result, shape, mesh)
+    ATTENTION = auto()  # *operands; Attention. Made by the scheduler, from a CALL
+    RESULT = auto()  # one of the last three; ResultArg
 
-    # The value of the first source, with a note for one stage.
+    # The value of the first source, with something that a pass should know.
     LEAF = auto()  # x; the tensor's token. Gradients are collected here
     DETACH = auto()
-    CUSTOM_GRADIENT = auto()  # result, *inputs; function. Gradients go straight to the inputs
-    COMPOSITE = auto()  # definition, *operands; (Attention, which result). A kernel can give it
-    RECOMPUTE = auto()  # value, *inputs; whether value too. Gradients compute again what is between
+    CALL = auto()  # body, *operands; Callee. The body is the graph from the operands up to it
     DELAY = auto()  # x, *triggers; whether x is a weight. A copy, made once they are computed
     CONTIGUOUS = auto()  # The value is stored
     ANYWHERE = auto()  # x. Has no device: it is copied to wherever it is used
     RESHARD = auto()  # x; Sharding
-    PART = auto()  # x; (box, mesh of one). What one of the devices holds of x
+    PART = auto()  # x; PartArg. What one of the devices holds of x
 
     # Per-device programs.
-    MULTI = auto()  # *one part per group of devices; (shape, Sharding)
-    PARAM = auto()  # ; (slot, shape, mesh). The part of an input on each device of the mesh
+    MULTI = auto()  # *one part per group of devices; MultiArg
+    PARAM = auto()  # ; ParamArg. The part of an input on each device of the mesh
     ON = auto()  # x; mesh. A value that had no device is computed on these
 
     # Inside kernels, where a shape is () or the lanes of a vector.
-    POINTER = auto()  # ; (slot, shape, AddrSpace)
-    VIEW = auto()  # POINTER, offset; (shape, strides)
-    RANGE = auto()  # extent; (id, AxisType)
+    POINTER = auto()  # ; PointerArg
+    VIEW = auto()  # POINTER, offset; ViewArg
+    RANGE = auto()  # extent; RangeArg
     LOAD = auto()  # POINTER, index, gate?; shape. Zero where the gate is false
     STORE = auto()  # POINTER, index, value, gate?
     PREFETCH = auto()  # POINTER, index; whether it will be written. A hint: any index is safe
@@ -127,7 +128,7 @@ class Ops(enum.IntEnum):
     MATRIX = auto()  # shared POINTER, index; SharedLayout. Names an operand of an MMA
     MMA = auto()  # a, b, c; DotInstruction. This item's part of c + a @ b
     PINNED = auto()  # registers, *effects. They are not touched between the effects and here
-    FENCE = auto()  # item, *effects; (Fence, how many of the latest groups may be unfinished)
+    FENCE = auto()  # item, *effects; FenceArg
 
     def __repr__(self) -> str:
         return f"Ops.{self.name}"
@@ -151,16 +152,3 @@ class Fence(enum.Enum):
     BEGIN_PRODUCTS = auto()  # their registers are ready
     COMMIT_PRODUCTS = auto()
     AWAIT_PRODUCTS = auto()
-
-
-ELEMENTWISE = frozenset(op for op in Ops if Ops.NEG <= op <= Ops.CHECK)
-COMPARISONS = frozenset({Ops.CMPLT, Ops.CMPLE, Ops.CMPEQ, Ops.CMPNE})
-# These take tens of instructions per element.
-COSTLY = frozenset(op for op in Ops if Ops.SQRT <= op <= Ops.ERF) | {Ops.POW, Ops.THREEFRY}
-# Each element of the result is one element of the source, or zero.
-VIEWS = frozenset(op for op in Ops if Ops.RESHAPE <= op <= Ops.WINDOW)
-# The primitives that make one tensor from others on the same devices.
-COMPUTING = (ELEMENTWISE - {Ops.TRUNCDIV, Ops.DOT2}) | VIEWS | {Ops.CONTIGUOUS}
-COMPUTING |= {op for op in Ops if Ops.FOLD <= op <= Ops.SCATTER}
-EFFECTS = frozenset({Ops.STORE, Ops.PREFETCH, Ops.BARRIER, Ops.END, Ops.GROUP, Ops.SINK})
-EFFECTS |= {Ops.ASYNC_COPY, Ops.FENCE}

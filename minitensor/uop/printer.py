@@ -30,7 +30,7 @@ def fingerprint(roots: Iterable[UOp]) -> str:
     for node in toposort(roots):
         sources, arg = [digests[source] for source in node.src], node.arg
         if node.op is Ops.AFFINE:  # its terms stand in the order in which they were made
-            arg, sources = (sorted(zip(sources, arg[0], strict=True)), arg[1]), []
+            arg, sources = (sorted(zip(sources, arg.coefficients, strict=True)), arg.constant), []
         text = f"{node.op.name} {node.dtype.name} {arg!r}".encode()
         digests[node] = hashlib.blake2b(b"".join([text, *sources]), digest_size=16).digest()
     return hashlib.blake2b(b"".join(digests[root] for root in roots), digest_size=16).hexdigest()

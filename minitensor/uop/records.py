@@ -1,17 +1,17 @@
-"""The plain records that nodes carry as `arg`, and those that the stages hand to each other."""
+"""The records that nodes carry as `arg`. `opcodes.py` says which op has which."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from minitensor.base.mesh import Box, Placement, Sharding
-from minitensor.dtype import DType
+from minitensor.base.mesh import Box, Mesh, Sharding
+from minitensor.dtype import AddrSpace, DType
+from minitensor.uop.opcodes import AxisType, Fence, Ops
 
-if TYPE_CHECKING:
-    from minitensor.uop.node import Shape, UOp
+Shape = tuple[Any, ...]  # each is an int or an index node
 
 
 class Symbol(NamedTuple):
@@ -36,8 +36,15 @@ class Fixed:
     value: int
 
 
+class AffineArg(NamedTuple):
+    """The sum of each source times its coefficient, and the constant."""
+
+    coefficients: tuple[int, ...]
+    constant: int
+
+
 class Stored(NamedTuple):
-    """A tensor in memory. In a plan, `identity` is the input's slot."""
+    """A tensor in memory. In a graph that is being compiled, `identity` is the input's slot."""
 
     identity: int
     shape: Shape
@@ -60,6 +67,41 @@ class Window(NamedTuple):
     @property
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+
+class SliceArg(NamedTuple):
+    """For PAD, where the source starts in the result. For SHRINK, the result in the source."""
+
+    starts: Shape
+    shape: Shape
+
+
+class FoldArg(NamedTuple):
+    windows: tuple[Window, ...]
+    shape: Shape
+
+
+class UpdateArg(NamedTuple):
+    """Which slice of the base is replaced."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+
+
+class ReduceArg(NamedTuple):
+    op: Ops
+    axes: tuple[int, ...]
+
+
+class ScanArg(NamedTuple):
+    op: Ops
+    axis: int
+
+
+class ScatterArg(NamedTuple):
+    axis: int
+    op: Ops | None  # what combines a value with the one that is there; None overwrites it
+    distinct: bool = False  # for the scheduler: negative indices are skipped, and no other repeats
 
 
 class Labels(NamedTuple):
@@ -96,6 +138,68 @@ class Attention:
         return ("query", "key", "value") if self.backward else ("out", "top", "inverse")
 
 
+class Remat(enum.Enum):
+    """What the backward pass computes again of a CALL, where it could have kept the first copy."""
+
+    NOTHING = enum.auto()
+    INSIDE = enum.auto()  # what lies between the operands and the result
+    RESULT = enum.auto()  # the result too, for each rule that reads it
+
+
+class Callee(NamedTuple):
+    """What is known of a CALL's function, besides what its body computes."""
+
+    # Maps the CALL's gradient and the CALL to a gradient or None for each operand. Without it,
+    # the body is differentiated.
+    gradient: Callable[..., Any] | None = None
+    remat: Remat = Remat.NOTHING
+    fused: Attention | None = None  # one kernel that can stand in for the body
+    result: int = 0  # which of that kernel's results the body gives
+
+
+class ResultArg(NamedTuple):
+    position: int
+    shape: Shape
+    mesh: Mesh | None
+
+
+class PartArg(NamedTuple):
+    box: Box
+    mesh: Mesh  # of one device
+
+
+class MultiArg(NamedTuple):
+    shape: Shape  # of the whole tensor
+    sharding: Sharding
+
+
+class ParamArg(NamedTuple):
+    slot: int
+    shape: Shape
+    mesh: Mesh
+
+
+class PointerArg(NamedTuple):
+    slot: int
+    shape: Shape
+    space: AddrSpace
+
+
+class ViewArg(NamedTuple):
+    shape: Shape
+    strides: tuple[int, ...]
+
+
+class RangeArg(NamedTuple):
+    id: int  # loops that are open together have distinct ones
+    kind: AxisType
+
+
+class FenceArg(NamedTuple):
+    kind: Fence
+    unfinished: int  # how many of the latest groups may still be under way
+
+
 class SharedLayout(NamedTuple):
     """How a matrix lies in shared memory: in panels side by side, each of short swizzled rows."""
 
@@ -110,18 +214,6 @@ class KernelInfo:
 
     name: str = "custom"
     opts_to_apply: tuple[Any, ...] | None = None
-
-
-@dataclass(frozen=True)
-class CustomKernel:
-    """A user's kernel, built for each set of shapes that a device with work to do holds."""
-
-    variants: tuple[tuple[tuple[Shape, ...], Kernel], ...]
-    written: tuple[int, ...]  # the arguments that it stores into
-    gradient: Callable[..., Any] | None = None
-    # For the planner: the user's rules, and the same call on other arguments and placements.
-    rules: tuple[tuple[Placement, ...], ...] = ()
-    remake: Callable[..., UOp] | None = field(default=None, compare=False)
 
 
 class Part(NamedTuple):
@@ -146,91 +238,3 @@ class Exchange:
     def __hash__(self) -> int:
         # The first parts tell most exchanges apart, and there may be thousands of others.
         return hash((self.name, self.sources[0][0], self.targets[0][0], self.targets[-1][-1]))
-
-
-class Family(enum.Enum):
-    """The kind of loop nest that suits a kernel."""
-
-    MAP = "map"
-    ROW = "row"
-    CONTRACTION = "contraction"
-    ATTENTION = "attention"
-    SERIAL = "serial"
-    SORT = "sort"
-    CUSTOM = "custom"
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """What one kernel computes, with nothing about how.
-
-    The stores happen for every value of the ranges that they depend on. Rows are independent
-    of each other. Columns are the ranges that each ACCUMULATE runs over or, in a serial kernel,
-    that must run in order. Attention's are the query, the key, their feature and the value's.
-    A custom kernel has its finished loops as its one store.
-    """
-
-    name: str = field(compare=False)
-    family: Family
-    rows: tuple[UOp, ...]
-    columns: tuple[UOp, ...]
-    stores: tuple[UOp, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Flat, since pickle recurses, and so that sums get this process's normal form again."""
-        numbers: dict[UOp, int] = {}
-        pending = [*self.rows, *self.columns, *self.stores]
-        while pending:
-            if waiting := [source for source in pending[-1].src if source not in numbers]:
-                pending += waiting
-            else:
-                numbers.setdefault(pending.pop(), len(numbers))
-        table = [(x.op, x.dtype, [numbers[source] for source in x.src], x.arg) for x in numbers]
-        roots = [[numbers[x] for x in nodes] for nodes in (self.rows, self.columns, self.stores)]
-        return _kernel_from, (type(self.stores[0]), self.name, self.family, table, roots)
-
-
-def _kernel_from(kind: type[UOp], name: str, family: Family, table: Any, roots: Any) -> Kernel:
-    nodes: list[UOp] = []
-    for op, dtype, positions, arg in table:
-        sources = tuple(nodes[at] for at in positions)
-        nodes.append(kind(op, dtype, sources, arg).rebuilt(sources, arg))
-    return Kernel(name, family, *(tuple(nodes[at] for at in positions) for positions in roots))
-
-
-class Source(NamedTuple):
-    """A rendered kernel, and the declarations that it may share with others in one module."""
-
-    symbol: str
-    text: str
-    declarations: tuple[str, ...]
-    scratch_bytes: int
-
-
-class Interface(NamedTuple):
-    """What a kernel's loops take from outside."""
-
-    buffers: tuple[int, ...]  # the positions of the arguments that they use
-    variables: tuple[int, ...]
-    group_size: int  # the work-items in a part, or 0 if it is one thread's
-    shared_bytes: int  # for each work-group
-
-
-class Program(NamedTuple):
-    """A compiled kernel: `symbol(arguments, part, parts, scratch, status)` in a module of code.
-
-    The arguments are the buffers' addresses, then the variables, as 64-bit integers.
-    """
-
-    module: str  # the digest of the binary
-    symbol: str
-    max_parts: int  # the most pieces that the work is worth cutting into
-    cheap_parts: int  # how many cost nothing extra. More than one a thread lets a fast one help
-    scratch_bytes: int
-    interface: Interface
-
-
-def joined(sources: Sequence[Source]) -> str:
-    """The text of one module."""
-    declarations = dict.fromkeys(line for source in sources for line in source.declarations)
-    return "\n".join([*declarations, "", *(source.text for source in sources)])

@@ -107,6 +107,7 @@ def map_symbols(arg: Any, replace: Callable[[UOp], Any]) -> Any:
     """An arg with each symbolic size or offset in it replaced."""
     if type(arg) is UOp:
         return replace(arg)
-    if type(arg) is tuple and not {int}.issuperset(map(type, arg)):
-        return tuple([item if type(item) is int else map_symbols(item, replace) for item in arg])
+    if isinstance(arg, tuple) and not {int}.issuperset(map(type, arg)):
+        items = [item if type(item) is int else map_symbols(item, replace) for item in arg]
+        return tuple.__new__(type(arg), items)  # a record stays one
     return arg

@@ -8,12 +8,24 @@ from typing import Any
 
 from minitensor.base.mesh import Mesh, Sharding
 from minitensor.dtype import DType, Scalar, dtypes
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, Shape, UOp, as_index, upper
-from minitensor.uop.opcodes import VIEWS, Ops
-from minitensor.uop.records import Labels, Stored, Window
+from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ANNOTATIONS, VIEWS
+from minitensor.uop.records import (
+    Callee,
+    FoldArg,
+    Labels,
+    ReduceArg,
+    ResultArg,
+    ScanArg,
+    ScatterArg,
+    SliceArg,
+    Stored,
+    UpdateArg,
+    Window,
+)
 
-_identities = itertools.count()
+_identities, _CALL = itertools.count(), Ops.CALL
 
 
 def buffer(shape: Shape, dtype: DType, sharding: Sharding) -> UOp:
@@ -85,8 +97,8 @@ def flip(x: UOp, axes: Iterable[int]) -> UOp:
 
 
 def _placed(op: Ops, x: UOp, starts: Sequence[Dim], shape: Sequence[Dim]) -> UOp:
-    sizes = tuple(map(as_dim, shape))
-    return x if sizes == x.shape else UOp(op, x.dtype, (x,), (tuple(map(as_dim, starts)), sizes))
+    arg = SliceArg(tuple(map(as_dim, starts)), tuple(map(as_dim, shape)))
+    return x if arg.shape == x.shape else UOp(op, x.dtype, (x,), arg)
 
 
 def pad(x: UOp, starts: Sequence[Dim], shape: Sequence[Dim]) -> UOp:
@@ -120,7 +132,7 @@ def window(x: UOp, windows: Iterable[Window]) -> UOp:
 
 
 def fold(x: UOp, windows: Iterable[Window], shape: Shape) -> UOp:
-    return UOp(Ops.FOLD, x.dtype, (x,), (tuple(windows), shape))
+    return UOp(Ops.FOLD, x.dtype, (x,), FoldArg(tuple(windows), shape))
 
 
 def strided(x: UOp, starts: Sequence[Dim], steps: Sequence[int], shape: Shape) -> UOp:
@@ -136,12 +148,14 @@ def cat(parts: Sequence[UOp], axis: int) -> UOp:
 
 
 def update(base: UOp, value: UOp, starts: Sequence[Dim], steps: Sequence[int]) -> UOp:
-    return UOp(Ops.UPDATE, base.dtype, (base, value), (tuple(map(as_dim, starts)), tuple(steps)))
+    return UOp(
+        Ops.UPDATE, base.dtype, (base, value), UpdateArg(tuple(map(as_dim, starts)), tuple(steps))
+    )
 
 
 def reduce(x: UOp, op: Ops, axes: Iterable[int]) -> UOp:
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
-    return UOp(Ops.REDUCE, x.dtype, (x,), (op, axes)) if axes else x
+    return UOp(Ops.REDUCE, x.dtype, (x,), ReduceArg(op, axes)) if axes else x
 
 
 def identity_of(op: Ops, dtype: DType) -> UOp:
@@ -158,17 +172,14 @@ def gather(x: UOp, index: UOp, axis: int) -> UOp:
     return UOp(Ops.GATHER, x.dtype, (x, index), axis)
 
 
-def scatter(base: UOp, index: UOp, value: UOp, axis: int, op: Ops | None) -> UOp:
-    return UOp(Ops.SCATTER, base.dtype, (base, index, value), (axis, op))
-
-
-def distinct_scatter(base: UOp, index: UOp, value: UOp, axis: int, op: Ops | None) -> UOp:
-    """For the scheduler: a scatter that skips negative indices, and whose others never repeat."""
-    return UOp(Ops.SCATTER, base.dtype, (base, index, value), (axis, op, "distinct"))
+def scatter(
+    base: UOp, index: UOp, value: UOp, axis: int, op: Ops | None, distinct: bool = False
+) -> UOp:
+    return UOp(Ops.SCATTER, base.dtype, (base, index, value), ScatterArg(axis, op, distinct))
 
 
 def is_distinct(node: UOp) -> bool:
-    return node.op is Ops.SCATTER and len(node.arg) > 2
+    return node.op is Ops.SCATTER and node.arg.distinct
 
 
 def scan_step(op: Ops, last: UOp, x: UOp, factor: UOp | None = None) -> UOp:
@@ -179,12 +190,12 @@ def scan_step(op: Ops, last: UOp, x: UOp, factor: UOp | None = None) -> UOp:
 
 
 def scan(x: UOp, op: Ops, axis: int) -> UOp:
-    return x if x.shape[axis] == 1 else UOp(Ops.SCAN, x.dtype, (x,), (op, axis))
+    return x if x.shape[axis] == 1 else UOp(Ops.SCAN, x.dtype, (x,), ScanArg(op, axis))
 
 
 def recurrence(x: UOp, factor: UOp, axis: int) -> UOp:
     """`y[i] = y[i - 1] * factor[i] + x[i]`, from `y[0] = x[0]`."""
-    return x if x.shape[axis] == 1 else UOp(Ops.SCAN, x.dtype, (x, factor), (Ops.FMA, axis))
+    return x if x.shape[axis] == 1 else UOp(Ops.SCAN, x.dtype, (x, factor), ScanArg(Ops.FMA, axis))
 
 
 def shifted(x: UOp, axis: int, by: int) -> UOp:
@@ -196,16 +207,27 @@ def sort(keys: UOp, axis: int) -> UOp:
     return UOp(Ops.SORT, position_dtype(keys.shape[axis]), (keys,), axis)
 
 
-def result(call: UOp, position: int, like: UOp, mesh: Mesh | None) -> UOp:
+def result(kernel: UOp, position: int, like: UOp, mesh: Mesh | None) -> UOp:
     """One of the values that a custom kernel or an exchange leaves."""
-    return UOp(Ops.RESULT, like.dtype, (call,), (position, like.shape, mesh))
+    return UOp(Ops.RESULT, like.dtype, (kernel,), ResultArg(position, like.shape, mesh))
+
+
+def call(body: UOp, operands: Sequence[UOp], callee: Callee) -> UOp:
+    """`body`, marked as a function of `operands`."""
+    return UOp(Ops.CALL, body.dtype, (body, *operands), callee)
 
 
 def with_gradient(value: UOp, inputs: Sequence[UOp], rule: Callable[..., Any]) -> UOp:
     """`value`, whose gradient is `rule(gradient, node)`: one UOp or None per input."""
     if not any(node.needs_grad for node in inputs):
         return value.detach()
-    return UOp(Ops.CUSTOM_GRADIENT, value.dtype, (value, *inputs), rule)
+    return call(value, inputs, Callee(gradient=rule))
+
+
+def is_annotation(node: UOp) -> bool:
+    """Whether only autodiff can tell the node from its first source."""
+    op = node.op
+    return op in ANNOTATIONS or (op is _CALL and node.arg.fused is None)
 
 
 def behind_strides(x: UOp) -> UOp:

@@ -8,27 +8,10 @@ from minitensor.base.settings import VERIFY
 from minitensor.dtype import dtypes
 from minitensor.errors import CompileError
 from minitensor.uop.node import UOp, as_index
-from minitensor.uop.opcodes import COMPARISONS, COMPUTING, COSTLY, ELEMENTWISE, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COMPARISONS, COSTLY, ELEMENTWISE, INFO, IR, PRIMITIVES
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import toposort
-
-_SCALAR = frozenset({Ops.CONST, Ops.VAR, Ops.AFFINE, Ops.SINK}) | ELEMENTWISE
-_TENSOR = (_SCALAR - ELEMENTWISE) | COMPUTING | {Ops.EMPTY, Ops.IOTA}
-_TENSOR |= {Ops.CUSTOM_KERNEL, Ops.EXCHANGE, Ops.RESULT, Ops.COMPOSITE, Ops.DELAY}
-_KERNEL = _SCALAR | {Ops.POINTER, Ops.RANGE, Ops.LOAD, Ops.STORE}
-_LOOP = {op for op in Ops if Ops.SHUFFLE <= op <= Ops.SINK} | {Ops.VIEW, Ops.EXPAND, Ops.IOTA}
-_GPU = {op for op in Ops if Ops.EXP2_FAST <= op <= Ops.FENCE} | {Ops.BARRIER}
-_UNPRINTABLE = COSTLY - {Ops.SQRT}
-_UNPRINTABLE |= {Ops.AFFINE, Ops.FLOORDIV, Ops.MOD}
-
-# The ops that may stand in each stage's output.
-STAGES = {
-    "global": (_TENSOR - {Ops.EXCHANGE}) | {Ops.BUFFER, Ops.RESHARD, Ops.PART, Ops.ANYWHERE},
-    "local": _TENSOR | {Ops.PARAM, Ops.ON, Ops.MULTI},
-    "kernel": _KERNEL | {Ops.ACCUMULATE, Ops.CONTIGUOUS, Ops.ATTENTION, Ops.RESULT},
-    "custom": _KERNEL | _LOOP,
-    "loops": (_KERNEL | _LOOP | _GPU | {Ops.PREFETCH}) - _UNPRINTABLE,
-}
 
 
 def _elementwise(node: UOp) -> str | None:
@@ -64,7 +47,7 @@ def _expand(node: UOp) -> str | None:
 
 def _box(node: UOp) -> str | None:
     inner, outer = (node, node.src[0]) if node.op is Ops.SHRINK else (node.src[0], node)
-    for start, size, room in zip(node.arg[0], inner.shape, outer.shape, strict=True):
+    for start, size, room in zip(node.arg.starts, inner.shape, outer.shape, strict=True):
         if as_index(start).vmax < 0 or as_index(start + size - room).vmin > 0:
             return "the box does not fit"
     return None
@@ -82,7 +65,7 @@ def _dot(node: UOp) -> str | None:
 
 def _indexed(node: UOp) -> str | None:
     data, index = node.src[:2]
-    axis = node.arg if node.op is Ops.GATHER else node.arg[0]
+    axis = node.arg if node.op is Ops.GATHER else node.arg.axis
     pairs = zip(data.shape, index.shape, strict=True)
     if any(a != b for other, (a, b) in enumerate(pairs) if other != axis):
         return "the index differs in shape on another axis"
@@ -96,10 +79,17 @@ def _access(node: UOp) -> str | None:
     return None if value.dtype is node.src[0].dtype else "the value and the memory differ in dtype"
 
 
+def _record(node: UOp) -> str | None:
+    wanted = INFO[node.op].arg or type(None)
+    return None if isinstance(node.arg, wanted) else f"its arg is no {wanted.__name__}"
+
+
+_ON_ONE_MESH = PRIMITIVES | {Ops.CUSTOM_KERNEL, Ops.CALL, Ops.DELAY}
 _problems = PatternMatcher(
     [
+        (UPat(name="node"), _record),
         (UPat(ELEMENTWISE, name="node"), _elementwise),
-        (UPat(_TENSOR - {Ops.SINK, Ops.EXCHANGE}, name="node"), _same_devices),
+        (UPat(_ON_ONE_MESH, name="node"), _same_devices),
         (UPat(Ops.EXPAND, name="node"), _expand),
         (UPat((Ops.PAD, Ops.SHRINK), name="node"), _box),
         (UPat(Ops.DOT, name="node"), _dot),
@@ -110,9 +100,10 @@ _problems = PatternMatcher(
 
 
 def check(roots: Iterable[UOp], stage: str) -> None:
-    """Raises CompileError at the first node that has no place in `stage` or is malformed."""
+    """Raises CompileError at the first node that is malformed, or has no place in that `IR`."""
     for node in toposort(roots):
-        problem = _problems.rewrite(node) if node.op in STAGES[stage] else "it does not belong here"
+        belongs = IR[stage.upper()] in INFO[node.op].ir
+        problem = _problems.rewrite(node) if belongs else "it does not belong here"
         if problem is not None:
             raise CompileError(f"{stage} graph: {node!r} is malformed: {problem}")
 

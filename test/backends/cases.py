@@ -10,7 +10,8 @@ import numpy as np
 
 from minitensor import Tensor, UOp, Variable, dtypes
 from minitensor.dtype import AddrSpace, to_numpy
-from minitensor.uop.ops import AxisType, KernelInfo
+from minitensor.uop.opcodes import AxisType
+from minitensor.uop.records import KernelInfo
 from test.common import normal
 
 LENGTH = 77  # whole vectors and a tail, for every width

@@ -20,7 +20,7 @@ from minitensor.errors import CompileError
 from minitensor.runtime.allocator import Allocator, host_array
 from minitensor.runtime.backend import Backend, Toolchain, backend_of
 from minitensor.runtime.commands import Call, devices_in
-from minitensor.uop.records import joined
+from minitensor.uop.kernel import joined
 
 
 class Memory(Allocator):

@@ -14,14 +14,14 @@ import torch.nn.functional as F
 
 from minitensor import Context, Tensor, codegen, registry
 from minitensor.backends.cpu import LLVMBackend, llvm
-from minitensor.base.target import TARGETS
+from minitensor.base.target import TARGETS, VDPBF16PS
 from minitensor.codegen.loops.linearize import linearize
 from minitensor.codegen.render import llvm as llvm_renderer
 from minitensor.runtime.backend import Toolchain
-from minitensor.uop.records import joined
+from minitensor.uop.kernel import joined
 from test.common import forgetting_everything, kernels_of, normal
 
-TARGET = dataclasses.replace(TARGETS["avx512"], bfloat16_dot=True)
+TARGET = dataclasses.replace(TARGETS["avx512"], dots=(VDPBF16PS,))
 INTRINSIC = "@llvm.x86.avx512bf16.dpbf16ps.512"
 
 

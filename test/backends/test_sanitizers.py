@@ -9,9 +9,9 @@ import pytest
 from minitensor import Context, codegen
 from minitensor.engine.programs import line_of
 from minitensor.runtime.backend import toolchain_of
+from minitensor.uop.kernel import joined
 from minitensor.uop.node import capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import joined
 from minitensor.uop.rewrite import toposort
 from test.backends.cases import FAMILIES, computed
 from test.common import ROOT, kernels_of

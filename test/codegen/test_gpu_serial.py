@@ -10,7 +10,7 @@ from minitensor.codegen.gpu.sort import GroupMerge, GroupSort
 from minitensor.dtype import to_numpy
 from minitensor.errors import IndexingError
 from minitensor.runtime.backend import target_of
-from minitensor.uop.records import Family
+from minitensor.uop.kernel import KernelKind
 from test.common import BACKENDS, close, devices, kernels_of, normal
 
 GPUS = {name: x for name, x in BACKENDS.items() if name == "CL-gpu" or x["DEV"] == "CUDA"}
@@ -174,5 +174,7 @@ def test_no_long_row_is_left_to_one_item():
     kernels = kernels_of(lambda: embedding_gradient(65, tokens, upstream).realize())
     target = target_of(devices(1)[0])
     chosen = {kernel: type(codegen.choose(kernel, target, True)[1]) for kernel in kernels}
-    in_order = {x for kernel, x in chosen.items() if kernel.family in (Family.SERIAL, Family.SORT)}
+    in_order = {
+        x for kernel, x in chosen.items() if kernel.kind in (KernelKind.SERIAL, KernelKind.SORT)
+    }
     assert in_order == {GroupScan, GroupSort, GroupMerge} and GroupScatter in chosen.values()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minitensor import Context, Tensor, Variable, codegen
-from minitensor.codegen.cpu.rows import PLAIN, RowSchedule
+from minitensor.codegen.cpu.rows import PLAIN, RowConfig
 from minitensor.codegen.cpu.tiling import Tiling
 from minitensor.codegen.cpu.transpose import Transposition
 from minitensor.uop.rewrite import substitute
@@ -111,12 +111,12 @@ class Wrong:
         return PLAIN.lower(dataclasses.replace(kernel, rows=(first,), stores=stores))
 
 
-VECTORS = RowSchedule(vector_axis=0, lanes=16, parts=1)
+VECTORS = RowConfig(vector_axis=0, lanes=16, parts=1)
 
 
 @pytest.mark.parametrize(
     ("default", "other", "winner"),
-    [(PLAIN, VECTORS, "RowSchedule"), (VECTORS, PLAIN, "Offer"), (VECTORS, Wrong(), "Offer")],
+    [(PLAIN, VECTORS, "RowConfig"), (VECTORS, PLAIN, "Offer"), (VECTORS, Wrong(), "Offer")],
     ids=["vectors win", "scalars lose", "a wrong one is refused"],
 )
 def test_beam_takes_only_what_is_right_and_faster(default, other, winner, monkeypatch, capsys):

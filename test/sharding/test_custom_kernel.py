@@ -7,7 +7,8 @@ from custom_kernel import RULES, gemm, gemm_gradient
 from minitensor import Context, Mesh, Replicate, Shard, Tensor, TinyJit, dtypes
 from minitensor.dtype import AddrSpace
 from minitensor.errors import CompileError, IndexingError, MinitensorError, ShardingError
-from minitensor.uop.ops import AxisType, UOp
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import AxisType
 from test.common import BACKENDS, close, counted, devices, normal
 
 

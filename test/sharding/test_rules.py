@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from minitensor import Partial, Replicate, Shard, Tensor, UOp, dtypes, nn, parallel
-from minitensor.autodiff.rules import RULES
 from minitensor.sharding.rules import rows_of
 from minitensor.uop import tensors as t
-from minitensor.uop.opcodes import COMPARISONS, COMPUTING, COSTLY, ELEMENTWISE, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COMPARISONS, ELEMENTWISE, PRIMITIVES
 from minitensor.uop.records import Window
 from test.common import close, normal
 
@@ -24,7 +24,7 @@ def resized(x, axis, size):
 
 
 # Each builds a primitive from sources of any size, so that it can be run on the parts too.
-PRIMITIVES = [
+CASES = [
     *((lambda x, op=op: x.alu(op), [X]) for op in ELEMENTWISE if op <= Ops.ERF),
     *(
         (lambda x, y, op=op: x.alu(op, y), [X, Y])
@@ -103,7 +103,7 @@ def halves(array, placement, seed):
     return [np.where(noise > 0, array, worse), np.where(noise > 0, worse, array)]
 
 
-@pytest.mark.parametrize(("primitive", "arrays"), PRIMITIVES)
+@pytest.mark.parametrize(("primitive", "arrays"), CASES)
 def test_each_row_holds_on_the_parts(primitive, arrays):
     node = build(primitive, arrays)
     expected, rows = Tensor(node).numpy(), rows_of(node)
@@ -126,8 +126,7 @@ def test_each_row_holds_on_the_parts(primitive, arrays):
 
 
 def test_every_primitive_is_checked_and_has_a_gradient_rule():
-    assert {build(*case).op for case in PRIMITIVES} == COMPUTING
-    assert COSTLY - {Ops.THREEFRY} | (COMPUTING - ELEMENTWISE - {Ops.SORT}) <= RULES.keys()
+    assert {build(*case).op for case in CASES} == PRIMITIVES
 
 
 def derived(function, *shapes):

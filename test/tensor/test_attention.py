@@ -52,7 +52,7 @@ def test_values_and_gradients_match_pytorch(sizes, causal):
 
 def test_one_kernel_runs_forward_and_one_backward():
     kernels = kernels_of(lambda: ours(operands((2,), 33, 35, 8, 8)))
-    families = [kernel.family.value for kernel in kernels]
+    families = [kernel.kind.value for kernel in kernels]
     assert (families.count("attention"), families.count("contraction")) == (2, 0)
 
 

@@ -7,7 +7,10 @@ import pytest
 
 from minitensor import Tensor, dtypes
 from minitensor.errors import CompileError
-from minitensor.uop.ops import Ops, PatternMatcher, UOp, UPat, graph_rewrite
+from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.pattern import PatternMatcher, UPat
+from minitensor.uop.rewrite import graph_rewrite
 from minitensor.uop.verify import check
 
 

@@ -8,7 +8,7 @@ import pytest
 from models import GPT
 
 from minitensor import Context, Tensor, UOp, nn
-from minitensor.uop.ops import KernelInfo
+from minitensor.uop.records import KernelInfo
 from test.common import devices
 
 MARKUP = '</script><b id="injected">&amp;'

@@ -13,7 +13,7 @@ from pathlib import Path
 from minitensor.backends.cpu import llvm, pool
 from minitensor.errors import CompileError, DeviceError
 from minitensor.helpers import ceildiv
-from minitensor.uop.records import Source, joined
+from minitensor.uop.kernel import Source, joined
 
 HOW_TO_INSTALL = "Install clang, or gcc 12 or later, or name one in CC."
 FLAGS = (

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from minitensor.base.target import TARGETS, Target
+from minitensor.base.target import TARGETS, VDPBF16PS, Target
 from minitensor.errors import CompileError, DeviceError
-from minitensor.uop.records import Source, joined
+from minitensor.uop.kernel import Source, joined
 
 # For each instruction set: its architecture, and LLVM's name for a processor that has just that.
 _PROCESSORS = {
@@ -78,7 +78,7 @@ class Compiler:
                 features = binding.get_host_cpu_features().flatten()
             # Processors with AMX have the instruction too, but run it slowly.
             has_dot = name == "avx512" and "+avx512bf16" in features and "+amx-bf16" not in features
-            self.target = dataclasses.replace(self.target, bfloat16_dot=has_dot)
+            self.target = dataclasses.replace(self.target, dots=(VDPBF16PS,) * has_dot)
         native = self.architecture == host_architecture()
         self._triple = binding.get_process_triple() if native else _TRIPLES[self.architecture]
         self._machine = binding.Target.from_triple(self._triple).create_target_machine(

@@ -13,7 +13,7 @@ from minitensor.backends.cuda import nvptx
 from minitensor.backends.cuda.driver import Driver, Function, Module
 from minitensor.backends.cuda.gpu import Gpu, driver, gpu_for, properties_of
 from minitensor.base.target import Target, nvidia_target
-from minitensor.uop.records import Program, Source
+from minitensor.uop.kernel import Program, Source
 
 _KERNELS_PER_THREAD = 3  # with fewer, a module's fixed cost outweighs the gain
 

@@ -14,7 +14,7 @@ from minitensor.backends.cuda.copies import Copies
 from minitensor.backends.cuda.driver import CopyNode, KernelNode
 from minitensor.backends.cuda.gpu import Gpu, gpu_for, properties_of
 from minitensor.runtime.commands import Call, Command, Library, Move, Word
-from minitensor.uop.records import Program
+from minitensor.uop.kernel import Program
 
 _MOST_SCRATCH = 256 << 20  # bytes for all parts of a kernel together, where we choose how many
 _LONGEST_COPY = 1 << 30  # in a graph, a copy is a row, and a row is shorter than 2 GB

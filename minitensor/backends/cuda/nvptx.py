@@ -8,7 +8,7 @@ from typing import Any
 
 from minitensor.backends.cpu.llvm import emit, llvm_binding
 from minitensor.base.target import Target
-from minitensor.uop.records import Source, joined
+from minitensor.uop.kernel import Source, joined
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _PTX = "+ptx80"  # the first version with wgmma. Drivers take it from CUDA 12.0 on

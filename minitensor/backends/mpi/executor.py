@@ -37,7 +37,7 @@ from minitensor.runtime.commands import (
 )
 from minitensor.runtime.device import Device
 from minitensor.runtime.storage import leased_block
-from minitensor.uop.records import Kernel
+from minitensor.uop.kernel import Kernel
 
 
 def _rank(device: str) -> int:

@@ -14,7 +14,7 @@ from minitensor.base.target import Target
 from minitensor.codegen.render.opencl import Dialect, render
 from minitensor.errors import CompileError, DeviceError
 from minitensor.helpers import power_of_two
-from minitensor.uop.records import Source, joined
+from minitensor.uop.kernel import Source, joined
 
 _GROUP_SIZE, _LARGEST_GROUP = 256, 1024
 _MOST_LOCAL_BYTES = 48 << 10  # a group that takes more leaves no room for another beside it

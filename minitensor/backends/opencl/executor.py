@@ -23,7 +23,7 @@ from minitensor.backends.opencl.driver import (
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of, target_of
 from minitensor.runtime.commands import Call, Command, Library, Move, Word, devices_in
-from minitensor.uop.records import Program
+from minitensor.uop.kernel import Program
 
 _MOST_SCRATCH = 128 << 20  # bytes for all parts of a kernel together
 _PARTS_PER_UNIT = 8

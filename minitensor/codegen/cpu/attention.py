@@ -22,9 +22,10 @@ from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
 from minitensor.uop import tensors
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import Dim, UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Attention, Kernel
+from minitensor.uop.records import Attention
 
 _PART_MULTIPLIES = 1 << 16  # less than this is not worth waking a thread for
 # Below these, exp gives a subnormal weight, which some processors multiply very slowly.
@@ -34,7 +35,7 @@ Operand = Callable[[UOp, UOp], UOp]
 
 
 @dataclass(frozen=True)
-class AttentionSchedule:
+class AttentionConfig:
     lanes: int
     rows: int  # of the register tile
     vectors: int  # of the register tile, which is as wide as a block of queries
@@ -44,7 +45,7 @@ class AttentionSchedule:
         writer = _Backward if _call(kernel).arg.backward else _Forward
         return writer(kernel, self).write()
 
-    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[AttentionSchedule]:
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[AttentionConfig]:
         for key_tiles in (ceildiv(self.key_tiles, 2), 2 * self.key_tiles):
             yield dataclasses.replace(self, key_tiles=key_tiles)
         for rows, vectors in _tiles_by_cost(kernel, target, self.lanes)[:6]:
@@ -70,10 +71,10 @@ def _tiles_by_cost(kernel: Kernel, target: Target, lanes: int) -> list[tuple[int
     return sorted(tile_shapes(target), key=cycles)
 
 
-def choose_attention(kernel: Kernel, target: Target) -> AttentionSchedule:
+def choose_attention(kernel: Kernel, target: Target) -> AttentionConfig:
     lanes = target.lanes(_call(kernel).dtype)
     rows, vectors = _tiles_by_cost(kernel, target, lanes)[0]
-    return AttentionSchedule(lanes, rows, vectors, ceildiv(64, rows))
+    return AttentionConfig(lanes, rows, vectors, ceildiv(64, rows))
 
 
 class _Lines:
@@ -81,7 +82,7 @@ class _Lines:
 
     def __init__(self, writer: _Writer, lines: int, vectors: int | None = None) -> None:
         self._builder, self._lanes = writer.builder, writer.lanes
-        self.vectors = vectors or writer.schedule.vectors
+        self.vectors = vectors or writer.config.vectors
         self._memory = writer.builder.scratch(writer.dtype, lines * self.vectors * self._lanes)
 
     def _at(self, line: Dim, vector: Dim) -> Dim:
@@ -105,17 +106,19 @@ class _Lines:
 class _Writer:
     """What the two kernels share. Queries past the end repeat the last one, and are not stored."""
 
-    def __init__(self, kernel: Kernel, schedule: AttentionSchedule) -> None:
-        self.kernel, self.schedule, self.lanes = kernel, schedule, schedule.lanes
+    def __init__(self, kernel: Kernel, config: AttentionConfig) -> None:
+        self.kernel, self.config, self.lanes = kernel, config, config.lanes
         self.builder = Builder(kernel.stores)
         call = _call(kernel)
         self.form: Attention = call.arg
         self.dtype = call.dtype
         self.operands = dict(zip(self.form.operands, call.src, strict=True))
-        self.stores = {self.form.results[store.src[2].arg[0]]: store for store in kernel.stores}
+        self.stores = {
+            self.form.results[store.src[2].arg.position]: store for store in kernel.stores
+        }
         self.query, self.key, self.feature, self.value_feature = kernel.columns
-        self.block_queries = schedule.vectors * schedule.lanes
-        self.block_keys = schedule.key_tiles * schedule.rows
+        self.block_queries = config.vectors * config.lanes
+        self.block_keys = config.key_tiles * config.rows
         self.entries = Nest(kernel.rows, 1)
         self.square = Square(self.builder, self.dtype, self.lanes)
         self.queries = self.lines_for(self.feature)
@@ -129,7 +132,7 @@ class _Writer:
 
     def lines_for(self, counter: UOp, vectors: int | None = None) -> _Lines:
         """A line for each value of a counter, and for the rows of a last tile that pass its end."""
-        return _Lines(self, round_up(count([counter]), self.schedule.rows), vectors)
+        return _Lines(self, round_up(count([counter]), self.config.rows), vectors)
 
     def loops(self, units: int) -> Loops:
         work = count([*self.kernel.rows, self.query, self.key, self.feature])
@@ -141,7 +144,7 @@ class _Writer:
     ) -> None:
         """A line of `into` for each value of `along`, with the block's queries in its lanes."""
         builder, lanes, first = self.builder, self.lanes, point.known[self.query]
-        for vector in builder.loop(self.schedule.vectors):
+        for vector in builder.loop(self.config.vectors):
             for step in builder.loop(ceildiv(length, lanes)):
                 for line in builder.loop(lanes):
                     query = (first + vector * lanes + line).minimum(self.query.src[0] - 1)
@@ -175,7 +178,7 @@ class _Writer:
         end = self.key.src[0]
         if self.form.causal:  # in whole tiles, so that only the last key is ever repeated
             seen = point.known[self.query] + self.block_queries
-            end = end.minimum(round_up(seen, self.schedule.rows))
+            end = end.minimum(round_up(seen, self.config.rows))
         for block in self.builder.loop(ceildiv(end, self.block_keys)):
             first = block * self.block_keys
             keys = (end - first).minimum(self.block_keys)
@@ -234,8 +237,8 @@ class _Writer:
         self, height: UOp, depth: UOp, scalar: Operand, lines: _Lines
     ) -> Iterator[tuple[UOp, Dim, UOp]]:
         """Each row, vector and value of `scalar(row, at) * lines[at]`, summed over `at`."""
-        builder, rows = self.builder, self.schedule.rows
-        groups = ceildiv(lines.vectors, self.schedule.vectors)
+        builder, rows = self.builder, self.config.rows
+        groups = ceildiv(lines.vectors, self.config.vectors)
         vectors = lines.vectors // groups
         for step in builder.loop(ceildiv(height, rows)):
             for group in builder.loop(groups):
@@ -306,7 +309,7 @@ class _Forward(_Writer):
             for row, vector, total in weighted:
                 self.sums[row, vector] = self.sums[row, vector].fma(self.factor[0, vector], total)
 
-        for vector in self.builder.loop(self.schedule.vectors):
+        for vector in self.builder.loop(self.config.vectors):
             total = self.total[0, vector]
             self.top[0, vector] = _finite(self.top[0, vector])
             self.factor[0, vector] = total.eq(0.0).where(0.0, 1.0 / total)
@@ -325,7 +328,7 @@ class _Forward(_Writer):
     def _softmax(self, point: Point, first: UOp, keys: UOp) -> None:
         """Turns the scores into weights, and finds the factor that the earlier sums shrink by."""
         builder, shape = self.builder, (self.lanes,)
-        for vector in builder.loop(self.schedule.vectors):
+        for vector in builder.loop(self.config.vectors):
             best, total = (builder.registers(self.dtype, shape) for _ in range(2))
             before = self.top[0, vector]
             builder.store(best, 0, before)
@@ -350,7 +353,7 @@ class _Sums:
     def __init__(self, writer: _Backward, store: UOp, feature: UOp) -> None:
         self._writer, self._store, self._feature = writer, store, feature
         vectors = ceildiv(count([feature]), writer.lanes)
-        vectors = round_up(vectors, ceildiv(vectors, writer.schedule.vectors))  # equal tiles
+        vectors = round_up(vectors, ceildiv(vectors, writer.config.vectors))  # equal tiles
         self._factors = _Lines(writer, writer.block_queries, vectors)
         self._sums = writer.lines_for(writer.key, vectors)
 
@@ -440,7 +443,7 @@ class _Backward(_Writer):
 
     def _weigh(self, point: Point, first: UOp, keys: UOp) -> None:
         """Turns the scores into weights, and the weights' gradient into the scores'."""
-        for vector in self.builder.loop(self.schedule.vectors):
+        for vector in self.builder.loop(self.config.vectors):
             top, inverse, mean = (lines[0, vector] for lines in self.statistics.values())
             for row in self.builder.loop(keys):
                 weight = self.power(self.masked(point, first, row, vector) - top) * inverse

@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from minitensor.codegen.cpu.tiles import Tile, transposed
 from minitensor.codegen.loops.axes import accesses, count, extent
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
-from minitensor.codegen.loops.contraction_axes import Roles, steps_by
+from minitensor.codegen.loops.contraction_axes import ContractionAxes, steps_by
 from minitensor.codegen.loops.nest import Nest, sweep, vector_at
 from minitensor.codegen.loops.point import LINE_BYTES, Point
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import TRUE, ZERO, offset_of, unflatten
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import Dim, UOp, as_index, row_major, volume
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import substitute
 
 _Scalars = Callable[[Point, UOp, int], UOp]  # by point, position in the block of depth, and row
@@ -49,8 +49,10 @@ class Blocking:
     prefetches_vectors: bool
     stores_vectors: bool
 
-    def roles(self, kernel: Kernel) -> Roles:
-        return next(x for x in Roles.options(kernel) if x.axis is kernel.rows[self.vector_axis])
+    def roles(self, kernel: Kernel) -> ContractionAxes:
+        return next(
+            x for x in ContractionAxes.options(kernel) if x.axis is kernel.rows[self.vector_axis]
+        )
 
     def lower(self, kernel: Kernel) -> Loops:
         writer = _Writer(kernel, self)

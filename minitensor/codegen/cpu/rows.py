@@ -34,9 +34,9 @@ from minitensor.codegen.loops.passes import (
 from minitensor.codegen.loops.point import Point, lane_cost
 from minitensor.helpers import ceildiv, partition, round_up
 from minitensor.uop.index import TRUE, ZERO
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Kernel
 from minitensor.uop.rewrite import toposort
 
 _BLOCK_ELEMENTS = 2048  # enough that finding a block's place costs nothing
@@ -48,7 +48,7 @@ _AHEAD_BYTES = 8192
 
 
 @dataclass(frozen=True)
-class RowSchedule:
+class RowConfig:
     vector_axis: int | None  # among the rows, then the columns
     lanes: int  # may fill several registers, which gives independent chains of instructions
     parts: int
@@ -59,7 +59,7 @@ class RowSchedule:
     def lower(self, kernel: Kernel) -> Loops:
         return _lower(kernel, self)
 
-    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[RowSchedule]:
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[RowConfig]:
         changes: list[dict[str, Any]] = [{"parts": 1 if self.parts > 1 else 64}]
         if self.vector_axis is not None:
             lanes = (n for n in (self.lanes // 2, self.lanes * 2) if 2 <= n <= 128)
@@ -70,15 +70,15 @@ class RowSchedule:
         return (dataclasses.replace(self, **change) for change in changes)
 
 
-PLAIN = RowSchedule(None, 1, 1, plain=True)
+PLAIN = RowConfig(None, 1, 1, plain=True)
 
 
 def _has_strips(kernel: Kernel) -> bool:
     """Whether strips can serve: a second pass would find its columns gone from the cache."""
-    return kernel.family is Family.ROW and bool(kernel.columns) and pass_count(kernel) == 1
+    return kernel.kind is KernelKind.ROW and bool(kernel.columns) and pass_count(kernel) == 1
 
 
-def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
+def choose_rows(kernel: Kernel, target: Target) -> RowConfig:
     nodes = toposort(kernel.stores)
     in_passes, per_row = partition(nodes, per_column(kernel).__contains__)
     sums = sum(node.op is Ops.ACCUMULATE for node in nodes)
@@ -100,11 +100,11 @@ def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
         return rows * (ends + (columns * body(in_passes, axis) if kernel.columns else 0))
 
     counters = kernel.rows + kernel.columns
-    allowed = kernel.rows if kernel.family is Family.SERIAL else counters
+    allowed = kernel.rows if kernel.kind is KernelKind.SERIAL else counters
     axis = min([None, *reversed(allowed)], key=cost)
     parts = max(1, min(MOST_PARTS, int(cost(axis)) // _PART_INSTRUCTIONS))
     if axis is None:
-        return RowSchedule(None, 1, parts)
+        return RowConfig(None, 1, parts)
 
     size = count([axis])
     contiguous = all(stride(access, axis) in (0, 1) for access in accesses(*kernel.stores))
@@ -115,11 +115,11 @@ def choose_rows(kernel: Kernel, target: Target) -> RowSchedule:
     if axis in kernel.columns:
         # Between passes the memory would stand idle.
         prefetches = columns <= _KEPT_ELEMENTS and pass_count(kernel) > 1
-        return RowSchedule(counters.index(axis), lanes, parts, prefetches=prefetches)
+        return RowConfig(counters.index(axis), lanes, parts, prefetches=prefetches)
     strips = size > lanes and columns >= _LONG and _has_strips(kernel)
     # Processors do not foresee short runs that are masked or that interleave.
     prefetches = size < 512 and columns > 1 and 4 * rows * columns > target.l2_bytes
-    return RowSchedule(counters.index(axis), lanes, parts, _STRIP_ROWS * strips, prefetches)
+    return RowConfig(counters.index(axis), lanes, parts, _STRIP_ROWS * strips, prefetches)
 
 
 def _prefetched(kernel: Kernel, rows: list[UOp], columns: list[UOp], axis: UOp | None) -> Ahead:
@@ -137,36 +137,36 @@ def _prefetched(kernel: Kernel, rows: list[UOp], columns: list[UOp], axis: UOp |
     return [(access, counter, ceildiv(_AHEAD_BYTES, step)) for access, step in steps if step]
 
 
-def _lower(kernel: Kernel, schedule: RowSchedule) -> Loops:
+def _lower(kernel: Kernel, config: RowConfig) -> Loops:
     builder = Builder(kernel.stores)
     rows, columns = list(kernel.rows), list(kernel.columns)
-    axis = None if schedule.vector_axis is None else (rows + columns)[schedule.vector_axis]
-    if not schedule.plain:
+    axis = None if config.vector_axis is None else (rows + columns)[config.vector_axis]
+    if not config.plain:
         largest = sorted(accesses(*kernel.stores), key=lambda access: -access.src[0].shape[0])
         rows = sorted(by_stride(rows, largest), key=lambda counter: counter is axis)
-        if kernel.family is not Family.SERIAL:
+        if kernel.kind is not KernelKind.SERIAL:
             columns = sorted(by_stride(columns, largest), key=lambda counter: counter is axis)
 
-    per_block = min(_BLOCK_ELEMENTS // count(columns), count(rows) // schedule.parts)
-    terms = TERMS_PER_LEVEL * (schedule.lanes if axis in columns else 1)
-    if schedule.strip:
-        per_block = min(schedule.strip, count(rows[-1:]), max(count(rows) // 8, 256))
+    per_block = min(_BLOCK_ELEMENTS // count(columns), count(rows) // config.parts)
+    terms = TERMS_PER_LEVEL * (config.lanes if axis in columns else 1)
+    if config.strip:
+        per_block = min(config.strip, count(rows[-1:]), max(count(rows) // 8, 256))
         terms = _STRIP_COLUMNS
-    row_nest = Nest(rows, per_block, axis, schedule.lanes)
+    row_nest = Nest(rows, per_block, axis, config.lanes)
     keeps = axis in columns and count(columns) <= _KEPT_ELEMENTS
     passes, last_stores = passes_of(kernel, builder, columns if keeps else None)
-    if schedule.prefetches and passes:
+    if config.prefetches and passes:
         max(passes, key=Pass.cost).prefetched = _prefetched(kernel, rows, columns, axis)
-    column_nest = Nest(columns, terms, axis, schedule.lanes)
-    runner = _Runner(builder, column_nest, () if axis is None else (schedule.lanes,), schedule)
+    column_nest = Nest(columns, terms, axis, config.lanes)
+    runner = _Runner(builder, column_nest, () if axis is None else (config.lanes,), config)
 
-    parts = min(schedule.parts, row_nest.blocks)
+    parts = min(config.parts, row_nest.blocks)
     first, end = share(row_nest.blocks) if parts > 1 else (ZERO, as_index(row_nest.blocks))
     for block in builder.loop(end - first):
         strip = functools.partial(row_nest.visit, Point(builder), first + block)
-        if schedule.strip:
+        if config.strip:
             (one,) = passes
-            totals = runner.over_strip(one, strip, round_up(row_nest.size, schedule.lanes))
+            totals = runner.over_strip(one, strip, round_up(row_nest.size, config.lanes))
             for point, at in strip():
                 sums = dict(zip(one.sums, totals.values(at), strict=True))
                 point.knowing(sums).store(last_stores)
@@ -192,7 +192,7 @@ class _Runner:
     builder: Builder
     columns: Nest
     lanes: Shape
-    schedule: RowSchedule
+    config: RowConfig
 
     def over_row(self, one: Pass, point: Point) -> list[UOp]:
         if self.columns.blocks == 1:
@@ -214,7 +214,7 @@ class _Runner:
 
     def _over_block(self, one: Pass, point: Point, block: UOp) -> list[UOp]:
         totals = Totals(self.builder, one.sums, self.lanes)
-        for inner, _ in self.columns.visit(point, block, unroll=not self.schedule.plain):
+        for inner, _ in self.columns.visit(point, block, unroll=not self.config.plain):
             for access, counter, ahead in one.prefetched:
                 inner.prefetch([access], counter, ahead)
             mask = inner.mask if point.axis is None else TRUE

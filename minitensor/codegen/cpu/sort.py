@@ -12,8 +12,8 @@ from minitensor.codegen.loops.nest import Nest
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.uop.index import ZERO
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
-from minitensor.uop.records import Kernel
 
 _PART_ELEMENTS = 1 << 10  # less than this is not worth waking a thread for
 

@@ -1,4 +1,4 @@
-"""Chooses a contraction's schedule: vector axis, register tile and cache blocks."""
+"""Chooses a contraction's config: vector axis, register tile and cache blocks."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from minitensor.base.target import Target
 from minitensor.codegen.cpu.contraction import Blocking
 from minitensor.codegen.cpu.tiles import tile_cycles, tile_shapes
 from minitensor.codegen.loops.axes import accesses, count, stride
-from minitensor.codegen.loops.contraction_axes import Roles, steps_by
+from minitensor.codegen.loops.contraction_axes import ContractionAxes, steps_by
 from minitensor.codegen.loops.point import lane_cost
 from minitensor.helpers import ceildiv, round_up
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Kernel
 
 _MOST_DEPTH = 1024  # more terms in one register would lose accuracy
 _PACKED_TILES = 8
@@ -37,39 +37,39 @@ class Tiling(Blocking):
             fits = new_panels * self.vectors < 2 * _width(roles, self.lanes)
             if 16 <= new_depth <= deepest and new_panels and fits:
                 yield changed(self, depth=new_depth, block_panels=new_panels)
-        yield from (_tiling(kernel, other, target)[1] for other in Roles.options(kernel))
+        yield from (_tiling(kernel, other, target)[1] for other in ContractionAxes.options(kernel))
         for tile in _tiles_by_cost(roles, target)[:4]:
             yield changed(self, rows=tile[0], vectors=tile[1])
 
 
 def choose_tiling(kernel: Kernel, target: Target) -> Tiling | None:
     """The cheapest tiling; None if the kernel is no contraction, or reuses neither operand."""
-    options = [_tiling(kernel, roles, target) for roles in Roles.options(kernel)]
+    options = [_tiling(kernel, roles, target) for roles in ContractionAxes.options(kernel)]
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
-def _width(roles: Roles, lanes: int) -> int:
+def _width(roles: ContractionAxes, lanes: int) -> int:
     """In vectors."""
     return int(count(roles.across[:-1]) * ceildiv(count([roles.axis]), lanes))
 
 
-def _cycles(roles: Roles, target: Target, tile: tuple[int, int]) -> float:
+def _cycles(roles: ContractionAxes, target: Target, tile: tuple[int, int]) -> float:
     """For one summed position."""
     width = _width(roles, target.lanes(roles.product.dtype))
     return float(ceildiv(count(roles.down), tile[0]) * ceildiv(width, tile[1]) * tile_cycles(*tile))
 
 
-def _tiles_by_cost(roles: Roles, target: Target) -> list[tuple[int, int]]:
+def _tiles_by_cost(roles: ContractionAxes, target: Target) -> list[tuple[int, int]]:
     return sorted(tile_shapes(target), key=lambda tile: _cycles(roles, target, tile))
 
 
-def _is_far(operand: UOp, roles: Roles) -> bool:
+def _is_far(operand: UOp, roles: ContractionAxes) -> bool:
     """Whether each summed position lies in another stretch of memory, which no cache foresees."""
     steps = (abs(stride(load, roles.summed[-1]) or 0) for load in accesses(operand))
     return any(step * operand.dtype.itemsize >= _FAR_BYTES for step in steps)
 
 
-def _tiling(kernel: Kernel, roles: Roles, target: Target) -> tuple[float, Tiling]:
+def _tiling(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[float, Tiling]:
     """The best tiling for one vector axis, and roughly its cycles."""
     itemsize, lanes = roles.product.dtype.itemsize, target.lanes(roles.product.dtype)
     height, width, depth = count(roles.down), _width(roles, lanes), count(roles.summed)

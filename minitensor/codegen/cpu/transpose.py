@@ -15,9 +15,9 @@ from minitensor.codegen.loops.nest import Nest, vector_at
 from minitensor.codegen.loops.point import Point, lane_cost
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import unflatten
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Kernel
 
 _PART_ELEMENTS = 1 << 15  # less than this is not worth waking a thread for
 _MOST_SQUARES = 4  # each is some hundred instructions
@@ -89,7 +89,7 @@ def _crossing(kernel: Kernel, written: UOp, read: UOp) -> list[UOp]:
 
 def choose_transposition(kernel: Kernel, target: Target) -> Transposition | None:
     """None unless a map's stores run along one long axis and some of its loads along another."""
-    if kernel.family is not Family.MAP:
+    if kernel.kind is not KernelKind.MAP:
         return None
     lanes = min(target.lanes(access.dtype) for access in accesses(*kernel.stores))
     long = [counter for counter in kernel.rows if 2 * count([counter]) >= lanes]

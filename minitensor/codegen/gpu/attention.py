@@ -30,9 +30,10 @@ from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
 from minitensor.uop.index import FALSE, ZERO, both
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Attention, Kernel
+from minitensor.uop.records import Attention
 
 _STAGES = 2
 _MOST_SUMS = 128  # of gradients, in an item's registers
@@ -90,7 +91,9 @@ class _Form:
         call = kernel.stores[0].src[2].src[0]
         self.facts: Attention = call.arg
         self.operands = dict(zip(self.facts.operands, call.src, strict=True))
-        self.stores = {self.facts.results[store.src[2].arg[0]]: store for store in kernel.stores}
+        self.stores = {
+            self.facts.results[store.src[2].arg.position]: store for store in kernel.stores
+        }
         self.query, self.key, feature, value_feature = kernel.columns
         self.features = dict.fromkeys(("query", "key"), feature)
         self.features |= dict.fromkeys(("value", "gradient", "out"), value_feature)
@@ -106,38 +109,36 @@ class _Form:
         """The counter that a group owns a block of, and the one that streams past."""
         return (self.key, self.query) if _owns_keys(task) else (self.query, self.key)
 
-    def tiles(
-        self, task: Task, schedule: GroupAttention
-    ) -> tuple[dict[str, Tile], dict[str, Tile]]:
+    def tiles(self, task: Task, config: GroupAttention) -> tuple[dict[str, Tile], dict[str, Tile]]:
         """Those that stay, and those that stream."""
         sides = [("query", "gradient")[: 1 + self.facts.backward], ("key", "value")]
         stay, stream = (
-            {name: Tile(schedule.dot.operand, rows, self.widths[name]) for name in names}
+            {name: Tile(config.dot.operand, rows, self.widths[name]) for name in names}
             for names, rows in zip(
                 sides[::-1] if _owns_keys(task) else sides,
-                (schedule.owned, schedule.streamed),
+                (config.owned, config.streamed),
                 strict=True,
             )
         )
         if _owns_keys(task):
-            stream |= dict.fromkeys(_STATISTICS, Tile(dtypes.float32, 1, schedule.streamed))
+            stream |= dict.fromkeys(_STATISTICS, Tile(dtypes.float32, 1, config.streamed))
         return stay, stream
 
-    def shared_bytes(self, schedule: GroupAttention) -> int:
+    def shared_bytes(self, config: GroupAttention) -> int:
         def needs(task: Task) -> int:
-            stay, stream = (sum(x.nbytes for x in xs.values()) for xs in self.tiles(task, schedule))
-            weights = Tile(schedule.dot.operand, schedule.owned, schedule.streamed).nbytes
-            passed = 0 if is_on_tensor_cores(schedule.dot) else len(task) * weights
-            quads = 0 if schedule.native else 2 * Tile(dtypes.float32, schedule.owned, _QUAD).nbytes
+            stay, stream = (sum(x.nbytes for x in xs.values()) for xs in self.tiles(task, config))
+            weights = Tile(config.dot.operand, config.owned, config.streamed).nbytes
+            passed = 0 if is_on_tensor_cores(config.dot) else len(task) * weights
+            quads = 0 if config.native else 2 * Tile(dtypes.float32, config.owned, _QUAD).nbytes
             return stay + _STAGES * stream + passed + quads * (not self.facts.backward)
 
         return round_up(max(map(needs, self.tasks)), 1024)
 
-    def registers(self, schedule: GroupAttention) -> int:
+    def registers(self, config: GroupAttention) -> int:
         sums = max(sum(self.widths[name] for name in task) for task in self.tasks)
-        scores = schedule.streamed * (3 if self.facts.backward else 1.5)
-        extras = schedule.streamed * 2 * (self.facts.masked + self.facts.drops)
-        return int(schedule.blocks * (sums + scores + extras) / 2)
+        scores = config.streamed * (3 if self.facts.backward else 1.5)
+        extras = config.streamed * 2 * (self.facts.masked + self.facts.drops)
+        return int(config.blocks * (sums + scores + extras) / 2)
 
 
 def _candidates(kernel: Kernel, target: Target) -> Iterator[GroupAttention]:
@@ -176,19 +177,19 @@ class _Group:
     def __init__(
         self,
         form: _Form,
-        schedule: GroupAttention,
+        config: GroupAttention,
         task: Task,
         point: Point,
         item: UOp,
         first: UOp,
         arena: Arena,
     ) -> None:
-        self.form, self.schedule, self.task, self.point = form, schedule, task, point
+        self.form, self.config, self.task, self.point = form, config, task, point
         self.builder, self.item, self.first, self.arena = point.builder, item, first, arena
         self.facts, self.owns_keys = form.facts, _owns_keys(task)
         self.own, self.other = form.ends(task)
-        self.team = team_for(self.builder, item, schedule.dot, schedule.blocks)
-        stay, stream = form.tiles(task, schedule)
+        self.team = team_for(self.builder, item, config.dot, config.blocks)
+        stay, stream = form.tiles(task, config)
         self.stay = {name: arena.place(tile) for name, tile in stay.items()}
         self.stream = {name: arena.place(tile, _STAGES) for name, tile in stream.items()}
 
@@ -209,26 +210,24 @@ class _Group:
 
     def steps(self) -> Iterator[tuple[UOp, dict[str, Tile]]]:
         """The first column of each step, and its tiles. Steps that are all masked are left out."""
-        schedule, start, end = self.schedule, ZERO, self.other.src[0]
+        config, start, end = self.config, ZERO, self.other.src[0]
         if self.facts.causal and self.owns_keys:
             start = self.first
         elif self.facts.causal:
-            end = end.minimum(self.first + schedule.owned)
-        steps = ceildiv((end - start).maximum(0), schedule.streamed)
+            end = end.minimum(self.first + config.owned)
+        steps = ceildiv((end - start).maximum(0), config.streamed)
 
         def fills(step: UOp) -> list[Fill]:
-            lines = Stretch([self.other], start + step * schedule.streamed)
+            lines = Stretch([self.other], start + step * config.streamed)
             return [self._fill(name, tile, lines) for name, tile in self.stream.items()]
 
-        pipeline = Pipeline(
-            self.point, self.item, _STAGES, schedule.copies, schedule.dot.reads_shared
-        )
+        pipeline = Pipeline(self.point, self.item, _STAGES, config.copies, config.dot.reads_shared)
         owned = Stretch([self.own], self.first)
         pipeline.start(steps, fills, [self._fill(name, x, owned) for name, x in self.stay.items()])
         for step in self.builder.loop(steps):
             for stage in pipeline.step(step):
                 tiles = {name: tile.staged(stage) for name, tile in self.stream.items()}
-                yield start + step * schedule.streamed, tiles
+                yield start + step * config.streamed, tiles
         pipeline.drain()
 
     def products(self, names: tuple[str, str], tiles: dict[str, Tile]) -> Sums:
@@ -236,7 +235,7 @@ class _Group:
         own, other = names[::-1] if self.owns_keys else names
         left = Operand(self.stay[own], first=self.team.number * self.team.height)
         return self.team.multiply(
-            self.team.zeros(self.schedule.streamed), left, Operand(tiles[other])
+            self.team.zeros(self.config.streamed), left, Operand(tiles[other])
         )
 
     def element(self, name: str, first: UOp, block: int, element: int) -> UOp:
@@ -261,13 +260,13 @@ class _Group:
             return (offset < end - start).where(score, -math.inf)
 
         scores = self.team.each(scores, by_mask) if self.facts.masked else scores
-        last, keys = first + self.schedule.streamed - 1, self.form.key.src[0]
+        last, keys = first + self.config.streamed - 1, self.form.key.src[0]
         if self.owns_keys:
-            at_edge = first < self.first + self.schedule.owned if self.facts.causal else FALSE
+            at_edge = first < self.first + self.config.owned if self.facts.causal else FALSE
         elif self.facts.causal:
             at_edge = last >= keys.minimum(self.first + 1)
         else:
-            is_even = keys.op is Ops.CONST and keys.arg % self.schedule.streamed == 0
+            is_even = keys.op is Ops.CONST and keys.arg % self.config.streamed == 0
             at_edge = FALSE if is_even else last >= keys
         held = Registers(self.builder, scores)
         for _ in self.builder.when(at_edge):
@@ -284,7 +283,7 @@ class _Group:
     def power(self, exponent: UOp, scale: float = 1.0) -> UOp:
         """`exp(exponent * scale)`, of an exponent that is not positive."""
         bits = exponent * (scale * math.log2(math.e))
-        return bits.alu(Ops.EXP2_FAST if self.schedule.native else Ops.EXP2)
+        return bits.alu(Ops.EXP2_FAST if self.config.native else Ops.EXP2)
 
     def store(self, name: str, sums: Sums) -> None:
         store, feature = self.form.stores[name], self.form.features[name]
@@ -328,7 +327,7 @@ def _combined(values: list[UOp], op: Ops) -> UOp:
 
 class _Forward(_Group):
     def write(self) -> None:
-        builder, team, rows = self.builder, self.team, 2 * self.schedule.blocks
+        builder, team, rows = self.builder, self.team, 2 * self.config.blocks
         # Unless a mask adds to them, the scores are scaled only inside the power.
         is_added = self.facts.masked and self.form.operands["mask"].dtype is not dtypes.bool
         scale = 1.0 if is_added else self.facts.scale
@@ -376,9 +375,9 @@ class _Forward(_Group):
 
     def _over_quads(self, values: list[UOp], op: Ops) -> list[UOp]:
         builder, team = self.builder, self.team
-        if self.schedule.native:
+        if self.config.native:
             return [builder.all_reduce(value, op, _QUAD) for value in values]
-        tile = self.arena.place(Tile(dtypes.float32, self.schedule.owned, _QUAD))
+        tile = self.arena.place(Tile(dtypes.float32, self.config.owned, _QUAD))
         rows = [team.number * team.height + team.row(n // 2, n % 2 * 2) for n in range(len(values))]
         for row, value in zip(rows, values, strict=True):
             builder.store(tile.memory, tile.at(row, self.item % _QUAD), value)

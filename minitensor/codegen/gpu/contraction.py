@@ -33,15 +33,15 @@ from minitensor.codegen.gpu.tiles import (
 )
 from minitensor.codegen.loops.axes import accesses, by_stride, count, instructions, stride
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
-from minitensor.codegen.loops.contraction_axes import Roles
+from minitensor.codegen.loops.contraction_axes import ContractionAxes
 from minitensor.codegen.loops.nest import positions
 from minitensor.codegen.loops.point import Point, store_all
 from minitensor.dtype import DType
 from minitensor.helpers import ceildiv, power_of_two, round_up
 from minitensor.uop.index import both, unflatten
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import toposort
 
 _TERMS_PER_LEVEL = 2048  # more in one register would lose float32's accuracy
@@ -104,7 +104,9 @@ class _Product:
 
     def __init__(self, kernel: Kernel, vector_axis: int, leader: int) -> None:
         self.kernel, self.vector_axis, self.leader = kernel, vector_axis, leader
-        roles = next(x for x in Roles.options(kernel) if x.axis is kernel.rows[vector_axis])
+        roles = next(
+            x for x in ContractionAxes.options(kernel) if x.axis is kernel.rows[vector_axis]
+        )
         self.node, self.batch = roles.product, roles.batch
         self.operands, self.sides = (
             (roles.scalar_operand, roles.vector_operand),
@@ -202,7 +204,7 @@ def _by_cost(product: _Product, target: Target) -> list[GroupTiling]:
 
 def choose_group_tiling(kernel: Kernel, target: Target) -> GroupTiling | None:
     """None if the kernel is no contraction, reuses neither operand, or has no room for a slab."""
-    axes = [kernel.rows.index(roles.axis) for roles in Roles.options(kernel)]
+    axes = [kernel.rows.index(roles.axis) for roles in ContractionAxes.options(kernel)]
     if not axes:
         return None
     products = (_Product(kernel, *choice) for choice in itertools.product(axes, (0, 1)))

@@ -8,8 +8,8 @@ from minitensor.base.target import Target
 from minitensor.codegen.loops.axes import accesses, count, extent, stride
 from minitensor.codegen.loops.linearize import alignment
 from minitensor.uop.index import TRUE, both, unflatten
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
-from minitensor.uop.records import Kernel
 
 VECTOR_BYTES = 16  # the most that an item moves with one instruction
 _MOST_LANES = 8

@@ -25,9 +25,9 @@ from minitensor.codegen.loops.builder import Builder, Loops, work_item
 from minitensor.codegen.loops.point import Point, store_all
 from minitensor.helpers import ceildiv, power_of_two
 from minitensor.uop.index import both, unflatten
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Kernel
 from minitensor.uop.rewrite import toposort
 
 _BYTES_UNDER_WAY = 2 * VECTOR_BYTES  # for each item

@@ -9,8 +9,8 @@ from minitensor.codegen.loops.axes import accesses, by_stride, count
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
 from minitensor.codegen.loops.point import Point
 from minitensor.helpers import ceildiv
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
-from minitensor.uop.records import Kernel
 
 
 class RowGroup:

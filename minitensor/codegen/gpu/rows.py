@@ -30,9 +30,9 @@ from minitensor.codegen.loops.passes import (
 )
 from minitensor.codegen.loops.point import Point, store_all
 from minitensor.helpers import ceildiv, power_of_two
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Kernel
 from minitensor.uop.rewrite import toposort
 
 _LINE_BYTES = 128  # that the memory serves to neighbouring items together
@@ -58,17 +58,17 @@ class GroupRows:
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[GroupRows]:
         if self.rows * self.lanes > max(self.lanes, self.warp):
             yield dataclasses.replace(self, rows=self.rows // 2)
-        if kernel.family is Family.ROW and self.lanes > 1:
+        if kernel.kind is KernelKind.ROW and self.lanes > 1:
             yield dataclasses.replace(self, rows=self.rows * 2, lanes=self.lanes // 2)
             if self.rows > 1:
                 yield dataclasses.replace(self, rows=self.rows // 2, lanes=self.lanes * 2)
-        if kernel.family is Family.ROW:
+        if kernel.kind is KernelKind.ROW:
             yield from (dataclasses.replace(self, unrolled=n) for n in (1, 2, 4, 8))
 
 
 def choose_group_rows(kernel: Kernel, target: Target) -> GroupRows:
     rows, size, among = count(kernel.rows), target.group_size, largest_accesses(kernel)
-    if not kernel.columns or kernel.family is Family.SERIAL:
+    if not kernel.columns or kernel.kind is KernelKind.SERIAL:
         return GroupRows(min(size, power_of_two(rows)), 1, False)
     adjoin = any(stride(among[0], column) in (1, -1) for column in kernel.columns)
     along = by_stride(kernel.columns if adjoin else kernel.rows, among)
@@ -103,20 +103,20 @@ def choose_group_rows(kernel: Kernel, target: Target) -> GroupRows:
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, schedule: GroupRows) -> None:
-        self.kernel, self.schedule, self.builder = kernel, schedule, Builder(kernel.stores)
-        among, in_order = largest_accesses(kernel), kernel.family is Family.SERIAL
+    def __init__(self, kernel: Kernel, config: GroupRows) -> None:
+        self.kernel, self.config, self.builder = kernel, config, Builder(kernel.stores)
+        among, in_order = largest_accesses(kernel), kernel.kind is KernelKind.SERIAL
         rows = by_stride(kernel.rows, among)
         self.columns = kernel.columns if in_order else by_stride(kernel.columns, among)
-        self.column_width = schedule.width if schedule.lanes_adjoin else 1
-        row_width = schedule.width // self.column_width
-        self.groups = ceildiv(count(rows) // row_width, schedule.rows)
-        group, self.item = work_item(self.groups, schedule.rows * schedule.lanes)
-        if schedule.lanes_adjoin:
-            self.row, self.lane = self.item // schedule.lanes, self.item % schedule.lanes
+        self.column_width = config.width if config.lanes_adjoin else 1
+        row_width = config.width // self.column_width
+        self.groups = ceildiv(count(rows) // row_width, config.rows)
+        group, self.item = work_item(self.groups, config.rows * config.lanes)
+        if config.lanes_adjoin:
+            self.row, self.lane = self.item // config.lanes, self.item % config.lanes
         else:
-            self.row, self.lane = self.item % schedule.rows, self.item // schedule.rows
-        values, exists = locate(rows, group * schedule.rows + self.row, row_width)
+            self.row, self.lane = self.item % config.rows, self.item // config.rows
+        values, exists = locate(rows, group * config.rows + self.row, row_width)
         self.point = Point(self.builder, values).gated(exists)
         if row_width > 1:
             self.point = self.point.across(rows[-1], row_width)
@@ -128,8 +128,8 @@ class _Writer:
             totals = self._over_columns(one, point).values()
             if self.column_width > 1:
                 totals = [_folded(x, node.arg) for x, node in zip(totals, one.sums, strict=True)]
-            if self.schedule.lanes > 1 and totals:
-                has_warps = self.schedule.warp and self.schedule.lanes_adjoin
+            if self.config.lanes > 1 and totals:
+                has_warps = self.config.warp and self.config.lanes_adjoin
                 totals = (self._in_warps if has_warps else self._in_a_tree)(one, totals)
             point = point.knowing(dict(zip(one.sums, totals, strict=True)))
         if last_stores:
@@ -137,7 +137,7 @@ class _Writer:
         return Loops(self.builder.sink(), self.groups)
 
     def _over_columns(self, one: Pass, point: Point) -> Totals:
-        lanes, unrolled, width = self.schedule.lanes, self.schedule.unrolled, self.column_width
+        lanes, unrolled, width = self.config.lanes, self.config.unrolled, self.column_width
         point = point.across(self.columns[-1], width) if width > 1 else point
 
         def add(totals: Totals, below: Totals | UOp, steps: int = unrolled) -> None:
@@ -163,7 +163,7 @@ class _Writer:
 
     def _in_warps(self, one: Pass, totals: list[UOp]) -> list[UOp]:
         """Each warp combines its own, and then those of the row's other warps."""
-        builder, lanes, warp = self.builder, self.schedule.lanes, self.schedule.warp
+        builder, lanes, warp = self.builder, self.config.lanes, self.config.warp
 
         def combined(values: list[UOp], items: int) -> list[UOp]:
             pairs = zip(values, one.sums, strict=True)
@@ -172,7 +172,7 @@ class _Writer:
         totals = combined(totals, min(lanes, warp))
         if (warps := lanes // warp) < 2:
             return totals
-        shared = [builder.shared(total.dtype, self.schedule.rows * warps) for total in totals]
+        shared = [builder.shared(total.dtype, self.config.rows * warps) for total in totals]
         for _ in builder.when(self.item % warp < 1):
             for memory, total in zip(shared, totals, strict=True):
                 builder.store(memory, self.item // warp, total)
@@ -182,8 +182,8 @@ class _Writer:
 
     def _in_a_tree(self, one: Pass, totals: list[UOp]) -> list[UOp]:
         builder, shape = self.builder, self.point.shape
-        rows, lanes, width = self.schedule.rows, self.schedule.lanes, capacity(shape)
-        own, apart = self.item * width, (1 if self.schedule.lanes_adjoin else rows) * width
+        rows, lanes, width = self.config.rows, self.config.lanes, capacity(shape)
+        own, apart = self.item * width, (1 if self.config.lanes_adjoin else rows) * width
         shared = [builder.shared(total.dtype, rows * lanes * width) for total in totals]
         for memory, total in zip(shared, totals, strict=True):
             builder.store(memory, own, total)

@@ -20,9 +20,9 @@ from minitensor.codegen.loops.nest import positions
 from minitensor.helpers import ceildiv, power_of_two
 from minitensor.uop import tensors
 from minitensor.uop.index import ZERO
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Kernel
 
 _PER_ITEM = 8  # elements of a tile
 _WAVE = 32  # items whose accesses the memory serves together
@@ -34,7 +34,7 @@ Stretch = Sequence[UOp]
 def _definition(kernel: Kernel) -> tuple[Ops, Stretch] | None:
     """A scan's op and one element, read back from `Stage.define`. None for any other kernel."""
     pointer, _, result = kernel.stores[0].src[:3]
-    if kernel.family is not Family.SERIAL or result.op is not Ops.WHERE:
+    if kernel.kind is not KernelKind.SERIAL or result.op is not Ops.WHERE:
         return None
     _, step, value = result.src
     factors = step.src[1:2] if step.op is Ops.FMA else ()
@@ -81,9 +81,9 @@ def choose_group_scan(kernel: Kernel, target: Target) -> GroupScan | None:
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, schedule: GroupScan, op: Ops, element: Stretch) -> None:
-        self.schedule, self.op, self.element = schedule, op, element
-        self.group = RowGroup(kernel, schedule.rows, schedule.lanes, schedule.lanes_adjoin)
+    def __init__(self, kernel: Kernel, config: GroupScan, op: Ops, element: Stretch) -> None:
+        self.config, self.op, self.element = config, op, element
+        self.group = RowGroup(kernel, config.rows, config.lanes, config.lanes_adjoin)
         self.length = positions(kernel.columns)
 
     def _after(self, last: UOp, stretch: Stretch) -> UOp:
@@ -95,10 +95,10 @@ class _Writer:
 
     def write(self) -> Loops:
         group, builder, lane = self.group, self.group.builder, self.group.lane
-        rows, lanes, each = self.schedule.rows, self.schedule.lanes, self.schedule.each
+        rows, lanes, each = self.config.rows, self.config.lanes, self.config.each
         own = [lane * each + n for n in range(each)]
         # Neighbouring items go to neighbouring memory, and trade elements to get their own.
-        trades = self.schedule.lanes_adjoin and lanes > 1 and each > 1
+        trades = self.config.lanes_adjoin and lanes > 1 and each > 1
         accessed = [n * lanes + lane for n in range(each)] if trades else own
         pitch = each | 1  # odd, so that the items' own elements start in different banks
         tiles = [builder.shared(x.dtype, rows * lanes * pitch) for x in self.element]
@@ -130,10 +130,10 @@ class _Writer:
     def _over_lanes(self, total: Stretch, barrier_follows: bool) -> tuple[Stretch, Stretch]:
         """What the team's earlier items hold together, and what all of its items do."""
         group, builder, lane = self.group, self.group.builder, self.group.lane
-        rows, lanes = self.schedule.rows, self.schedule.lanes
+        rows, lanes = self.config.rows, self.config.lanes
         if lanes == 1:
             return total, total
-        apart = 1 if self.schedule.lanes_adjoin else rows
+        apart = 1 if self.config.lanes_adjoin else rows
         # Two halves take turns, so one barrier a step is enough.
         shared = [builder.shared(x.dtype, 2 * rows * lanes) for x in total]
         halves = itertools.cycle((group.item, group.item + rows * lanes))

@@ -1,4 +1,4 @@
-"""Scatters on a GPU that write no position twice. `schedule/parallel_scatter.py` makes them."""
+"""Scatters on a GPU that write no position twice. `config/parallel_scatter.py` makes them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from minitensor.codegen.loops.axes import accesses, by_stride, count
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
 from minitensor.codegen.loops.point import Point
 from minitensor.helpers import ceildiv, power_of_two
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import capacity
-from minitensor.uop.records import Kernel
 
 _PER_ITEM = 4  # elements, whose loads overlap
 

@@ -1,6 +1,6 @@
 """Stable sorts on a GPU: of rows that fit shared memory, and the merges that join such rows.
 
-`schedule/parallel_sort.py` makes a long row into these.
+`config/parallel_sort.py` makes a long row into these.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, power_of_two
 from minitensor.uop.index import ZERO
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
-from minitensor.uop.records import Kernel
 
 _PER_ITEM = 8  # keys, unless the row needs more
 _MOST_PER_ITEM = 64

@@ -89,7 +89,7 @@ class Arena:
     """Shared memory that is handed out from its start, and again after each `clear`."""
 
     def __init__(self, builder: Builder, nbytes: int) -> None:
-        self._slot = builder.shared(dtypes.uint8, nbytes).arg[0]
+        self._slot = builder.shared(dtypes.uint8, nbytes).arg.slot
         self._bytes, self._used = round_up(nbytes, _SWIZZLE_BYTES), 0
 
     def clear(self) -> None:

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from minitensor.uop.index import ZERO, terms_of
-from minitensor.uop.infer import as_dim
-from minitensor.uop.node import Dim, UOp, capacity
-from minitensor.uop.opcodes import COSTLY, ELEMENTWISE, Ops
-from minitensor.uop.records import Family, Kernel
+from minitensor.uop.kernel import Kernel, KernelKind
+from minitensor.uop.node import Dim, UOp, as_dim, capacity
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COSTLY, ELEMENTWISE
 from minitensor.uop.rewrite import substitute, toposort
 
 
@@ -83,7 +83,7 @@ def normalise(kernel: Kernel) -> Kernel:
 
 
 def _fresh(kernel: Kernel, size: int, nth: int = 0) -> UOp:
-    return UOp.range(size, max(c.arg[0] for c in kernel.rows + kernel.columns) + 1 + nth)
+    return UOp.range(size, max(c.arg.id for c in kernel.rows + kernel.columns) + 1 + nth)
 
 
 def _replaced(kernel: Kernel, changes: dict[UOp, tuple[UOp, list[UOp]]]) -> Kernel:
@@ -117,8 +117,10 @@ def _merge_two(kernel: Kernel) -> Kernel | None:
         for position, source in enumerate(node.src):
             if source.op is Ops.RANGE:
                 in_sum = node.op is Ops.AFFINE
-                uses[source][node if in_sum else source] = node.arg[0][position] if in_sum else 1
-    ordered = kernel.family is Family.SERIAL
+                uses[source][node if in_sum else source] = (
+                    node.arg.coefficients[position] if in_sum else 1
+                )
+    ordered = kernel.kind is KernelKind.SERIAL
     for loops in (kernel.rows, () if ordered else kernel.columns):
         known = [counter for counter in loops if isinstance(extent(counter), int)]
         for outer, inner in itertools.permutations(known, 2):

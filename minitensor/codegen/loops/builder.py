@@ -10,6 +10,7 @@ from minitensor.dtype import AddrSpace, DType, dtypes, integer_of
 from minitensor.uop.index import FALSE, TRUE, ZERO
 from minitensor.uop.node import Dim, Shape, UOp, as_index
 from minitensor.uop.opcodes import Fence, Ops
+from minitensor.uop.records import FenceArg
 
 MOST_STACK_BYTES = 4096  # larger arrays of registers go to scratch memory
 MOST_PARTS = 1 << 12
@@ -81,7 +82,7 @@ class Builder:
         self.effect(Ops.BARRIER, (item, *self._before), for_buffers)
 
     def fence(self, item: UOp, kind: Fence, unfinished: int = 0) -> None:
-        self.effect(Ops.FENCE, (item, *self._before), (kind, unfinished))
+        self.effect(Ops.FENCE, (item, *self._before), FenceArg(kind, unfinished))
 
     def effect(self, op: Ops, sources: tuple[UOp, ...], arg: object = None) -> None:
         self._advance(UOp(op, dtypes.void, sources, arg))
@@ -121,7 +122,7 @@ class Builder:
 
     def load(self, pointer: UOp, index: Dim, lanes: Shape = (), gate: UOp = TRUE) -> UOp:
         """A scalar, or `lanes` elements from a scalar index on, or those at a vector of indices."""
-        changes = pointer.arg[2] is not AddrSpace.GLOBAL or pointer in self._outputs
+        changes = pointer.arg.space is not AddrSpace.GLOBAL or pointer in self._outputs
         # An input's load is free to leave any loop that it does not depend on, except one that
         # keeps it from reading out of bounds.
         memory = pointer.after(*(self._last if changes else self._guard))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minitensor.codegen.loops.axes import accesses, by_stride, count, counters_in, extent, stride
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Kernel
 from minitensor.uop.rewrite import toposort
 
 
 def product_of(kernel: Kernel) -> UOp | None:
     """The sum of products, if the kernel is a contraction and anything is left to sum."""
-    if kernel.family is not Family.CONTRACTION or not kernel.columns:
+    if kernel.kind is not KernelKind.CONTRACTION or not kernel.columns:
         return None
     return next((node for node in toposort(kernel.stores) if node.op is Ops.ACCUMULATE), None)
 
@@ -23,7 +23,7 @@ def steps_by(expression: UOp, counter: UOp, step: int = 1) -> bool:
 
 
 @dataclass(frozen=True)
-class Roles:
+class ContractionAxes:
     product: UOp
     vector_operand: UOp
     scalar_operand: UOp
@@ -33,13 +33,13 @@ class Roles:
     summed: list[UOp]  # as they lie in the scalar operand
 
     @staticmethod
-    def of(kernel: Kernel, product: UOp, axis: UOp) -> Roles:
+    def of(kernel: Kernel, product: UOp, axis: UOp) -> ContractionAxes:
         vector, scalar = product.src if axis in counters_in(product.src[0]) else product.src[::-1]
         in_vector, in_scalar = counters_in(vector), counters_in(scalar)
         rows = by_stride(kernel.rows, kernel.stores)
         down = [row for row in rows if row not in in_vector]
         across = [row for row in rows if row in in_vector - in_scalar and row is not axis]
-        return Roles(
+        return ContractionAxes(
             product,
             vector,
             scalar,
@@ -50,12 +50,16 @@ class Roles:
         )
 
     @staticmethod
-    def options(kernel: Kernel) -> list[Roles]:
+    def options(kernel: Kernel) -> list[ContractionAxes]:
         """One for each row that belongs to a single operand."""
         if (product := product_of(kernel)) is None:
             return []
         a, b = map(counters_in, product.src)
-        return [Roles.of(kernel, product, row) for row in kernel.rows if (row in a) != (row in b)]
+        return [
+            ContractionAxes.of(kernel, product, row)
+            for row in kernel.rows
+            if (row in a) != (row in b)
+        ]
 
     @property
     def axis(self) -> UOp:

@@ -12,7 +12,8 @@ from minitensor.base.target import Target
 from minitensor.codegen.loops import maths
 from minitensor.dtype import dtypes
 from minitensor.uop.node import UOp, as_index
-from minitensor.uop.opcodes import ELEMENTWISE, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ELEMENTWISE
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import graph_rewrite, toposort
 
@@ -94,12 +95,14 @@ def sum_outer_loops_first(ctx: _Context, node: UOp) -> UOp:
     """Adds the terms in the order of their loops, so that each partial sum can be hoisted."""
     depths = ctx.depths
     for inner in toposort(node.src, depths.__contains__):
-        own = inner.arg[0] if inner.op is Ops.RANGE else -1
+        own = inner.arg.id if inner.op is Ops.RANGE else -1
         depths.setdefault(inner, max([own, *(depths.get(source, -1) for source in inner.src)]))
-    terms = sorted(zip(node.src, node.arg[0], strict=True), key=lambda term: depths[term[0]])
+    terms = sorted(
+        zip(node.src, node.arg.coefficients, strict=True), key=lambda term: depths[term[0]]
+    )
     parts = [x if k == 1 else UOp(Ops.MUL, x.dtype, (x, as_index(k))) for x, k in terms]
     # The constant comes last, where it folds into an address.
-    parts += [as_index(node.arg[1])] if node.arg[1] else []
+    parts += [as_index(node.arg.constant)] if node.arg.constant else []
     return functools.reduce(lambda a, b: UOp(Ops.ADD, dtypes.index, (a, b)), parts)
 
 

@@ -15,9 +15,9 @@ from minitensor.codegen.loops.builder import MOST_STACK_BYTES
 from minitensor.dtype import AddrSpace
 from minitensor.errors import CompileError
 from minitensor.helpers import round_up
+from minitensor.uop.kernel import Interface
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Interface
 from minitensor.uop.rewrite import toposort
 
 # What divides all operands of these divides the result.
@@ -50,13 +50,13 @@ def linearize(sink: UOp) -> list[UOp]:
             loops = around[node.src[1]] = loops - {node.src[1]}
         inside[node] = loops
     if inside[sink]:
-        ids = sorted(counter.arg[0] for counter in inside[sink])
+        ids = sorted(counter.arg.id for counter in inside[sink])
         raise CompileError(f"the loops with the ids {ids} are used outside their end()")
 
     depths: dict[UOp, int] = {}
     for counter in reversed(around):  # an outer loop ends after its inner ones
         if not around[counter] <= depths.keys():
-            raise CompileError(f"the loop with the id {counter.arg[0]} overlaps another")
+            raise CompileError(f"the loop with the id {counter.arg.id} overlaps another")
         depths[counter] = 1 + max((depths[outer] for outer in around[counter]), default=0)
 
     bodies: dict[UOp | None, list[UOp]] = defaultdict(list)
@@ -86,7 +86,7 @@ def alignment(index: UOp) -> int:
         if node.op is Ops.CONST:
             factors = [int(node.arg)]
         elif node.op is Ops.AFFINE:
-            factors = [*map(operator.mul, factors, node.arg[0]), node.arg[1]]
+            factors = [*map(operator.mul, factors, node.arg.coefficients), node.arg.constant]
         elif node.op is Ops.MUL:
             factors = [math.prod(factors)]
         elif node.op is Ops.WHERE:
@@ -98,7 +98,7 @@ def alignment(index: UOp) -> int:
 
 def is_on_stack(pointer: UOp) -> bool:
     size = capacity(pointer.shape) * pointer.dtype.itemsize
-    return pointer.arg[2] is AddrSpace.REG and size <= MOST_STACK_BYTES
+    return pointer.arg.space is AddrSpace.REG and size <= MOST_STACK_BYTES
 
 
 def scratch_bytes_of(pointer: UOp) -> int:
@@ -110,8 +110,8 @@ def shared_memory(nodes: Sequence[UOp]) -> tuple[dict[int, int], int]:
     """Where each slot of shared memory starts, and the bytes of all. Pointers may share a slot."""
     sizes: dict[int, int] = defaultdict(int)
     for node in nodes:
-        if node.op is Ops.POINTER and node.arg[2] is AddrSpace.SHARED:
-            sizes[node.arg[0]] = max(sizes[node.arg[0]], scratch_bytes_of(node))
+        if node.op is Ops.POINTER and node.arg.space is AddrSpace.SHARED:
+            sizes[node.arg.slot] = max(sizes[node.arg.slot], scratch_bytes_of(node))
     # The most aligned come first, so each is as aligned as its size is.
     slots = sorted(sizes, key=lambda slot: -(sizes[slot] & -sizes[slot]))
     *starts, total = itertools.accumulate((sizes[slot] for slot in slots), initial=0)

@@ -11,9 +11,9 @@ from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, partition
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, ZERO, position_of
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import Shape, UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Family, Kernel
 from minitensor.uop.rewrite import substitute, toposort
 
 TERMS_PER_LEVEL = 256  # of a sum: more in one accumulator loses too much accuracy
@@ -27,7 +27,7 @@ def per_column(kernel: Kernel) -> set[UOp]:
     for node in toposort(kernel.stores):
         if node.op is not Ops.ACCUMULATE and not found.isdisjoint(node.src):
             found.add(node)
-    return found | set(kernel.stores) if kernel.family is Family.SERIAL else found
+    return found | set(kernel.stores) if kernel.kind is KernelKind.SERIAL else found
 
 
 def _waits(kernel: Kernel) -> dict[UOp, int]:

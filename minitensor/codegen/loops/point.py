@@ -89,7 +89,7 @@ class Point:
         """Asks the cache for what these accesses will touch when `counter` is further on."""
         for access in memory:
             pointer, step = access.src[0], stride(access, counter)
-            if step and pointer.arg[2] is AddrSpace.GLOBAL:
+            if step and pointer.arg.space is AddrSpace.GLOBAL:
                 index = self._evaluate([access.src[1]])[access.src[1]]
                 if isinstance(index, _Ramp) and index.step == 1:
                     for lane_number in range(0, self.lanes, LINE_BYTES // pointer.dtype.itemsize):

@@ -11,9 +11,9 @@ from minitensor.base.target import Target
 from minitensor.codegen.render.c_syntax import FUNCTIONS, Kind, bare, call
 from minitensor.codegen.render.clike import Printer
 from minitensor.dtype import dtypes
+from minitensor.uop.kernel import Source
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Source
 
 _PRELUDE = """\
 typedef unsigned char uchar;
@@ -145,7 +145,7 @@ class _C(Printer):
         return f"{bare(self.vector_load(access, kind, address))} = {bare(value)}"
 
     def argument(self, node: UOp, name: str) -> None:
-        kind, word = self.pointer_type(node), f"arguments[{node.arg[0]}]"
+        kind, word = self.pointer_type(node), f"arguments[{node.arg.slot}]"
         self.entry.append(
             f"{Kind(node.dtype).element} {name} = {word};"
             if node.op is Ops.VAR

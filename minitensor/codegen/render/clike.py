@@ -15,7 +15,8 @@ from minitensor.codegen.loops.narrow import lanes_of
 from minitensor.codegen.render.c_syntax import FUNCTIONS, OPERATORS, Kind, bare, call, literal
 from minitensor.dtype import AddrSpace, dtypes
 from minitensor.uop.node import UOp, capacity
-from minitensor.uop.opcodes import COMPARISONS, EFFECTS, Ops
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import COMPARISONS, EFFECTS
 
 _LONGEST_INLINED = 60  # characters
 
@@ -60,7 +61,7 @@ class Printer(abc.ABC):
         self._in_variables = {
             pointer
             for pointer, ways in accesses.items()
-            if pointer.arg[2] is AddrSpace.REG and len(ways) == 1 and all(way[0] for way in ways)
+            if pointer.arg.space is AddrSpace.REG and len(ways) == 1 and all(way[0] for way in ways)
         }
 
     def body(self) -> list[str]:
@@ -183,7 +184,7 @@ class Printer(abc.ABC):
     # Values.
 
     def _argument(self, node: UOp) -> str:
-        slot = node.arg[0]
+        slot = node.arg.slot
         if not isinstance(slot, int):
             return str(slot)
         prefix = "n" if node.op is Ops.VAR else "data"
@@ -284,7 +285,7 @@ class Printer(abc.ABC):
         return f"{kind}{name} = ({kind})(scratch + {offset});"
 
     def _pointer(self, node: UOp) -> None:
-        if node.arg[2] is AddrSpace.GLOBAL:
+        if node.arg.space is AddrSpace.GLOBAL:
             self._texts[node] = self._argument(node)
         elif node not in self._in_variables:
             self._texts[node] = self._name("tile")

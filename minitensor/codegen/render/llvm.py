@@ -11,9 +11,9 @@ import numpy as np
 from minitensor.base.target import Target
 from minitensor.codegen.loops.linearize import is_on_stack, scratch_bytes_of
 from minitensor.dtype import AddrSpace, DType, dtypes, to_numpy
+from minitensor.uop.kernel import Source
 from minitensor.uop.node import Shape, UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Source
 
 # The instruction for floats, signed and unsigned integers. A name with @ is an intrinsic.
 _BINARY = {

@@ -14,9 +14,9 @@ from minitensor.codegen.render.c_syntax import FUNCTIONS, Kind, bare, call
 from minitensor.codegen.render.clike import Printer
 from minitensor.dtype import AddrSpace, dtypes, integer_of
 from minitensor.helpers import ceildiv
+from minitensor.uop.kernel import Source
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Source
 
 _WRAPPING = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.SHL)
 # A work-item of such a driver has one budget for all its loops. Once that is spent, each loop ends
@@ -74,13 +74,13 @@ class _OpenCL(Printer):
 
     def pointer_type(self, pointer: UOp) -> str:
         space = "__private" if is_on_stack(pointer) else "__global"
-        space = "__local" if pointer.arg[2] is AddrSpace.SHARED else space
+        space = "__local" if pointer.arg.space is AddrSpace.SHARED else space
         return f"{space} {super().pointer_type(pointer)}"
 
     def array(self, pointer: UOp, name: str) -> str:
-        if pointer.arg[2] is not AddrSpace.SHARED:
+        if pointer.arg.space is not AddrSpace.SHARED:
             return super().array(pointer, name)
-        slot, kind = pointer.arg[0], self.pointer_type(pointer)
+        slot, kind = pointer.arg.slot, self.pointer_type(pointer)
         if (first := self._slots.setdefault(slot, name)) != name:
             return f"{kind}{name} = ({kind}){first};"
         alike = (x for x in self._nodes if x.op is Ops.POINTER and x.arg[::2] == pointer.arg[::2])
@@ -139,7 +139,7 @@ class _OpenCL(Printer):
     def _as_one(self, access: UOp, kind: Kind, address: str) -> str | None:
         """The vector at an aligned address. NVIDIA's driver splits vloadn and vstoren."""
         pointer, size = access.src[0].pointer, kind.lanes * kind.dtype.itemsize
-        is_plain = pointer.arg[2] in (AddrSpace.GLOBAL, AddrSpace.SHARED)
+        is_plain = pointer.arg.space in (AddrSpace.GLOBAL, AddrSpace.SHARED)
         fits = self._target.group_size and is_plain and size <= self._target.vector_bytes
         if not fits or alignment(access.src[1]) % kind.lanes:
             return None
@@ -155,7 +155,7 @@ class _OpenCL(Printer):
 
     def argument(self, node: UOp, name: str) -> None:
         kind = f"{Kind(node.dtype).element} " if node.op is Ops.VAR else self.pointer_type(node)
-        self.parameters[node.arg[0]] = kind + name
+        self.parameters[node.arg.slot] = kind + name
 
     def report(self, size: str) -> str:
         return f"atomic_xchg(status, (int)min((long){size}, (long)INT_MAX))"

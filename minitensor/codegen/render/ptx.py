@@ -23,9 +23,10 @@ from minitensor.codegen.loops.linearize import (
 from minitensor.codegen.render import llvm
 from minitensor.codegen.render.llvm import type_of
 from minitensor.dtype import AddrSpace, dtypes
+from minitensor.uop.kernel import Source
 from minitensor.uop.node import UOp, capacity
-from minitensor.uop.opcodes import COMPARISONS, Fence, Ops
-from minitensor.uop.records import Source
+from minitensor.uop.opcodes import Fence, Ops
+from minitensor.uop.opinfo import COMPARISONS
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _WIDEST_ACCESS = 16  # bytes. Every buffer is aligned to this
@@ -69,7 +70,7 @@ def _is_short(node: UOp) -> bool:
 
 
 def _space(pointer: UOp) -> str:
-    if pointer.arg[2] is AddrSpace.SHARED:
+    if pointer.arg.space is AddrSpace.SHARED:
         return _SHARED
     return "ptr" if is_on_stack(pointer) else _GLOBAL
 
@@ -193,10 +194,10 @@ class _Printer(llvm.Printer):
         return f"%argument{slot}"
 
     def pointer(self, node: UOp) -> str:
-        if node.arg[2] is not AddrSpace.SHARED:
+        if node.arg.space is not AddrSpace.SHARED:
             return super().pointer(node)
         self.declarations.add(_SHARED_MEMORY)
-        offset = self._offsets[node.arg[0]]
+        offset = self._offsets[node.arg.slot]
         return self.emit(f"getelementptr i8, {_SHARED} @shared, i64 {offset}", self.entry)
 
     def _place(self, memory: UOp, index: UOp) -> Typed:
@@ -291,7 +292,7 @@ class _Printer(llvm.Printer):
         return ""
 
     def fence(self, node: UOp) -> str:
-        self.assembly(_FENCES[node.arg[0]].format(node.arg[1]), [])
+        self.assembly(_FENCES[node.arg.kind].format(node.arg.unfinished), [])
         return ""
 
     def butterfly(self, node: UOp) -> str:

@@ -1,0 +1,93 @@
+"""The registry of kernel families: which kinds of kernel each covers, and on which targets.
+
+A family is a way to turn a kernel's expressions into loops. Its `choose` looks at a kernel and
+returns a `KernelConfig`, or None to leave it to the next family in the table.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, Protocol
+
+from minitensor.base.target import Target
+from minitensor.codegen.cpu.attention import choose_attention
+from minitensor.codegen.cpu.packed_dot import choose_packed_dot
+from minitensor.codegen.cpu.rows import PLAIN, choose_rows
+from minitensor.codegen.cpu.sort import MergeSort
+from minitensor.codegen.cpu.tiling import choose_tiling
+from minitensor.codegen.cpu.transpose import choose_transposition
+from minitensor.codegen.custom import AsWritten
+from minitensor.codegen.gpu.attention import choose_group_attention
+from minitensor.codegen.gpu.contraction import choose_group_tiling
+from minitensor.codegen.gpu.maps import choose_group_map
+from minitensor.codegen.gpu.rows import choose_group_rows
+from minitensor.codegen.gpu.scan import choose_group_scan
+from minitensor.codegen.gpu.scatter import choose_group_scatter
+from minitensor.codegen.gpu.sort import choose_group_sort
+from minitensor.codegen.loops.builder import Loops
+from minitensor.errors import CompileError
+from minitensor.uop.kernel import Kernel, KernelKind
+
+
+class KernelConfig(Protocol):
+    """A small frozen record of how a kernel is computed, such as its tile sizes."""
+
+    def lower(self, kernel: Kernel) -> Loops: ...
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterable[KernelConfig]:
+        """Other configs that are right for the kernel, for `BEAM`; the most promising first."""
+
+
+class Family(NamedTuple):
+    covers: Collection[KernelKind]
+    runs_on: Callable[[Target], bool]
+    choose: Callable[[Kernel, Target], KernelConfig | None]
+
+
+def _gpu(target: Target) -> bool:
+    return target.group_size > 0
+
+
+def _cpu(target: Target) -> bool:
+    return not _gpu(target)
+
+
+def _any(target: Target) -> bool:
+    return True
+
+
+MAP, ROW, CONTRACTION, ATTENTION, SERIAL, SORT, CUSTOM = KernelKind
+
+FAMILIES = [
+    Family({MAP}, _cpu, choose_transposition),
+    Family({CONTRACTION}, _cpu, choose_packed_dot),
+    Family({CONTRACTION}, _cpu, choose_tiling),
+    Family({MAP, ROW, SERIAL, CONTRACTION}, _cpu, choose_rows),
+    Family({ATTENTION}, _cpu, choose_attention),
+    Family({MAP, SERIAL}, _gpu, choose_group_scatter),
+    Family({MAP}, _gpu, choose_group_map),
+    Family({SERIAL}, _gpu, choose_group_scan),
+    Family({CONTRACTION}, _gpu, choose_group_tiling),
+    Family({ROW, SERIAL, CONTRACTION}, _gpu, choose_group_rows),
+    Family({ATTENTION}, _gpu, choose_group_attention),
+    Family({SORT}, _gpu, choose_group_sort),
+    Family({SORT}, _any, lambda kernel, target: MergeSort(threads=True)),
+    Family({CUSTOM}, _any, lambda kernel, target: AsWritten(threads=True)),
+]
+
+
+def best_config(kernel: Kernel, target: Target) -> KernelConfig:
+    """That of the first family which takes the kernel."""
+    for family in FAMILIES:
+        if kernel.kind in family.covers and family.runs_on(target):
+            config = family.choose(kernel, target)
+            if config is not None:
+                return config
+    raise CompileError(f"no family covers the {kernel.kind.value} kernel {kernel.name} on {target}")
+
+
+def plain_config(kernel: Kernel) -> KernelConfig:
+    """Scalar loops on one thread: the reference, for `NOOPT`. That never fuses attention."""
+    if kernel.kind is SORT:
+        return MergeSort(threads=False)
+    return AsWritten(threads=False) if kernel.kind is CUSTOM else PLAIN
