@@ -48,24 +48,26 @@ def test_imports_respect_the_layers(module):
             assert other == own or not LAYER_OF[other] == LAYER_OF[own] == 2
 
 
-def imported_at_run_time(node):
-    """The modules that a piece of code imports, other than for its annotations alone."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        outer = [node.module] if isinstance(node, ast.ImportFrom) else []
-        for alias in node.names:
-            paths = [".".join([*outer, alias.name]), *outer]
-            files = (file for path in paths for file in (path, f"{path}.__init__"))
-            yield from [file for file in files if file in MODULES][:1]
-    for child in ast.iter_child_nodes(node):
-        yield from imported_at_run_time(child)
+def imported_by(source):
+    """Our modules that a source imports anywhere: also in a function, or for annotations alone."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "imports are absolute"
+            outer = [node.module] if isinstance(node, ast.ImportFrom) else []
+            for alias in node.names:
+                paths = [".".join([*outer, alias.name]), *outer]
+                files = (file for path in paths for file in (path, f"{path}.__init__"))
+                found.update([file for file in files if file in MODULES][:1])
+    return found
 
 
-IMPORTS = {name: set(imported_at_run_time(ast.parse(p.read_text()))) for name, p in MODULES.items()}
+IMPORTS = {name: imported_by(path.read_text()) for name, path in MODULES.items()}
 
 
 def test_no_modules_import_each_other():
+    hidden = "def f(): import minitensor.nn\nif TYPE_CHECKING: from minitensor.dtype import DType"
+    assert imported_by(hidden) == {"minitensor.nn.__init__", "minitensor.dtype"}
     assert {"minitensor.registry", "minitensor.base.mesh"} <= IMPORTS["minitensor.runtime.backend"]
     graphlib.TopologicalSorter(IMPORTS).prepare()  # it raises with a cycle of any length
 
