@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test test-cuda test-ptxas lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -9,6 +9,20 @@ demo: .venv/installed
 test: lint
 	test/install_tools.sh $(BIN)/python
 	$(BIN)/python -m pytest -q -n auto
+
+ON_CUDA := -m pytest -q -n auto -m '' -k 'not test_conformance or CUDA' \
+	test/backends/test_conformance.py test/tensor/test_ops.py test/jit test/sharding \
+	test/backends/cuda/test_gpt_example.py
+
+# With no GPU: on emulated ones, and then through the real driver calls on a stand-in.
+test-cuda: .venv/installed-test
+	test/install_tools.sh $(BIN)/python
+	$(BIN)/python -m pytest -q -n auto -m '' test/codegen/test_gpu_families.py
+	DEV=CUDA CUDA_EMULATE=8 $(BIN)/python $(ON_CUDA)
+	$(BIN)/python -m test.backends.cuda.stand_in $(ON_CUDA)
+
+test-ptxas: .venv/installed-test
+	$(BIN)/python -m pytest -q -n auto -m '' test/backends/cuda/test_ptxas.py
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

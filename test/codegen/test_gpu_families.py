@@ -32,6 +32,11 @@ def on(*names):
     return pytest.mark.parametrize("gpu", names, indirect=True)
 
 
+def long_but(values, *quick):
+    """`make test` runs the quick ones, and `make test-cuda` all."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.long) for x in values]
+
+
 def check(ours, theirs, shapes, dtype, gradients=False):
     """Both functions get the same values, rounded to the dtype."""
     exact = [
@@ -66,7 +71,7 @@ ROWS = {
 
 @on("sm_80", "CL")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", long_but(ROWS, "odd squares", "in a warp", "odd rounds"))
 def test_maps_and_rows(gpu, name, dtype):
     ours, theirs, *shapes = ROWS[name]
     check(ours, theirs, shapes, dtype)
@@ -87,14 +92,14 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", long_but(PRODUCTS, "left transposed", "odd, and so copied"))
 def test_products(gpu, name, dtype):
     function, *shapes = PRODUCTS[name]
     check(function, None, shapes, dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("case", range(6))
+@pytest.mark.parametrize("case", long_but(range(6), 1))
 def test_other_tilings_give_the_same_product(gpu, case, dtype, monkeypatch):
     """Small sizes never choose the large tiles by themselves."""
     choose, rng = codegen.choose, random.Random(case)
@@ -111,7 +116,7 @@ def test_other_tilings_give_the_same_product(gpu, case, dtype, monkeypatch):
         check(function, None, shapes, dtype)
 
 
-@pytest.mark.parametrize("length", [0, 1, 37, 100])
+@pytest.mark.parametrize("length", long_but([0, 1, 37, 100], 37))
 def test_a_symbolic_depth_reads_nothing_past_its_end(gpu, length):
     a, b = (np.round(normal(*shape) * 2) for shape in ((24, 104), (104, 40)))
     a[:, length:], b[length:] = np.nan, np.nan
@@ -121,12 +126,18 @@ def test_a_symbolic_depth_reads_nothing_past_its_end(gpu, length):
     assert np.array_equal(product.numpy(), a[:, :length] @ b[:length])
 
 
+CONVOLUTIONS = {  # the input's channels, the kernel's size, and options
+    "padded": (16, 3, {"padding": 1}),
+    "strided": (16, 3, {"stride": 2}),
+    "few channels": (3, 5, {"padding": 2}),
+    "pointwise": (40, 1, {}),
+}
+
+
 @on("sm_80", "sm_90")
-@pytest.mark.parametrize(
-    ("channels", "size", "options"),
-    [(16, 3, {"padding": 1}), (16, 3, {"stride": 2}), (3, 5, {"padding": 2}), (40, 1, {})],
-)
-def test_convolutions(gpu, channels, size, options):
+@pytest.mark.parametrize("name", long_but(CONVOLUTIONS, "padded"))
+def test_convolutions(gpu, name):
+    channels, size, options = CONVOLUTIONS[name]
     shapes = (5, channels, 17, 15), (40, channels, size, size)
     ours, theirs = (lambda x, w, f=f: f(x, w, **options) for f in (Tensor.conv2d, F.conv2d))
     check(ours, theirs, shapes, "bfloat16", gradients=True)
@@ -142,7 +153,7 @@ ATTENTION = {  # queries, keys, their width, the values' width, and whether it i
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.parametrize("name", long_but(ATTENTION, "odd", "fewer keys"))
 def test_attention(gpu, name, dtype):
     queries, keys, width, value_width, causal = ATTENTION[name]
     shapes = (2, queries, width), (2, keys, width), (2, keys, value_width)
@@ -153,7 +164,7 @@ def test_attention(gpu, name, dtype):
     check(ours, theirs, shapes, dtype, gradients=True)
 
 
-@pytest.mark.parametrize("is_bool", [False, True])
+@pytest.mark.parametrize("is_bool", long_but([False, True], True))
 def test_masked_attention(gpu, is_bool):
     mask = normal(70, 45) > 0 if is_bool else np.round(normal(70, 45) * 2)
     mask[3] = False if is_bool else -np.inf

@@ -1,14 +1,10 @@
 """Makes small PTX kernels, by hand or from LLVM IR, and runs them on NumPy arrays."""
 
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
-
 import numpy as np
 from llvmlite import binding
 
 from minitensor.backends.cuda.emulator import Module
+from test.backends.cuda import ptxas
 
 
 def from_llvm(ir, gpu="sm_90"):
@@ -25,7 +21,7 @@ def from_llvm(ir, gpu="sm_90"):
 def by_hand(body, directives=""):
     """A kernel `k` with the pointers %a, %b and %c, the thread's index %t, and shared memory %s.
 
-    %at, %bt and %st point to the thread's own four bytes. ptxas, if there is one, must accept it.
+    %at, %bt and %st point to the thread's own four bytes. ptxas must accept it.
     """
     text = f""".version 8.0
 .target sm_90a
@@ -43,12 +39,7 @@ mad.wide.u32 %at, %t, 4, %a; mad.wide.u32 %bt, %t, 4, %b;
 ret;
 }}
 """
-    if ptxas := shutil.which("ptxas"):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "k.ptx").write_text(text)
-            command = [ptxas, "-arch=sm_90a", "-O0", "k.ptx"]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
-            assert done.returncode == 0, done.stderr
+    ptxas.report(text, "-arch=sm_90a", "-O0")
     return text
 
 
