@@ -27,8 +27,8 @@ from minitensor.jit.recording import (
 from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
-from minitensor.tensor.gradients import history_outside_jit
-from minitensor.tensor.random import generator
+from minitensor.tensor.ops.gradients import history_outside_jit
+from minitensor.tensor.ops.random import generator
 from minitensor.trace.tree import flatten, outline, unflatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

@@ -18,7 +18,7 @@ from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone
 from minitensor.tensor.gathered_param import GatheredParam
-from minitensor.tensor.random import generator
+from minitensor.tensor.ops.random import generator
 from minitensor.trace.tree import unflatten
 from minitensor.uop.node import Shape, UOp, as_dim
 from minitensor.uop.opcodes import Ops

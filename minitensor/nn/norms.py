@@ -8,8 +8,8 @@ from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
 from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import call_casting
-from minitensor.tensor.linear import Sizes
-from minitensor.tensor.reduce import wide_float
+from minitensor.tensor.ops.linear import Sizes
+from minitensor.tensor.ops.reduce import wide_float
 
 
 def _scale_and_shift(shape: Sizes, affine: bool) -> tuple[Tensor | None, Tensor | None]:

@@ -14,7 +14,7 @@ from minitensor.runtime.storage import Spec, Storage
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
-from minitensor.tensor.random import generator
+from minitensor.tensor.ops.random import generator
 from minitensor.uop.node import upper
 
 

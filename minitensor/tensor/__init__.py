@@ -1,6 +1,6 @@
 """`Tensor`. Each file of this package adds one family of ops to the class before it."""
 
-from minitensor.tensor.custom import Custom
+from minitensor.tensor.ops.custom import Custom
 
 __all__ = ["Tensor"]
 

@@ -9,7 +9,7 @@ from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import at_most, broadcast_shape, per_axis
-from minitensor.tensor.scatter import Scatter
+from minitensor.tensor.ops.scatter import Scatter
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.records import Labels, Window

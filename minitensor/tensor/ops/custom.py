@@ -15,7 +15,7 @@ from minitensor.sharding.placement import cheapest, sharding_of
 from minitensor.sharding.rules import Row
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import static
-from minitensor.tensor.interop import Interop
+from minitensor.tensor.ops.interop import Interop
 from minitensor.uop import tensors
 from minitensor.uop.kernel import CustomKernel, Kernel, KernelKind
 from minitensor.uop.node import Shape, UOp

@@ -14,7 +14,7 @@ from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_axis, at_most, broadcast_shape, require_within, static
-from minitensor.tensor.selection import Selection
+from minitensor.tensor.ops.selection import Selection
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.opcodes import Ops

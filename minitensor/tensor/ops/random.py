@@ -15,8 +15,8 @@ from minitensor.base.settings import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.errors import DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
-from minitensor.tensor.creation import Creation, float_or
 from minitensor.tensor.data import as_shape
+from minitensor.tensor.ops.creation import Creation, float_or
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, capacity, volume
 from minitensor.uop.opcodes import Ops

@@ -6,7 +6,7 @@ import math
 from typing import Self
 
 from minitensor.errors import DTypeError
-from minitensor.tensor.functions import Functions, expm1, log1p, with_derivative
+from minitensor.tensor.ops.functions import Functions, expm1, log1p, with_derivative
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

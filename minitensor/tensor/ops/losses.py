@@ -6,13 +6,13 @@ from typing import Self
 
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.attention import Attending
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import broadcast_shape
-from minitensor.tensor.elementwise import floating
-from minitensor.tensor.functions import with_derivative
-from minitensor.tensor.indexing import checked
-from minitensor.tensor.reduce import wide_float
+from minitensor.tensor.ops.attention import Attending
+from minitensor.tensor.ops.elementwise import floating
+from minitensor.tensor.ops.functions import with_derivative
+from minitensor.tensor.ops.indexing import checked
+from minitensor.tensor.ops.reduce import wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 

@@ -13,9 +13,9 @@ from minitensor.dtype import dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import broadcast_shape, static
-from minitensor.tensor.elementwise import floating
-from minitensor.tensor.layers import Layers
-from minitensor.tensor.reduce import softmax_parts, wide_float
+from minitensor.tensor.ops.elementwise import floating
+from minitensor.tensor.ops.layers import Layers
+from minitensor.tensor.ops.reduce import softmax_parts, wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Attention, Callee

@@ -12,7 +12,7 @@ from minitensor.dtype import DTypeLike, dtypes, integer_of
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_shape, broadcast_shape, static
-from minitensor.tensor.scans import Scans
+from minitensor.tensor.ops.scans import Scans
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, upper, volume
 from minitensor.uop.opcodes import Ops

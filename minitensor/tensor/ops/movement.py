@@ -22,7 +22,7 @@ from minitensor.tensor.data import (
     static,
     unpacked,
 )
-from minitensor.tensor.devices import Devices
+from minitensor.tensor.ops.devices import Devices
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.records import Window

@@ -11,8 +11,8 @@ from minitensor.autodiff.rules import sum_to
 from minitensor.dtype import DType, DTypeLike, accumulator_dtype, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.data import as_axes, as_axis
-from minitensor.tensor.elementwise import floating
-from minitensor.tensor.random import Random
+from minitensor.tensor.ops.elementwise import floating
+from minitensor.tensor.ops.random import Random
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, volume
 from minitensor.uop.opcodes import Ops

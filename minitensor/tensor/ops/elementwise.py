@@ -14,7 +14,7 @@ from minitensor.dtype import DType, DTypeLike, dtypes, integer_of, promote, scal
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import broadcast_shape, from_numpy_scalar, static
-from minitensor.tensor.movement import Movement
+from minitensor.tensor.ops.movement import Movement
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

@@ -14,7 +14,7 @@ from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.cell import placed
 from minitensor.tensor.data import as_axis, as_shape, static
 from minitensor.tensor.dispatch import calling_back
-from minitensor.tensor.gradients import Gradients
+from minitensor.tensor.ops.gradients import Gradients
 from minitensor.tensor.shards import load_shards
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp

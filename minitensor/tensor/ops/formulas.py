@@ -11,7 +11,7 @@ from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import unpacked
-from minitensor.tensor.linear import Linear
+from minitensor.tensor.ops.linear import Linear
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, upper, volume
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from minitensor.autodiff.rules import chain
 from minitensor.dtype import accumulator_dtype, dtypes, integer_of
-from minitensor.tensor.elementwise import Elementwise, aligned, floating
+from minitensor.tensor.ops.elementwise import Elementwise, aligned, floating
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

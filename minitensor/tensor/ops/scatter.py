@@ -8,7 +8,7 @@ from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_axis, at_most
-from minitensor.tensor.indexing import Indexing, checked
+from minitensor.tensor.ops.indexing import Indexing, checked
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

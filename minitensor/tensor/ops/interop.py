@@ -16,7 +16,7 @@ from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.backend import DLPackMemory, backend_of
 from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import dlpack
-from minitensor.tensor.losses import Losses
+from minitensor.tensor.ops.losses import Losses
 
 
 def _home_of(source: Any) -> tuple[str, DLPackMemory] | None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from minitensor.dtype import accumulator_dtype, dtypes, to_numpy
 from minitensor.tensor.data import as_axis
-from minitensor.tensor.elementwise import floating
-from minitensor.tensor.reduce import Reductions, positions
+from minitensor.tensor.ops.elementwise import floating
+from minitensor.tensor.ops.reduce import Reductions, positions
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

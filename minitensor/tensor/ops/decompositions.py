@@ -10,9 +10,9 @@ from typing import Self
 
 from minitensor.errors import ShapeError
 from minitensor.tensor.data import static
-from minitensor.tensor.elementwise import floating
-from minitensor.tensor.formulas import Formulas
-from minitensor.tensor.reduce import wide_float
+from minitensor.tensor.ops.elementwise import floating
+from minitensor.tensor.ops.formulas import Formulas
+from minitensor.tensor.ops.reduce import wide_float
 from minitensor.uop.node import UOp
 
 

@@ -10,10 +10,10 @@ from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.data import as_axes, as_shape, per_axis, static
-from minitensor.tensor.decompositions import Decompositions
-from minitensor.tensor.elementwise import floating
-from minitensor.tensor.linear import Sizes, require_fit, windows_over
-from minitensor.tensor.reduce import first_position, positions, wide_float
+from minitensor.tensor.ops.decompositions import Decompositions
+from minitensor.tensor.ops.elementwise import floating
+from minitensor.tensor.ops.linear import Sizes, require_fit, windows_over
+from minitensor.tensor.ops.reduce import first_position, positions, wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, volume
 from minitensor.uop.opcodes import Ops
