@@ -8,6 +8,7 @@ from typing import Any
 
 import minitensor
 from minitensor import Tensor, amp, helpers, nn, parallel
+from minitensor.tensor.core import Core
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -53,7 +54,7 @@ def module(title: str, names: list[str], source: Any) -> Iterator[str]:
 def page() -> str:
     blocks = ["# API reference", "Generated from the docstrings by `make docs`.", "## Tensor"]
     blocks += entry("Tensor", Tensor)
-    for family in reversed(Tensor.__mro__[1:-1]):
+    for family in (Core, *Tensor.__bases__):
         source = sys.modules[family.__module__]
         blocks += [f"## Tensor: {source.__name__.rpartition('.')[2]}", inspect.getdoc(source)]
         blocks += members(family, "Tensor")

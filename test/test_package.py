@@ -4,11 +4,13 @@ import ast
 import graphlib
 import importlib
 import re
+from collections import Counter
 
 import pytest
 
 from docs import make_reference
-from minitensor import helpers, registry
+from minitensor import Tensor, helpers, registry
+from minitensor.tensor.core import Core
 from test.common import ROOT, run_python
 
 LAYERS = [
@@ -89,6 +91,24 @@ def test_only_the_back_ends_and_their_registry_know_a_kind_of_device():
     assert {name: kinds for name, kinds in named.items() if kinds} == {}
     importers = {x for x in others if any(".backends." in name for name in IMPORTS[x])}
     assert importers == {"minitensor.launch"}  # the command that starts the MPI back end
+
+
+def test_the_bases_of_tensor_do_not_form_a_chain():
+    assert {family.__bases__ for family in Tensor.__bases__} == {(Core,)}
+    assert Core.__bases__ == (object,)
+    files = {name for name in MODULES if name.startswith("minitensor.tensor.ops.")}
+    others = {"minitensor.tensor.ops.__init__", "minitensor.tensor.ops.mixin"}
+    assert sorted(family.__module__ for family in Tensor.__bases__) == sorted(files - others)
+
+
+def test_each_method_of_tensor_is_defined_once():
+    """So the order of the bases means nothing, and what `OpsMixin` only declares does exist."""
+    classes = (Core, *Tensor.__bases__)
+    counts = Counter(name for x in classes for name in vars(x) if not hasattr(type, name))
+    assert [name for name, count in counts.items() if count > 1] == []
+    nodes = ast.walk(ast.parse(MODULES["minitensor.tensor.ops.mixin"].read_text()))
+    declared = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    assert "reshape" in declared and declared <= {name for x in classes for name in vars(x)}
 
 
 def test_importing_loads_no_other_package_than_numpy():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,7 +107,7 @@ class Core(metaclass=_TensorType):
     def _as_tensor(self, name: str, value: Any) -> Self:
         """An operand that is a tensor, a list or an array. Data goes to this tensor's devices."""
         if isinstance(value, Core):
-            return value  # type: ignore[return-value]
+            return cast(Self, value)
         if not isinstance(
             value, list | tuple | range | np.ndarray | np.generic | int | float | UOp
         ):
@@ -213,11 +213,14 @@ class Core(metaclass=_TensorType):
             )
         realize([tensor._own for tensor in (self, *others)])
 
+    def _storage(self) -> Storage:
+        """Computes this tensor, and gives the memory that holds it. The caller holds `LOCK`."""
+        self._readable()
+        return cast(Storage, storage_of(self._own.uop))
+
     def _array(self) -> NDArray[Any]:
         with LOCK:
-            self._readable()
-            storage = storage_of(self._own.uop)
-            array = storage.numpy()  # type: ignore[union-attr]
+            array = self._storage().numpy()
         if array.shape != self.shape:
             array = array[
                 tuple(slice(n if isinstance(n, int) else n.val) for n in self.shape)

@@ -6,7 +6,8 @@ import math
 from typing import Self
 
 from minitensor.errors import DTypeError
-from minitensor.tensor.ops.functions import Functions, expm1, log1p, with_derivative
+from minitensor.tensor.ops.functions import expm1, log1p, with_derivative
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -29,7 +30,7 @@ def _between(x: UOp, low: float, high: float) -> UOp:
     return (x <= low).where(low, (x >= high).where(high, x))
 
 
-class Activations(Functions):
+class Activations(OpsMixin):
     def relu(self) -> Self:
         """`max(x, 0)`. NaN stays NaN."""
         return (self <= 0).where(0, self)

@@ -14,7 +14,7 @@ from minitensor.errors import ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import broadcast_shape, static
 from minitensor.tensor.ops.elementwise import floating
-from minitensor.tensor.ops.layers import Layers
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import softmax_parts, wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -75,7 +75,7 @@ def _gradients(g: UOp, y: UOp) -> list[UOp | None]:
     return [*map(found.get, form.operands), None, None, None]
 
 
-class Attending(Layers):
+class FusedAttention(OpsMixin):
     def scaled_dot_product_attention(
         self,
         key: Self,

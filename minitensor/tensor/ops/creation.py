@@ -9,7 +9,7 @@ from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import DType, DTypeLike, Scalar, dtypes, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.data import as_shape, as_size, from_numpy_scalar
-from minitensor.tensor.ops.activations import Activations
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp
 
@@ -18,7 +18,7 @@ def float_or(dtype: DTypeLike | None) -> DType:
     return dtypes.default_float if dtype is None else to_dtype(dtype)
 
 
-class Creation(Activations):
+class Creation(OpsMixin):
     @classmethod
     def empty(
         cls,

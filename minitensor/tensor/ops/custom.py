@@ -15,7 +15,7 @@ from minitensor.sharding.placement import cheapest, sharding_of
 from minitensor.sharding.rules import Row
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import static
-from minitensor.tensor.ops.interop import Interop
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.kernel import CustomKernel, Kernel, KernelKind
 from minitensor.uop.node import Shape, UOp
@@ -25,7 +25,7 @@ from minitensor.uop.rewrite import toposort
 from minitensor.uop.verify import check
 
 
-class Custom(Interop):
+class Custom(OpsMixin):
     def custom_kernel(
         self,
         *lst: Self,

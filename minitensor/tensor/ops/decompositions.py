@@ -11,12 +11,12 @@ from typing import Self
 from minitensor.errors import ShapeError
 from minitensor.tensor.data import static
 from minitensor.tensor.ops.elementwise import floating
-from minitensor.tensor.ops.formulas import Formulas
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.uop.node import UOp
 
 
-class Decompositions(Formulas):
+class Decompositions(OpsMixin):
     def _matrix_size(self, name: str) -> tuple[int, int]:
         if self.ndim < 2:
             raise ShapeError(f"{name}: needs a matrix, got shape {self.shape}")

@@ -14,7 +14,7 @@ from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.cell import placed
 from minitensor.tensor.data import as_axis, as_shape, static
 from minitensor.tensor.dispatch import calling_back
-from minitensor.tensor.ops.gradients import Gradients
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.shards import load_shards
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -22,7 +22,7 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import PartArg
 
 
-class Devices(Gradients):
+class Devices(OpsMixin):
     def _split(
         self, devices: DeviceLike, axis: int | None, named: dict[str, int | None]
     ) -> Sharding:

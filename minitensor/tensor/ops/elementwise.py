@@ -14,7 +14,7 @@ from minitensor.dtype import DType, DTypeLike, dtypes, integer_of, promote, scal
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import broadcast_shape, from_numpy_scalar, static
-from minitensor.tensor.ops.movement import Movement
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -48,7 +48,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
     return apply
 
 
-class Elementwise(Movement):
+class Elementwise(OpsMixin):
     def _operands(
         self, name: str, *values: Any, at_least: Callable[[DType], DType] | None = None
     ) -> list[UOp]:

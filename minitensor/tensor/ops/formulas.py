@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.core import check_devices
+from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import unpacked
-from minitensor.tensor.ops.linear import Linear
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, upper, volume
 
@@ -27,7 +27,7 @@ def _spelled_out(asked: str, names: Sequence[str], rank: int) -> list[str]:
     return [*names[:at], *(f".{n}" for n in reversed(range(extra))), *names[at + 1 :]]
 
 
-class Formulas(Linear):
+class Formulas(OpsMixin):
     @classmethod
     def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
         """Sums of products in Einstein's notation. The operands are contracted from left to right.
@@ -36,7 +36,7 @@ class Formulas(Linear):
         [21, 43]
         """
         given: Sequence[Self] = unpacked(operands)
-        if not isinstance(formula, str) or not all(isinstance(x, Formulas) for x in given):
+        if not isinstance(formula, str) or not all(isinstance(x, Core) for x in given):
             raise DTypeError(f"einsum: needs a formula and tensors, got {formula!r:.40}")
         asked = f"einsum: {formula!r} of {', '.join(str(x.shape) for x in given)}"
         left, arrow, right = formula.replace(" ", "").partition("->")

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from minitensor.autodiff.rules import chain
 from minitensor.dtype import accumulator_dtype, dtypes, integer_of
-from minitensor.tensor.ops.elementwise import Elementwise, aligned, floating
+from minitensor.tensor.ops.elementwise import aligned, floating
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -70,7 +71,7 @@ def _acos(x: UOp) -> UOp:
     return with_derivative(x, value, -1.0 / ((1.0 - x) * (1.0 + x)).sqrt())
 
 
-class Functions(Elementwise):
+class Functions(OpsMixin):
     def _function(self, function: Callable[[UOp], UOp]) -> Self:
         """Applies a composite in at least float32, and rounds once."""
         dtype = floating(self.dtype)

@@ -16,6 +16,7 @@ from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
 from minitensor.runtime.storage import Storage
 from minitensor.tensor.cell import Cell, History
 from minitensor.tensor.core import Core
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -24,7 +25,7 @@ def history_outside_jit() -> None:
     """The token of a LEAF that stands for a history which a recording cannot see."""
 
 
-class Gradients(Core):
+class Gradients(OpsMixin):
     @property
     def requires_grad(self) -> bool | None:
         """True, False for frozen, or None for undecided, which an optimizer turns into True."""
@@ -62,7 +63,8 @@ class Gradients(Core):
         cell = self._cell
         if this_thread.recorder is not None:
             this_thread.recorder.grad_touched(cell, writing=False)
-        return cell.grad  # type: ignore[no-any-return]
+        grad: Self | None = cell.grad
+        return grad
 
     @grad.setter
     def grad(self, value: Self | None) -> None:

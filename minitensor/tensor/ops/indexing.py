@@ -14,7 +14,7 @@ from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_axis, at_most, broadcast_shape, require_within, static
-from minitensor.tensor.ops.selection import Selection
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
@@ -132,7 +132,7 @@ def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     return as_dim(start), as_dim(stop - start), 1
 
 
-class Indexing(Selection):
+class Indexing(OpsMixin):
     def _index_items(self, key: Any) -> list[Any]:
         """The items of an index, with `...` written out, and arrays and masks as positions."""
         items: list[Any] = []
@@ -141,7 +141,7 @@ class Indexing(Selection):
             if isinstance(item, list | tuple | range | np.ndarray):
                 item = self._as_tensor("index", item)
                 item = item if item.numel() != 0 or item.dtype is dtypes.bool else item.int()
-            if isinstance(item, Indexing) and not item.is_floating_point():
+            if isinstance(item, OpsMixin) and not item.is_floating_point():
                 check_devices("index", self.uop, item.uop)
                 if item.dtype is not dtypes.bool:
                     items.append(item.uop)
@@ -215,11 +215,11 @@ class Indexing(Selection):
 
     def _written(self, key: Any, value: Any) -> UOp:
         is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
-        is_mask = isinstance(key, Indexing) and key.dtype is dtypes.bool
+        is_mask = isinstance(key, OpsMixin) and key.dtype is dtypes.bool
         if is_mask and key.shape == self.shape[: key.ndim] and is_scalar:
             # How many elements the mask picks does not matter, so this works under TinyJit.
-            mask = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
-            return mask.where(self._fitted("index", value, self.shape), self.uop).uop  # type: ignore[no-any-return]
+            mask: OpsMixin = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
+            return mask.where(self._fitted("index", value, self.shape), self.uop).uop
         parsed = self._select(key)
         if not parsed.picks:
             return parsed.with_box(self.uop, self._fitted("index", value, tuple(parsed.shape)))

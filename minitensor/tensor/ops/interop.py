@@ -9,14 +9,14 @@ import numpy as np
 from minitensor.base.download import fetch
 from minitensor.base.mesh import Sharding, device_name, device_ordinal, to_mesh
 from minitensor.dtype import dtypes, from_numpy, to_numpy
-from minitensor.engine.values import node_for, storage_of
+from minitensor.engine.values import node_for
 from minitensor.errors import DTypeError
 from minitensor.registry import KINDS
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.backend import DLPackMemory, backend_of
 from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import dlpack
-from minitensor.tensor.ops.losses import Losses
+from minitensor.tensor.ops.mixin import OpsMixin
 
 
 def _home_of(source: Any) -> tuple[str, DLPackMemory] | None:
@@ -29,7 +29,7 @@ def _home_of(source: Any) -> tuple[str, DLPackMemory] | None:
     return None
 
 
-class Interop(Losses):
+class Interop(OpsMixin):
     def data(self) -> memoryview:
         """A copy of the values as a memoryview. 16-bit floats come as their bits."""
         array = self._array()
@@ -53,8 +53,7 @@ class Interop(Losses):
             raise BufferError(f"a tensor on {self.device} cannot go to DLPack's device {wanted}")
         device, memory = lender
         with LOCK:
-            self._readable()
-            storage: Storage = storage_of(self._own.uop)  # type: ignore[assignment]
+            storage = self._storage()
             (block,) = storage.blocks
             address, owner = memory.lend(device, block.address, block.nbytes, options.get("stream"))
         layout = dlpack.Layout(address, storage.spec.shape, to_numpy(self.dtype), owner)

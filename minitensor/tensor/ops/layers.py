@@ -10,9 +10,9 @@ from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.data import as_axes, as_shape, per_axis, static
-from minitensor.tensor.ops.decompositions import Decompositions
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.linear import Sizes, require_fit, windows_over
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import first_position, positions, wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, volume
@@ -28,7 +28,7 @@ def _max_pool_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
     return chosen.where(g.expand(windows.shape), 0.0), None
 
 
-class Layers(Decompositions):
+class Layers(OpsMixin):
     def _windows(
         self, name: str, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes
     ) -> list[Window]:

@@ -9,7 +9,7 @@ from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import at_most, broadcast_shape, per_axis
-from minitensor.tensor.ops.scatter import Scatter
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.records import Labels, Window
@@ -42,7 +42,7 @@ def require_fit(name: str, shape: Shape, windows: Sequence[Window]) -> None:
         raise ShapeError(f"{name}: a window of {sizes} does not fit shape {shape}")
 
 
-class Linear(Scatter):
+class Linear(OpsMixin):
     def _contract(
         self, name: str, other: Self, dtype: DTypeLike | None, build: Callable[[UOp, UOp], UOp]
     ) -> Self:

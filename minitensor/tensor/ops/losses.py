@@ -8,10 +8,10 @@ from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import broadcast_shape
-from minitensor.tensor.ops.attention import Attending
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.functions import with_derivative
 from minitensor.tensor.ops.indexing import checked
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -21,7 +21,7 @@ def _bounded_log(p: UOp) -> UOp:
     return with_derivative(p, p.log().maximum(-100.0), 1.0 / p.maximum(1e-12))
 
 
-class Losses(Attending):
+class Losses(OpsMixin):
     def _reduced(self, name: str, reduction: str, weights: Self | None = None) -> Self:
         if reduction not in ("mean", "sum", "none"):
             raise DTypeError(f"{name}: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
@@ -61,7 +61,7 @@ class Losses(Attending):
         safe = labels._result(checked(name, counts.where(labels, 0).uop, self.shape[axis]))
         # A comparison instead of a gather: it fuses with the softmax, and so does its gradient.
         classes = labels._result(tensors.iota_along(self.shape, axis, safe.dtype))
-        losses = -(safe.unsqueeze(axis) == classes).where(self, 0).sum(axis)
+        losses = -safe.unsqueeze(axis).eq(classes).where(self, 0).sum(axis)
         if smoothing:
             losses = losses * (1 - smoothing) - self.mean(axis) * smoothing
         if weight is None:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from minitensor.dtype import Scalar, dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.helpers import ceildiv
-from minitensor.tensor.core import check_devices
+from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.data import (
     as_axes,
     as_axis,
@@ -22,13 +22,13 @@ from minitensor.tensor.data import (
     static,
     unpacked,
 )
-from minitensor.tensor.ops.devices import Devices
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.records import Window
 
 
-class Movement(Devices):
+class Movement(OpsMixin):
     def reshape(self, shape: Any = (), *args: Any) -> Self:
         """The same elements in another shape. One size may be -1, and None keeps an axis's size.
 
@@ -350,6 +350,6 @@ class Movement(Devices):
 def _all_tensors(first: Any, rest: Sequence[Any]) -> list[Any]:
     """Accepts `a.cat(b)`, `Tensor.cat(a, b)` and `Tensor.cat([a, b])`."""
     parts = [*unpacked([first]), *unpacked(rest)]
-    if not parts or not all(isinstance(part, Movement) for part in parts):
+    if not parts or not all(isinstance(part, Core) for part in parts):
         raise ShapeError("cat, stack and meshgrid need one or more tensors; an axis goes in dim=")
     return parts

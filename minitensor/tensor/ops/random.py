@@ -15,8 +15,10 @@ from minitensor.base.settings import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.errors import DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
+from minitensor.tensor.core import Core
 from minitensor.tensor.data import as_shape
-from minitensor.tensor.ops.creation import Creation, float_or
+from minitensor.tensor.ops.creation import float_or
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, capacity, volume
 from minitensor.uop.opcodes import Ops
@@ -82,7 +84,7 @@ def _fan_in(shape: Shape) -> int:
     return max(capacity(shape[1:]), 1)
 
 
-class Random(Creation):
+class Random(OpsMixin):
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
         """Starts the random numbers afresh."""
@@ -98,9 +100,9 @@ class Random(Creation):
         return cls(generator.state.to_bytes(8, "little"), requires_grad=False)
 
     @staticmethod
-    def set_rng_state(state: Creation) -> None:
+    def set_rng_state(state: Core) -> None:
         """Goes on from a state that `get_rng_state` gave."""
-        if not isinstance(state, Creation) or (state.shape, state.dtype) != ((8,), dtypes.uint8):
+        if not isinstance(state, Core) or (state.shape, state.dtype) != ((8,), dtypes.uint8):
             raise DTypeError(f"set_rng_state: needs what get_rng_state returned, got {state!r:.80}")
         generator.state = int.from_bytes(state.numpy().tobytes(), "little")
 

@@ -12,7 +12,7 @@ from minitensor.dtype import DType, DTypeLike, accumulator_dtype, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.data import as_axes, as_axis
 from minitensor.tensor.ops.elementwise import floating
-from minitensor.tensor.ops.random import Random
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, volume
 from minitensor.uop.opcodes import Ops
@@ -75,7 +75,7 @@ def positions(x: UOp, axes: Sequence[int]) -> UOp:
     return tensors.iota(count, tensors.position_dtype(count)).reshape(shape).expand(x.shape)
 
 
-class Reductions(Random):
+class Reductions(OpsMixin):
     def _dropped(self, kept: UOp, axes: Sequence[int], keepdim: bool) -> Self:
         shape = tuple(size for axis, size in enumerate(kept.shape) if keepdim or axis not in axes)
         return self._result(kept.reshape(shape))

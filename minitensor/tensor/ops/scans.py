@@ -9,13 +9,14 @@ import numpy as np
 from minitensor.dtype import accumulator_dtype, dtypes, to_numpy
 from minitensor.tensor.data import as_axis
 from minitensor.tensor.ops.elementwise import floating
-from minitensor.tensor.ops.reduce import Reductions, positions
+from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.ops.reduce import positions
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
 
-class Scans(Reductions):
+class Scans(OpsMixin):
     def _along(self, name: str, axis: int) -> tuple[UOp, int]:
         """This tensor with at least one axis, and that axis counted from the front."""
         return self.uop.reshape(self.shape or (1,)), as_axis(name, axis, self.shape)

@@ -8,7 +8,8 @@ from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_axis, at_most
-from minitensor.tensor.ops.indexing import Indexing, checked
+from minitensor.tensor.ops.indexing import checked
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -16,7 +17,7 @@ from minitensor.uop.opcodes import Ops
 _REDUCTIONS = {"sum": Ops.ADD, "mean": Ops.ADD, "prod": Ops.MUL, "amax": Ops.MAX, "amin": Ops.MIN}
 
 
-class Scatter(Indexing):
+class Scatter(OpsMixin):
     def _scatter(
         self, name: str, dim: int, index: Any, src: Any, how: str | None, include_self: bool
     ) -> Self:

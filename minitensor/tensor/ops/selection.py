@@ -12,7 +12,7 @@ from minitensor.dtype import DTypeLike, dtypes, integer_of
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_shape, broadcast_shape, static
-from minitensor.tensor.ops.scans import Scans
+from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, upper, volume
 from minitensor.uop.opcodes import Ops
@@ -27,7 +27,7 @@ def _sort_keys(x: UOp) -> UOp:
     return x.ne(x).where(whole.max, (bits < 0).where(whole.min - bits, bits))
 
 
-class Selection(Scans):
+class Selection(OpsMixin):
     def argsort(self, dim: int = -1, descending: bool = False) -> Self:
         """The positions that would sort an axis. Equal values keep their order; NaN is largest."""
         x, axis = self._along("argsort", dim)
