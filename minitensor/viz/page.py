@@ -30,7 +30,7 @@ def _arg(node: UOp) -> str:
     if node.op is Ops.CUSTOM_KERNEL:
         return ", ".join(sorted({kernel.name for _, kernel in node.arg.variants}))
     if node.op in (Ops.BUFFER, Ops.PARAM):
-        return f"input {node.arg.slot}"
+        return f"input {node.arg.slot if node.op is Ops.PARAM else node.arg.identity}"
     if node.arg is None or node.op in _SHOWN_ELSEWHERE:
         return ""
     return repr(node.arg.position if node.op is Ops.RESULT else node.arg)[:_LONGEST_ARG]

@@ -144,8 +144,8 @@ class _C(Printer):
     def vector_store(self, access: UOp, kind: Kind, address: str, value: str) -> str:
         return f"{bare(self.vector_load(access, kind, address))} = {bare(value)}"
 
-    def argument(self, node: UOp, name: str) -> None:
-        kind, word = self.pointer_type(node), f"arguments[{node.arg.slot}]"
+    def argument(self, node: UOp, slot: int, name: str) -> None:
+        kind, word = self.pointer_type(node), f"arguments[{slot}]"
         self.entry.append(
             f"{Kind(node.dtype).element} {name} = {word};"
             if node.op is Ops.VAR

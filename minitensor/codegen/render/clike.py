@@ -106,7 +106,7 @@ class Printer(abc.ABC):
     def vector_store(self, access: UOp, kind: Kind, address: str, value: str) -> str: ...
 
     @abc.abstractmethod
-    def argument(self, node: UOp, name: str) -> None:
+    def argument(self, node: UOp, slot: int, name: str) -> None:
         """Gives a buffer or a variable this name."""
 
     @abc.abstractmethod
@@ -184,12 +184,12 @@ class Printer(abc.ABC):
     # Values.
 
     def _argument(self, node: UOp) -> str:
-        slot = node.arg.slot
+        slot = node.arg.name if node.op is Ops.VAR else node.arg.slot
         if not isinstance(slot, int):
             return str(slot)
         prefix = "n" if node.op is Ops.VAR else "data"
         name = self._name(f"{prefix}{slot}_").removesuffix("_0")
-        self.argument(node, name)
+        self.argument(node, slot, name)
         return name
 
     def _binary(self, node: UOp) -> str:

@@ -153,9 +153,9 @@ class _OpenCL(Printer):
             return f"{bare(whole)} = {bare(value)}"
         return call(f"vstore{kind.lanes}", value, "0", address)
 
-    def argument(self, node: UOp, name: str) -> None:
+    def argument(self, node: UOp, slot: int, name: str) -> None:
         kind = f"{Kind(node.dtype).element} " if node.op is Ops.VAR else self.pointer_type(node)
-        self.parameters[node.arg.slot] = kind + name
+        self.parameters[slot] = kind + name
 
     def report(self, size: str) -> str:
         return f"atomic_xchg(status, (int)min((long){size}, (long)INT_MAX))"
