@@ -74,11 +74,23 @@ def test_without_cuda_bindings_the_error_names_the_extra():
     assert re.search("DeviceError: .*`cuda` extra.*CUDA_EMULATE", said)
 
 
-def test_without_a_driver_the_list_of_devices_says_what_to_install(tmp_path):
+def test_without_a_driver_the_error_says_what_to_install(tmp_path):
     (tmp_path / "libcuda.so.1").write_text("no library")  # which hides any real one
-    done = run_python("-m", "minitensor", "CUDA", CUDA_EMULATE="0", LD_LIBRARY_PATH=str(tmp_path))
+    settings = {"CUDA_EMULATE": "0", "LD_LIBRARY_PATH": str(tmp_path)}
+    done = run_python("-m", "minitensor", "CUDA", **settings)
     assert done.returncode == 1
     assert re.match("CUDA +missing .*Install version 525", done.stdout)
+    script = """
+        import pytest
+        from minitensor import Tensor
+        from minitensor.errors import DeviceError
+        kept = Tensor([1.0], "LLVM")
+        with pytest.raises(DeviceError, match="libcuda.so.1.*Install version 525"):
+            kept.to("CUDA").realize()
+        assert (kept + 1).item() == 2
+    """
+    done = run_python("-c", textwrap.dedent(script), **settings)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_list_of_devices():
@@ -89,7 +101,14 @@ def test_the_list_of_devices():
 
 
 def test_a_missing_ordinal():
-    passes("pytest.raises(DeviceError, Tensor, [1], 'CUDA:2').match('no CUDA:2.* is 2')", gpus=2)
+    script = """
+        kept = Tensor([1.0, 2.0], "CUDA:1")
+        pytest.raises(DeviceError, Tensor, [1], "CUDA:2").match("no CUDA:2.* is 2")
+        with pytest.raises(DeviceError, match="no CUDA:2.* is 2"):
+            kept.shard(("CUDA:1", "CUDA:2"), axis=0).realize()
+        assert (kept + 1).tolist() == [2, 3]
+    """
+    passes(script, gpus=2)
     with Context(CUDA_EMULATE=2), pytest.raises(DeviceError, match=r"no CUDA:2.*CUDA_EMULATE=2"):
         Tensor([1], "CUDA:2")
 
@@ -140,6 +159,29 @@ def test_cached_memory_is_freed_before_memory_runs_out():
     passes(script, megabytes=32)
 
 
+def test_a_step_that_runs_out_of_memory_changes_nothing():
+    script = """
+        count, one, ramp = Tensor([0.0]), Tensor([1.0]), Tensor(np.arange(1 << 20, dtype="f"))
+
+        @TinyJit
+        def step(x):
+            return count.assign(count + x) + ramp
+
+        for calls in range(4):  # before the step is captured, and after
+            others = []
+            with pytest.raises(MemoryError):
+                while True:
+                    others.append(Tensor(np.zeros(1 << 20, np.uint8)))
+            others.pop()
+            pytest.raises(MemoryError, step, one).match("on CUDA")
+            others.clear()
+            assert count.item() == calls
+            result = step(one)
+            assert result.numpy()[7] == calls + 8
+    """
+    passes(script, megabytes=32)
+
+
 def test_failures_raise_and_no_context_stays_current():
     passes("""
         x = Tensor([1.0, 2.0])
@@ -185,10 +227,12 @@ print(*parallel.cast(mesh, lambda rank: Device.DEFAULT).values(), (x.T @ x).sum(
     ("settings", "expected"),
     [
         ({"DEV": "CUDA"}, "CUDA CUDA:1 CUDA"),
+        # MPICH then acts as if the odd ranks were on another machine.
+        ({"STAND_IN_GPUS": "4", "MPIR_CVAR_NUM_CLIQUES": "2"}, "CUDA CUDA CUDA:1"),
         ({"DEV": "CUDA:0"}, "CUDA CUDA CUDA"),
         ({"DEV": "CL", "POCL_DEVICES": "pthread pthread", "CL_DEVICE": "pthread"}, "CL CL:1 CL"),
     ],
-    ids=["CUDA", "ordinal", "CL"],
+    ids=["CUDA", "two machines", "ordinal", "CL"],
 )
 def test_each_rank_takes_the_gpu_of_its_local_rank(settings, expected, tmp_path):
     (script := tmp_path / "job.py").write_text(JOB)
