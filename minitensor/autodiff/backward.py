@@ -1,4 +1,11 @@
-"""Reverse-mode differentiation: carries a gradient from a root to the leaves."""
+"""Reverse-mode differentiation: carries a gradient from a root back to the leaves.
+
+It visits the nodes in reverse topological order, applies each one's rule from `rules.py`, and adds
+up what reaches a node by several paths. The result is more graph, and nothing is computed:
+
+    before:  y = sin(x) * x, with the gradient g
+    after:   dx = g * sin(x) + (g * x) * cos(x)
+"""
 
 from __future__ import annotations
 

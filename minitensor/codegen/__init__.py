@@ -1,4 +1,8 @@
-"""From a kernel's definition to loops, and from loops to source text."""
+"""The code generator: from what a kernel computes to loops that a renderer can print.
+
+`choose` asks the kernel families for a config, and `lower` has that config build the loops and
+legalizes them. `loops/linearize.py` and a renderer from `render/` then give source text.
+"""
 
 from __future__ import annotations
 

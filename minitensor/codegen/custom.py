@@ -1,4 +1,8 @@
-"""Prepares a user's own loops. They run as written, except that threads share a GLOBAL loop."""
+"""The family of custom kernels. A user's loops run as written, but threads share a GLOBAL loop.
+
+before:  for i < n (GLOBAL): body(i)
+after:   for k < end - first: body(first + k), where each thread has its own first and end
+"""
 
 from __future__ import annotations
 

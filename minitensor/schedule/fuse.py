@@ -1,8 +1,13 @@
-"""Fuses stages into kernels.
+"""Kernel fusion: groups stages, so that what passes between them stays out of memory.
 
-Two groups of stages fuse if the loops of one, the guest, can be written in terms of the other's,
-so that each element that passes between them is used in the iteration that computes it. That one
-test gives epilogues, prologues, kernels with several outputs and rows with several passes.
+Two groups fuse if the loops of one, the guest, can be written in terms of the other's, the host,
+so that each element that passes between them is used in the iteration that computes it:
+
+    before:  for i, j: c[i, j] = sum_k a[i, k] * b[k, j];  for n: d[n] = relu(c.flat[n])
+    after:   for i, j: d[i * width + j] = relu(sum_k a[i, k] * b[k, j])
+
+That one test gives epilogues, prologues, kernels with several outputs and rows with several
+passes. `_Fuser.add` proposes the pairs, and `_solve` says which kinds of kernel can join.
 """
 
 from __future__ import annotations
@@ -15,9 +20,9 @@ from minitensor.base.settings import NOOPT
 from minitensor.base.target import TargetOf
 from minitensor.schedule.elements import Index
 from minitensor.schedule.layout import Layouts
+from minitensor.schedule.materialize import IN_ORDER, SEEDED
 from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.schedule.steps import devices_of
-from minitensor.schedule.storing import IN_ORDER, SEEDED
 from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
 from minitensor.uop.kernel import KernelKind
 from minitensor.uop.node import UOp, capacity
@@ -31,7 +36,7 @@ _MOST_READS = 48
 
 @dataclass(eq=False)
 class Group:
-    """The stages of one kernel, or one call. Each stage's counters are given in the group's."""
+    """The stages of one kernel, each with its counters in the group's; or one opaque node."""
 
     kind: KernelKind
     rows: Index = ()
@@ -119,7 +124,7 @@ class _Fuser:
         """Fuses two stages' groups, if it can. `here` and `there` are one element of `shared`."""
         ours, theirs = self.group_of[stage.node], self.group_of[other.node]
         room = self._target_of(devices_of(stage.node)[0]).most_arguments
-        if ours is theirs or _is_too_large(ours, theirs, room) or _has_detour(ours, theirs):
+        if ours is theirs or _is_too_large(ours, theirs, room) or _would_form_cycle(ours, theirs):
             return
         if theirs.kind is KernelKind.CONTRACTION and stage in self._layouts.transposing:
             return  # an epilogue would store lane by lane, where a map of its own has squares
@@ -166,7 +171,7 @@ def _is_too_large(a: Group, b: Group, most_arguments: int) -> bool:
     return nodes > _MOST_NODES or reads > _MOST_READS or arguments > most_arguments
 
 
-def _has_detour(a: Group, b: Group) -> bool:
+def _would_form_cycle(a: Group, b: Group) -> bool:
     """Whether a third group must run between the two, which could then not be one kernel."""
     return any(
         between is not first and between.ancestors & first.bits

@@ -1,4 +1,10 @@
-"""Writes each fused group as a step: a kernel over flat buffers, or an exchange."""
+"""Writes each fused group as a step: a kernel over flat buffers, or an exchange between devices.
+
+Tensors become numbered pointers, and indices become offsets by the chosen layouts:
+
+    before:  y[i, j] = x[j, i] + 1, with x of shape (4, 8)
+    after:   STORE(p0, 4 * i + j, LOAD(p1, i + 8 * j) + 1)
+"""
 
 from __future__ import annotations
 
@@ -8,14 +14,14 @@ from collections.abc import Collection, Sequence
 from minitensor.base.mesh import to_mesh
 from minitensor.base.settings import Switch
 from minitensor.dtype import dtypes
+from minitensor.schedule.canonicalize import is_unset
 from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.fuse import Fusion, Group
 from minitensor.schedule.layout import Layouts
+from minitensor.schedule.materialize import SEEDED
 from minitensor.schedule.names import kernel_name
-from minitensor.schedule.prepare import is_unset
 from minitensor.schedule.stages import Stage, attention_index
 from minitensor.schedule.steps import Step
-from minitensor.schedule.storing import SEEDED
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, offset_of
 from minitensor.uop.kernel import Kernel, KernelKind

@@ -1,13 +1,16 @@
-"""Chooses the order in memory of each intermediate's axes.
+"""Layout assignment: chooses the order in memory of each intermediate's axes.
 
 A convolution puts its channels last, because its vectors run along them. Anything else follows
-its largest input, so no kernel transposes unless a result has to be row-major.
+its largest input, so no kernel transposes unless a result has to be row-major:
+
+    before:  h = conv(x, w);  a = relu(h);  y = conv(a, v), all as (N, C, H, W)
+    after:   h and a lie as (N, H, W, C), and only y as (N, C, H, W)
 """
 
 from __future__ import annotations
 
+from minitensor.schedule.materialize import SEEDED, unwidened
 from minitensor.schedule.stages import Stage, Stages
-from minitensor.schedule.storing import SEEDED, unwidened
 from minitensor.uop import tensors
 from minitensor.uop.index import ZERO, offset_of, terms_of
 from minitensor.uop.node import UOp, capacity, row_major

@@ -1,7 +1,11 @@
-"""The memory plan: which values take over another's memory, and where temporaries lie.
+"""Buffer assignment: which values take over another's memory, and where temporaries lie.
 
-Temporaries share one arena per device, by lifetime. Where a kernel takes only whole buffers, as in
-OpenCL, they take turns in many.
+Temporaries share one arena per device, by lifetime:
+
+    before:  a = x @ w;  b = a @ w;  c = b @ w;  y = c @ w
+    after:   a at offset 0, b after it, and c at 0 again, since a is dead by then
+
+Where a kernel takes only whole buffers, as in OpenCL, they take turns in several arenas.
 """
 
 from __future__ import annotations

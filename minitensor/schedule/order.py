@@ -1,4 +1,8 @@
-"""Orders steps so that few bytes are alive at once and inputs can be updated in place."""
+"""List scheduling: orders steps so that few bytes are alive and inputs can be updated in place.
+
+before:  w2 = w - dw;  dx = g @ w.T
+after:   dx = g @ w.T;  w2 = w - dw, which can now overwrite w
+"""
 
 from __future__ import annotations
 

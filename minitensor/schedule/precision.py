@@ -1,7 +1,12 @@
-"""Fits the precision of values in between to each device.
+"""Fits the precision of intermediate values to each device.
 
-A scan that runs in order has one accumulator, so it gets float64. A GPU scans in a tree, which is
-accurate as it is. A device that has no float64 runs the ops that use it inside in float32.
+A scan that runs in order has one accumulator, so it gets float64:
+
+    before:  SCAN(x), in float32
+    after:   SCAN(x.cast(float64)).cast(float32)
+
+A GPU scans in a tree, which is accurate as it is. On a device that has no float64, intermediates
+that would have it get float32, with a warning.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Splits long reductions with few outputs in two, so that threads can share the first half.
+"""Splits a long reduction or product with few outputs in two, so that threads can share it.
+
+    before:  x[65536].sum()
+    after:   x.reshape(32, 2048).sum(1).sum(0)
 
 The number of pieces depends on the shapes and on whether the device is a GPU, which needs many.
 Results are the same for any thread count.

@@ -1,4 +1,10 @@
-"""A stage is the definition of one stored value: its loops, and the elements that it reads."""
+"""Turns each stored value into a stage: a nest of loops, and the expression for one element.
+
+This is where the loops of reductions, products, scans, sorts and writes are defined:
+
+    before:  s = REDUCE(x * x, ADD, axes=(1,)), with x of shape (8, 100)
+    after:   rows i < 8, columns j < 100:  s[i] = ACCUMULATE(x[i, j] * x[i, j])
+"""
 
 from __future__ import annotations
 
@@ -7,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minitensor.dtype import dtypes
+from minitensor.schedule.canonicalize import is_unset
 from minitensor.schedule.elements import Elements, Index
-from minitensor.schedule.prepare import is_unset
-from minitensor.schedule.storing import CALLS, SEEDED, choose_stored
+from minitensor.schedule.materialize import OPAQUE, SEEDED, choose_stored
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, ZERO, position_of
 from minitensor.uop.kernel import KernelKind
@@ -116,7 +122,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Stages:
-    work: list[Stage | UOp]  # stages and calls, sources first
+    work: list[Stage | UOp]  # stages and opaque nodes, sources first
     stored: set[UOp]
     row_major: set[UOp]  # values whose layout someone outside the scheduler relies on
 
@@ -163,12 +169,12 @@ def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
 
 def find_stages(roots: Sequence[UOp]) -> Stages:
     order = toposort(roots, lambda node: node.op is Ops.ON)
-    order = [node for node in order if node.device is not None or node.op in CALLS]
+    order = [node for node in order if node.device is not None or node.op in OPAQUE]
     stored = choose_stored(order, roots)
     work: list[Stage | UOp] = []
     row_major = set(roots)
     for node in order:
-        if node.op in CALLS:
+        if node.op in OPAQUE:
             work.append(node)
             row_major.update(node.src)
         elif node.op in SEEDED:

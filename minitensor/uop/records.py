@@ -1,4 +1,7 @@
-"""The records that nodes carry as `arg`. `opcodes.py` says which op has which."""
+"""The named records that nodes carry as `arg`, such as the axes of a REDUCE.
+
+`opinfo.py` says which op has which, and the verifier checks that.
+"""
 
 from __future__ import annotations
 

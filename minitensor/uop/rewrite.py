@@ -1,4 +1,7 @@
-"""Walks over graphs. None recurses, because graphs get 100,000 nodes deep."""
+"""Graph traversal and rewriting: topological order, substitution, and rules to a fixed point.
+
+Nothing here recurses, because graphs get 100,000 nodes deep.
+"""
 
 from __future__ import annotations
 

@@ -1,11 +1,12 @@
 """The error of each function, in units of the last place, against a wider reference."""
 
+import functools
 import math
 
 import numpy as np
 import pytest
 
-from minitensor import Tensor, UOp, dtypes
+from minitensor import Context, Tensor, UOp, dtypes
 from minitensor.uop.opcodes import Ops
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan]
@@ -68,3 +69,27 @@ def test_threefry_gives_the_published_answers():
     keys = Tensor(np.array([0, 2**64 - 1, 0x03707344_13198A2E], np.uint64))
     bits = Tensor(UOp(Ops.THREEFRY, dtypes.uint32, (counters.uop, keys.uop)))
     assert bits.tolist() == [0x6B200159, 0x1CB996FC, 0xC4923A9C]
+
+
+@pytest.fixture
+def on_a_gpu():
+    """Makes tensors on an emulated GPU, whose kernels have their own `exp` and remainder."""
+    with Context(CUDA_EMULATE=1):
+        yield functools.partial(Tensor, device="CUDA")
+
+
+@pytest.mark.parametrize("name", ["exp", "exp2"])
+def test_powers_on_a_gpu(on_a_gpu, name):
+    x = samples(np.float32)
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(x.astype(np.float64))
+    assert ulps(getattr(on_a_gpu(x), name)().numpy(), exact) <= 3
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_on_a_gpu_are_exact(on_a_gpu, dtype):
+    a = samples(dtype)[::8]
+    a, b = (np.concatenate([x, SPECIAL]).astype(dtype) for x in (a, np.roll(a, 1000)))
+    a, b = np.append(a, np.repeat(a[-7:], 7)), np.append(b, np.tile(b[-7:], 7))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal((on_a_gpu(a) % on_a_gpu(b)).numpy(), a % b)

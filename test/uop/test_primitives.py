@@ -10,7 +10,7 @@ from minitensor.codegen.loops import legalize
 from minitensor.codegen.loops.linearize import linearize
 from minitensor.codegen.render import c, llvm, opencl, ptx
 from minitensor.schedule import elements, stages
-from minitensor.schedule.prepare import cat_as_writes
+from minitensor.schedule.canonicalize import cat_as_writes
 from minitensor.sharding import rules as sharding
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp, as_index

@@ -1,4 +1,4 @@
-"""Small blocks of vectors that several families work on: register tiles and squares."""
+"""Register tiles for products, and squares of vectors that are transposed in registers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Maps that read along one axis and write along another. They work in transposed squares."""
+"""The family of transposing maps, which read along one axis and write along another.
+
+A square of vectors is loaded along the one, transposed in registers and stored along the other.
+"""
 
 from __future__ import annotations
 

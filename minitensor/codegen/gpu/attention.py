@@ -20,12 +20,19 @@ from minitensor.codegen.gpu.teams import (
     Sums,
     is_on_tensor_cores,
     multiply_adds,
-    stack,
     team_for,
 )
 from minitensor.codegen.gpu.tiles import Arena, Fill, Pipeline, Stretch, Tile
 from minitensor.codegen.loops.axes import count
-from minitensor.codegen.loops.builder import Builder, Loops, lane, work_item
+from minitensor.codegen.loops.builder import (
+    Builder,
+    Loops,
+    lane,
+    stack,
+    tree_reduce,
+    unstack,
+    work_item,
+)
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
@@ -315,16 +322,6 @@ def _own_row(block: int, element: int) -> int:
     return 2 * block + element // 2 % 2
 
 
-def _combined(values: list[UOp], op: Ops) -> UOp:
-    """In a tree, whose steps do not wait for each other."""
-    while len(values) > 1:
-        half = len(values) // 2
-        values = [
-            a.alu(op, b) for a, b in zip(values[:half], values[half:], strict=False)
-        ] + values[2 * half :]
-    return values[0]
-
-
 class _Forward(_Group):
     def write(self) -> None:
         builder, team, rows = self.builder, self.team, 2 * self.config.blocks
@@ -340,7 +337,7 @@ class _Forward(_Group):
                 scores = team.each(scores, lambda x, *_: x * self.facts.scale)
             scores, (before, totals) = self.masked(scores, first), running.get()
             best = [
-                _combined([old, *row], Ops.MAX)
+                tree_reduce([old, *row], Ops.MAX)
                 for old, row in zip(before, _halves(scores), strict=True)
             ]
             tops = self._over_quads(best, Ops.MAX)
@@ -354,7 +351,7 @@ class _Forward(_Group):
             )
             triples = zip(totals, factors, _halves(weights), strict=True)
             running.set(
-                [tops, [x.fma(factor, _combined(row, Ops.ADD)) for x, factor, row in triples]]
+                [tops, [x.fma(factor, tree_reduce(row, Ops.ADD)) for x, factor, row in triples]]
             )
             shrunk = team.each(
                 sums.get(), lambda x, *at, factors=factors: x * factors[_own_row(*at)]
@@ -383,7 +380,7 @@ class _Forward(_Group):
             builder.store(tile.memory, tile.at(row, self.item % _QUAD), value)
         builder.barrier(self.item)
         quads = (builder.load(tile.memory, tile.at(row, 0), (_QUAD,)) for row in rows)
-        return [_combined([lane(quad, n) for n in range(_QUAD)], op) for quad in quads]
+        return [tree_reduce(unstack(quad), op) for quad in quads]
 
 
 def _finite(top: UOp) -> UOp:

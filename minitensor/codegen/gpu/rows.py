@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from minitensor.base.target import Target
 from minitensor.codegen.gpu.items import enough_items, largest_accesses, locate, vector_width
 from minitensor.codegen.loops.axes import by_stride, count, instructions, stride
-from minitensor.codegen.loops.builder import Builder, Loops, lane, work_item
+from minitensor.codegen.loops.builder import Builder, Loops, tree_reduce, unstack, work_item
 from minitensor.codegen.loops.nest import positions
 from minitensor.codegen.loops.passes import (
     TERMS_PER_LEVEL,
@@ -127,7 +127,10 @@ class _Writer:
         for one in passes:
             totals = self._over_columns(one, point).values()
             if self.column_width > 1:
-                totals = [_folded(x, node.arg) for x, node in zip(totals, one.sums, strict=True)]
+                totals = [
+                    tree_reduce(unstack(x), node.arg)
+                    for x, node in zip(totals, one.sums, strict=True)
+                ]
             if self.config.lanes > 1 and totals:
                 has_warps = self.config.warp and self.config.lanes_adjoin
                 totals = (self._in_warps if has_warps else self._in_a_tree)(one, totals)
@@ -196,10 +199,3 @@ class _Writer:
                     builder.store(memory, own, a.alu(node.arg, b))
             builder.barrier(self.item)
         return [builder.load(memory, own - self.lane * apart, shape) for memory in shared]
-
-
-def _folded(vector: UOp, op: Ops) -> UOp:
-    values = [lane(vector, n) for n in range(capacity(vector.shape))]
-    while len(values) > 1:
-        values = [a.alu(op, b) for a, b in zip(values[::2], values[1::2], strict=True)]
-    return values[0]

@@ -8,16 +8,16 @@ columns the two from `2 * t` on. So one kernel serves tensor cores and plain mul
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from minitensor.base.target import DotInstruction
 from minitensor.codegen.gpu.items import VECTOR_BYTES
 from minitensor.codegen.gpu.tiles import Arena, Tile
-from minitensor.codegen.loops.builder import Builder, lane, shuffle
+from minitensor.codegen.loops.builder import Builder, shuffle, stack, unstack
 from minitensor.dtype import DType, dtypes
 from minitensor.uop.index import ZERO
-from minitensor.uop.node import Dim, UOp, capacity
+from minitensor.uop.node import Dim, UOp
 from minitensor.uop.opcodes import Fence, Ops
 
 WARP = 32
@@ -64,14 +64,6 @@ class Registers:
         for memory, block in zip(self._blocks, values, strict=True):
             for number, value in enumerate(block):
                 self._builder.store(memory, number, value)
-
-
-def stack(values: Sequence[UOp]) -> UOp:
-    return UOp(Ops.STACK, values[0].dtype, tuple(values))
-
-
-def _unstack(vector: UOp) -> list[UOp]:
-    return [lane(vector, n) for n in range(capacity(vector.shape))]
 
 
 class Team(abc.ABC):
@@ -141,7 +133,7 @@ class _MultiplyAdds(Team):
         def vector(line: Dim, deep: Dim, width: int) -> list[UOp]:
             shape = (width,) * (width > 1)
             value = self.builder.load(operand.tile.memory, operand.at(line, deep), shape)
-            return _unstack(value) if shape else [value]
+            return unstack(value) if shape else [value]
 
         if not operand.transposed:
             return [vector(first + n, depth, self.dot.k) for n in range(lines)]
@@ -180,7 +172,7 @@ class _Warp(Team):
                             block[pair + half],
                             arg=self.dot,
                         )
-        return [[value for part in block for value in _unstack(part)] for block in parts]
+        return [[value for part in block for value in unstack(part)] for block in parts]
 
     def _load(self, operand: Operand, line: UOp, depth: UOp) -> UOp:
         """Each item names one row of one of four matrices."""
@@ -206,11 +198,11 @@ class _Warpgroup(Team):
                 left = self._matrix(a, n * dot.m, depth) if isinstance(a, Operand) else a[n][step]
                 totals[n] = builder.ordered(Ops.MMA, total.dtype, left, right, total, arg=dot)
         builder.fence(self.item, Fence.COMMIT_PRODUCTS)
-        return list(map(_unstack, totals))
+        return list(map(unstack, totals))
 
     def wait(self, *products: Sums, unfinished: int = 0) -> list[Sums]:
         self.builder.fence(self.item, Fence.AWAIT_PRODUCTS, unfinished)
-        return [[_unstack(self._pinned(stack(block))) for block in sums] for sums in products]
+        return [[unstack(self._pinned(stack(block))) for block in sums] for sums in products]
 
     def _pinned(self, vector: UOp) -> UOp:
         return self.builder.ordered(Ops.PINNED, vector.dtype, vector)

@@ -1,1 +1,1 @@
-"""What every kernel family builds with: loops, points, passes, and legalizing."""
+"""What all kernel families use to build loops, and the passes that follow on those loops."""

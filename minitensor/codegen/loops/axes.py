@@ -1,4 +1,12 @@
-"""Analyses a kernel's loop counters, and reshapes them so that its accesses are plain strides."""
+"""Analyses a kernel's loops (extents, strides, cost), and splits and merges them.
+
+`normalise` splits a counter that is divided, so that accesses have plain strides:
+
+    before:  for i < 24: y[i] = x[i % 6]
+    after:   for h < 4, l < 6: y[6 * h + l] = x[l]
+
+It then merges counters that always step together, so that loops are few and long.
+"""
 
 from __future__ import annotations
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from minitensor.dtype import AddrSpace, DType, dtypes, integer_of
 from minitensor.uop.index import FALSE, TRUE, ZERO
-from minitensor.uop.node import Dim, Shape, UOp, as_index
+from minitensor.uop.node import Dim, Shape, UOp, as_index, capacity
 from minitensor.uop.opcodes import Fence, Ops
 from minitensor.uop.records import FenceArg
 
@@ -157,3 +157,19 @@ def shuffle(a: UOp, b: UOp, lanes: Iterable[int]) -> UOp:
 
 def lane(vector: UOp, position: int) -> UOp:
     return UOp(Ops.LANE, vector.dtype, (vector,), position)
+
+
+def stack(values: Sequence[UOp]) -> UOp:
+    return UOp(Ops.STACK, values[0].dtype, tuple(values))
+
+
+def unstack(vector: UOp) -> list[UOp]:
+    return [lane(vector, n) for n in range(capacity(vector.shape))]
+
+
+def tree_reduce(values: list[UOp], op: Ops) -> UOp:
+    """Combines values in a tree, whose steps do not wait for each other."""
+    while (half := len(values) // 2) > 0:
+        pairs = zip(values[:half], values[half:], strict=False)
+        values = [a.alu(op, b) for a, b in pairs] + values[2 * half :]
+    return values[0]

@@ -1,4 +1,4 @@
-"""What each counter and operand of a contraction does, once its vector axis is chosen."""
+"""Sorts a contraction's counters into the batch, rows, columns and depth of a matrix product."""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Rewrites loops until only ops remain that every renderer prints as one instruction."""
+"""Legalization: rewrites loops until only ops remain that the target's renderer can print.
+
+    before:  exp(x);  a + b in bfloat16;  a // b
+    after:   a polynomial;  round(widen(a) + widen(b));  a truncating division, corrected
+
+This is also where a dtype that processors cannot compute in gets its conversions.
+"""
 
 from __future__ import annotations
 

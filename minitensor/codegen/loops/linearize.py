@@ -1,6 +1,9 @@
-"""Puts a kernel's nodes in a line, and says what memory and arguments that line needs.
+"""Linearization: puts a kernel's nodes in order, and says what memory and arguments they need.
 
-Each node goes into the outermost loop that it can be in.
+Each node goes into the outermost loop that it can be in, which hoists what is invariant:
+
+    before:  END(STORE(y, i, x[i] * sqrt(s[0])), i)
+    after:   t = sqrt(s[0]);  for i: y[i] = x[i] * t
 """
 
 from __future__ import annotations

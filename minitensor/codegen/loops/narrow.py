@@ -1,4 +1,7 @@
-"""Cuts vectors that fill several registers into one vector per register.
+"""Vector splitting: cuts a vector that fills several registers into one vector per register.
+
+    before:  y[0:16] = x[0:16] + 1, with registers of 8 lanes
+    after:   y[0:8] = x[0:8] + 1;  y[8:16] = x[8:16] + 1
 
 LLVM does this itself. C compilers send such vectors through memory, and OpenCL has none.
 """

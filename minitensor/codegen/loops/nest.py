@@ -1,4 +1,4 @@
-"""A nest of loops cut into blocks: for threads to share, for a cache, or for an accurate sum."""
+"""Loop blocking: cuts a nest into blocks, for threads, for a cache or for an accurate sum."""
 
 from __future__ import annotations
 

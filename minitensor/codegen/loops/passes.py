@@ -1,4 +1,9 @@
-"""A row's passes over its columns, and the totals that they build up."""
+"""Divides a row kernel into passes over its columns, and builds up their sums.
+
+A reduction whose terms need another's result must wait for the next pass. A softmax has three:
+
+    m = max(x[j]);  s = sum(exp(x[j] - m));  y[j] = exp(x[j] - m) / s
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Evaluates a kernel's definition at one point of its loops, as scalars or as vectors."""
+"""Vectorization: evaluates a kernel's expressions at one point of its loops.
+
+A family writes the loops, and a `Point` gives the body for the counters' values there. If one
+counter takes several values at once, the body is vectors, with masks for the lanes past its end:
+
+    before:  y[j] = x[j] + s[i], at i = 3 and 8 lanes from j = 16 on
+    after:   y[16:24] = x[16:24] + s[3]
+"""
 
 from __future__ import annotations
 
@@ -7,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from minitensor.codegen.loops.axes import stride
-from minitensor.codegen.loops.builder import Builder, lane, shuffle
+from minitensor.codegen.loops.builder import Builder, lane, shuffle, stack
 from minitensor.dtype import AddrSpace, DType, dtypes
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, both, weighted_sum
@@ -162,8 +169,7 @@ class Point:
             return load(pointer, spread, self.shape, gate)
         first, step = index
         if abs(step) > _SHUFFLED_STRIDE:
-            scalars = (load(pointer, first + step * n, (), gate) for n in range(lanes))
-            return UOp(Ops.STACK, pointer.dtype, tuple(scalars))
+            return stack([load(pointer, first + step * n, (), gate) for n in range(lanes)])
         span, lowest = abs(step) * (lanes - 1) + 1, min(0, step * (lanes - 1))
         width = 1 << (span - 1).bit_length()
         within = both(gate, lanes_below(as_index(span), width))

@@ -1,4 +1,11 @@
-"""Rewrites per-device work into the forms that the kernel families are good at."""
+"""Canonicalization: rewrites each device's tensor graph into forms that the kernel families handle.
+
+Algebraic rewrites of tensors belong in the two tables at the end. For example:
+
+    CAT(a, b)                      becomes   UPDATE(UPDATE(empty, a), b)
+    DOT(matrix, vector)            becomes   REDUCE(matrix * vector)
+    CALL(attention's definition)   becomes   ATTENTION(query, key, value)
+"""
 
 from __future__ import annotations
 
@@ -276,10 +283,10 @@ _reductions = PatternMatcher(
 )
 
 
-def prepare(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
+def canonicalize(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     """The parts of each root, rewritten. No two are the same node, and none is an input."""
-    sink = graph_rewrite(sink, _forms, target_of, name="prepare forms")
-    sink = graph_rewrite(sink, _reductions, split.Splits(target_of), name="prepare reductions")
+    sink = graph_rewrite(sink, _forms, target_of, name="canonicalize forms")
+    sink = graph_rewrite(sink, _reductions, split.Splits(target_of), name="canonicalize reductions")
     claimed: set[UOp] = set()
 
     def own(part: UOp) -> UOp:

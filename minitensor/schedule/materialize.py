@@ -1,7 +1,12 @@
-"""Decides which values get a definition of their own. The rest are inlined where they are used.
+"""Materialization: decides which values are stored. The rest are inlined where they are used.
 
-Reductions, writes and what leaves the graph always do. So does a value that would otherwise be
-computed more than once, unless that is about as cheap as loading it.
+Reductions, writes and the graph's results always are. So is a value that would otherwise be
+computed more than once, unless that is about as cheap as loading it:
+
+    before:  e = exp(x - m);  s = e.sum(1);  y = e / s
+    stored:  e, which two stages read; s, a reduction; and y. Inlined: x - m
+
+A stored value that only its own kernel reads, after `fuse.py`, never reaches memory.
 """
 
 from __future__ import annotations
@@ -17,8 +22,8 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COSTLY, ELEMENTWISE, INFO, VIEWS
 from minitensor.uop.rewrite import toposort
 
-CALLS = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
-SEEDED = (Ops.UPDATE, Ops.SCATTER)
+OPAQUE = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)  # each is a step as it stands, and nothing fuses with it
+SEEDED = (Ops.UPDATE, Ops.SCATTER)  # the result starts as a copy of the first source
 IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
 
 _MOST_NODES = 64  # per definition; this also bounds a kernel's arguments and our recursion
@@ -42,7 +47,7 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
     for node in order:
         if INFO[node.op].is_stored:
             stored.add(node)
-        if node.op in CALLS:
+        if node.op in OPAQUE:
             stored.update(node.src)
         elif node.op in SEEDED:
             stored.add(node.src[0])
@@ -57,7 +62,7 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
     repeated = _find_repeated(order, stored)
     cones: dict[UOp, _Cone | None] = {}
     for node in order:
-        if node not in stored and node.op not in CALLS:
+        if node not in stored and node.op not in OPAQUE:
             cones[node] = _cone(node, cones)
             if node in repeated and not _is_cheap(node, cones[node], repeated[node]):
                 stored.add(node)
