@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import weakref
-from collections import Counter
 from collections.abc import Callable
+from types import SimpleNamespace
 
 from minitensor.engine.compile import executable_for
+from minitensor.engine.donation import donatable
 from minitensor.engine.graph import Graph
 from minitensor.engine.values import bare
 from minitensor.runtime.allocator import LOCK
@@ -66,15 +67,14 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
         rest.reserve(memory)
 
         with uninterrupted():
-            uses = Counter(map(id, inputs))
-            alive = [weakref.ref(storage) if uses[id(storage)] == 1 else None for storage in inputs]
+            owners = [SimpleNamespace(storage=storage) for storage in inputs]
             values = [(inputs if is_input else outputs)[at] for is_input, at in results]
             remembered = _remember(roots, values)
             commit(values)
             del graph, inputs, memory, roots[:]
             for position, donor in plan.donors.items():
-                output, reference = outputs[position], alive[donor]
-                if reference is not None and reference() is None:
+                output = outputs[position]
+                if donatable(owners[donor], ("storage",)) is not None:
                     output.blocks = given[donor]
                 else:
                     devices = output.spec.sharding.mesh.devices

@@ -1,8 +1,6 @@
-"""A node that has been computed holds its memory. These find that, and who else can read it."""
+"""A node that has been computed holds its memory. These make such nodes, and find that memory."""
 
 from __future__ import annotations
-
-from sys import getrefcount
 
 from minitensor.base.mesh import Sharding, device_ordinal
 from minitensor.runtime.backend import remote_of
@@ -11,8 +9,6 @@ from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.tensors import is_annotation
-
-_WRAPPERS = frozenset({Ops.LEAF, Ops.ANYWHERE})
 
 
 def node_for(storage: Storage, shape: Shape | None = None, anywhere: bool = False) -> UOp:
@@ -59,32 +55,3 @@ def moved(value: UOp, sharding: Sharding) -> UOp:
 def _is_in_use_part(shrink: UOp) -> bool:
     sizes = zip(*shrink.arg, shrink.src[0].shape, strict=True)
     return all(at == 0 and upper(size) == room for at, size, room in sizes)
-
-
-class Holder:
-    """Something that has a node as its value."""
-
-    __slots__ = ("uop",)
-    uop: UOp
-
-    def sole_storage(self) -> Storage | None:
-        """The value's memory, if nothing else can read it, so that it may be overwritten."""
-        node = self.uop
-        while getrefcount(node) == ALONE:
-            if not node.src:
-                storage: Storage | None = node.memory
-                return storage if getrefcount(storage) == ALONE else None
-            if node.op not in _WRAPPERS:
-                break
-            node = node.src[0]
-        return None
-
-
-def _count_when_alone() -> int:
-    """Measured, because interpreters differ in the references that a call itself holds."""
-    owner = [object()]
-    value = owner[0]
-    return getrefcount(value)
-
-
-ALONE = _count_when_alone()  # for what one owner and one local variable hold

@@ -1,4 +1,8 @@
-"""`TinyJit`: records what a function computes, then replays it in one native call."""
+"""`TinyJit`: records what a function computes, then replays it in one native call.
+
+A call's arguments give a cache key (`keys.py`). On a miss the function is traced and compiled
+(`capture.py`). Either way, the recording is then replayed (`recording.py`).
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,13 @@ from typing import Any, Generic, TypeVar
 from minitensor.base.settings import DEFAULT_FLOAT, DEV, JIT, NO_GRAD, TRAINING, this_thread
 from minitensor.engine.compile import settings
 from minitensor.helpers import LruCache
-from minitensor.jit.capture import Trace, renamed
+from minitensor.jit.capture import Capture, renamed
+from minitensor.jit.keys import static_unless_batch
 from minitensor.jit.recording import Recording
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor import Tensor, autocast
 from minitensor.tensor.cell import is_settled, realize
-from minitensor.trace.tree import as_nest, flatten, flatten_call
+from minitensor.trace.tree import Wrapper, flatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort
@@ -37,11 +42,11 @@ _TRACES_BEFORE_WARNING = 8  # in a row
 class _Recordings:
     """Those for one key. They differ in the state of the tensors that the function captures."""
 
-    called_before: bool = False
+    is_warm: bool = False  # there has been a call, and it left its arguments as they were
     kept: list[Recording] = field(default_factory=list)
 
 
-class TinyJit(Generic[T]):
+class TinyJit(Wrapper, Generic[T]):
     """Wraps a function or a method so that repeated calls skip its Python code.
 
     The first call with given shapes and Python arguments may set things up, the second is
@@ -86,7 +91,8 @@ class TinyJit(Generic[T]):
         if not JIT.value or this_thread.recorder is not None:
             return self.fxn(*args, **kwargs)
         leaves: list[Any] = []
-        structure = flatten_call(args, kwargs, leaves)
+        structure = tuple([flatten(x, leaves, static_unless_batch) for x in args])
+        keywords = flatten(kwargs, leaves, static_unless_batch) if kwargs else None
         tensors, cells, kinds = [], [], []
         symbols: list[UOp] = []
         for leaf in leaves:
@@ -112,24 +118,26 @@ class TinyJit(Generic[T]):
         with LOCK:
             if not is_settled(cells):
                 realize(cells)
-            recordings = self._recordings.get((structure, *kinds, forms, mode), _Recordings)
+            key = (structure, keywords, *kinds, forms, mode)
+            recordings = self._recordings.get(key, _Recordings)
             for recording in recordings.kept:
-                if (found := recording.find(tensors, given)) is not None:
+                if (match := recording.match(tensors, given)) is not None:
                     self._traces = 0
-                    return recording.replay(found, given)  # type: ignore[no-any-return]
+                    return recording.replay(match, given)  # type: ignore[no-any-return]
 
-            trace = Trace(given)
-            recording, found = trace.record(self.fxn, as_nest(structure), leaves)
-            keeps = recordings.called_before and not trace.left_behind
+            capture = Capture(given, copies_batches=recordings.is_warm)
+            recording, match = capture.record(self.fxn, (args, kwargs))
+            leaked = capture.leaked or capture.changed_object
+            keeps = recordings.is_warm and not leaked
             if recordings.kept or not keeps:
-                self._count_trace(args, kwargs, trace.left_behind)
+                self._count_trace(args, kwargs, leaked)
             if keeps:
                 recordings.kept = [recording, *recordings.kept][:_MOST_RECORDINGS]
-            recordings.called_before = True
-            del trace
-            return recording.replay(found, given)  # type: ignore[no-any-return]
+            recordings.is_warm = not capture.changed_object
+            del capture  # it holds the old values, whose memory could then not be donated
+            return recording.replay(match, given)  # type: ignore[no-any-return]
 
-    def _count_trace(self, args: Sequence[Any], kwargs: dict[str, Any], left_behind: bool) -> None:
+    def _count_trace(self, args: Sequence[Any], kwargs: dict[str, Any], leaked: bool) -> None:
         """Warns once a function has had to be recorded on every one of many calls."""
         self._traces += 1
         if self._traces not in (_TRACES_BEFORE_WARNING - 1, _TRACES_BEFORE_WARNING):
@@ -142,7 +150,7 @@ class TinyJit(Generic[T]):
             return
         if changed := [name for name in now if before.get(name) != now[name]]:
             cause = f"the argument {changed[0]} keeps changing. Pass it as a Tensor of one shape"
-        elif left_behind:
+        elif leaked:
             cause = "it stores a new tensor outside itself. Return that, or use assign()"
         else:
             cause = (
@@ -169,5 +177,5 @@ def _parameter_names(function: Callable[..., Any]) -> list[str]:
 
 def _summary(argument: Any) -> object:
     leaves: list[Any] = []
-    structure = flatten(argument, leaves)
+    structure = flatten(argument, leaves, static_unless_batch)
     return structure, [(x.shape, x.dtype, x.device) for x in leaves if isinstance(x, Tensor)]

@@ -1,50 +1,26 @@
-"""Runs a function without computing anything, and logs each tensor that it reads or writes."""
+"""Graph capture: traces one call of a jitted function, and compiles it into a `Recording`."""
 
 from __future__ import annotations
 
-import gc
-import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from minitensor.base.origins import user_line
-from minitensor.base.settings import TRAINING, this_thread
 from minitensor.engine.compile import executable_for
 from minitensor.engine.graph import Graph
-from minitensor.engine.values import bare, node_for
+from minitensor.engine.values import node_for
 from minitensor.errors import JitError
-from minitensor.jit.recording import (
-    Found,
-    GradOf,
-    Path,
-    Recording,
-    Signature,
-    Source,
-    Value,
-    rebound,
-)
+from minitensor.jit.keys import StaticArgument, static_unless_batch, without_state
+from minitensor.jit.recording import Match, Output, Recording, Signature, Source, rebound
 from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
 from minitensor.tensor.ops.gradients import history_outside_jit
-from minitensor.tensor.ops.random import generator
-from minitensor.trace.tree import flatten, outline, unflatten
+from minitensor.trace.tracer import External, Traced, Tracer
+from minitensor.trace.tree import flatten, unflatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort
-
-
-@dataclass
-class _Outside:
-    """A cell that existed before the call. For the call it holds a stand-in for its value."""
-
-    position: int
-    source: Source
-    storage: Storage
-    stand_in: UOp
-    before: tuple[Any, ...]
-    grad_known: bool = False
 
 
 def renamed(variable: UOp, name: str | int) -> UOp:
@@ -58,183 +34,109 @@ def _refuse_write_back(value: Any, keep_history: bool = False) -> None:
     )
 
 
-class Trace:
-    def __init__(self, given: Sequence[UOp]) -> None:
+class Capture(Tracer):
+    """A tracer whose stand-ins are the tensors' real memory."""
+
+    def __init__(self, given: Sequence[UOp], copies_batches: bool) -> None:
+        """`given` are the bound variables in the arguments.
+
+        Without `copies_batches`, the function gets dataclasses themselves and may change them.
+        """
+        super().__init__()
         # The function gets its variables under other names, in case it also captures their like.
         self._renamed = {
             bound: renamed(bound.src[0], f"{bound.src[0]!r}'").bind(bound.arg) for bound in given
         }
-        self._outside: dict[Cell, _Outside] = {}
-        self._made: weakref.WeakSet[Cell] = weakref.WeakSet()
-        # The function gets its own handle on each argument. Any other handle on the same cell
-        # shows that it also captures that tensor.
-        self._handles: dict[int, weakref.ref[Any]] = {}
-        self._draws: list[UOp | int] = []
-        self.left_behind = False  # whether the function stored a tensor where a replay could not
+        self._static = static_unless_batch if copies_batches else StaticArgument
+        self._seen: list[tuple[Signature, Storage]] = []  # for each external
+        # After either of these, the recording is right for this call only.
+        self.changed_object = False  # the function rebound an attribute of an argument
+        self.leaked = False  # it stored a tensor outside itself
 
-    # What tensors report.
+    def stand_in(self, external: External) -> None:
+        cell = external.cell
+        signature, storage = Signature.of(cell)
+        external.before = cell.state  # what that has computed stays computed
+        if isinstance(external.paths[0], int):
+            signature = signature._replace(shape=rebound(signature.shape, self._renamed))
+        # A node of its own, even if two tensors share their memory just now.
+        external.hold(node_for(storage, signature.shape, signature.anywhere))
+        if signature.has_history:
+            cell.uop = UOp(Ops.LEAF, cell.uop.dtype, (cell.uop,), history_outside_jit)
+        self._seen.append((signature, storage))
 
-    def created(self, cell: Cell) -> None:
-        self._made.add(cell)
+    def record(self, function: Callable[..., Any], arguments: Any) -> tuple[Recording, Match]:
+        """The recording of a call with `(args, kwargs)`, and the inputs to replay it on."""
+        with self:
+            structure, results = self._call(function, arguments)
+        recording = self._compile(structure, results)
+        return recording, (list(self.externals), [storage.blocks for _, storage in self._seen])
 
-    def touched(self, tensor: Any, cell: Cell) -> None:
-        if cell not in self._made:
-            handle = self._handles.get(id(tensor))
-            if handle is None or handle() is not tensor:
-                self._reach(cell, weakref.ref(cell))
-
-    def grad_touched(self, cell: Cell, writing: bool) -> None:
-        if (outside := self._outside.get(cell)) is None:
-            return
-        if not writing and not outside.grad_known:
-            outside.source.had_no_grad = cell.grad is None
-            if cell.grad is not None:
-                cell.grad = self._handle(cell.grad._own, GradOf(outside.position))
-        outside.grad_known = True
-        outside.source.sets_grad |= writing
-
-    def drew(self, key: UOp | int) -> None:
-        self._draws.append(key)
-
-    def _argument(self, tensor: Tensor, position: int) -> Tensor:
-        handle = self._handle(tensor._own, position)
-        if tensor._write_back is not None:
-            handle._write_back = _refuse_write_back
-        return handle
-
-    def _handle(self, cell: Cell, path: Path) -> Tensor:
-        self._reach(cell, path)
-        handle = Tensor._of(cell)
-        self._handles[id(handle)] = weakref.ref(handle)
-        return handle
-
-    def _reach(self, cell: Cell, path: Path) -> None:
-        if cell not in self._outside:
-            recorder, this_thread.recorder = this_thread.recorder, None
-            try:
-                signature, storage = Signature.of(cell)
-            finally:
-                this_thread.recorder = recorder
-            if isinstance(path, int):
-                signature = signature._replace(shape=rebound(signature.shape, self._renamed))
-            before = cell.state
-            # A node of its own, even if two tensors share their memory just now.
-            stand_in = node_for(storage, signature.shape, signature.anywhere)
-            cell.hold(stand_in)
-            if signature.has_history:
-                cell.uop = UOp(Ops.LEAF, stand_in.dtype, (cell.uop,), history_outside_jit)
-            source = Source([], signature)
-            self._outside[cell] = _Outside(len(self._outside), source, storage, stand_in, before)
-        paths = self._outside[cell].source.paths
-        if path not in paths:
-            paths.append(path)
-
-    # The call.
-
-    def record(
-        self, function: Callable[..., Any], structure: Any, leaves: Sequence[Any]
-    ) -> tuple[Recording, Found]:
-        """The recording, and its sources. Every tensor from outside is left as it was."""
-        random_state, training = generator.state, TRAINING.value
-        this_thread.recorder = self
-        try:
-            result_structure, results = self._call(function, structure, leaves)
-            this_thread.recorder = None
-            recording = self._finish(result_structure, results)
-        finally:
-            this_thread.recorder = None
-            generator.state, TRAINING.value = random_state, training
-            for cell, outside in self._outside.items():
-                cell.state = outside.before
-        return recording, (list(self._outside), [x.storage.blocks for x in self._outside.values()])
-
-    def _call(self, function: Callable[..., Any], structure: Any, leaves: Sequence[Any]) -> Any:
-        """The structure of the result, and for each tensor in it its node and `requires_grad`."""
-        positions = iter(range(len(leaves)))
-        handles = [
-            self._argument(x, next(positions))
-            if isinstance(x, Tensor)
-            else substitute([x], self._renamed)[0]
+    def _call(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Any]]:
+        leaves: list[Any] = []
+        structure = flatten(arguments, leaves, self._static)
+        first: dict[Cell, Tensor] = {}  # a tensor that is passed twice is one object inside too
+        for position, tensor in enumerate(x for x in leaves if isinstance(x, Tensor)):
+            handle = self.handle(tensor._own, position)
+            handle._write_back = tensor._write_back and _refuse_write_back
+            first.setdefault(tensor._own, handle)
+        given = [
+            first[x._own] if isinstance(x, Tensor) else substitute([x], self._renamed)[0]
             for x in leaves
         ]
-        first: dict[Cell, Tensor] = {}  # a tensor that is passed twice is one object inside too
-        handles = [first.setdefault(x._own, x) if isinstance(x, Tensor) else x for x in handles]
-        args, kwargs = unflatten(structure, iter(handles))
-        results: list[Any] = []
-        result_structure = flatten(function(*args, **kwargs), results, is_result=True)
+        args, kwargs = unflatten(structure, iter(given))
+        returned = self.returned(function(*args, **kwargs), (*args, *kwargs.values()))
         after: list[Any] = []
-        now = flatten((args, kwargs), after)
-        self.left_behind = now != structure  # an attribute of an argument was bound anew
-        if outline(now) != outline(structure) or list(map(id, after)) != list(map(id, handles)):
+        now = flatten((args, kwargs), after, self._static)
+        self.changed_object = now != structure
+        if without_state(now) != without_state(structure) or [*map(id, after)] != [*map(id, given)]:
             raise JitError(
                 "a jitted function changed a container that it was given, which a replay could "
                 "not repeat. Return the new values, or write into the tensors with assign()."
             )
-        return result_structure, [
-            (x._stored, x._own.requires_grad) if isinstance(x, Tensor) else x for x in results
-        ]
+        return returned
 
-    def _finish(self, structure: Any, results: list[Any]) -> Recording:
-        roots: list[UOp] = []
-
-        def wanted(node: UOp, requires_grad: bool | None) -> tuple[int, bool | None]:
-            roots.append(bare(node))
-            return len(roots) - 1, requires_grad
-
-        returned = [x if isinstance(x, UOp) else wanted(*x) for x in results]
-        written, grads = {}, {}
-        for cell, outside in self._outside.items():
-            outside.source.requires_grad = cell.requires_grad
-            if bare(cell.uop) is not outside.stand_in:
-                if outside.source.signature.has_history:
-                    raise JitError(
-                        "a jitted function writes into a tensor whose history lies outside it, "
-                        "which would cut that history. Return the new value instead."
-                    )
-                written[cell] = wanted(cell.uop, cell.requires_grad)
-            if outside.source.sets_grad and cell.grad is not None:
-                if cell.grad._own in self._outside:
-                    outside.source.new_grad = self._outside[cell.grad._own].position
-                else:
-                    grads[cell] = wanted(cell.grad._own.uop, cell.grad._own.requires_grad)
-            cell.grad = None
-        strays = [(cell, wanted(cell.uop, cell.requires_grad)) for cell in self._survivors()]
-
-        graph = Graph(roots)
-
-        def value(root: int, requires_grad: bool | None) -> Value:
-            return Value(
-                graph.results[root], roots[root].shape, roots[root].device is None, requires_grad
+    def _compile(self, structure: Any, results: list[Traced | UOp]) -> Recording:
+        externals = list(zip(self.externals.values(), self._seen, strict=True))
+        if any(x.new_value and signature.has_history for x, (signature, _) in externals):
+            raise JitError(
+                "a jitted function writes into a tensor whose history lies outside it, which "
+                "would cut that history. Return the new value instead."
             )
+        cells, self.leaked = self.escaped()
+        escaped = {cell: Traced.of(cell) for cell in cells}
+        written = (value for x, _ in externals for value in (x.new_value, x.new_grad))
+        roots = [x.node for x in (*results, *written, *escaped.values()) if isinstance(x, Traced)]
+        graph = Graph(roots)
+        places = dict(zip(roots, graph.results, strict=True))
 
-        for cell, outside in self._outside.items():
-            if cell in written:
-                outside.source.new_value = value(*written[cell])
-            if cell in grads:
-                outside.source.new_grad = value(*grads[cell])
-        stand_ins = {toposort([o.stand_in])[0]: o.position for o in self._outside.values()}
+        def output(x: Any) -> Any:
+            if not isinstance(x, Traced):
+                return x
+            return Output(places[x.node], x.node.shape, x.node.device is None, x.requires_grad)
+
+        sources = [
+            Source(
+                x.paths,
+                signature,
+                x.had_no_grad,
+                output(x.new_value),
+                x.requires_grad,
+                x.sets_grad,
+                output(x.new_grad),
+            )
+            for x, (signature, _) in externals
+        ]
+        buffers = {toposort([x.stand_in])[0]: x.position for x, _ in externals}
         return Recording(
-            [outside.source for outside in self._outside.values()],
+            sources,
             executable_for(graph),
-            [stand_ins.get(node, node.memory) for node in graph.inputs],
+            [buffers.get(node, node.memory) for node in graph.inputs],
             list(graph.variables),
             list(self._renamed.values()),
-            self._draws,
+            self.draws,
             structure,
-            [x if isinstance(x, UOp) else value(*x) for x in returned],
-            TRAINING.value,
-            [(cell, value(*root)) for cell, root in strays],
+            [output(x) for x in results],
+            self.training,
+            [(cell, output(value)) for cell, value in escaped.items()],
         )
-
-    def _survivors(self) -> list[Cell]:
-        """Cells made by the call that something outside it still holds."""
-
-        def anything_left() -> bool:
-            return bool(self._made) or any(
-                handle() is not None for handle in self._handles.values()
-            )
-
-        if anything_left():
-            gc.collect()  # they may be held by nothing but a cycle
-        self.left_behind |= anything_left()
-        return list(self._made)

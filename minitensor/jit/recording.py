@@ -1,67 +1,57 @@
-"""A recording: a plan, where its inputs are found, and where its results go."""
+"""Replay: runs a captured call again on the tensors as they are now, with none of its Python.
+
+`Recording.match` is the guard. It finds each tensor that the function touched, and checks that the
+function would treat it as before. `Recording.replay` runs the executable, then repeats the
+function's effects: its writes, its gradients, its random draws and its result.
+"""
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from sys import getrefcount
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minitensor.base.settings import TRAINING
+from minitensor.engine.donation import donatable
 from minitensor.engine.executable import Blocks, Executable
 from minitensor.engine.graph import Result
 from minitensor.engine.realize import uninterrupted
-from minitensor.engine.values import ALONE, node_for, storage_of
+from minitensor.engine.values import node_for, storage_of
 from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, compute_alone
 from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.tensor.ops.random import generator
+from minitensor.trace.tracer import GradOf, Path
 from minitensor.trace.tree import unflatten
 from minitensor.uop.node import Shape, UOp, as_dim
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute
 
-
-@dataclass(frozen=True)
-class GradOf:
-    source: int
-
-
-# A way to reach a tensor's cell at the time of a call: an argument's position, or a weak
-# reference to a captured tensor's.
-Path = int | GradOf | weakref.ref[Cell]
-Found = tuple[list[Cell], list[Blocks]]  # for each source
+Match = tuple[list[Cell], list[Blocks]]  # for each source
 
 _LEAF = Ops.LEAF
 
 
-def _reach(path: Path, arguments: Sequence[Tensor], earlier: list[Cell]) -> Cell | None:
+def _resolve(path: Path, arguments: Sequence[Tensor], earlier: list[Cell]) -> Cell | None:
     if type(path) is int:
         return arguments[path]._own
     if type(path) is not GradOf:
         return path()  # type: ignore[operator]
-    grad = earlier[path.source].grad if path.source < len(earlier) else None
+    grad = earlier[path.position].grad if path.position < len(earlier) else None
     return None if grad is None else grad._own
 
 
-def _spare_grad(cell: Cell, spec: Spec) -> Storage | None:
+def _donatable_grad(cell: Cell, spec: Spec) -> Storage | None:
     """The memory of a `.grad` that is about to be dropped, if it can stay as the new one."""
-    grad = cell.grad
-    if grad is None or getrefcount(grad) != ALONE:
+    storage = donatable(cell, ("grad", "_own", "uop"))
+    if storage is None or storage.spec != spec:
         return None
-    own = grad._own
-    if (
-        getrefcount(own) != ALONE
-        or own.uop.src
-        or own.requires_grad is not False
-        or own.grad is not None
-    ):
-        return None
-    storage = own.sole_storage()
-    return storage if storage is not None and storage.spec == spec else None
+    own = cell.grad._own
+    return (
+        None if own.uop.src or own.requires_grad is not False or own.grad is not None else storage
+    )
 
 
 def rebound(shape: Shape, bindings: Mapping[UOp, UOp]) -> Shape:
@@ -97,7 +87,7 @@ class Signature(NamedTuple):
         return Signature(storage.spec, *facts), storage
 
 
-class Value(NamedTuple):
+class Output(NamedTuple):
     """A tensor that a replay makes."""
 
     result: Result
@@ -108,67 +98,72 @@ class Value(NamedTuple):
 
 @dataclass
 class Source:
-    """A tensor from outside that the function touches, and what it does to it."""
+    """What a replay needs of the tracer's `External`. It keeps no tensor and no graph alive."""
 
     paths: list[Path]  # all must lead to the same cell
     signature: Signature
-    had_no_grad: bool = False  # the function saw that `.grad` was None
-    new_value: Value | None = None
-    requires_grad: bool | None = None
-    sets_grad: bool = False
-    new_grad: Value | int | None = None  # an int is another source
+    had_no_grad: bool
+    new_value: Output | None
+    requires_grad: bool | None
+    sets_grad: bool
+    new_grad: Output | int | None
 
 
 @dataclass
 class Recording:
+    """One captured call: an executable, where its inputs are found, and where its results go."""
+
     sources: list[Source]
-    plan: Executable
+    executable: Executable
     inputs: list[int | Storage]  # a source, or data that the function made itself
     variables: list[UOp]  # as they were bound when it was recorded
     given: list[UOp]  # the bound variables among the arguments, likewise
     draws: list[UOp | int]  # the random keys drawn and the seeds set, in order
     structure: Any
-    returned: list[Value | UOp]
+    returned: list[Output | UOp]
     training: int
-    # Cells that the function made and left behind. Only the call that recorded has them.
-    strays: list[tuple[Cell, Value]] = field(default_factory=list)
+    # Cells that the function made and stored outside. Only the call that recorded has them.
+    escaped: list[tuple[Cell, Output]]
 
     def __post_init__(self) -> None:
         """Works out all that a replay need not: it has a few microseconds per tensor."""
-        sources, specs = self.sources, self.plan.outputs
+        sources, specs = self.sources, self.executable.outputs
         made: list[object] = [x for source in sources for x in (source.new_value, source.new_grad)]
-        made += [*self.returned, *(value for _, value in self.strays)]
-        results = [value.result for value in made if isinstance(value, Value)]
-        self._passed_on = {at: self.inputs[at] for is_input, at in results if is_input}
+        made += [*self.returned, *(value for _, value in self.escaped)]
+        results = [value.result for value in made if isinstance(value, Output)]
+        self._passed_on = {x: self.inputs[x.position] for x in results if x.is_input}
         uses = Counter(results)
 
-        def alone(value: Value) -> int | None:
+        def alone(value: Output) -> int | None:
             """The output that has this value, if it is a plain tensor's and nothing else's."""
             if value.result.is_input or uses[value.result] > 1:
                 return None
             return value.result.position
 
         # Slots name the tensors that are replaced: a source by its position, its `.grad` by ~that.
-        # One that alone holds its node keeps it, and just gets the memory of its `_heirs` entry.
-        self._heirs: dict[int, int] = {}
+        # One that alone holds its node keeps it, and just gets the memory of its successor.
+        self._successors: dict[int, int] = {}
         self._grads = []
-        replaced = (at for at, source in enumerate(sources) if source.new_value is not None)
-        self._written = [at for at in replaced if at not in self._passed_on.values()]
-        offers = ((output, self.inputs[donor]) for output, donor in self.plan.donors.items())
+        self._written = [at for at, source in enumerate(sources) if source.new_value is not None]
+        offers = ((output, self.inputs[donor]) for output, donor in self.executable.donors.items())
         donors = {output: at for output, at in offers if at in self._written}
         for at, source in enumerate(sources):
             value, grad, was = source.new_value, source.new_grad, source.signature
-            if value is not None and (heir := alone(value)) is not None:
-                form = (specs[heir], value.shape, value.anywhere)
+            if value is not None and (out := alone(value)) is not None:
+                form = (specs[out], value.shape, value.anywhere)
                 if form == (was.spec, was.shape, was.anywhere):
-                    self._heirs[at] = heir
-            if not isinstance(grad, Value) or (heir := alone(grad)) is None:
+                    self._successors[at] = out
+            if not isinstance(grad, Output) or (out := alone(grad)) is None:
                 continue
-            if (grad.shape, grad.anywhere, grad.requires_grad) == (specs[heir].shape, False, False):
-                self._grads.append((at, specs[heir]))
-                self._heirs[~at] = heir
-                if heir not in self.plan.early:  # a failed step must leave the old one whole
-                    donors.setdefault(heir, ~at)
+            if (grad.shape, grad.anywhere, grad.requires_grad) == (
+                specs[out].shape,
+                False,
+                False,
+            ):
+                self._grads.append((at, specs[out]))
+                self._successors[~at] = out
+                if out not in self.executable.early:  # a failed step must leave the old one whole
+                    donors.setdefault(out, ~at)
         self._outputs = [(parts_of(spec), donors.get(at)) for at, spec in enumerate(specs)]
         self._changes = [
             (at, source)
@@ -178,21 +173,21 @@ class Recording:
             or source.requires_grad is not source.signature.requires_grad
         ]
         # A plain tensor needs no whole signature: its memory's spec says the rest.
-        self._checks = [
+        self._guards = [
             (source, source.paths[0], len(source.paths) > 1, source.signature.plain_spec)
             for source in sources
         ]
 
-    def find(self, arguments: Sequence[Tensor], given: Sequence[UOp]) -> Found | None:
+    def match(self, arguments: Sequence[Tensor], given: Sequence[UOp]) -> Match | None:
         """The sources as they are now; None if the function might act differently on them."""
         cells: list[Cell] = []
         memory: list[Blocks] = []
-        for source, path, has_more_paths, plain_spec in self._checks:
-            cell = _reach(path, arguments, cells)
+        for source, path, has_more_paths, plain_spec in self._guards:
+            cell = _resolve(path, arguments, cells)
             if cell is None or (source.had_no_grad and cell.grad is not None):
                 return None
             if has_more_paths and any(
-                _reach(x, arguments, cells) is not cell for x in source.paths
+                _resolve(x, arguments, cells) is not cell for x in source.paths
             ):
                 return None
             node = cell.uop
@@ -211,27 +206,30 @@ class Recording:
             memory.append(storage.blocks)
         return (cells, memory) if len(set(cells)) == len(cells) else None
 
-    def replay(self, found: Found, given: Sequence[UOp]) -> Any:
-        """Runs the plan, in one native call, then updates the tensors."""
-        cells, held = found
+    def replay(self, match: Match, given: Sequence[UOp]) -> Any:
+        """Runs the executable, in one native call, then updates the tensors."""
+        cells, held = match
         bound = dict(zip(self.given, given, strict=True)) if given else {}
         variables = self._variables(bound) if self.variables or self.draws else ()
 
-        # The old memory of what is replaced is free if nothing else can read the old value.
+        # An input that is also a result gets a second owner here, so it is not donated.
+        storages: dict[Result, Storage | None] = {}
+        for result, origin in self._passed_on.items():
+            storages[result] = storage_of(cells[origin].uop) if isinstance(origin, int) else origin
         free: dict[Any, Storage] = {}
         for at in self._written:
-            if (storage := cells[at].sole_storage()) is not None:
+            if (storage := donatable(cells[at], ("uop",))) is not None:
                 free[at] = storage
         for at, spec in self._grads:
-            if (storage := _spare_grad(cells[at], spec)) is not None:
+            if (storage := _donatable_grad(cells[at], spec)) is not None:
                 free[~at] = storage
         outputs = [
             free[at].blocks if at in free else allocate(parts) for parts, at in self._outputs
         ]
         inputs = [held[at] if type(at) is int else at.blocks for at in self.inputs]  # type: ignore[union-attr]
         with uninterrupted():
-            self.plan.whole.run([*inputs, *outputs, self.plan.arenas()], variables)
-            return self._commit(cells, free, outputs, bound)
+            self.executable.whole.run([*inputs, *outputs, self.executable.arenas()], variables)
+            return self._commit(cells, free, outputs, storages, bound)
 
     def _variables(self, bound: dict[UOp, UOp]) -> list[int]:
         values = {old: new.arg for old, new in bound.items()}
@@ -247,29 +245,27 @@ class Recording:
         cells: list[Cell],
         free: dict[int, Storage],
         outputs: list[Blocks],
+        storages: dict[Result, Storage | None],
         bound: dict[UOp, UOp],
     ) -> Any:
-        storages: dict[tuple[bool, int], Storage | None] = {}
-        for slot, origin in self._passed_on.items():
-            is_source = isinstance(origin, int)
-            storages[True, slot] = storage_of(cells[origin].uop) if is_source else origin  # type: ignore[index, assignment]
+        """Gives the tensors their new values, and builds the function's result."""
 
-        def node(value: Value) -> UOp:
+        def node(value: Output) -> UOp:
             storage = storages.get(value.result)
             if storage is None:
                 at = value.result.position
-                storage = storages[value.result] = Storage(self.plan.outputs[at], outputs[at])
+                storage = storages[value.result] = Storage(self.executable.outputs[at], outputs[at])
             shape = rebound(value.shape, bound) if bound else value.shape
             return node_for(storage, shape, value.anywhere)
 
-        def tensor(value: Value) -> Tensor:
+        def tensor(value: Output) -> Tensor:
             cell = Cell(node(value), False if value.requires_grad is False else None)
             cell.born = -1
             return Tensor._of(cell)
 
-        kept = free.keys() & self._heirs.keys()
+        kept = free.keys() & self._successors.keys()
         for slot in kept:
-            free[slot].blocks = outputs[self._heirs[slot]]
+            free[slot].blocks = outputs[self._successors[slot]]
         for at, source in self._changes:
             cell, value, grad = cells[at], source.new_value, source.new_grad
             if value is not None and at not in kept:
@@ -281,7 +277,7 @@ class Recording:
                 cell.grad = (
                     Tensor._of(cells[grad]) if isinstance(grad, int) else grad and tensor(grad)
                 )
-        for cell, value in self.strays:
+        for cell, value in self.escaped:
             cell.hold(node(value))
         TRAINING.value = self.training
         leaves = [

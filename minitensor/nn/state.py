@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import types
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from minitensor.errors import CheckpointError
 from minitensor.helpers import dedup
-from minitensor.jit import TinyJit
 from minitensor.nn.checkpoint import safe_load, safe_load_metadata, safe_save
 from minitensor.nn.pytorch import torch_load
 from minitensor.tensor import Tensor, cell
+from minitensor.trace.tree import walk
 from minitensor.uop.tensors import anywhere
 
 __all__ = [
@@ -27,29 +25,6 @@ __all__ = [
     "torch_load",
 ]
 
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
-
-
-def _walk(obj: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
-    while "__wrapped__" in getattr(type(obj), "__slots__", ()) or isinstance(obj, TinyJit):
-        obj = obj.__wrapped__
-    if isinstance(obj, Tensor):
-        yield prefix.removesuffix("."), obj
-        return
-    if id(obj) in ancestors or (ancestors and isinstance(obj, _OPAQUE)):
-        return
-    children: Any
-    if isinstance(obj, Mapping):
-        children = obj.items()
-    elif isinstance(obj, list | tuple | deque):
-        children = zip(getattr(obj, "_fields", range(len(obj))), obj, strict=True)
-    else:
-        slots = (name for kind in type(obj).__mro__ for name in vars(kind).get("__slots__", ()))
-        filled = {name: getattr(obj, name, None) for name in slots if not name.startswith("__")}
-        children = {**filled, **getattr(obj, "__dict__", {})}.items()
-    for name, child in children:
-        yield from _walk(child, f"{prefix}{name}.", ancestors | {id(obj)})
-
 
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
     """The live tensors in attributes, lists and dicts, by their dotted path.
@@ -57,7 +32,10 @@ def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
     >>> list(get_state_dict({"layers": [nn.Linear(2, 3)]}))
     ['layers.0.weight', 'layers.0.bias']
     """
-    return dict(_walk(obj, prefix, frozenset()))
+    return {
+        (prefix + "".join(f"{link.key}." for link in path)).removesuffix("."): tensor
+        for path, tensor in walk(obj, aliases=True)
+    }
 
 
 def get_parameters(obj: Any) -> list[Tensor]:

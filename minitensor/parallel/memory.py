@@ -1,4 +1,8 @@
-"""Two ways to trade time for memory: gathering weights again, and computing activations again."""
+"""`fully_shard` and `recompute`: FSDP and activation checkpointing, which trade time for memory.
+
+Both only mark values with RECOMPUTE. The backward pass then rematerializes those: it gathers a
+weight again, or computes an activation again, instead of keeping it from the forward pass.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,9 @@ from minitensor.dtype import DType, DTypeLike, to_dtype
 from minitensor.errors import DTypeError, ShardingError
 from minitensor.nn.state import get_state_dict
 from minitensor.tensor import Tensor
-from minitensor.tensor.function import map_tensors, tensors_in
 from minitensor.tensor.gathered_param import GatheredParam
-from minitensor.uop.node import capacity
+from minitensor.trace.tree import map_tensors, tensors_in
+from minitensor.uop.node import UOp, capacity
 from minitensor.uop.records import Callee, Remat
 from minitensor.uop.tensors import call
 
@@ -36,7 +40,7 @@ def _axes(mesh: Mesh, axis: str | None) -> list[int]:
     return list(range(len(mesh.shape))) if axis is None else [mesh.names.index(axis)]
 
 
-def _used(key: str, tensor: Tensor, mesh: Mesh, axes: list[int]) -> list[Placement]:
+def _gathered_placements(key: str, tensor: Tensor, mesh: Mesh, axes: list[int]) -> list[Placement]:
     """Whole along `axes`, and along the others as it is now."""
     held = tensor._sharding()
     if held.mesh != mesh:
@@ -48,7 +52,7 @@ def _used(key: str, tensor: Tensor, mesh: Mesh, axes: list[int]) -> list[Placeme
     return [Replicate() if axis in axes else p for axis, p in enumerate(held.placements)]
 
 
-def _stored(
+def _stored_placements(
     shape: tuple[int, ...], used: list[Placement], mesh: Mesh, axes: list[int]
 ) -> list[Placement]:
     """Splits the first axis that is free and divides evenly, or else the best there is."""
@@ -88,12 +92,12 @@ def fully_shard(
     if dtype is not None and dtype.kind != "float":
         raise DTypeError(f"fully_shard: param_dtype must be a float, not {dtype}")
     axes = _axes(mesh, axis)
-    used = {x: _used(key, x, mesh, axes) for key, x in get_state_dict(model).items()}
+    used = {x: _gathered_placements(key, x, mesh, axes) for key, x in get_state_dict(model).items()}
     if not used:
         raise ShardingError(f"fully_shard: {model!r:.60} has no tensors")
     for tensor, placements in used.items():
         shape: Any = tensor.shape
-        tensor._move(Sharding.even(mesh, _stored(shape, placements, mesh, axes), shape))
+        tensor._move(Sharding.even(mesh, _stored_placements(shape, placements, mesh, axes), shape))
         tensor._cell.use = GatheredParam(
             Sharding.even(mesh, placements, shape), _travel_dtype(tensor, dtype)
         )
@@ -112,6 +116,14 @@ def recompute(fn: Callable[P, T]) -> Callable[P, T]:
     if not callable(fn):
         raise DTypeError(f"recompute: needs a function or a layer, got {fn!r:.60}")
     return _Recomputed(fn)
+
+
+def _nodes(given: list[Tensor]) -> tuple[UOp, ...]:
+    return tuple(dict.fromkeys(x.uop for x in given if x.uop.device is not None))
+
+
+def _is_data(tensor: Tensor) -> bool:
+    return tensor._own.use is None and not tensor._own.is_leaf
 
 
 class _Recomputed:
@@ -135,13 +147,16 @@ class _Recomputed:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = tensors_in((args, kwargs))
-        inputs = tuple(dict.fromkeys(x.uop for x in given if x.uop.device is not None))
+        # The weights in an object, such as a method's `self`, are kept anyway and are no inputs.
+        inside = tensors_in((args, kwargs))
+        given = tensors_in((args, kwargs), objects=False)
+        given += [x for x in inside if x._own.keeps_history]
+        inputs = _nodes(given) or _nodes([x for x in inside if _is_data(x)])
 
         def marked(result: Tensor) -> Tensor:
             node = result.uop
             if (
-                not node.needs_grad
+                not result._own.keeps_history
                 or node in inputs
                 or not inputs
                 or node.device != inputs[0].device

@@ -1,4 +1,8 @@
-"""Derives a function's sharding rules from the rules of the primitives that it is made of."""
+"""`sharding_rules`: derives a function's rules from those of the primitives that it is made of.
+
+It traces the function, and propagates each placement of the inputs through the graph. Those that
+reach the outputs with no resharding on the way are the rules.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,10 @@ from typing import Any
 
 from minitensor.base.mesh import Partial, Placement, Shard, Sharding, to_mesh
 from minitensor.errors import ShardingError
-from minitensor.planner.dry_run import Undone
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.tensor import Tensor
+from minitensor.trace.tracer import Tracer
+from minitensor.trace.tree import tensors_in
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -50,17 +55,16 @@ def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[Sha
     meshes = [x.uop.device for x in example_tensors if x.uop.device is not None]
     home = Sharding.replicated(meshes[0] if meshes else to_mesh(None))
     inputs = [tensors.buffer(x.shape, x.dtype, home) for x in example_tensors]
-    with Undone():
+    with Tracer():
         result = fn(*map(Tensor, inputs))
-        results = result if isinstance(result, tuple | list) else [result]
-        if not all(isinstance(x, Tensor) for x in results):
+        if not (results := tensors_in(result)):
             raise ShardingError("sharding_rules: fn must return a tensor or a tuple of tensors")
         outputs = [x.uop for x in results]
 
     choices: list[list[Placement]] = [[R, *map(Shard, range(len(x.shape))), SUM] for x in inputs]
     found = dict(_search(toposort(outputs), inputs, choices, outputs))
     return [
-        ShardingRule(given, placed if results is result else placed[0])
+        ShardingRule(given, placed[0] if isinstance(result, Tensor) else placed)
         for given, placed in found.items()
         if not _is_wasteful(given, found)
     ]

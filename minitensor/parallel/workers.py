@@ -1,4 +1,4 @@
-"""Running Python functions on the workers."""
+"""`cast`: runs a Python function in the processes of some of a job's workers."""
 
 from __future__ import annotations
 

@@ -1,50 +1,23 @@
-"""Runs the user's code for its graph alone."""
+"""Traces a training step on tensors that have a shape and a sharding, but no memory."""
 
 from __future__ import annotations
 
-from typing import Any, Self
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 from minitensor.base.mesh import Sharding, to_mesh
-from minitensor.base.settings import this_thread
 from minitensor.engine.values import node_for
 from minitensor.errors import ShardingError
-from minitensor.helpers import get_child
-from minitensor.nn.state import get_state_dict
 from minitensor.runtime.storage import Spec, Storage
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import Cell
-from minitensor.tensor.ops.random import generator
+from minitensor.trace.tracer import External, Tracer
+from minitensor.trace.tree import restoring
 from minitensor.uop.node import upper
 
 
-class Undone:
-    """Computes nothing inside its block, then undoes the block's writes and random draws."""
-
-    def __enter__(self) -> Self:
-        self._before: dict[Cell, tuple[Any, ...]] = {}
-        self._outer, self._random_state = this_thread.recorder, generator.state
-        this_thread.recorder = self
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        this_thread.recorder, generator.state = self._outer, self._random_state
-        for cell, state in self._before.items():
-            cell.state = state
-
-    def touched(self, tensor: Any, cell: Cell) -> None:
-        self._before.setdefault(cell, cell.state)
-
-    def _ignore(self, *event: Any, **details: Any) -> None:
-        pass
-
-    grad_touched = drew = _ignore
-
-    def created(self, cell: Cell) -> None:
-        pass
-
-
-class _Absent(Storage):
+class _AbstractStorage(Storage):
     """Memory that was only imagined. A tensor that the user's code kept may still refer to it."""
 
     __slots__ = ()
@@ -61,48 +34,32 @@ class _Absent(Storage):
         )
 
 
-def _put(model: Any, key: str, tensor: Tensor) -> None:
-    path, _, name = key.rpartition(".")
-    owner = get_child(model, path) if path else model
-    if isinstance(owner, dict | list):
-        owner[name if isinstance(owner, dict) and name in owner else int(name)] = tensor  # type: ignore[index]
-    elif not isinstance(owner, tuple):
-        setattr(owner, name, tensor)
+class AbstractTracer(Tracer):
+    """Each tensor from outside looks computed and has no `.grad`, as at the start of a step."""
 
-
-class Rehearsal(Undone):
-    """Also has each tensor from outside stand as if it were in memory, as in a running loop."""
-
-    def __init__(self, model: Any) -> None:
-        self._model, self._tensors = model, get_state_dict(model)
-
-    def __exit__(self, *error: object) -> None:
-        super().__exit__(*error)
-        for key, tensor in get_state_dict(self._model).items():
-            if self._tensors.get(key, tensor) is not tensor:  # as after `self.state = ...`
-                _put(self._model, key, self._tensors[key])
-
-    def __enter__(self) -> Self:
-        self._made: set[Cell] = set()
-        self.values: dict[Cell, Any] = {}  # what each from outside stands as
-        return super().__enter__()
-
-    def created(self, cell: Cell) -> None:
-        self._made.add(cell)
-
-    def touched(self, tensor: Any, cell: Cell) -> None:
-        if cell not in self._made and cell not in self._before:
-            super().touched(tensor, cell)
-            self._settle(cell)
-
-    def settle(self) -> None:
-        """Takes all writes so far as done."""
-        for cell in self._before:
-            self._settle(cell)
-
-    def _settle(self, cell: Cell) -> None:
-        node = cell.uop
+    def stand_in(self, external: External) -> None:
+        node = external.cell.uop
         placed = Sharding.replicated(to_mesh(None)) if node.device is None else sharding_of(node)
         spec = Spec(tuple(map(upper, node.shape)), node.dtype, placed.settled())
-        cell.hold(node_for(_Absent(spec), node.shape, anywhere=node.device is None))
-        self.values[cell], cell.grad = cell.uop, None
+        external.hold(node_for(_AbstractStorage(spec), node.shape, anywhere=node.device is None))
+        external.cell.grad, external.sets_grad = None, False
+
+    def start_step(self) -> None:
+        """Takes the writes so far, such as sharding the model, as done before the step."""
+        for external in self.externals.values():
+            self.stand_in(external)
+
+
+@contextlib.contextmanager
+def dry_run(*trees: Any) -> Iterator[AbstractTracer]:
+    """A trace after which the model and the inputs also hold the tensor objects that they held."""
+    with restoring(*trees), AbstractTracer() as tracer:
+        yield tracer
+
+
+def checked_loss(name: str, loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ShardingError(
+            f"{name}: loss_fn must return a tensor of one element, not {loss!r:.80}"
+        )
+    return loss

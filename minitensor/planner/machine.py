@@ -1,4 +1,4 @@
-"""The speeds of a mesh's devices and links, from which the time of a step is predicted."""
+"""`Machine`: the speeds of a mesh's devices and links, which are the cost model's figures."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from minitensor.errors import ShardingError
 from minitensor.jit import TinyJit
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.device import Device
+from minitensor.sharding.costs import CostModel, Link
 from minitensor.tensor import Tensor
 
 _LAPS = 5
@@ -47,14 +48,9 @@ class Machine:
             )
         return tuple(given[axis] for axis in mesh.names)
 
-    def _links(self, mesh: Mesh) -> list[tuple[float, float]]:
-        """Each mesh axis' bandwidth and latency."""
-        return list(
-            zip(self._along("link_bandwidth", mesh), self._along("latency", mesh), strict=True)
-        )
-
-    def _kernel_seconds(self, operations: float, traffic: float) -> float:
-        return max(operations / self.flops, traffic / self.memory_bandwidth)
+    def _cost_model(self, mesh: Mesh) -> CostModel:
+        links = map(Link, self._along("link_bandwidth", mesh), self._along("latency", mesh))
+        return CostModel(mesh, self.flops, self.memory_bandwidth, list(links))
 
     @staticmethod
     def measure(devices: DeviceLike) -> Machine:

@@ -1,4 +1,8 @@
-"""What a training step would cost, from its real schedule. Nothing is compiled or allocated."""
+"""`predict`: the time, memory and communication of a training step, without running it.
+
+The step is traced, partitioned and scheduled as for a real run, and the cost model costs each
+kernel and exchange of that schedule. Nothing is compiled or allocated.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +20,17 @@ from minitensor.engine.compile import scheduled
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
 from minitensor.engine.transfers import elements_sent, transfers
-from minitensor.engine.values import bare, storage_of
-from minitensor.errors import ShardingError
+from minitensor.engine.values import storage_of
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters
-from minitensor.planner.dry_run import Rehearsal
+from minitensor.planner.dry_run import checked_loss, dry_run
 from minitensor.planner.machine import Machine
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Spec, parts_of
 from minitensor.schedule.steps import Step, nbytes
+from minitensor.sharding.costs import CostModel
 from minitensor.tensor import Tensor
+from minitensor.trace.tracer import Traced
 from minitensor.uop.records import Exchange
 
 
@@ -40,26 +45,19 @@ class Prediction:
 
     def __str__(self) -> str:
         lines = [
-            f"{name}: {n} in a step, {amount(size)}" for name, (n, size) in self.collectives.items()
+            f"{name}: {n} in a step, {format_bytes(size)}"
+            for name, (n, size) in self.collectives.items()
         ]
         lines.append(
-            f"predicted: {self.step_seconds * 1e3:.4g} ms a step, {amount(self.peak_bytes)} a "
-            f"device at the peak, {amount(self.bytes_moved)} moved"
+            f"predicted: {self.step_seconds * 1e3:.4g} ms a step, {format_bytes(self.peak_bytes)} "
+            f"a device at the peak, {format_bytes(self.bytes_moved)} moved"
         )
         return "\n".join(lines)
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     power = min(4, int(math.log(max(size, 1), 1000)))
     return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
-def checked_loss(name: str, loss: object) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise ShardingError(
-            f"{name}: loss_fn must return a tensor of one element, not {loss!r:.80}"
-        )
-    return loss
 
 
 def predict(
@@ -77,10 +75,10 @@ def predict(
     >>> predict(layer, lambda x: layer(x).sum(), batch).collectives["reduce_scatter"]
     (2, 260)
     """
-    return rehearse(model, lambda: loss_fn, example_inputs, optimizer, machine or Machine())
+    return predict_step(model, lambda: loss_fn, example_inputs, optimizer, machine or Machine())
 
 
-def rehearse(
+def predict_step(
     model: Any,
     prepare: Callable[[], Callable[..., Tensor]],
     inputs: Sequence[Any],
@@ -89,23 +87,23 @@ def rehearse(
     devices: DeviceLike = None,
 ) -> Prediction:
     """`prepare` may shard the model, which is undone, and gives the loss function."""
-    with Rehearsal(model) as rehearsal:
+    with dry_run(model, inputs) as tracer:
         loss_fn, held = prepare(), get_parameters([model, optimizer, inputs])
         meshes = [to_mesh(tensor.uop.device) for tensor in held]
         if optimizer is not None:
             optimizer._follow_parameters()
-        rehearsal.settle()
+        tracer.start_step()
         loss = checked_loss("predict", loss_fn(*inputs))
         if loss.requires_grad:
             loss.backward()
         if optimizer is not None:
             optimizer.step()
-        cells = rehearsal.values
-        changed = [cell for cell, value in cells.items() if cell.uop is not value]
-        grads = [cell.grad._own for cell in cells if cell.grad is not None]
-        graph = Graph([bare(cell.uop) for cell in (loss._own, *grads, *changed)])
-        replaced = {storage_of(cells[cell]) for cell in changed}
-        resident = {storage_of(value) for value in cells.values()}
+        result = Traced.of(loss._cell)
+    externals = tracer.externals.values()
+    made = [result, *(x.new_grad for x in externals), *(x.new_value for x in externals)]
+    graph = Graph([x.node for x in made if isinstance(x, Traced)])
+    replaced = {storage_of(x.stand_in) for x in externals if x.new_value}
+    resident = {storage_of(x.stand_in) for x in externals}
 
     with LOCK, unwatched():
         schedule, outputs = scheduled(build(graph.structure, {}))
@@ -118,7 +116,7 @@ def rehearse(
         if at not in donors or storages[donors[at]] not in replaced
     ]
     mesh = max(meshes, key=len, default=to_mesh(None)) if devices is None else to_mesh(devices)
-    return _priced(schedule.steps, _peak(specs, schedule.arena_bytes), machine, mesh)
+    return _priced(schedule.steps, _peak(specs, schedule.arena_bytes), machine._cost_model(mesh))
 
 
 def _peak(specs: Sequence[Spec], arenas: Mapping[tuple[str, int], int]) -> int:
@@ -130,29 +128,26 @@ def _peak(specs: Sequence[Spec], arenas: Mapping[tuple[str, int], int]) -> int:
     return max(held.values())
 
 
-def _priced(steps: Sequence[Step], peak: int, machine: Machine, mesh: Mesh) -> Prediction:
-    links = machine._links(mesh)
-    places = {name: mesh.coordinates(rank) for rank, name in enumerate(mesh.devices)}
+def _priced(steps: Sequence[Step], peak: int, costs: CostModel) -> Prediction:
+    places = {name: costs.mesh.coordinates(rank) for rank, name in enumerate(costs.mesh.devices)}
 
     @functools.cache
-    def link(a: str, b: str) -> tuple[float, float]:
-        """The slowest that lies between two devices."""
-        if a not in places or b not in places:
-            return min(links)
-        return min(x for x, i, j in zip(links, places[a], places[b], strict=True) if i != j)
+    def slowest_axis(a: str, b: str) -> int:
+        """Of those that lie between two devices. All do, if one is outside the mesh."""
+        is_outside = a not in places or b not in places
+        axes = (x for x in range(len(costs.links)) if is_outside or places[a][x] != places[b][x])
+        return min(axes, key=costs.links.__getitem__)
 
     @functools.cache
     def exchange_seconds(exchange: Exchange, itemsize: int) -> float:
-        taken: dict[str, float] = defaultdict(float)
-        latency = 0.0
+        written: Counter[str] = Counter()
+        received: dict[str, Counter[int]] = defaultdict(Counter)
         for source, target, box in transfers(exchange):
             size, here = math.prod(n for _, n in box) * itemsize, target.part.device
-            taken[here] += 2 * size / machine.memory_bandwidth
+            written[here] += size
             if source.part.device != here:
-                bandwidth, delay = link(source.part.device, here)
-                taken[here] += size / bandwidth
-                latency = max(latency, delay)
-        return latency + max(taken.values(), default=0)
+                received[here][slowest_axis(source.part.device, here)] += size
+        return max((costs.exchange(size, received[x]) for x, size in written.items()), default=0)
 
     work = functools.cache(operations)
     waited = 0.0
@@ -167,7 +162,7 @@ def _priced(steps: Sequence[Step], peak: int, machine: Machine, mesh: Mesh) -> P
             busy.clear()
         else:
             seeds = 2 * sum(nbytes(x) for x in step.seeds if x not in step.may_overwrite)
-            seconds = machine._kernel_seconds(work(step.call), traffic(step, step.call) + seeds)
+            seconds = costs.kernel(work(step.call), traffic(step, step.call) + seeds)
             busy[step.writes[0].device] += seconds
     moved = sum(size for _, size in collectives.values())
     return Prediction(waited + max(busy.values(), default=0), peak, moved, collectives)

@@ -1,9 +1,11 @@
-"""Picks a strategy for each unit, as an integer programme.
+"""The solver: picks a strategy for each cluster, for the fastest step within a memory budget.
 
-A variable says whether a unit has a strategy. For each port, further variables pair what is given
-with what is needed, as in a transport problem, which keeps the relaxation close to whole numbers.
-A small step is solved in one piece. In a large one repeated layers are tied, and the mesh axes are
-solved in turn, each exactly while the others stay as they are.
+It is an integer linear program. A variable says whether a cluster has a strategy. For each port,
+further variables pair the placement that is given with the one that is needed, and carry the cost
+of resharding. As in a transport problem, that keeps the relaxation close to whole numbers.
+
+A small step is solved in one piece. In a large one repeated layers are tied into classes, and the
+mesh axes are solved in turn, each exactly while the others stay as they are.
 """
 
 from __future__ import annotations
@@ -15,20 +17,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minitensor.planner.ilp import Programme
-from minitensor.planner.step_graph import Placements
-from minitensor.planner.strategies import Port, Prices, Strategy, Unit, sizes_of
+from minitensor.planner.ilp import IntegerProgram
+from minitensor.planner.strategies import Cluster, Port, Strategy, sizes_of
+from minitensor.sharding.costs import CostModel, Placements
 
-_MOST_PAIRS = 8000  # variables in one programme
+_MOST_PAIRS = 8000  # variables in one program
 _EXACT, _CLOSE = 1e-4, 5e-3  # gaps to the optimum, for a small step and a large one
 _MOST_SWEEPS = 3
 _EXCESS_COST = 1000  # of memory above the budget, against time, each over the least there could be
 
-Options = Mapping[int, Sequence[int]]  # for each class of units, some of its strategies
+Options = Mapping[int, Sequence[int]]  # for each class of clusters, some of its strategies
 
 
 class Solution(NamedTuple):
-    chosen: dict[Unit, Strategy]
+    chosen: dict[Cluster, Strategy]
     seconds: float
     memory: float  # bytes: an estimate, which ranks plans
 
@@ -41,7 +43,7 @@ class _Outcome(NamedTuple):
 
 
 class _Edge(NamedTuple):
-    source: int  # a class of units
+    source: int  # a class of clusters
     result: int
     user: int
     needs: tuple[Placements, ...]  # by the user's strategy
@@ -57,33 +59,42 @@ class _Value:
     count: int = 0
 
 
-def _pair_count(units: Sequence[Unit], colours: Mapping[Unit, int], axes: int = 1) -> float:
+def _pair_count(
+    clusters: Sequence[Cluster], colours: Mapping[Cluster, int], axes: int = 1
+) -> float:
     """The variables for all ports: along all mesh axes, or along one of so many."""
     edges = {
-        (colours[unit], at, colours[port.unit]): len(unit.strategies) * len(port.unit.strategies)
-        for unit in units
-        for at, port in enumerate(unit.ports)
+        (colours[cluster], at, colours[port.cluster]): len(cluster.strategies)
+        * len(port.cluster.strategies)
+        for cluster in clusters
+        for at, port in enumerate(cluster.ports)
     }
     return sum(math.pow(pairs, 1 / axes) for pairs in edges.values())
 
 
-def _classes(units: Sequence[Unit], axes: int) -> dict[Unit, int]:
-    """Tells units apart by ever wider surroundings, for as long as the programme has room."""
-    if _pair_count(units, apart := {u: at for at, u in enumerate(units)}, axes) <= _MOST_PAIRS:
+def _classes(clusters: Sequence[Cluster], axes: int) -> dict[Cluster, int]:
+    """Colour refinement: tells clusters apart by wider surroundings while the program has room."""
+    if (
+        _pair_count(clusters, apart := {u: at for at, u in enumerate(clusters)}, axes)
+        <= _MOST_PAIRS
+    ):
         return apart
-    colours = {unit: unit.kind for unit in units}
+    colours = {cluster: cluster.kind for cluster in clusters}
     for turn in itertools.count():
         users = defaultdict(list)
-        for unit in units:
-            for at, port in enumerate(unit.ports):
-                users[port.unit].append((colours[unit], at))
+        for cluster in clusters:
+            for at, port in enumerate(cluster.ports):
+                users[port.cluster].append((colours[cluster], at))
         numbers: dict[object, int] = {}
         views = (
-            (colours[u], *(colours[p.unit] for p in u.ports), *sorted(users[u])) for u in units
+            (colours[u], *(colours[p.cluster] for p in u.ports), *sorted(users[u]))
+            for u in clusters
         )
-        finer = dict(zip(units, (numbers.setdefault(x, len(numbers)) for x in views), strict=True))
+        finer = dict(
+            zip(clusters, (numbers.setdefault(x, len(numbers)) for x in views), strict=True)
+        )
         # Without a first turn, a weight could not be told from another of its shape.
-        is_too_fine = turn and _pair_count(units, finer, axes) > _MOST_PAIRS
+        is_too_fine = turn and _pair_count(clusters, finer, axes) > _MOST_PAIRS
         if is_too_fine or len(numbers) == len(set(colours.values())):
             break
         colours = finer
@@ -91,19 +102,19 @@ def _classes(units: Sequence[Unit], axes: int) -> dict[Unit, int]:
 
 
 class Solver:
-    def __init__(self, units: Sequence[Unit], prices: Prices) -> None:
-        self._prices = prices
-        self._axes = [axis for axis, size in enumerate(prices.mesh.shape) if size > 1]
-        self._class_of = class_of = _classes(units, max(len(self._axes), 1))
+    def __init__(self, clusters: Sequence[Cluster], costs: CostModel) -> None:
+        self._costs = costs
+        self._axes = [axis for axis, size in enumerate(costs.mesh.shape) if size > 1]
+        self._class_of = class_of = _classes(clusters, max(len(self._axes), 1))
         self._counts = Counter(class_of.values())
-        self._strategies = {number: unit.strategies for unit, number in class_of.items()}
-        self._is_small = _pair_count(units, class_of) <= _MOST_PAIRS
+        self._strategies = {number: cluster.strategies for cluster, number in class_of.items()}
+        self._is_small = _pair_count(clusters, class_of) <= _MOST_PAIRS
 
         readers: dict[object, list[tuple[Port, _Edge]]] = defaultdict(list)
-        for unit in units:
-            for at, port in enumerate(unit.ports):
-                needs = tuple(strategy.needs[at] for strategy in unit.strategies)
-                edge = _Edge(class_of[port.unit], port.result, class_of[unit], needs)
+        for cluster in clusters:
+            for at, port in enumerate(cluster.ports):
+                needs = tuple(strategy.needs[at] for strategy in cluster.strategies)
+                edge = _Edge(class_of[port.cluster], port.result, class_of[cluster], needs)
                 readers[port.value].append((port, edge))
         values: dict[object, _Value] = {}
         for reads in readers.values():
@@ -129,7 +140,9 @@ class Solver:
             outcomes = [self._axis_by_axis(order, budget, seconds) for order in turns]
         if (best := min(filter(None, outcomes), key=lambda x: x.cost, default=None)) is None:
             return None
-        chosen = {unit: unit.strategies[best.picks[n]] for unit, n in self._class_of.items()}
+        chosen = {
+            cluster: cluster.strategies[best.picks[n]] for cluster, n in self._class_of.items()
+        }
         return Solution(chosen, best.seconds, best.memory)
 
     def _axis_by_axis(
@@ -148,7 +161,7 @@ class Solver:
                 for number, own in self._strategies.items()
             }
             # The axes that have not had a turn yet will divide the memory further.
-            later = math.prod(self._prices.mesh.shape[a] for a in order[turn + 1 :])
+            later = math.prod(self._costs.mesh.shape[a] for a in order[turn + 1 :])
             outcome = self._best_among(options, budget and budget * later, seconds)
             if outcome is None or (best and outcome.cost > best.cost * (1 - _EXACT)):
                 break
@@ -158,35 +171,37 @@ class Solver:
     def _best_among(
         self, options: Options, budget: float | None, seconds: float
     ) -> _Outcome | None:
-        programme, sizes = Programme(), defaultdict[int, float](float)
-        largest = programme.variable(highest=math.inf)
+        program, sizes = IntegerProgram(), defaultdict[int, float](float)
+        largest = program.variable(upper=math.inf)
         sizes[largest] = 3  # a result in the making, and operands of its size
         chooses: dict[int, dict[int, Strategy]] = {}  # by class and variable
-        passing: list[dict[int, float]] = []  # values that are held for a moment
+        transient: list[dict[int, float]] = []  # values that are held for a moment
         for number, positions in options.items():
             own = chooses[number] = {}
             for strategy in (self._strategies[number][at] for at in positions):
                 count = self._counts[number]
-                column = programme.variable(strategy.seconds * count / self._least_time, whole=True)
+                column = program.variable(strategy.seconds * count / self._least_time, integer=True)
                 own[column] = strategy
                 sizes[column] = strategy.held * count / self._least_size
-            programme.equal(dict.fromkeys(own, 1), 1)
-            passing.append({x: strategy.largest / self._least_size for x, strategy in own.items()})
-        passing += self._add_reshardings(programme, chooses, options, sizes)
-        for results in passing if budget is not None else ():
-            programme.at_most(results | {largest: -1}, 0)
+            program.equal(dict.fromkeys(own, 1), 1)
+            transient.append(
+                {x: strategy.largest / self._least_size for x, strategy in own.items()}
+            )
+        transient += self._add_reshardings(program, chooses, options, sizes)
+        for results in transient if budget is not None else ():
+            program.at_most(results | {largest: -1}, 0)
 
-        times = list(programme.costs)
+        times = list(program.costs)
         if budget is not None:
-            excess = programme.variable(_EXCESS_COST, highest=math.inf)
-            programme.at_most({**sizes, excess: -1}, budget / self._least_size)
-        programme.costs = [1000 * cost for cost in programme.costs]  # well above the tolerances
-        if (values := programme.solve(_EXACT if self._is_small else _CLOSE, seconds)) is None:
+            excess = program.variable(_EXCESS_COST, upper=math.inf)
+            program.at_most({**sizes, excess: -1}, budget / self._least_size)
+        program.costs = [1000 * cost for cost in program.costs]  # well above the tolerances
+        if (values := program.solve(_EXACT if self._is_small else _CLOSE, seconds)) is None:
             return None
         picks = {n: options[n][int(values[list(own)].argmax())] for n, own in chooses.items()}
-        values[largest] = max(sum(values[x] * size for x, size in row.items()) for row in passing)
+        values[largest] = max(sum(values[x] * size for x, size in row.items()) for row in transient)
         return _Outcome(
-            float(values @ programme.costs),
+            float(values @ program.costs),
             picks,
             float(values[: len(times)] @ times) * self._least_time,
             float(sum(values[x] * size for x, size in sizes.items())) * self._least_size,
@@ -194,13 +209,13 @@ class Solver:
 
     def _add_reshardings(
         self,
-        programme: Programme,
+        program: IntegerProgram,
         chooses: Mapping[int, Mapping[int, Strategy]],
         options: Options,
         sizes: dict[int, float],
     ) -> list[dict[int, float]]:
         """Gives, for each edge, the size of what it receives."""
-        passing = []
+        transient = []
         pairs_of: dict[_Edge, dict[tuple[Placements, Placements], int]] = {}
         for value in self._values:
             shape, itemsize = sizes_of(value.port.value), value.port.value.dtype.itemsize
@@ -213,24 +228,26 @@ class Solver:
                     needed[edge.needs[at]][column] = -1
                 pairs_of[edge] = pairs = {}
                 for held, wanted in itertools.product(given, needed):
-                    if math.isfinite(self._prices.reshard(shape, itemsize, held, wanted)):
-                        pairs[held, wanted] = column = programme.variable()
+                    if math.isfinite(self._costs.reshard(shape, itemsize, held, wanted)):
+                        pairs[held, wanted] = column = program.variable()
                         given[held][column] = needed[wanted][column] = 1
                 for row in (*given.values(), *needed.values()):
-                    programme.equal(row, 0)
-                local, unit = self._prices.local, itemsize / self._least_size
-                passing.append({x: local(shape, q) * unit for (p, q), x in pairs.items() if p != q})
+                    program.equal(row, 0)
+                local, scale = self._costs.local, itemsize / self._least_size
+                transient.append(
+                    {x: local(shape, q) * scale for (p, q), x in pairs.items() if p != q}
+                )
 
             for pair in dict.fromkeys(pair for edge in value.edges for pair in pairs_of[edge]):
-                if seconds := self._prices.reshard(shape, itemsize, *pair):
+                if seconds := self._costs.reshard(shape, itemsize, *pair):
                     columns = [
                         pairs_of[edge][pair] for edge in value.edges if pair in pairs_of[edge]
                     ]
-                    paid = columns[0] if len(columns) == 1 else programme.variable()
+                    paid = columns[0] if len(columns) == 1 else program.variable()
                     for column in columns if len(columns) > 1 else ():
-                        programme.at_most({column: 1, paid: -1}, 0)
-                    seconds += value.port.unit.toll
-                    programme.costs[paid] += seconds * value.count / self._least_time
-                    copy = self._prices.local(shape, pair[1]) * itemsize * value.is_kept
+                        program.at_most({column: 1, paid: -1}, 0)
+                    seconds += value.port.cluster.penalty
+                    program.costs[paid] += seconds * value.count / self._least_time
+                    copy = self._costs.local(shape, pair[1]) * itemsize * value.is_kept
                     sizes[paid] += copy * value.count / self._least_size
-        return passing
+        return transient

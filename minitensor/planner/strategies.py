@@ -1,7 +1,12 @@
-"""Turns a step into units that each have a few strategies, with their time and memory.
+"""The solver's problem: a step as clusters of nodes, each with a few priced ways to shard it.
 
-A unit is one node with the views and elementwise ops that only feed it. Those follow from its row
-of the rule table. Narrowing casts and sums stay units, because a collective may go on either side.
+A cluster is one node with the views and elementwise ops that only feed it. A strategy takes one
+rule of that node for each mesh axis, and the placements of the other nodes follow from it:
+
+    DOT(relu(x), PERMUTE(w))      is one cluster with the ports x and w, and strategies such as
+                                  S(0), R -> S(0)  and  R, S(0) -> S(1)
+
+Narrowing casts and sums are clusters of their own, because a collective may go on either side.
 """
 
 from __future__ import annotations
@@ -14,28 +19,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minitensor.base.mesh import Mesh, Partial, Placement, Shard
+from minitensor.base.mesh import Partial, Placement, Shard
 from minitensor.codegen.loops.axes import operations
-from minitensor.planner.machine import Machine
-from minitensor.planner.step_graph import Decisions, Placements, Step, operands, pulled_back, rows
-from minitensor.sharding.buckets import SMALL_BYTES
+from minitensor.planner.apply import Decisions
+from minitensor.planner.step_graph import StepGraph, operand_placements, operands, rows
+from minitensor.sharding.costs import CostModel, Placements, Sizes
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import SUM, R
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ELEMENTWISE, VIEWS
 
-_DEEPEST = 24  # nodes in a row in one unit
-_MOST_UNEVEN = 1.34  # of the largest part over an equal share
+_DEEPEST = 24  # nodes in a row in one cluster
 _WORTH_GATHERING = 0.01  # of the step's time, for all weights together
 _STORED = (Ops.DOT, Ops.REDUCE, Ops.CALL, Ops.GATHER, Ops.SCATTER, Ops.CUSTOM_KERNEL)
 
-Sizes = tuple[int, ...]
-
 
 class Strategy(NamedTuple):
-    wanted: tuple[Placements, ...]  # for the operands of the unit's node
-    needs: tuple[Placements, ...]  # for the unit's ports
+    """One way to shard a cluster, with its cost on the busiest device."""
+
+    wanted: tuple[Placements, ...]  # for the operands of the cluster's node
+    needs: tuple[Placements, ...]  # for the cluster's ports
     gives: tuple[Placements, ...]  # for its results
     seconds: float
     held: float  # bytes that last until the backward pass, or for ever
@@ -43,86 +47,29 @@ class Strategy(NamedTuple):
 
 
 class Port(NamedTuple):
-    """Where a unit reads another's result."""
+    """Where a cluster reads another's result."""
 
-    unit: Unit
+    cluster: Cluster
     result: int
     value: UOp  # ports with the same value share its reshardings
     is_kept: bool  # whether the backward pass would have what a forward port is sent
 
 
 @dataclass(eq=False)
-class Unit:
+class Cluster:
     node: UOp
     ports: list[Port] = field(default_factory=list)
-    kind: int = 0  # equal for units with the same strategies
+    kind: int = 0  # equal for clusters with the same strategies
     strategies: Sequence[Strategy] = ()
-    toll: float = 0  # seconds that are added to each resharding of its result
+    penalty: float = 0  # seconds that are added to each resharding of its result
 
 
-class Tensors(NamedTuple):
+class Sources(NamedTuple):
     """What is known of the step's sources. The rest stay where they are."""
 
     copies: Mapping[UOp, float]  # for the model's: its bytes with gradient and state, over its own
     inputs: Sequence[UOp]
     results: Sequence[tuple[UOp, UOp]]  # gradients and new values, after the source they go to
-
-
-class Prices:
-    def __init__(self, mesh: Mesh, machine: Machine) -> None:
-        self.mesh, self.machine, self._links = mesh, machine, machine._links(mesh)
-        self.local, self.reshard = functools.cache(self._local), functools.cache(self._reshard)
-
-    def _local(self, sizes: Sizes, placements: Placements) -> float:
-        """The elements of the largest part; infinite if the parts would be too uneven."""
-        total = 1.0
-        for dim, size in enumerate(sizes):
-            parts = math.prod(
-                n for n, p in zip(self.mesh.shape, placements, strict=True) if p == Shard(dim)
-            )
-            if parts > 1 and (size < parts or -(-size // parts) * parts > _MOST_UNEVEN * size):
-                return math.inf
-            total *= -(-size // parts)
-        return total
-
-    def _exchange(self, size: float, axes: Sequence[int]) -> float:
-        """Seconds for each device to fill `size` bytes from those along some mesh axes."""
-        seconds = 2 * size / self.machine.memory_bandwidth + max(self._links[a][1] for a in axes)
-        for axis in sorted(axes, key=self._links.__getitem__):
-            seconds += size * (1 - 1 / self.mesh.shape[axis]) / self._links[axis][0]
-            size /= self.mesh.shape[axis]
-        return seconds
-
-    def _reshard(self, sizes: Sizes, itemsize: int, held: Placements, wanted: Placements) -> float:
-        """Seconds, by the steps that `sharding/reshard.py` takes."""
-        begun = [
-            (p, q) for p, q in zip(held, wanted, strict=True) if isinstance(q, Partial) and p != q
-        ]
-        if any(change != (R, SUM) for change in begun):
-            return math.inf
-        now, seconds = list(held), 0.0
-        if begun:
-            seconds += 2 * self.local(sizes, wanted) * itemsize / self.machine.memory_bandwidth
-        for axis, (before, after) in enumerate(zip(held, wanted, strict=True)):
-            if isinstance(before, Partial) and before != after:
-                size = self.local(sizes, tuple(now)) * itemsize
-                scatters = isinstance(after, Shard) and after not in now[axis + 1 :]
-                once = self._exchange(size, [axis])
-                if not scatters and size <= SMALL_BYTES and set(wanted) == {R}:
-                    once -= self._links[axis][1] * 0.9  # it will share a bucket
-                seconds += once * (1 if scatters else 2)
-                seconds += size / self.machine.memory_bandwidth
-                now[axis] = after if scatters else R
-        changed = [axis for axis, (p, q) in enumerate(zip(now, wanted, strict=True)) if p != q]
-        # Axes that split one dimension nest, so a change in an outer one moves the inner too.
-        moving = [
-            axis
-            for axis, p in enumerate(now)
-            if isinstance(p, Shard) and any(a <= axis and p in (now[a], wanted[a]) for a in changed)
-        ]
-        if moving:
-            seconds += self._exchange(self.local(sizes, wanted) * itemsize, moving)
-        return seconds
 
 
 def sizes_of(node: UOp) -> Sizes:
@@ -136,22 +83,25 @@ def _is_free(node: UOp) -> bool:
 
 
 def _is_choice(node: UOp) -> bool:
+    """Whether its placement is worth a decision of its own."""
     if node.op in (Ops.ADD, Ops.SUB):
         return all(x.shape == node.shape and x.op is not Ops.EXPAND for x in node.src)
     return node.op not in ELEMENTWISE or node.op in (Ops.CAST, Ops.CHECK)
 
 
-class Units:
-    def __init__(self, step: Step, forward: int, tensors: Tensors, prices: Prices) -> None:
+class Clusters:
+    """`all` has the clusters in order, and `of` the cluster and result that a node is."""
+
+    def __init__(self, step: StepGraph, forward: int, sources: Sources, costs: CostModel) -> None:
         """The first `forward` nodes of the step's order give the loss."""
-        self._step, self._tensors, self._prices = step, tensors, prices
+        self._step, self._sources, self._costs = step, sources, costs
         self._forward, self._rows = set(step.order[:forward]), functools.cache(rows)
         inner = [node for node in step.order if not step.is_source(node)]
         uses = Counter([*(x for node in inner for x in set(operands(node))), *step.roots * 2])
-        self.of: dict[UOp, tuple[Unit, int]] = {}
-        calls: dict[object, Unit] = {}
+        self.of: dict[UOp, tuple[Cluster, int]] = {}
+        calls: dict[object, Cluster] = {}
         depths: Counter[UOp] = Counter()
-        self.all: list[Unit] = []
+        self.all: list[Cluster] = []
         for node in step.order:
             is_source = step.is_source(node)
             depth = 0 if is_source else 1 + max(depths[x] for x in operands(node))
@@ -166,7 +116,7 @@ class Units:
             ):
                 key = (node.arg.fused, operands(node)) if node.op is Ops.CALL else node
                 if key not in calls:
-                    self.all.append(calls.setdefault(key, Unit(node)))
+                    self.all.append(calls.setdefault(key, Cluster(node)))
                 self.of[node] = calls[key], 0
             else:
                 depths[node] = depth
@@ -174,24 +124,26 @@ class Units:
         later = (x for node in inner if node not in self._forward for x in self._under(node))
         self._saved = {self.of[x][0] for x in later if x in self._forward}
         kinds: dict[object, tuple[int, list[Strategy]]] = {}
-        for unit in self.all:
-            description = self._connect(unit)
+        for cluster in self.all:
+            description = self._connect(cluster)
             if description not in kinds:
-                kinds[description] = len(kinds), list(self._strategies(unit))
-            unit.kind, unit.strategies = kinds[description]
+                kinds[description] = len(kinds), list(self._strategies(cluster))
+            cluster.kind, cluster.strategies = kinds[description]
 
         # Where it makes next to no difference, a weight is not split only to be gathered again.
-        least = sum(min((x.seconds for x in unit.strategies), default=0) for unit in self.all)
-        toll = _WORTH_GATHERING * least / max(len(tensors.copies), 1)
-        for unit in self.all:
-            unit.toll = toll * self._is_weight(unit)
+        least = sum(min((x.seconds for x in cluster.strategies), default=0) for cluster in self.all)
+        penalty = _WORTH_GATHERING * least / max(len(sources.copies), 1)
+        for cluster in self.all:
+            cluster.penalty = penalty * self._is_weight(cluster)
 
-    def _is_weight(self, unit: Unit) -> bool:
-        sources = [port.unit for port in unit.ports] if unit.node.op is Ops.CAST else [unit]
-        return all(source.node in self._tensors.copies for source in sources)
+    def _is_weight(self, cluster: Cluster) -> bool:
+        sources = (
+            [port.cluster for port in cluster.ports] if cluster.node.op is Ops.CAST else [cluster]
+        )
+        return all(source.node in self._sources.copies for source in sources)
 
     def _under(self, node: UOp) -> Iterator[UOp]:
-        """The results of units that a node reads, once for each way."""
+        """The results of clusters that a node reads, once for each way."""
         for source in operands(node):
             yield from self._leaves(source)
 
@@ -201,21 +153,21 @@ class Units:
         elif node.device == self._step.mesh:
             yield from self._under(node)
 
-    def _reads(self, unit: Unit) -> list[UOp]:
+    def _reads(self, cluster: Cluster) -> list[UOp]:
         """A tensor of the model takes in its gradient or its new value."""
-        if not self._step.is_source(unit.node):
-            return list(operands(unit.node))
-        return self._incoming.get(unit.node, [])
+        if not self._step.is_source(cluster.node):
+            return list(operands(cluster.node))
+        return self._incoming.get(cluster.node, [])
 
     @functools.cached_property
     def _incoming(self) -> dict[UOp, list[UOp]]:
         found: dict[UOp, list[UOp]] = {}
-        for source, value in self._tensors.results:
+        for source, value in self._sources.results:
             found.setdefault(source, []).append(value)
         return found
 
-    def _connect(self, unit: Unit) -> object:
-        """Fills in the ports. Gives all that the unit's strategies depend on."""
+    def _connect(self, cluster: Cluster) -> object:
+        """Fills in the ports. Gives all that the cluster's strategies depend on."""
 
         def described(node: UOp, is_inner: bool) -> object:
             own = (node.shape, node.dtype, node.device is None)
@@ -227,29 +179,31 @@ class Units:
             )
             return node.op, node.arg, own, *inside
 
-        node, is_source = unit.node, self._step.is_source(unit.node)
-        for value in (leaf for read in self._reads(unit) for leaf in self._leaves(read)):
+        node, is_source = cluster.node, self._step.is_source(cluster.node)
+        for value in (leaf for read in self._reads(cluster) for leaf in self._leaves(read)):
             source, result = self.of[value]
             is_kept = node in self._forward and self._is_saved(source) and not is_source
-            unit.ports.append(Port(source, result, value, is_kept))
+            cluster.ports.append(Port(source, result, value, is_kept))
         if not is_source:
-            return described(node, True), self._is_saved(unit)
-        reads = (described(x, x not in self.of and x.device is not None) for x in self._reads(unit))
-        role = self._tensors.copies.get(node), node in self._tensors.inputs, sharding_of(node)
+            return described(node, True), self._is_saved(cluster)
+        reads = (
+            described(x, x not in self.of and x.device is not None) for x in self._reads(cluster)
+        )
+        role = self._sources.copies.get(node), node in self._sources.inputs, sharding_of(node)
         return described(node, False), role, *reads
 
-    def _is_saved(self, unit: Unit) -> bool:
-        return unit in self._saved and not self._is_weight(unit)
+    def _is_saved(self, cluster: Cluster) -> bool:
+        return cluster in self._saved and not self._is_weight(cluster)
 
     def _needs(self, node: UOp, wanted: Placements) -> list[Placements] | None:
         """What the ports under a node must get for it to have these placements."""
-        if math.isinf(self._prices.local(sizes_of(node), wanted)):
+        if math.isinf(self._costs.local(sizes_of(node), wanted)):
             return None
         if node in self.of:
             return [wanted]
         if node.device != self._step.mesh:
             return None if any(isinstance(p, Partial) and p != SUM for p in wanted) else []
-        inputs = pulled_back(self._rows(node), wanted)
+        inputs = operand_placements(self._rows(node), wanted)
         return None if inputs is None else self._all_needs(operands(node), inputs)
 
     def _all_needs(
@@ -258,12 +212,12 @@ class Units:
         found = [self._needs(*pair) for pair in zip(nodes, wanted, strict=True)]
         return None if None in found else [need for needs in found for need in needs or ()]
 
-    def _strategies(self, unit: Unit) -> Iterator[Strategy]:
-        if self._step.is_source(unit.node):
-            yield from self._source_strategies(unit)
+    def _strategies(self, cluster: Cluster) -> Iterator[Strategy]:
+        if self._step.is_source(cluster.node):
+            yield from self._source_strategies(cluster)
             return
-        node, table, local = unit.node, self._rows(unit.node), self._prices.local
-        is_kernel, is_saved = node.op is Ops.CUSTOM_KERNEL, self._is_saved(unit)
+        node, table, local = cluster.node, self._rows(cluster.node), self._costs.local
+        is_kernel, is_saved = node.op is Ops.CUSTOM_KERNEL, self._is_saved(cluster)
         by_axis = (table if n > 1 else table[:1] for n in self._step.mesh.shape)
         for chosen in itertools.product(*by_axis):
             wanted = tuple(zip(*(row.inputs for row in chosen), strict=True))
@@ -278,22 +232,20 @@ class Units:
             size = sum(local(sizes_of(x), placed) * x.dtype.itemsize for x, placed in results)
             if math.isinf(size) or (needs := self._all_needs(operands(node), wanted)) is None:
                 continue
-            read = {(port.value, need) for port, need in zip(unit.ports, needs, strict=True)}
+            read = {(port.value, need) for port, need in zip(cluster.ports, needs, strict=True)}
             most = size if node.op is Ops.GATHER else math.inf
             traffic = size + sum(
                 min(local(sizes_of(x), at) * x.dtype.itemsize, most) for x, at in read
             )
             # Elementwise work mostly fuses into a neighbour, and then reads or writes nothing.
             traffic *= 1 if node.op in _STORED else 0.5
-            seconds = self._prices.machine._kernel_seconds(
-                self._operations(node, wanted, output), traffic
-            )
+            seconds = self._costs.kernel(self._operations(node, wanted, output), traffic)
             gives = wanted if is_kernel else (output,)
             yield Strategy(wanted, tuple(needs), gives, seconds, size * is_saved, size)
 
     def _operations(self, node: UOp, wanted: Sequence[Placements], output: Placements) -> float:
         local = [
-            self._prices.local(sizes_of(x), p) for x, p in zip(operands(node), wanted, strict=True)
+            self._costs.local(sizes_of(x), p) for x, p in zip(operands(node), wanted, strict=True)
         ]
         if node.op is Ops.CALL:
             form, keys = node.arg.fused, upper(node.src[2].shape[-2])
@@ -314,27 +266,27 @@ class Units:
             )
         return max(local)
 
-    def _source_strategies(self, unit: Unit) -> Iterator[Strategy]:
-        node, mesh, machine = unit.node, self._step.mesh, self._prices.machine
-        copies, reads = self._tensors.copies.get(node), self._reads(unit)
+    def _source_strategies(self, cluster: Cluster) -> Iterator[Strategy]:
+        node, mesh, costs = cluster.node, self._step.mesh, self._costs
+        copies, reads = self._sources.copies.get(node), self._reads(cluster)
         options: list[Placement] = [
             R,
             *(Shard(dim) for dim, size in enumerate(node.shape) if isinstance(size, int)),
         ]
         choices = itertools.product(*(options if n > 1 else [R] for n in mesh.shape))
-        is_fixed = copies is None and node not in self._tensors.inputs
+        is_fixed = copies is None and node not in self._sources.inputs
         for placed in [sharding_of(node).placements] if is_fixed else choices:
-            size = self._prices.local(sizes_of(node), placed) * node.dtype.itemsize
+            size = self._costs.local(sizes_of(node), placed) * node.dtype.itemsize
             if is_fixed and math.isinf(size):
                 size = capacity(node.shape) * node.dtype.itemsize
             if math.isinf(size) or (needs := self._all_needs(reads, [placed] * len(reads))) is None:
                 continue
             # An optimizer reads and writes the weight and its state; an input has to be sent.
-            seconds = 2 * size * max((copies or 1) - 2, 0) / machine.memory_bandwidth
-            seconds += size / min(machine._links(mesh))[0] if node in self._tensors.inputs else 0
+            seconds = costs.kernel(0, 2 * size * max((copies or 1) - 2, 0))
+            seconds += size / min(costs.links).bandwidth if node in self._sources.inputs else 0
             yield Strategy((), tuple(needs), (placed,), seconds, size * (copies or 1), 0)
 
-    def decisions(self, chosen: Mapping[Unit, Strategy]) -> Decisions:
+    def decisions(self, chosen: Mapping[Cluster, Strategy]) -> Decisions:
         order = self._step.order
         is_own = [
             x in self.of and (x.op is not Ops.DELAY or self.of[x][0].node is x) for x in order
@@ -343,4 +295,4 @@ class Units:
             chosen[self.of[x][0]].wanted if own else None
             for x, own in zip(order, is_own, strict=True)
         ]
-        return Decisions(self._step.outline(), wanted)
+        return Decisions(self._step.fingerprint(), wanted)

@@ -120,7 +120,7 @@ class _Lost:
 class Storage:
     """Each device's part, row-major, in the order of the mesh."""
 
-    __slots__ = ("__weakref__", "blocks", "spec")
+    __slots__ = ("blocks", "spec")
 
     def __init__(self, spec: Spec, blocks: tuple[Block, ...]) -> None:
         self.spec, self.blocks = spec, blocks

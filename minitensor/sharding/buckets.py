@@ -6,15 +6,13 @@ from collections import defaultdict
 
 from minitensor.base.mesh import Sharding
 from minitensor.base.origins import NOWHERE, Origin, coming_from
+from minitensor.sharding.costs import SMALL_BYTES
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.pattern import PatternMatcher
 from minitensor.uop.rewrite import graph_rewrite, toposort
-
-# Above this, a collective's fixed cost is less than that of copying into and out of a bucket.
-SMALL_BYTES = 64 << 10
 
 
 def _is_small_all_reduce(node: UOp) -> bool:

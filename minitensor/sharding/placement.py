@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minitensor.base.mesh import Mesh, Partial, Placement, Replicate, Shard, Sharding
+from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
 from minitensor.helpers import LruCache
+from minitensor.sharding.costs import bytes_sent
 from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -168,22 +169,12 @@ def _cost(
         if (before, have.chunks[axis]) != (after, want.chunks[axis]):
             if isinstance(after, Partial) and after != SUM:
                 return math.inf  # only a sum can be begun from copies
-            sent = 0 if after == SUM and is_zero(x) else _traffic(before, after, devices)
+            sent = bytes_sent(before, R if after == SUM else after, devices)
+            if after == SUM:  # that sends nothing itself, but costs a whole all-reduce later
+                sent = 0 if is_zero(x) else sent + 2 * devices
             cost += _LOCAL + sent * capacity(x.shape) * x.dtype.itemsize
     if node is not None and isinstance(row.output, Partial):
         # Putting off a reduction must not make it larger, nor change what it gives.
         grows = partial_size and capacity(node.shape) > partial_size
         cost += math.inf if grows or not row.exact else _LOCAL / 2
     return cost
-
-
-def _traffic(before: Placement, after: Placement, devices: int) -> float:
-    """Bytes sent in all, per byte of the tensor."""
-    if isinstance(after, Partial):
-        # It sends nothing itself, but costs a whole all-reduce later.
-        return _traffic(before, R, devices) + 2 * devices
-    if isinstance(before, Replicate):
-        return 0
-    if isinstance(before, Shard):
-        return (devices - 1) / (devices if isinstance(after, Shard) else 1)
-    return (devices - 1) * (1 if isinstance(after, Shard) else 2)

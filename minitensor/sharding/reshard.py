@@ -10,6 +10,7 @@ from minitensor.base.counters import log
 from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
 from minitensor.base.settings import DEBUG
 from minitensor.dtype import dtypes
+from minitensor.sharding.costs import next_reduction
 from minitensor.sharding.placement import choice_of, sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
@@ -95,12 +96,10 @@ def _explain(node: UOp, held: Sharding, wanted: Sharding, output: Sharding) -> N
 def _next_step(held: Sharding, wanted: Sharding, shape: Shape) -> Sharding:
     """The first elementary step of a resharding: finish a reduction, move, or begin a sum."""
     same_mesh = held.mesh == wanted.mesh
-    for axis, before in enumerate(held.placements):
-        after = wanted.placements[axis] if same_mesh else R
-        if isinstance(before, Partial) and before != after:
-            if isinstance(after, Shard) and after not in held.placements[axis + 1 :]:
-                return held.placed(axis, after, shape, wanted.chunks[axis])
-            return held.placed(axis, R, shape)
+    goal = wanted.placements if same_mesh else (R,) * len(held.placements)
+    if (reduction := next_reduction(held.placements, goal)) is not None:
+        axis, after = reduction
+        return held.placed(axis, after, shape, 0 if after == R else wanted.chunks[axis])
     moved = wanted
     for axis, after in enumerate(wanted.placements):
         if isinstance(after, Partial) and not (same_mesh and held.placements[axis] == after):

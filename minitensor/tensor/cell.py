@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.settings import this_thread
 from minitensor.engine.realize import compute
-from minitensor.engine.values import Holder, bare, is_computed, moved, node_for, storage_of
+from minitensor.engine.values import bare, is_computed, moved, node_for, storage_of
 from minitensor.errors import DTypeError, IndexingError
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
@@ -57,8 +57,18 @@ _pending = _Pending()
 _unborn: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
 
 
-class Cell(Holder):
-    __slots__ = ("__weakref__", "age", "born", "grad", "history", "requires_grad", "terms", "use")
+class Cell:
+    __slots__ = (
+        "__weakref__",
+        "age",
+        "born",
+        "grad",
+        "history",
+        "requires_grad",
+        "terms",
+        "uop",
+        "use",
+    )
 
     def __init__(self, uop: UOp, requires_grad: bool | None = None) -> None:
         self.uop = uop

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 from minitensor.autodiff.rules import checked_gradients
 from minitensor.errors import DTypeError
 from minitensor.tensor import Tensor
+from minitensor.trace.tree import tensors_in
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -26,24 +26,6 @@ class _Gradient:
     def __call__(self, gradient: UOp, call: UOp) -> Any:
         given = tensors.replaced(self.zeros, self.position, gradient)
         return checked_gradients(self.grad_fxn(*given, call), call.src[1:])
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """The same lists, tuples and dicts, with each tensor changed."""
-    if isinstance(value, dict) and tensors_in(value):
-        changed = copy.copy(value)
-        changed.update({key: map_tensors(change, item) for key, item in value.items()})
-        return changed
-    if isinstance(value, list | tuple) and tensors_in(value):
-        return getattr(value, "_make", type(value))([map_tensors(change, item) for item in value])
-    return change(value) if isinstance(value, Tensor) else value
 
 
 def function(
@@ -74,7 +56,8 @@ def function(
 
     @functools.wraps(fxn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        inputs = tensors_in((args, kwargs))
+        # `grad_fxn` has no gradients for the tensors in an object, such as a method's `self`.
+        inputs = tensors_in((args, kwargs), objects=False)
         nodes, result = [x.uop for x in inputs], fxn(*args, **kwargs)
         results = result if isinstance(result, tuple) else (result,)
         if not all(isinstance(x, Tensor) for x in results):

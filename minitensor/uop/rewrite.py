@@ -49,6 +49,24 @@ def substitute(roots: Iterable[UOp], replacements: Mapping[UOp, UOp]) -> tuple[U
     return tuple(new[root] for root in roots)
 
 
+def map_graph(
+    roots: Iterable[UOp],
+    rebuild: Callable[[UOp, tuple[UOp, ...]], UOp],
+    stop: Callable[[UOp], bool],
+    done: dict[UOp, UOp] | None = None,
+) -> dict[UOp, UOp]:
+    """Copies a graph in one pass, and gives each node's copy. Copies keep their nodes' origins.
+
+    `rebuild` gets each node with the copies of its sources, or with its own sources if `stop`
+    accepts it. The copies are added to `done`, where `rebuild` can look up earlier ones.
+    """
+    done = {} if done is None else done
+    for node in toposort(roots, stop):
+        with coming_from(node.origin or NOWHERE):
+            done[node] = rebuild(node, node.src if stop(node) else tuple(done[x] for x in node.src))
+    return done
+
+
 def graph_rewrite(
     root: UOp,
     matcher: PatternMatcher,

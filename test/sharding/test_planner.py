@@ -26,8 +26,9 @@ from minitensor import (
     parallel,
 )
 from minitensor.errors import MinitensorError, ShardingError
-from minitensor.parallel import Machine, auto_shard, planner
+from minitensor.parallel import Machine, auto_shard
 from minitensor.planner import ilp
+from minitensor.planner.search import Planner
 from minitensor.planner.strategies import sizes_of
 from test.backends.cases import gemm
 from test.common import close, devices, normal, run_python
@@ -46,34 +47,34 @@ def mlp(*sizes, bias=False):
     return layers, loss_fn
 
 
-def exhaustive(units, prices):
-    """The least time over all combinations of strategies, taking out one unit at a time."""
+def exhaustive(clusters, costs):
+    """The least time over all combinations of strategies, taking out one cluster at a time."""
     tables, readers = [], {}
 
     def tabulate(among, cost):
-        choices = itertools.product(*(unit.strategies for unit in among))
+        choices = itertools.product(*(cluster.strategies for cluster in among))
         costs = [cost(dict(zip(among, chosen, strict=True))) for chosen in choices]
-        tables.append(np.reshape(costs, [len(u.strategies) if u in among else 1 for u in units]))
+        tables.append(np.reshape(costs, [len(u.strategies) if u in among else 1 for u in clusters]))
 
     def moving(chosen, ports):
         port = ports[0][0].ports[ports[0][1]]
-        value, held = port.value, chosen[port.unit].gives[port.result]
-        needs = {chosen[unit].needs[at] for unit, at in ports}
-        times = (prices.reshard(sizes_of(value), value.dtype.itemsize, held, x) for x in needs)
-        return sum(seconds + port.unit.toll for seconds in times if seconds)
+        value, held = port.value, chosen[port.cluster].gives[port.result]
+        needs = {chosen[cluster].needs[at] for cluster, at in ports}
+        times = (costs.reshard(sizes_of(value), value.dtype.itemsize, held, x) for x in needs)
+        return sum(seconds + port.cluster.penalty for seconds in times if seconds)
 
-    for unit in units:
-        tabulate([unit], lambda chosen, unit=unit: chosen[unit].seconds)
-        for at, port in enumerate(unit.ports):
-            readers.setdefault((port.value, port.unit), []).append((unit, at))
+    for cluster in clusters:
+        tabulate([cluster], lambda chosen, cluster=cluster: chosen[cluster].seconds)
+        for at, port in enumerate(cluster.ports):
+            readers.setdefault((port.value, port.cluster), []).append((cluster, at))
     for (_, source), ports in readers.items():
-        among = [unit for unit in units if unit is source or unit in dict(ports)]
+        among = [cluster for cluster in clusters if cluster is source or cluster in dict(ports)]
         tabulate(among, functools.partial(moving, ports=ports))
 
     def size_with(axis):
         return math.prod(np.broadcast_shapes(*(t.shape for t in tables if t.shape[axis] > 1)))
 
-    left = set(range(len(units)))
+    left = set(range(len(clusters)))
     while left:
         left.remove(axis := min(left, key=size_with))
         if touching := [table for table in tables if table.shape[axis] > 1]:
@@ -89,8 +90,8 @@ def test_the_solver_matches_exhaustive_search(seed):
     mesh = Mesh(devices(4, "NULL"), **({"a": 2, "b": 2} if seed < 2 else {"a": 4}))
     layers, loss_fn = mlp(*sizes)
     machine = Machine(link_bandwidth=10 ** rng.uniform(9, 11), latency=10 ** rng.uniform(-7, -5))
-    found = planner._Planner(layers, loss_fn, [Tensor.empty(batch, sizes[0])], mesh, None, machine)
-    expected = exhaustive(found._units.all, found.solver._prices)
+    found = Planner(layers, loss_fn, [Tensor.empty(batch, sizes[0])], mesh, None, machine)
+    expected = exhaustive(found._clusters.all, found.solver._costs)
     assert found.solver.solve(None, 60).seconds == pytest.approx(expected, rel=2e-4)
 
 
@@ -293,7 +294,7 @@ def test_the_plan_holds_in_a_first_eager_step_with_an_early_read_or_says_that_it
 
 
 def test_without_a_solution_it_falls_back_and_says_so():
-    no_time = mock.patch.object(ilp.Programme, "solve", lambda *problem: None)
+    no_time = mock.patch.object(ilp.IntegerProgram, "solve", lambda *problem: None)
     with no_time, pytest.warns(UserWarning, match="data-parallel fallback"):
         losses, plan = trained(lambda: mlp(16, 16, 16), normal(4, 64, 16), devices(2))
     close(losses, trained(lambda: mlp(16, 16, 16), normal(4, 64, 16))[0])

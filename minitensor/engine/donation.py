@@ -1,0 +1,45 @@
+"""Buffer donation: the one rule for when an output may overwrite an input's memory.
+
+An executable only offers it (`donors`), and is right either way. The offer is taken if the input's
+owner is about to drop it and nothing else can reach it, so that no one can read the old value.
+Reference counts show that. An extra reference, as under a debugger, costs memory but no value.
+"""
+
+from __future__ import annotations
+
+from sys import getrefcount
+from typing import Any
+
+from minitensor.runtime.storage import Storage
+from minitensor.uop.opcodes import Ops
+
+_WRAPPERS = frozenset({Ops.LEAF, Ops.ANYWHERE})
+
+
+def _count_when_alone() -> int:
+    """Measured, because interpreters differ in the references that a call itself holds."""
+    owner = [object()]
+    value = owner[0]
+    return getrefcount(value)
+
+
+_ALONE = _count_when_alone()  # for what one owner and one local variable hold
+
+
+def donatable(owner: Any, path: tuple[str, ...]) -> Storage | None:
+    """The memory that a path of attributes leads to, if that is the only way to reach it.
+
+    The path ends at a Storage or at a node. The caller must hold nothing along it.
+    """
+    value = owner
+    for name in path:
+        value = getattr(value, name)
+        if value is None or getrefcount(value) != _ALONE:
+            return None
+    while not isinstance(value, Storage):
+        if value.src and value.op not in _WRAPPERS:
+            return None
+        value = value.src[0] if value.src else value.memory
+        if value is None or getrefcount(value) != _ALONE:
+            return None
+    return value

@@ -1,0 +1,208 @@
+"""Searches for a `ShardingPlan`: solves, predicts, and solves again until a plan fits the memory.
+
+The solver only estimates memory. The prediction has the real schedule's, and their ratio corrects
+the solver's next budget.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
+from minitensor.dtype import accumulator_dtype
+from minitensor.nn.optim import Optimizer
+from minitensor.nn.state import get_parameters, get_state_dict
+from minitensor.planner.dry_run import dry_run
+from minitensor.planner.machine import Machine
+from minitensor.planner.planned_loss import (
+    LossCall,
+    LossFunction,
+    Objective,
+    converted,
+    planned_loss,
+    scatterer,
+)
+from minitensor.planner.prediction import Prediction, predict_step
+from minitensor.planner.solver import Solution, Solver
+from minitensor.planner.strategies import Clusters, Sources
+from minitensor.sharding.costs import Placements
+from minitensor.sharding.rules import R
+from minitensor.tensor import Tensor
+from minitensor.tensor.cell import realize
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+
+_ROUNDS = 5  # of correcting the budget
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    """What `auto_shard` found. Print it, then `apply()` it."""
+
+    mesh: Mesh
+    placements: Mapping[str, Placements]  # by state-dict key
+    input_placements: tuple[Placements, ...]
+    prediction: Prediction
+    method: str  # "solver", or the simple plan that was fallen back on
+    _apply: Callable[[], LossFunction] = field(repr=False)
+
+    @property
+    def step_seconds(self) -> float:
+        """The predicted time of the loss, its backward pass and the optimizer's step."""
+        return self.prediction.step_seconds
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that a device will hold."""
+        return self.prediction.peak_bytes
+
+    @property
+    def bytes_moved(self) -> int:
+        """The bytes that all devices will send in a step."""
+        return self.prediction.bytes_moved
+
+    def apply(self) -> LossFunction:
+        """Shards the model in place. Returns the loss function, for the same plain inputs."""
+        return self._apply()
+
+    def __str__(self) -> str:
+        named = {f"input {at}": placed for at, placed in enumerate(self.input_placements)}
+        alike: dict[tuple[str, Placements], list[str]] = {}
+        for key, placed in (named | dict(self.placements)).items():
+            alike.setdefault((re.sub(r"\.\d+\.", ".*.", key), placed), []).append(key)
+        names = {
+            kind: keys[0] if len(keys) == 1 else f"{kind[0]} ({len(keys)})"
+            for kind, keys in alike.items()
+        }
+        width, sizes = max(map(len, names.values()), default=0), map(str, self.mesh.shape)
+        axes = ", ".join(map("=".join, zip(self.mesh.names, sizes, strict=False)))
+        lines = [
+            f"plan for {len(self.mesh)} devices{f' ({axes})' * bool(axes)}, by the {self.method}"
+        ]
+        lines += [
+            f"  {name:<{width}}  {', '.join(map(str, kind[1]))}" for kind, name in names.items()
+        ]
+        return "\n".join([*lines, str(self.prediction)])
+
+
+def _place(model: Any, mesh: Mesh, placements: Mapping[Tensor, Placements]) -> None:
+    for tensor in get_parameters(model):
+        tensor._move(Sharding.even(mesh, placements.get(tensor, ()), tensor.shape))
+        tensor._own.use = None
+    # Until they are computed, tensors with equal first values are one node, unlike in the plan.
+    realize([tensor._cell for tensor in get_parameters(model)])
+
+
+class Planner:
+    """Makes plans. Their functions do not refer to it, since it holds the example inputs."""
+
+    def __init__(
+        self,
+        model: Any,
+        loss_fn: LossFunction,
+        inputs: Sequence[Any],
+        mesh: Mesh,
+        optimizer: Optimizer | None,
+        machine: Machine,
+    ) -> None:
+        self._model, self._inputs, self._mesh = model, inputs, mesh
+        self._optimizer, self._machine = optimizer, machine
+        homes = (x.uop.device for x in get_parameters([model, inputs]))
+        home = Sharding.replicated(to_mesh(next(filter(None, homes), None)))
+        self._objective = Objective(model, loss_fn, home, mesh)
+        with dry_run(model, inputs) as tracer:
+            _place(model, mesh, {})
+            tracer.start_step()
+            self._call = call = LossCall(self._objective, (inputs, {}), ())
+            step, leaves = call.step(tensors.full(call.loss.shape, 1, call.loss.dtype))
+            gradients = dict.fromkeys(leaves)
+            states = {} if optimizer is None else optimizer._states_of()
+            copies: dict[UOp, float] = {}
+            for x, node in call.weights.items():
+                state = states.get(x, 0) * accumulator_dtype(x.dtype).itemsize / x.dtype.itemsize
+                copies[node] = 2 + state if node in gradients else 1
+        owners = [*(call.weights[x] for x in call.written), *gradients]
+        known = Sources(copies, call.inputs, list(zip(owners, step.roots[1:], strict=True)))
+        forward = step.order.index(step.roots[0]) + 1 if step.roots[0] in step.order else 0
+        costs = machine._cost_model(mesh)
+        self._clusters = Clusters(step, forward, known, costs)
+        self.solver = Solver(self._clusters.all, costs)
+
+    def _plan(
+        self, method: str, apply: Callable[[], LossFunction], inputs: Sequence[Placements]
+    ) -> ShardingPlan:
+        placements = {}
+
+        def noting() -> LossFunction:
+            loss_fn = apply()
+            placements.update({key: x.placement for key, x in get_state_dict(self._model).items()})
+            return loss_fn
+
+        cost = predict_step(
+            self._model, noting, self._inputs, self._optimizer, self._machine, self._mesh
+        )
+        return ShardingPlan(self._mesh, placements, tuple(inputs), cost, method, apply)
+
+    def _solved(self, solution: Solution) -> ShardingPlan:
+        def placed(node: UOp) -> Placements:
+            if node not in self._clusters.of:
+                return (R,) * len(self._mesh.shape)
+            cluster, _ = self._clusters.of[node]
+            return solution.chosen[cluster].gives[0]
+
+        weights = {tensor: placed(node) for tensor, node in self._call.weights.items()}
+        inputs = list(map(placed, self._call.inputs))
+        decisions, objective = self._clusters.decisions(solution.chosen), self._objective
+
+        @functools.wraps(objective.loss_fn, updated=())
+        def planned(*args: Any, **kwargs: Any) -> Tensor:
+            return planned_loss(LossCall(objective, (args, kwargs), inputs), decisions)
+
+        def apply() -> LossFunction:
+            _place(objective.model, objective.mesh, weights)
+            return planned
+
+        return self._plan("solver", apply, inputs)
+
+    def search(self, limit: float, time_limit: float) -> list[ShardingPlan]:
+        """The solver's plans, ever smaller. Only the last may fit into `limit` bytes a device."""
+        budget: float | None = None
+        tried: list[ShardingPlan] = []
+        for turn in range(_ROUNDS):
+            if (solution := self.solver.solve(budget, time_limit)) is None:
+                break
+            tried.append(plan := self._solved(solution))
+            if plan.peak_bytes <= limit or budget == 0:
+                break
+            if turn == _ROUNDS - 2 or (budget is not None and solution.memory > 1.01 * budget):
+                budget = 0  # the last turn asks for the smallest plan there is
+            else:
+                budget = solution.memory * limit / plan.peak_bytes * (0.99 - 0.03 * turn)
+        return tried
+
+    def split_by_batch(
+        self, method: str, shard_model: Callable[[Any, Mesh], object] | None = None
+    ) -> ShardingPlan:
+        """A plan without the solver: the model is replicated, and then given to `shard_model`."""
+        model, loss_fn, _, mesh = self._objective
+        inputs = [
+            (Shard(0) if x.shape and len(mesh) > 1 else R,) * len(mesh.shape)
+            for x in self._call.inputs
+        ]
+
+        def by_batch(*args: Any, **kwargs: Any) -> Tensor:
+            weights = set(get_parameters(model))
+            with converted((args, kwargs), weights, scatterer(mesh, inputs)) as (args, kwargs):
+                return loss_fn(*args, **kwargs)
+
+        def apply() -> LossFunction:
+            _place(model, mesh, {})
+            if shard_model is not None:
+                shard_model(model, mesh)
+            return by_batch
+
+        return self._plan(method, apply, inputs)
