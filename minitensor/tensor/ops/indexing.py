@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,6 +11,7 @@ import numpy as np
 
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
+from minitensor.tensor.chained import CallStack, call_stack, is_chained
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.data import as_axis, at_most, broadcast_shape, require_within, static
 from minitensor.tensor.ops.mixin import OpsMixin
@@ -20,22 +20,6 @@ from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
 
 _PLAIN_ITEMS = (int, np.integer, slice, UOp, type(None), type(...))
-
-
-def _references_when_unnamed() -> int:
-    """What `__setitem__` counts on an object with no name; 0 if a name makes no difference."""
-    counts = []
-
-    class Probe:
-        def __setitem__(self, key: int, value: int) -> None:
-            counts.append(sys.getrefcount(self))
-
-    named = Probe()
-    Probe()[0] = named[0] = 0
-    return counts[0] if counts[0] < counts[1] else 0
-
-
-_UNNAMED = _references_when_unnamed()
 
 
 def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
@@ -133,6 +117,8 @@ def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
 
 
 class Indexing(OpsMixin):
+    _made_at: CallStack = ()  # of the view `x[i]`
+
     def _index_items(self, key: Any) -> list[Any]:
         """The items of an index, with `...` written out, and arrays and masks as positions."""
         items: list[Any] = []
@@ -211,6 +197,7 @@ class Indexing(OpsMixin):
             value = tensors.permute(taken.reshape(picking.taken), picking.result_order)
         view = self._result(value)
         view._write_back = functools.partial(self._assign_at, key)
+        view._made_at = call_stack(type(self).__getitem__)
         return view
 
     def _written(self, key: Any, value: Any) -> UOp:
@@ -233,7 +220,9 @@ class Indexing(OpsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Writes into this tensor. Tensors that were made from it before keep their values."""
-        write_back = self._write_back if sys.getrefcount(self) <= _UNNAMED else None
+        write_back = self._write_back
+        if write_back is not None and not is_chained(self._made_at, type(self).__setitem__):
+            write_back = None
         self._write_in_place(self._written(key, value), value)
         if write_back is not None:  # as in x[i][j] = v, which would otherwise be lost
             write_back(self, keep_history=True)
