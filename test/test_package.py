@@ -104,7 +104,8 @@ def test_the_bases_of_tensor_do_not_form_a_chain():
 def test_each_method_of_tensor_is_defined_once():
     """So the order of the bases means nothing, and what `OpsMixin` only declares does exist."""
     classes = (Core, *Tensor.__bases__)
-    counts = Counter(name for x in classes for name in vars(x) if not hasattr(type, name))
+    members = [item for x in classes for item in vars(x).items()]
+    counts = Counter(name for name, x in members if hasattr(x, "__get__"))
     assert [name for name, count in counts.items() if count > 1] == []
     nodes = ast.walk(ast.parse(MODULES["minitensor.tensor.ops.mixin"].read_text()))
     declared = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
