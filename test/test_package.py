@@ -106,6 +106,7 @@ def test_each_method_of_tensor_is_defined_once():
     classes = (Core, *Tensor.__bases__)
     members = [item for x in classes for item in vars(x).items()]
     counts = Counter(name for name, x in members if hasattr(x, "__get__"))
+    del counts["__hash__"]  # Python drops it from the class that defines `==`, which so repeats it
     assert [name for name, count in counts.items() if count > 1] == []
     nodes = ast.walk(ast.parse(MODULES["minitensor.tensor.ops.mixin"].read_text()))
     declared = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
