@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from minitensor import Context, Tensor, Variable, codegen
+from minitensor.errors import IndexingError
 from test.common import BACKENDS, close, forgetting_everything, normal
 
 GPUS = {
@@ -75,6 +76,16 @@ ROWS = {
 def test_maps_and_rows(gpu, name, dtype):
     ours, theirs, *shapes = ROWS[name]
     check(ours, theirs, shapes, dtype)
+
+
+@on("sm_80", "CL")
+@pytest.mark.parametrize("size", [6, 300])
+def test_work_items_past_the_end_check_no_index(gpu, size):
+    """These indices come from no memory, so only the work-item's number keeps them in range."""
+    table = normal(size)
+    close(Tensor(table)[Tensor.arange(size)], table)
+    with pytest.raises(IndexingError, match=f"size {size}"):
+        Tensor(table)[Tensor.arange(size) + 1].realize()
 
 
 PRODUCTS = {

@@ -40,7 +40,7 @@ def test_collectives_move_the_least(count):
     x, size = on(count, 0, 12, 24), 12 * 24 * 4
     assert counted("bytes_moved", x.to(devices(count))) == (count - 1) * size
     assert counted("bytes_moved", x.shard(devices(count), 1)) == (count - 1) * size // count
-    assert counted("bytes_moved", x.to("LLVM")) == (count - 1) * size // count
+    assert counted("bytes_moved", x.to(devices(1))) == (count - 1) * size // count
     assert counted("bytes_moved", x.sum(0)) == 2 * (count - 1) * 24 * 4
     assert counted("bytes_moved", x.sum(0).shard(devices(count), 0)) == (count - 1) * 24 * 4
 

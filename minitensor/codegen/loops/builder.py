@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from minitensor.dtype import AddrSpace, DType, dtypes, integer_of
-from minitensor.uop.index import FALSE, TRUE, ZERO
+from minitensor.uop.index import FALSE, TRUE, ZERO, both
 from minitensor.uop.node import Dim, Shape, UOp, as_index, capacity
 from minitensor.uop.opcodes import Fence, Ops
 from minitensor.uop.records import FenceArg
@@ -46,6 +46,7 @@ class Builder:
         self._before: tuple[UOp, ...] = ()  # what the next effect must follow
         self._last: tuple[UOp, ...] = ()  # the latest effect, without the loads since
         self._guard: tuple[UOp, ...] = ()  # the innermost open loop that may not run at all
+        self.is_reached = TRUE  # whether all the open loops run, for what may be hoisted from them
 
     def _advance(self, effect: UOp) -> None:
         self._before = self._last = (effect,)
@@ -55,12 +56,12 @@ class Builder:
         if end.op is Ops.CONST and (unroll or end.arg <= 1):
             yield from map(as_index, range(end.arg))
             return
-        counter, outer_guard = UOp.range(end, next(self._ids)), self._guard
+        counter, outer = UOp.range(end, next(self._ids)), (self._guard, self.is_reached)
         self._advance(UOp.group(*self._before, counter))
         if end.vmin <= 0:
-            self._guard = self._last
+            self._guard, self.is_reached = self._last, both(self.is_reached, end > 0)
         yield counter
-        self._guard = outer_guard
+        self._guard, self.is_reached = outer
         self._advance(UOp.group(*self._before).end(counter))
 
     def when(self, condition: UOp) -> Iterator[UOp]:

@@ -121,8 +121,8 @@ class Point:
         if node.op is Ops.AFFINE:
             return self._sum(operands, *node.arg)
         values = [self._whole(operand) for operand in operands]
-        if node.op is Ops.CHECK and self.gate is not TRUE:
-            values[0] = self.gate.where(values[0], 0)
+        if node.op is Ops.CHECK and (gate := both(self.gate, self.builder.is_reached)) is not TRUE:
+            values[0] = gate.where(values[0], 0)  # a point that does not exist reports nothing
         if not any(value.shape for value in values if value.op is not Ops.POINTER):
             return node.with_src(*values)
         # The index algebra is for scalars. Vectors of indices are ordinary integers.
