@@ -128,6 +128,14 @@ def test_importing_loads_no_other_package_than_numpy():
     assert run_python("-c", script).stdout == "set()\n"
 
 
+def test_a_plain_program_loads_no_planner_no_gpu_code_and_no_other_back_end():
+    script = "import sys, minitensor as m; (m.Tensor([1.0]) * 2).item(); print(*sys.modules)"
+    loaded = run_python("-c", script, DEV="LLVM").stdout.split()
+    assert "minitensor.backends.cpu.llvm" in loaded
+    unneeded = r"minitensor\.(planner|codegen\.(gpu|render\.(?!llvm))|backends\.(?!cpu))"
+    assert [name for name in loaded if re.match(unneeded, name)] == []
+
+
 def test_the_api_reference_is_up_to_date():
     assert make_reference.PAGE.read_text() == make_reference.page(), "run `make docs`"
 

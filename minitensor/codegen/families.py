@@ -6,8 +6,9 @@ returns a `KernelConfig`, or None to leave it to the next family in the table.
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from minitensor.base.target import Target
 from minitensor.codegen.cpu.attention import choose_attention
@@ -17,13 +18,6 @@ from minitensor.codegen.cpu.sort import MergeSort
 from minitensor.codegen.cpu.tiling import choose_tiling
 from minitensor.codegen.cpu.transpose import choose_transposition
 from minitensor.codegen.custom import AsWritten
-from minitensor.codegen.gpu.attention import choose_group_attention
-from minitensor.codegen.gpu.contraction import choose_group_tiling
-from minitensor.codegen.gpu.maps import choose_group_map
-from minitensor.codegen.gpu.rows import choose_group_rows
-from minitensor.codegen.gpu.scan import choose_group_scan
-from minitensor.codegen.gpu.scatter import choose_group_scatter
-from minitensor.codegen.gpu.sort import choose_group_sort
 from minitensor.codegen.loops.builder import Loops
 from minitensor.errors import CompileError
 from minitensor.uop.kernel import Kernel, KernelKind
@@ -56,6 +50,11 @@ def _any(target: Target) -> bool:
     return True
 
 
+def _on_first_use(path: str) -> Callable[[Kernel, Target], Any]:
+    """A function of this package that is imported late, and so costs other targets nothing."""
+    return lambda kernel, target: pkgutil.resolve_name(f"{__package__}.{path}")(kernel, target)
+
+
 MAP, ROW, CONTRACTION, ATTENTION, SERIAL, SORT, CUSTOM = KernelKind
 
 FAMILIES = [
@@ -64,13 +63,13 @@ FAMILIES = [
     Family({CONTRACTION}, _cpu, choose_tiling),
     Family({MAP, ROW, SERIAL, CONTRACTION}, _cpu, choose_rows),
     Family({ATTENTION}, _cpu, choose_attention),
-    Family({MAP, SERIAL}, _gpu, choose_group_scatter),
-    Family({MAP}, _gpu, choose_group_map),
-    Family({SERIAL}, _gpu, choose_group_scan),
-    Family({CONTRACTION}, _gpu, choose_group_tiling),
-    Family({ROW, SERIAL, CONTRACTION}, _gpu, choose_group_rows),
-    Family({ATTENTION}, _gpu, choose_group_attention),
-    Family({SORT}, _gpu, choose_group_sort),
+    Family({MAP, SERIAL}, _gpu, _on_first_use("gpu.scatter:choose_group_scatter")),
+    Family({MAP}, _gpu, _on_first_use("gpu.maps:choose_group_map")),
+    Family({SERIAL}, _gpu, _on_first_use("gpu.scan:choose_group_scan")),
+    Family({CONTRACTION}, _gpu, _on_first_use("gpu.contraction:choose_group_tiling")),
+    Family({ROW, SERIAL, CONTRACTION}, _gpu, _on_first_use("gpu.rows:choose_group_rows")),
+    Family({ATTENTION}, _gpu, _on_first_use("gpu.attention:choose_group_attention")),
+    Family({SORT}, _gpu, _on_first_use("gpu.sort:choose_group_sort")),
     Family({SORT}, _any, lambda kernel, target: MergeSort(threads=True)),
     Family({CUSTOM}, _any, lambda kernel, target: AsWritten(threads=True)),
 ]

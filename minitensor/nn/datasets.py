@@ -11,7 +11,6 @@ import functools
 import gzip
 import io
 import math
-import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -163,6 +162,8 @@ def _read_cifar_part(path: Path) -> NDArray[Any]:
 
 
 def _read_cifar_archive(path: Path) -> list[NDArray[Any]]:
+    import tarfile  # slow to import
+
     with refusing(path, tarfile.TarError, OverflowError), _opened(path) as file:
         # All of it, since gzip's checksum comes last. Nor can a header then ask for more memory.
         contents, parts = file.read(), {}

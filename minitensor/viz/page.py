@@ -6,7 +6,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from minitensor.base.observers import Observer, Run, brief_names
@@ -110,6 +110,6 @@ class Page(Observer):
     def close(self) -> None:
         data = json.dumps([plan.data() for plan in self._plans], separators=(",", ":"))
         self._plans.clear()  # this object lives on in the keys of cached plans
-        template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
         # With no "<" in it, nothing of the user's can end the element that holds the data.
         save(self._path, template.replace("{{data}}", data.replace("<", "\\u003c")), "the page")

@@ -7,10 +7,9 @@ import shlex
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
-from minitensor.backends.cpu import cc, llvm, pool
+from minitensor.backends.cpu import llvm, pool
 from minitensor.backends.cpu.executor import HostBatch
 from minitensor.base.settings import CC, CPU_TARGET
-from minitensor.codegen.render import c
 from minitensor.codegen.render import llvm as llvm_renderer
 from minitensor.errors import DeviceError
 from minitensor.runtime.allocator import HOST, Allocator
@@ -53,18 +52,25 @@ class LLVMBackend(Backend):
 
 class CBackend(LLVMBackend):
     def toolchain(self, device: str) -> Toolchain:
+        from minitensor.backends.cpu import cc  # late, as the default device needs neither
+        from minitensor.codegen.render import c
+
         plain = super().toolchain(device)
         if not _has_c_compiler(CC.value):
             return plain
         return Toolchain(c.render, cc.compiler_for(CC.value, plain.compiler.target.name))
 
     def describe(self) -> Iterator[str]:
+        from minitensor.backends.cpu import cc
+
         command, version = cc.find(CC.value)
         yield f"{shlex.join(command)} ({version}) with {_llvm_compiler().target.name}"
 
 
 @functools.cache
 def _has_c_compiler(named: str) -> bool:
+    from minitensor.backends.cpu import cc
+
     try:
         cc.find(named)
     except DeviceError as error:

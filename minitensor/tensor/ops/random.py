@@ -7,7 +7,7 @@ tensor. So it does not depend on when it is read, or on how the tensor is split 
 from __future__ import annotations
 
 import math
-import secrets
+import os
 from typing import Any, Self
 
 from minitensor.base.origins import user_line
@@ -41,7 +41,7 @@ class Generator:
     """Hands out a key per call."""
 
     def __init__(self) -> None:
-        self.seed(secrets.randbits(64))
+        self.seed(int.from_bytes(os.urandom(8)))
 
     def seed(self, seed: int) -> None:
         self.state = _scrambled(seed & _MASK)
