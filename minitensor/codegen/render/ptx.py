@@ -59,6 +59,9 @@ def render(symbol: str, nodes: Sequence[UOp], target: Target) -> Source:
     parameters += [f"i64 %argument{slot}" for slot in interface.variables]
     parameters += [f"{_GLOBAL} %all_scratch", f"{_GLOBAL} %status", "i64 %parts"]
     bound = f' "nvvm.maxntid"="{interface.group_size}"' if interface.group_size else ""
+    if any(node.op is Ops.ASYNC_COPY for node in nodes):
+        # Its pipeline hides latency, so ptxas must not spill for the sake of one more block.
+        bound += ' "nvvm.minctasm"="1"'
     head = f"define ptx_kernel void @{symbol}({', '.join(parameters)}) nounwind{bound} {{"
     start = printer.start(is_group=bool(interface.group_size))
     text = "\n".join([head, *start, *printer.body, "  ret void", "}\n"])

@@ -98,6 +98,16 @@ def test_bfloat16_uses_tensor_cores_and_asynchronous_copies(gpu, name):
     assert_in_registers(kernels, gpu)
 
 
+def test_a_float32_product_that_just_misses_a_step_of_occupancy(gpu):
+    """Left to itself, ptxas spills one value of it to stay at 96 registers."""
+
+    def projection():
+        x, weight = Tensor.empty(32, 64, 128).realize(), Tensor.empty(384, 128).realize()
+        (x @ weight.T).realize()
+
+    assert_in_registers(kernels_for(gpu, projection), gpu)
+
+
 def test_the_custom_kernel_example(gpu):
     def both_ways():
         a, b = (Tensor.randn(16, 16, requires_grad=True) for _ in range(2))
@@ -131,6 +141,4 @@ def test_an_example(gpu, command, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", command.split())
     monkeypatch.setattr(nn.datasets, "mnist", blank_mnist)
     # Unwrapped, plan_llama's does not set a target of its own.
-    kernels = kernels_for(gpu, inspect.unwrap(main))
-    print(len(kernels), "kernels")
-    assert_in_registers(kernels, gpu)
+    assert_in_registers(kernels_for(gpu, inspect.unwrap(main)), gpu)
