@@ -52,7 +52,7 @@ def _scalar(value: float) -> Tensor:
     )
 
 
-def _beside(scalar: Tensor, other: Tensor) -> Tensor:
+def _moved_to(scalar: Tensor, other: Tensor) -> Tensor:
     return scalar if other.uop.device is None else scalar.to(other.uop.device)
 
 
@@ -80,7 +80,7 @@ def _gradients(optimizer: Any) -> list[Tensor]:
     return [p.grad for p in optimizer.params if p.requires_grad and p.grad is not None]
 
 
-def _truth(value: bool) -> Tensor:
+def _bool_tensor(value: bool) -> Tensor:
     return Tensor.full((), value, dtype=dtypes.bool)
 
 
@@ -127,9 +127,11 @@ class GradScaler:
         if not self.enabled:
             return loss
         for progress in self._progress().values():  # in case no update() came after the last step
-            _set(progress.unscaled, progress.unscaled & ~_beside(progress.used, progress.unscaled))
-            _set(progress.used, _truth(False))
-        return loss.cast(accumulator_dtype(loss.dtype)) * _beside(self.factor, loss)
+            _set(
+                progress.unscaled, progress.unscaled & ~_moved_to(progress.used, progress.unscaled)
+            )
+            _set(progress.used, _bool_tensor(False))
+        return loss.cast(accumulator_dtype(loss.dtype)) * _moved_to(self.factor, loss)
 
     def _progress(self) -> weakref.WeakKeyDictionary[Any, _Progress]:
         return _progress.setdefault(self, weakref.WeakKeyDictionary())
@@ -144,17 +146,17 @@ class GradScaler:
             if member not in self._progress():
                 self._progress()[member] = _Progress()
             progress, grads = self._progress()[member], _gradients(member)
-            done, home = _beside(progress.unscaled, grads[0]), grads[0]
-            inverse = done.where(1.0, _beside(self.factor, home).reciprocal())
+            done, home = _moved_to(progress.unscaled, grads[0]), grads[0]
+            inverse = done.where(1.0, _moved_to(self.factor, home).reciprocal())
             for grad in grads:
-                grad.assign(grad.cast(accumulator_dtype(grad.dtype)) * _beside(inverse, grad))
-            finite = Tensor.stack(*(_beside(grad.isfinite().all(), home) for grad in grads)).all()
-            found.append(~finite | (done & _beside(progress.overflowed, home)))
+                grad.assign(grad.cast(accumulator_dtype(grad.dtype)) * _moved_to(inverse, grad))
+            finite = Tensor.stack(*(_moved_to(grad.isfinite().all(), home) for grad in grads)).all()
+            found.append(~finite | (done & _moved_to(progress.overflowed, home)))
             _set(progress.overflowed, found[-1])
-            _set(progress.unscaled, _truth(True))
-            _set(progress.used, _truth(uses))
-        overflowed = Tensor.stack(*(_beside(x, found[0]) for x in found)).any()
-        _set(self.overflowed, _beside(self.overflowed, overflowed) | overflowed)
+            _set(progress.unscaled, _bool_tensor(True))
+            _set(progress.used, _bool_tensor(uses))
+        overflowed = Tensor.stack(*(_moved_to(x, found[0]) for x in found)).any()
+        _set(self.overflowed, _moved_to(self.overflowed, overflowed) | overflowed)
         return overflowed
 
     def unscale_(self, optimizer: Any) -> None:
@@ -175,8 +177,8 @@ class GradScaler:
         if not self.enabled:
             return
         failed = self.overflowed.detach()
-        factor = _beside(self.factor, failed)
-        good = failed.where(0, _beside(self.good_steps, failed) + 1)
+        factor = _moved_to(self.factor, failed)
+        good = failed.where(0, _moved_to(self.good_steps, failed) + 1)
         is_due, grown = good >= self.growth_interval, factor * self.growth_factor
         factor = failed.where(
             factor * self.backoff_factor, (is_due & grown.isfinite()).where(grown, factor)
@@ -184,7 +186,7 @@ class GradScaler:
         _set(self.factor, factor if new_scale is None else _scalar(float(new_scale)))
         _set(self.good_steps, is_due.where(0, good))
         for flag in (self.overflowed, *(x.unscaled for x in self._progress().values())):
-            _set(flag, _truth(False))
+            _set(flag, _bool_tensor(False))
 
 
 def _set(state: Tensor, value: Tensor) -> None:

@@ -89,7 +89,7 @@ class _KernelTimes(Observer):
     def __init__(self) -> None:
         self.seconds: dict[str, list[float]] = defaultdict(list)
 
-    def ran(self, run: Run) -> None:
+    def on_run(self, run: Run) -> None:
         self.seconds[run.launch.name].append(max(run.seconds.values()))
 
 
@@ -167,7 +167,7 @@ class Bench:
         """Frees memory. It raises if a failed kernel has spoilt the device's context."""
         gc.collect()
         self._wait()
-        backend_of(self._backend).allocator(self._backend).release()
+        backend_of(self._backend).allocator(self._backend).empty_cache()
         if self._torch_device == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

@@ -13,7 +13,7 @@ from collections.abc import Container
 
 from minitensor.autodiff.rematerialize import Rematerializer
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
-from minitensor.base.origins import NOWHERE, coming_from
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.base.settings import this_thread
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -40,7 +40,7 @@ def gradients_at_leaves(
     root: UOp, seed: UOp, tokens: Container[object] | None = None, outermost: bool = False
 ) -> dict[UOp, UOp]:
     """By LEAF node, the latest first. With `outermost`, nothing flows on below one."""
-    with coming_from(NOWHERE):
+    with origin_scope(NOWHERE):
         return _flow_back(root, seed, tokens, outermost)
 
 

@@ -183,7 +183,7 @@ def _scatter(g: UOp, y: UOp) -> Gradients:
 
 def _reshard(g: UOp, y: UOp) -> Gradients:
     """A placement constrains the gradient too. The gradient then returns to the source's mesh."""
-    g = tensors.reshard(g, y.arg.settled())
+    g = tensors.reshard(g, y.arg.without_partial())
     mesh = y.src[0].device
     if mesh is None or mesh == y.device:
         return (g,)

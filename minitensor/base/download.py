@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from minitensor.base.folders import cache_folder, replacing
+from minitensor.base.folders import atomic_write, cache_folder
 from minitensor.errors import MinitensorError
 
 _TIMEOUT_SECONDS = 30  # of silence from the server
@@ -51,7 +51,7 @@ def fetch(
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             with open(temporary, "wb") as file:
                 _download(url, dict(headers or {}), file, gunzip)
             if not _matches(temporary, sha256):

@@ -20,7 +20,7 @@ def cache_folder(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only if the block succeeds.
 
     With `durable`, the data is on the disk before it does, so that a power cut leaves a whole file.

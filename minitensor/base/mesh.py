@@ -263,7 +263,7 @@ class Sharding:
             (*self.chunks[:axis], chunk, *self.chunks[axis + 1 :]),
         )
 
-    def settled(self) -> Sharding:
+    def without_partial(self) -> Sharding:
         """This sharding once every partial value has been reduced onto all its devices."""
         if Partial not in map(type, self.placements):
             return self

@@ -32,16 +32,16 @@ class Run(NamedTuple):
 class Observer:
     """Is told what happens, from when its setting is switched on until it is off again."""
 
-    def rewritten(self, name: str, root: Any, fired: Mapping[str, int]) -> None:
+    def on_pass(self, name: str, root: Any, fired: Mapping[str, int]) -> None:
         """A pass is over. `fired` counts its rules."""
 
-    def planned(self, launches: Sequence[Any], sources: Callable[[int], str]) -> None:
+    def on_schedule(self, launches: Sequence[Any], sources: Callable[[int], str]) -> None:
         """The passes since the last plan have made these. `sources` gives each one's code."""
 
-    def worked(self, name: str, start: float, seconds: float) -> None:
+    def on_host_work(self, name: str, start: float, seconds: float) -> None:
         """The host has scheduled or compiled."""
 
-    def ran(self, run: Run) -> None: ...
+    def on_run(self, run: Run) -> None: ...
 
     def close(self) -> None: ...
 
@@ -50,7 +50,7 @@ _makers: dict[Switch[Any], Callable[[Any], Observer]] = {}
 _open: dict[Switch[Any], Observer] = {}
 
 
-def watch(setting: Switch[Any], make: Callable[[Any], Observer]) -> None:
+def register_observer(setting: Switch[Any], make: Callable[[Any], Observer]) -> None:
     """`make` gets the setting's value, when there is first something to tell."""
     _makers[setting] = make
     setting.on_change = functools.partial(_close, setting)
@@ -63,13 +63,13 @@ def observers() -> list[Observer]:
     return list(_open.values())
 
 
-def watching(setting: Switch[Any]) -> Observer | None:
+def observer_for(setting: Switch[Any]) -> Observer | None:
     observers()
     return _open.get(setting)
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
+def without_observers() -> Iterator[None]:
     """For work that is not the user's program. Hold the runtime's lock: all threads see this."""
     before = set(Switch.on)
     Switch.on.clear()

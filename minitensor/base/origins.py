@@ -61,7 +61,7 @@ def current_origin(earlier: Origin | None = None) -> Origin:
     return Origin(op, f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
-class coming_from:
+class origin_scope:
     """New nodes get this origin. The block may set `this_thread.origin` again."""
 
     __slots__ = ("_origin",)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from minitensor import registry
 from minitensor.runtime.backend import Backend, backend_of, remote_of
 from minitensor.runtime.block import Block
-from minitensor.runtime.commands import Batch, Call, Command, Library, Move, Parts, devices_in
+from minitensor.runtime.commands import Batch, Command, Copy, KernelCall, Library, Parts, devices_in
 
 
 def batches(
@@ -21,7 +21,7 @@ def batches(
     found: list[Batch] = []
     for backend, run in itertools.groupby(commands, _carrier):
         if backend is None:
-            found += (_ThroughHost(moves) for moves in run if not isinstance(moves, Call))
+            found += (_ThroughHost(moves) for moves in run if not isinstance(moves, KernelCall))
         else:
             found.append(backend.executor(list(run), libraries, layout))
     return found
@@ -29,7 +29,7 @@ def batches(
 
 def _carrier(command: Command) -> Backend | None:
     """A copy is made by the end that is not the host. None if those are two back ends."""
-    devices = command.devices[:1] if isinstance(command, Call) else command[0][:2]
+    devices = command.devices[:1] if isinstance(command, KernelCall) else command[0][:2]
     ends = list(dict.fromkeys(map(backend_of, devices)))
     apart = [end for end in ends if not end.in_host_memory]
     return None if len(apart) > 1 else (apart or ends)[0]
@@ -38,7 +38,7 @@ def _carrier(command: Command) -> Backend | None:
 class _ThroughHost:
     """Copies between two back ends that cannot reach each other's memory."""
 
-    def __init__(self, moves: Sequence[Move]) -> None:
+    def __init__(self, moves: Sequence[Copy]) -> None:
         self._slots = 1 + max(slot for move in moves for slot, _ in (move.to, move.start))
         self._bytes, out, back = 0, [], []
         for move in moves:

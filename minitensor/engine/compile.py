@@ -12,8 +12,8 @@ from typing import Any
 
 from minitensor.base.counters import GlobalCounters, log
 from minitensor.base.mesh import Mesh
-from minitensor.base.observers import brief_names, observers, unwatched, watching
-from minitensor.base.origins import NOWHERE, coming_from, user_line
+from minitensor.base.observers import brief_names, observer_for, observers, without_observers
+from minitensor.base.origins import NOWHERE, origin_scope, user_line
 from minitensor.base.settings import CHECK_NAN, DEBUG, VIZ, CodeSetting, Switch
 from minitensor.engine import programs
 from minitensor.engine.executable import Blocks, Executable, Guard
@@ -24,8 +24,8 @@ from minitensor.engine.transfers import describe_transfers
 from minitensor.helpers import LruCache
 from minitensor.runtime import cache
 from minitensor.runtime.backend import backend_of, target_of, toolchain_of
-from minitensor.runtime.commands import Call, Library
-from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
+from minitensor.runtime.commands import KernelCall, Library
+from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.schedule import create_schedule
 from minitensor.schedule.steps import Schedule, devices_of
 from minitensor.sharding import partition
@@ -41,7 +41,7 @@ _executables: LruCache[object, Executable] = LruCache(64)
 
 def settings() -> tuple[Any, ...]:
     """The settings that a plan depends on. Those that inspect want to see it being made."""
-    watchers = (DEBUG.value, CHECK_NAN.value, watching(VIZ)) if Switch.on else DEBUG.value
+    watchers = (DEBUG.value, CHECK_NAN.value, observer_for(VIZ)) if Switch.on else DEBUG.value
     return *[setting.value for setting in CodeSetting.all], watchers
 
 
@@ -105,30 +105,30 @@ def _find_or_make(graph: Graph) -> Executable:
     return Executable(linked, libraries)
 
 
-def _watched(graph: Graph, inputs: Sequence[Spec]) -> Executable:
+def _watched(graph: Graph, inputs: Sequence[TensorSpec]) -> Executable:
     line = user_line()
-    with coming_from(NOWHERE):
+    with origin_scope(NOWHERE):
         sink, guard = build(graph.structure, graph.origins), None
         if CHECK_NAN:
             guard = _nan_guard(NanCheck(sink), inputs)
         for observer in observers():
-            observer.rewritten("as written", sink, {})
+            observer.on_pass("as written", sink, {})
         linked, libraries = _make(sink, inputs)
     for launch in linked.launches:
         launch.place = launch.place or line
     return Executable(linked, libraries, guard)
 
 
-def _nan_guard(check: NanCheck, inputs: Sequence[Spec]) -> Guard | None:
+def _nan_guard(check: NanCheck, inputs: Sequence[TensorSpec]) -> Guard | None:
     if not check.questions.src:
         return None
-    with unwatched():
+    with without_observers():
         plan = Executable(*_make(check.questions, inputs))
 
     def guard(memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         answers = [Storage(spec, allocate(parts_of(spec))) for spec in plan.outputs]
         own = [*memory[: len(inputs)], *(answer.blocks for answer in answers), plan.arenas()]
-        with unwatched():
+        with without_observers():
             plan.whole.run(own, variables)
         check.judge([bool(answer.numpy().any()) for answer in answers])
 
@@ -144,7 +144,7 @@ def _source(schedule: Schedule, position: int) -> str:
 
 def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     found = {}
-    for call in (c for x in linked.launches for c in x.commands if isinstance(c, Call)):
+    for call in (c for x in linked.launches for c in x.commands if isinstance(c, KernelCall)):
         if backend_of(call.devices[0]).runs_here and (module := call.program.module) not in found:
             if (library := programs.library_of(module, toolchain_of(call.devices[0]))) is None:
                 return None
@@ -152,24 +152,24 @@ def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     return found
 
 
-def scheduled(sink: UOp) -> tuple[Schedule, list[Spec]]:
+def scheduled(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
     verify([sink], "global")
     local = partition(sink)
     verify([local], "local")
-    outputs = [Spec(tuple(map(upper, m.shape)), m.dtype, m.arg.sharding) for m in local.src]
+    outputs = [TensorSpec(tuple(map(upper, m.shape)), m.dtype, m.arg.sharding) for m in local.src]
     return create_schedule(local, target_of), outputs
 
 
-def _make(sink: UOp, inputs: Sequence[Spec]) -> tuple[Linked, dict[str, Library]]:
+def _make(sink: UOp, inputs: Sequence[TensorSpec]) -> tuple[Linked, dict[str, Library]]:
     started, compiled = time.perf_counter(), GlobalCounters.compile_count
     schedule, outputs = scheduled(sink)
     ordered = time.perf_counter()
     linked, libraries = link(schedule, inputs, outputs)
     for observer in observers() if Switch.on else ():
-        observer.worked("schedule", started, ordered - started)
-        observer.worked("compile", ordered, time.perf_counter() - ordered)
-        observer.planned(linked.launches, functools.partial(_source, schedule))
+        observer.on_host_work("schedule", started, ordered - started)
+        observer.on_host_work("compile", ordered, time.perf_counter() - ordered)
+        observer.on_schedule(linked.launches, functools.partial(_source, schedule))
     if DEBUG >= 1:
         devices = list(dict.fromkeys(name for launch in linked.launches for name in launch.devices))
         log(

@@ -76,7 +76,7 @@ class Span:
             status, took = batch.timed(table)
             seconds |= {device: seconds[device] + took.get(device, 0) for device in seconds}
         for observer in observers():
-            observer.ran(Run(launch, start, seconds, backend_of(launch.devices[0]).is_emulated))
+            observer.on_run(Run(launch, start, seconds, backend_of(launch.devices[0]).is_emulated))
         self._count(status, max(seconds.values()))
 
     @functools.cached_property

@@ -15,8 +15,8 @@ from minitensor.engine import programs
 from minitensor.engine.transfers import copies, elements_sent, transfers
 from minitensor.errors import DeviceError
 from minitensor.runtime.backend import backend_of
-from minitensor.runtime.commands import Call, Command, Library, Loaded, Move, Parts, Word
-from minitensor.runtime.storage import Spec, parts_of
+from minitensor.runtime.commands import Command, Copy, KernelCall, Library, Loaded, Parts, Word
+from minitensor.runtime.storage import TensorSpec, parts_of
 from minitensor.schedule.steps import Region, Schedule, Step, devices_of, nbytes
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp
@@ -41,7 +41,7 @@ class Launch:
 class Linked:
     launches: list[Launch]
     checking: int  # how many launches it takes until all indices have been checked
-    outputs: Sequence[Spec]
+    outputs: Sequence[TensorSpec]
     donors: dict[int, int]  # see Schedule
     early: frozenset[int]
     arenas: Parts
@@ -49,7 +49,7 @@ class Linked:
 
 
 def link(
-    schedule: Schedule, inputs: Sequence[Spec], outputs: Sequence[Spec]
+    schedule: Schedule, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> tuple[Linked, dict[str, Library]]:
     """The commands, and the code that they call, by its digest."""
     linker = _Linker(schedule, inputs, outputs)
@@ -70,7 +70,7 @@ def link(
 
 
 def usable_donors(
-    schedule: Schedule, inputs: Sequence[Spec], outputs: Sequence[Spec]
+    schedule: Schedule, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> dict[int, int]:
     offers = schedule.donors.items()
     return {at: donor for at, donor in offers if parts_of(outputs[at]) == parts_of(inputs[donor])}
@@ -91,7 +91,9 @@ def _load_all(steps: Sequence[Step]) -> dict[tuple[Kernel, str], Loaded]:
 
 
 class _Linker:
-    def __init__(self, schedule: Schedule, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
+    def __init__(
+        self, schedule: Schedule, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+    ) -> None:
         self._places, self.loaded = schedule.places, _load_all(schedule.steps)
         self._operations: dict[Kernel, int] = {}
         slots = itertools.count(1)
@@ -124,7 +126,7 @@ class _Linker:
         if backend_of(devices[0]).holds_values:
             commands += _copying(
                 [
-                    Move(on, on, self._address(output, on), self._address(seed, on), nbytes(output))
+                    Copy(on, on, self._address(output, on), self._address(seed, on), nbytes(output))
                     for (output, seed), on in itertools.product(step.seeds.items(), devices)
                 ]
             )
@@ -135,7 +137,7 @@ class _Linker:
             ]
             loaded = self.loaded.get((kernel, devices[0]))
             program = kernel if loaded is None else loaded.program
-            commands.append(Call(program, devices, arguments, step.checks))
+            commands.append(KernelCall(program, devices, arguments, step.checks))
         each = (1, self._operations[kernel], traffic(step, kernel))
         kernels, work, memory = (figure * len(devices) for figure in each)
         return Launch(kernel.name, devices, commands, kernels, work, memory)
@@ -151,13 +153,13 @@ class _Linker:
                 for to, start, *extents in copies(transfer, itemsize):
                     into = self._address(step.arguments[target], goal.device, to)
                     out_of = self._address(step.arguments[source], origin.device, start)
-                    moves.append(Move(goal.device, origin.device, into, out_of, *extents))
+                    moves.append(Copy(goal.device, origin.device, into, out_of, *extents))
         return Launch(
             exchange.name, devices, _copying(moves), sent=elements_sent(exchange) * itemsize
         )
 
 
-def _copying(moves: list[Move]) -> list[Command]:
+def _copying(moves: list[Copy]) -> list[Command]:
     needed = [move for move in moves if move.to != move.start]
     return [needed] if needed else []
 

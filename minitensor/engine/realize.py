@@ -100,7 +100,7 @@ def _remember(roots: list[UOp], values: list[Storage]) -> list[weakref.ref[UOp]]
 
 def _forget(holders: list[weakref.ref[UOp]], outputs: list[Storage], reason: str) -> None:
     for storage in outputs:
-        storage.lose(reason)
+        storage.invalidate(reason)
     for reference in holders:
         if (node := reference()) is not None and node.memory in outputs:
             node.memory = None

@@ -20,7 +20,7 @@ from minitensor.codegen import KernelConfig
 from minitensor.codegen.loops.axes import accesses
 from minitensor.engine.batches import batches
 from minitensor.runtime.backend import target_of
-from minitensor.runtime.commands import Call, Loaded
+from minitensor.runtime.commands import KernelCall, Loaded
 from minitensor.runtime.storage import Storage
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp, capacity
@@ -60,11 +60,11 @@ class _Track:
 
     def _fill(self, pointer: UOp, values: NDArray[Any]) -> None:
         home = Sharding.replicated(to_mesh(self._device))
-        self._memory[pointer] = Storage.holding(values, pointer.dtype, home)
+        self._memory[pointer] = Storage.from_array(values, pointer.dtype, home)
 
     def runner(self, loaded: Loaded) -> Callable[[], float]:
         program, slots = loaded.program, len(self._memory) + len(self._variables)
-        call = Call(program, (self._device,), [[(slot, 0) for slot in range(slots)]])
+        call = KernelCall(program, (self._device,), [[(slot, 0) for slot in range(slots)]])
         (batch,) = batches([call], {program.module: loaded.library})
 
         def lap() -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minitensor.base.mesh import Sharding, device_ordinal
 from minitensor.runtime.backend import remote_of
-from minitensor.runtime.storage import Deferred, Storage
+from minitensor.runtime.storage import LazyStorage, Storage
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 from minitensor.uop.opcodes import Ops
@@ -46,9 +46,9 @@ def moved(value: UOp, sharding: Sharding) -> UOp:
     storage = None if value.needs_grad else bare(value).memory
     if remote := remote_of(sharding.mesh.devices[0]):
         remote.check(max(sharding.mesh.devices, key=device_ordinal))
-    if isinstance(storage, Deferred) and storage.read and (storage.is_portable or not remote):
+    if isinstance(storage, LazyStorage) and storage.read and (storage.is_portable or not remote):
         spec = storage.spec._replace(sharding=sharding)
-        return node_for(Deferred(spec, storage.read, storage.is_portable))
+        return node_for(LazyStorage(spec, storage.read, storage.is_portable))
     return tensors.reshard(value, sharding)
 
 

@@ -23,7 +23,7 @@ from minitensor.jit.keys import static_unless_batch
 from minitensor.jit.recording import Recording
 from minitensor.runtime.allocator import LOCK
 from minitensor.tensor import Tensor, autocast
-from minitensor.tensor.cell import is_settled, realize
+from minitensor.tensor.cell import all_realized, realize
 from minitensor.trace.tree import Wrapper, flatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -116,7 +116,7 @@ class TinyJit(Wrapper, Generic[T]):
             autocast.mode(),
         )
         with LOCK:
-            if not is_settled(cells):
+            if not all_realized(cells):
                 realize(cells)
             key = (structure, keywords, *kinds, forms, mode)
             recordings = self._recordings.get(key, _Recordings)

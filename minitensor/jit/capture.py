@@ -15,7 +15,7 @@ from minitensor.jit.recording import Match, Output, Recording, Signature, Source
 from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
-from minitensor.tensor.ops.gradients import history_outside_jit
+from minitensor.tensor.ops.autograd import history_outside_jit
 from minitensor.trace.tracer import External, Traced, Tracer
 from minitensor.trace.tree import flatten, unflatten
 from minitensor.uop.node import UOp
@@ -60,7 +60,7 @@ class Capture(Tracer):
         if isinstance(external.paths[0], int):
             signature = signature._replace(shape=rebound(signature.shape, self._renamed))
         # A node of its own, even if two tensors share their memory just now.
-        external.hold(node_for(storage, signature.shape, signature.anywhere))
+        external.set_detached(node_for(storage, signature.shape, signature.anywhere))
         if signature.has_history:
             cell.uop = UOp(Ops.LEAF, cell.uop.dtype, (cell.uop,), history_outside_jit)
         self._seen.append((signature, storage))

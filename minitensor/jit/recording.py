@@ -18,9 +18,9 @@ from minitensor.engine.executable import Blocks, Executable
 from minitensor.engine.graph import Result
 from minitensor.engine.realize import uninterrupted
 from minitensor.engine.values import node_for, storage_of
-from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
+from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import Cell, compute_alone
+from minitensor.tensor.cell import Cell, realize_only
 from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.tensor.ops.random import generator
 from minitensor.trace.tracer import GradOf, Path
@@ -43,7 +43,7 @@ def _resolve(path: Path, arguments: Sequence[Tensor], earlier: list[Cell]) -> Ce
     return None if grad is None else grad._own
 
 
-def _donatable_grad(cell: Cell, spec: Spec) -> Storage | None:
+def _donatable_grad(cell: Cell, spec: TensorSpec) -> Storage | None:
     """The memory of a `.grad` that is about to be dropped, if it can stay as the new one."""
     storage = donatable(cell, ("grad", "_own", "uop"))
     if storage is None or storage.spec != spec:
@@ -64,15 +64,15 @@ def rebound(shape: Shape, bindings: Mapping[UOp, UOp]) -> Shape:
 class Signature(NamedTuple):
     """All that a function can learn about a tensor without reading it."""
 
-    spec: Spec
+    spec: TensorSpec
     shape: Shape
     anywhere: bool
     requires_grad: bool | None
     has_history: bool
-    use: GatheredParam | None
+    gathered: GatheredParam | None
 
     @property
-    def plain_spec(self) -> Spec | None:
+    def plain_spec(self) -> TensorSpec | None:
         """The spec, if this is the signature of a tensor that is nothing but its memory."""
         is_plain = self.shape == self.spec.shape and not self.anywhere and not self.has_history
         return self.spec if is_plain else None
@@ -80,10 +80,16 @@ class Signature(NamedTuple):
     @staticmethod
     def of(cell: Cell) -> tuple[Signature, Storage]:
         if (storage := storage_of(cell.uop)) is None:
-            compute_alone([cell])
+            realize_only([cell])
             return Signature.of(cell)
         uop = cell.uop
-        facts = (uop.shape, uop.device is None, cell.requires_grad, cell.keeps_history, cell.use)
+        facts = (
+            uop.shape,
+            uop.device is None,
+            cell.requires_grad,
+            cell.keeps_history,
+            cell.gathered,
+        )
         return Signature(storage.spec, *facts), storage
 
 
@@ -195,7 +201,11 @@ class Recording:
             storage = node.memory
             plain = storage is not None and not node.src and storage.spec == plain_spec
             was = source.signature
-            if not plain or cell.requires_grad is not was.requires_grad or cell.use is not was.use:
+            if (
+                not plain
+                or cell.requires_grad is not was.requires_grad
+                or cell.gathered is not was.gathered
+            ):
                 signature, storage = Signature.of(cell)
                 if given and isinstance(path, int):
                     as_recorded = dict(zip(given, self.given, strict=True))
@@ -260,8 +270,8 @@ class Recording:
 
         def tensor(value: Output) -> Tensor:
             cell = Cell(node(value), False if value.requires_grad is False else None)
-            cell.born = -1
-            return Tensor._of(cell)
+            cell.created_at = -1
+            return Tensor._from_cell(cell)
 
         kept = free.keys() & self._successors.keys()
         for slot in kept:
@@ -270,15 +280,17 @@ class Recording:
             cell, value, grad = cells[at], source.new_value, source.new_grad
             if value is not None and at not in kept:
                 cell.requires_grad = value.requires_grad
-                cell.hold(node(value))
+                cell.set_detached(node(value))
             if cell.requires_grad is not source.requires_grad:
                 cell.set_requires_grad(source.requires_grad)
             if source.sets_grad and ~at not in kept:
                 cell.grad = (
-                    Tensor._of(cells[grad]) if isinstance(grad, int) else grad and tensor(grad)
+                    Tensor._from_cell(cells[grad])
+                    if isinstance(grad, int)
+                    else grad and tensor(grad)
                 )
         for cell, value in self.escaped:
-            cell.hold(node(value))
+            cell.set_detached(node(value))
         TRAINING.value = self.training
         leaves = [
             substitute([x], bound)[0] if isinstance(x, UOp) else tensor(x) for x in self.returned

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.base.folders import replacing
+from minitensor.base.folders import atomic_write
 from minitensor.base.mesh import to_mesh
 from minitensor.dtype import DType, dtypes, to_numpy
 from minitensor.errors import CheckpointError
-from minitensor.nn.files import File, deferred, refusing
-from minitensor.nn.partwise import save_parts
+from minitensor.nn.readers import File, checking_file, lazy_tensor
+from minitensor.nn.sharded_save import save_parts
 from minitensor.runtime.backend import remote_of
 from minitensor.tensor import Tensor
 
@@ -51,13 +51,13 @@ def safe_save(
     # Each array is a fresh row-major copy. safetensors would save any other layout wrongly.
     arrays = {} if is_spread else {key: tensor._array() for key, tensor in tensors.items()}
     if is_spread:
-        next(iter(tensors.values()))._readable(*tensors.values())
+        next(iter(tensors.values()))._realize_for_read(*tensors.values())
     try:
         notes = {
             key: x if isinstance(x, str) else json.dumps(x) for key, x in (metadata or {}).items()
         }
         notes[FORMAT_KEY] = str(FORMAT_VERSION)
-        with replacing(Path(fn)) as temporary:
+        with atomic_write(Path(fn)) as temporary:
             if is_spread:
                 save_parts(tensors, temporary, notes, _NAMES)
             else:
@@ -73,7 +73,7 @@ class _Reader:
         from safetensors import SafetensorError, safe_open
 
         self.path = path
-        with refusing(path, SafetensorError):
+        with checking_file(path, SafetensorError):
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
             self._stamp, self._location = stamp or self._now(), os.path.abspath(path)
@@ -98,9 +98,11 @@ class _Reader:
             raise CheckpointError(
                 f"{self.path}: {key!r} has the unsupported dtype {part.get_dtype()}"
             )
-        with refusing(self.path):  # the file's size does not limit the shape of an empty tensor
+        with checking_file(self.path):  # the file's size does not limit an empty tensor's shape
             np.broadcast_to(np.empty((), f"u{dtype.itemsize}"), shape)
-        return deferred(shape, dtype, functools.partial(self._read, key, dtype), is_portable=True)
+        return lazy_tensor(
+            shape, dtype, functools.partial(self._read, key, dtype), is_portable=True
+        )
 
     def _read(self, key: str, dtype: DType, index: tuple[slice, ...]) -> NDArray[Any]:
         if self._now() != self._stamp:
@@ -131,4 +133,4 @@ def safe_load_metadata(fn: File) -> tuple[Tensor, int, dict[str, Any]]:
     contents = np.memmap(fn, np.uint8, "r")
     start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
     header = json.loads(contents[8:start].tobytes())
-    return deferred(contents.shape, dtypes.uint8, contents.__getitem__), start, header
+    return lazy_tensor(contents.shape, dtypes.uint8, contents.__getitem__), start, header

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from minitensor.errors import ShapeError
 from minitensor.tensor import Tensor
-from minitensor.tensor.data import per_axis
-from minitensor.tensor.ops.linear import Sizes
+from minitensor.tensor.arguments import per_axis
+from minitensor.tensor.ops.conv import Sizes
 from minitensor.uop.node import capacity
 
 

@@ -8,7 +8,7 @@ from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
 from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import call_casting
-from minitensor.tensor.ops.linear import Sizes
+from minitensor.tensor.ops.conv import Sizes
 from minitensor.tensor.ops.reduce import wide_float
 
 

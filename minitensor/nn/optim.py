@@ -199,7 +199,7 @@ class LAMB(Optimizer):
     def _updates(self, active: list[int]) -> list[Update]:
         updated = set(active)
         counts = [int(at in updated) for at in range(len(self.params))]
-        steps = self._following(self.steps) + (1 if all(counts) else counts)
+        steps = self._on_parameter_devices(self.steps) + (1 if all(counts) else counts)
         # As written, 1 - beta**steps would lose most of its digits at first. Below zero, ELU is
         # exp(x) - 1 without that loss.
         logarithms = (math.log(beta) if beta else -math.inf for beta in (self.b1, self.b2))

@@ -16,7 +16,7 @@ from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, MinitensorError, ShapeError
 from minitensor.helpers import dedup
 from minitensor.tensor import Tensor
-from minitensor.tensor.cell import Cell, compute_alone, placed, realize
+from minitensor.tensor.cell import Cell, realize, realize_only, with_sharding
 from minitensor.uop.node import UOp
 
 Update = tuple[Tensor, UOp]  # a tensor and its next value
@@ -32,7 +32,7 @@ def distinct_tensors(name: str, params: Iterable[Tensor]) -> list[Tensor]:
 
 def on_devices_of(x: UOp, other: UOp) -> UOp:
     """A small value, copied to each device of another."""
-    return placed(x, Sharding.replicated(to_mesh(other.device)))
+    return with_sharding(x, Sharding.replicated(to_mesh(other.device)))
 
 
 class Optimizer:
@@ -70,7 +70,7 @@ class Optimizer:
     @property
     def lr(self) -> Tensor:
         """The learning rate, of shape (1,), on the parameters' devices. It can be assigned."""
-        return self._following(vars(self)["lr"])
+        return self._on_parameter_devices(vars(self)["lr"])
 
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
@@ -78,7 +78,7 @@ class Optimizer:
             raise ShapeError(f"the learning rate must be a number from 0 up, got {value!r}")
         self.lr.assign(value)
 
-    def _following(self, shared: Tensor) -> Tensor:
+    def _on_parameter_devices(self, shared: Tensor) -> Tensor:
         return shared.to_(self.params[0].uop.device)
 
     def _state_sharding(self, param: Tensor) -> Sharding:
@@ -133,7 +133,7 @@ class Optimizer:
         self._follow_parameters(active)
         if this_thread.recorder is None:
             # With the state's first zeros in memory, the first step's plan is every step's.
-            compute_alone(kind[at]._own for kind in self._state_by_parameter() for at in active)
+            realize_only(kind[at]._own for kind in self._state_by_parameter() for at in active)
         with Tensor.no_grad():
             return self._updates(active) if active else []
 
@@ -149,7 +149,7 @@ class Optimizer:
             alike = (param, param.grad, *(kind[at] for kind in states))
             operands = [
                 on_devices_of(rate, param.uop),
-                *(placed(x._stored.detach(), sharding) for x in alike),
+                *(with_sharding(x._stored.detach(), sharding) for x in alike),
             ]
             yield at, [x.cast(wide) for x in operands]
 

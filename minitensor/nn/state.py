@@ -10,7 +10,7 @@ import numpy as np
 from minitensor.errors import CheckpointError
 from minitensor.helpers import dedup
 from minitensor.nn.checkpoint import safe_load, safe_load_metadata, safe_save
-from minitensor.nn.pytorch import torch_load
+from minitensor.nn.torch_format import torch_load
 from minitensor.tensor import Tensor, cell
 from minitensor.trace.tree import walk
 from minitensor.uop.tensors import anywhere

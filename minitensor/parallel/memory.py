@@ -98,7 +98,7 @@ def fully_shard(
     for tensor, placements in used.items():
         shape: Any = tensor.shape
         tensor._move(Sharding.even(mesh, _stored_placements(shape, placements, mesh, axes), shape))
-        tensor._cell.use = GatheredParam(
+        tensor._cell.gathered = GatheredParam(
             Sharding.even(mesh, placements, shape), _travel_dtype(tensor, dtype)
         )
     return model
@@ -123,7 +123,7 @@ def _nodes(given: list[Tensor]) -> tuple[UOp, ...]:
 
 
 def _is_data(tensor: Tensor) -> bool:
-    return tensor._own.use is None and not tensor._own.is_leaf
+    return tensor._own.gathered is None and not tensor._own.is_leaf
 
 
 class _Recomputed:

@@ -9,7 +9,7 @@ from typing import Any
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.engine.values import node_for
 from minitensor.errors import ShardingError
-from minitensor.runtime.storage import Spec, Storage
+from minitensor.runtime.storage import Storage, TensorSpec
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor import Tensor
 from minitensor.trace.tracer import External, Tracer
@@ -22,7 +22,7 @@ class _AbstractStorage(Storage):
 
     __slots__ = ()
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: TensorSpec) -> None:
         self.spec = spec
 
     def __getattr__(self, name: str) -> Any:
@@ -40,8 +40,10 @@ class AbstractTracer(Tracer):
     def stand_in(self, external: External) -> None:
         node = external.cell.uop
         placed = Sharding.replicated(to_mesh(None)) if node.device is None else sharding_of(node)
-        spec = Spec(tuple(map(upper, node.shape)), node.dtype, placed.settled())
-        external.hold(node_for(_AbstractStorage(spec), node.shape, anywhere=node.device is None))
+        spec = TensorSpec(tuple(map(upper, node.shape)), node.dtype, placed.without_partial())
+        external.set_detached(
+            node_for(_AbstractStorage(spec), node.shape, anywhere=node.device is None)
+        )
         external.cell.grad, external.sets_grad = None, False
 
     def start_step(self) -> None:

@@ -36,14 +36,14 @@ LossFunction = Callable[..., Tensor]
 
 @contextlib.contextmanager
 def _read_as(weights: Sequence[Tensor], use: GatheredParam) -> Iterator[None]:
-    before = [weight._cell.use for weight in weights]
+    before = [weight._cell.gathered for weight in weights]
     try:
         for weight in weights:
-            weight._own.use = use
+            weight._own.gathered = use
         yield
     finally:
         for weight, earlier in zip(weights, before, strict=True):
-            weight._own.use = earlier
+            weight._own.gathered = earlier
 
 
 def _resharded(x: Tensor, sharding: Sharding) -> Tensor:
@@ -105,12 +105,12 @@ class LossCall:
         self.inputs: list[UOp] = []
         scatter = scatterer(self.mesh, placed)
 
-        def at_home(x: Tensor) -> Tensor:
+        def on_default_device(x: Tensor) -> Tensor:
             self.inputs.append((x := scatter(x)).uop)
             return _resharded(x, home)
 
         with (
-            converted(arguments, self.weights, at_home) as (args, kwargs),
+            converted(arguments, self.weights, on_default_device) as (args, kwargs),
             _read_as(list(self.weights), GatheredParam(home)),
         ):
             self.loss = checked_loss("auto_shard", loss_fn(*args, **kwargs)).uop

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitensor.base.mesh import DeviceLike, Mesh, to_mesh
-from minitensor.base.observers import unwatched
+from minitensor.base.observers import without_observers
 from minitensor.codegen.loops.axes import operations
 from minitensor.engine.compile import scheduled
 from minitensor.engine.graph import Graph, build
@@ -26,7 +26,7 @@ from minitensor.nn.state import get_parameters
 from minitensor.planner.dry_run import checked_loss, dry_run
 from minitensor.planner.machine import Machine
 from minitensor.runtime.allocator import LOCK
-from minitensor.runtime.storage import Spec, parts_of
+from minitensor.runtime.storage import TensorSpec, parts_of
 from minitensor.schedule.steps import Step, nbytes
 from minitensor.sharding.costs import CostModel
 from minitensor.tensor import Tensor
@@ -105,7 +105,7 @@ def predict_step(
     replaced = {storage_of(x.stand_in) for x in externals if x.new_value}
     resident = {storage_of(x.stand_in) for x in externals}
 
-    with LOCK, unwatched():
+    with LOCK, without_observers():
         schedule, outputs = scheduled(build(graph.structure, {}))
     storages = [node.memory for node in graph.inputs]
     donors = usable_donors(schedule, [storage.spec for storage in storages], outputs)
@@ -119,7 +119,7 @@ def predict_step(
     return _priced(schedule.steps, _peak(specs, schedule.arena_bytes), machine._cost_model(mesh))
 
 
-def _peak(specs: Sequence[Spec], arenas: Mapping[tuple[str, int], int]) -> int:
+def _peak(specs: Sequence[TensorSpec], arenas: Mapping[tuple[str, int], int]) -> int:
     held: Counter[str] = Counter()
     for spec, count in Counter(specs).items():
         held.update({device: size * count for device, size in parts_of(spec)})

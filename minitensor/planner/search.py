@@ -92,7 +92,7 @@ class ShardingPlan:
 def _place(model: Any, mesh: Mesh, placements: Mapping[Tensor, Placements]) -> None:
     for tensor in get_parameters(model):
         tensor._move(Sharding.even(mesh, placements.get(tensor, ()), tensor.shape))
-        tensor._own.use = None
+        tensor._own.gathered = None
     # Until they are computed, tensors with equal first values are one node, unlike in the plan.
     realize([tensor._cell for tensor in get_parameters(model)])
 

@@ -57,10 +57,10 @@ class Allocator(abc.ABC):
         self._in_use = self._peak = self.held = 0
 
     @abc.abstractmethod
-    def fresh(self, size: int) -> int | None: ...
+    def raw_alloc(self, size: int) -> int | None: ...
 
     @abc.abstractmethod
-    def free(self, address: int) -> None: ...
+    def raw_free(self, address: int) -> None: ...
 
     @abc.abstractmethod
     def write(self, address: int, values: NDArray[Any], dtype: np.dtype[Any]) -> None:
@@ -70,10 +70,10 @@ class Allocator(abc.ABC):
     def read(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """The values, once the device's work is done. They may be a view."""
 
-    def room_for(self, size: int) -> int:
+    def rounded_size(self, size: int) -> int:
         return size_class(size)
 
-    def release(self) -> None:
+    def empty_cache(self) -> None:
         """Frees all the memory that waits for reuse."""
         self._collect()
         self._trim(0)
@@ -85,7 +85,7 @@ class Allocator(abc.ABC):
             self._idle[its_size] = addresses = self._idle.pop(its_size, [])
             addresses.append(address)
 
-    def take(self, size: int) -> int | None:
+    def alloc(self, size: int) -> int | None:
         self._collect()
         if waiting := self._idle.get(size):
             taken: int | None = waiting.pop()
@@ -93,9 +93,9 @@ class Allocator(abc.ABC):
             return None
         else:
             self._trim(max(self._peak, self._in_use + size) * 3 // 2 + _ALWAYS_KEPT - size)
-            if (taken := self.fresh(size)) is None:
+            if (taken := self.raw_alloc(size)) is None:
                 self._trim(0)
-                taken = self.fresh(size)
+                taken = self.raw_alloc(size)
             self.held += 0 if taken is None else size
         if taken is not None:
             self._in_use += size
@@ -106,12 +106,12 @@ class Allocator(abc.ABC):
         while self.held > limit and self._idle:
             size = next(iter(self._idle))
             for address in self._idle.pop(size):
-                self.free(address)
+                self.raw_free(address)
                 self.held -= size
 
 
 class _Host(Allocator):
-    def fresh(self, size: int) -> int | None:
+    def raw_alloc(self, size: int) -> int | None:
         address, huge = ctypes.c_void_p(), size >= _HUGE_PAGE
         if _libc.posix_memalign(ctypes.byref(address), _HUGE_PAGE if huge else _ALIGNMENT, size):
             return None
@@ -119,7 +119,7 @@ class _Host(Allocator):
             _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
         return address.value
 
-    def free(self, address: int) -> None:
+    def raw_free(self, address: int) -> None:
         _libc.free(address)
 
     def write(self, address: int, values: NDArray[Any], dtype: np.dtype[Any]) -> None:

@@ -22,9 +22,9 @@ class Block:
         allocator = HOST if device is None else backend_of(device).allocator(device)
         self.allocator = allocator
         if allocator is not None:
-            size = allocator.room_for(nbytes)
+            size = allocator.rounded_size(nbytes)
             with LOCK:
-                address = allocator.take(size)
+                address = allocator.alloc(size)
             if address is None:
                 limit = f", which takes at most {allocator.largest:,}" * (size > allocator.largest)
                 raise MemoryError(

@@ -9,7 +9,7 @@ import itertools
 import os
 from pathlib import Path
 
-from minitensor.base.folders import cache_folder, replacing
+from minitensor.base.folders import atomic_write, cache_folder
 from minitensor.base.settings import MINITENSOR_CACHE_MB
 
 _WRITES_PER_TRIM = 256
@@ -61,7 +61,7 @@ def get(key: str) -> bytes | None:
 def put(key: str, data: bytes) -> None:
     with contextlib.suppress(OSError):
         if (path := _path(key)) is not None:
-            with replacing(path, durable=False) as temporary:
+            with atomic_write(path, durable=False) as temporary:
                 temporary.write_bytes(_checksum(path, data) + data)
             if next(_writes) % _WRITES_PER_TRIM == 0:
                 trim(path.parent)

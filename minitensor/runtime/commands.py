@@ -18,7 +18,7 @@ class Loaded(NamedTuple):
     library: Library
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """One kernel on several devices at once, with each one's buffers and then its variables."""
 
     program: Any  # a Program. Workers get the Kernel, and each compiles it for its own back end
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     checks: bool = False  # whether it can report an index that is out of range
 
 
-class Move(NamedTuple):
+class Copy(NamedTuple):
     """Rows of bytes, from one device's memory to the same or another's."""
 
     to_device: str
@@ -40,11 +40,11 @@ class Move(NamedTuple):
     from_step: int = 0
 
 
-Command = Call | list[Move]  # the moves of one command are independent of each other
+Command = KernelCall | list[Copy]  # the moves of one command are independent of each other
 
 
 def devices_in(command: Command) -> Iterable[str]:
-    if isinstance(command, Call):
+    if isinstance(command, KernelCall):
         return command.devices
     return (name for move in command for name in (move.to_device, move.from_device))
 

@@ -17,22 +17,22 @@ from minitensor.runtime.backend import Lease, RemoteBackend, on_each, remote_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Parts
 
-Where = tuple[slice, ...]
-Reader = Callable[[Where], NDArray[Any]]  # gives the values in a box of a tensor
+Slices = tuple[slice, ...]
+Reader = Callable[[Slices], NDArray[Any]]  # gives the values in a box of a tensor
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     sharding: Sharding
 
-    def where(self, position: int) -> Where:
+    def where(self, position: int) -> Slices:
         """What the device at a position of the mesh holds."""
         return tuple(slice(at, at + size) for at, size in self.sharding.box(self.shape, position))
 
 
 @functools.lru_cache(maxsize=4096)
-def parts_of(spec: Spec) -> Parts:
+def parts_of(spec: TensorSpec) -> Parts:
     """Each device of the mesh, with the bytes that it holds."""
     return tuple(
         (device, math.prod(spec.sharding.local_shape(spec.shape, rank)) * spec.dtype.itemsize)
@@ -66,14 +66,14 @@ def leased_block(remote: RemoteBackend, lease: int, position: int, size: int) ->
     return blocks[position]
 
 
-def _block(position: int, memory: tuple[Block, ...] | int, spec: Spec) -> Block:
+def _block(position: int, memory: tuple[Block, ...] | int, spec: TensorSpec) -> Block:
     if not isinstance(memory, int):
         return memory[position]
     device, size = parts_of(spec)[position]
     return leased_block(cast(RemoteBackend, remote_of(device)), memory, position, size)
 
 
-def _fill(position: int, memory: tuple[Block, ...] | int, spec: Spec, read: Reader) -> None:
+def _fill(position: int, memory: tuple[Block, ...] | int, spec: TensorSpec, read: Reader) -> None:
     block = _block(position, memory, spec)
     if block.allocator is not None and block.nbytes:
         with np.errstate(all="ignore"):
@@ -83,7 +83,7 @@ def _fill(position: int, memory: tuple[Block, ...] | int, spec: Spec, read: Read
 
 
 def _visit(
-    position: int, memory: tuple[Block, ...] | int, spec: Spec, visitor: Callable[..., Any]
+    position: int, memory: tuple[Block, ...] | int, spec: TensorSpec, visitor: Callable[..., Any]
 ) -> Any:
     block, shape = _block(position, memory, spec), spec.sharding.local_shape(spec.shape, position)
     if block.allocator is None:
@@ -98,7 +98,7 @@ def _visit(
     return visitor(spec.where(position), values)
 
 
-def _as_it_is(where: Where, values: NDArray[Any]) -> tuple[Where, NDArray[Any]]:
+def _keep_part(where: Slices, values: NDArray[Any]) -> tuple[Slices, NDArray[Any]]:
     return where, values
 
 
@@ -122,14 +122,14 @@ class Storage:
 
     __slots__ = ("blocks", "spec")
 
-    def __init__(self, spec: Spec, blocks: tuple[Block, ...]) -> None:
+    def __init__(self, spec: TensorSpec, blocks: tuple[Block, ...]) -> None:
         self.spec, self.blocks = spec, blocks
 
     @property
     def is_loaded(self) -> bool:
         return True
 
-    def lose(self, reason: str) -> None:
+    def invalidate(self, reason: str) -> None:
         """Frees the memory. Whatever then reads this raises a DeviceError with the reason."""
         self.blocks = cast(tuple[Block, ...], _Lost(reason))
 
@@ -139,18 +139,18 @@ class Storage:
         return self.blocks[0].address if is_remote else self.blocks
 
     @staticmethod
-    def holding(array: NDArray[Any], dtype: DType, sharding: Sharding) -> Storage:
+    def from_array(array: NDArray[Any], dtype: DType, sharding: Sharding) -> Storage:
         """A copy of an array, converted to `dtype`."""
-        return Storage.read_from(array.__getitem__, Spec(array.shape, dtype, sharding))
+        return Storage.read_from(array.__getitem__, TensorSpec(array.shape, dtype, sharding))
 
     @staticmethod
-    def read_from(read: Reader, spec: Spec) -> Storage:
+    def read_from(read: Reader, spec: TensorSpec) -> Storage:
         """`read` is called in the process of each device."""
         storage = Storage(spec, allocate(parts_of(spec)))
         on_each(spec.sharding.mesh, (), _fill, storage._memory, spec, read)
         return storage
 
-    def visit(self, visitor: Callable[[Where, NDArray[Any]], Any]) -> list[Any]:
+    def visit(self, visitor: Callable[[Slices, NDArray[Any]], Any]) -> list[Any]:
         """Calls `visitor` once for each distinct part, in the process that holds it."""
         sharding = self.spec.sharding
         distinct = tuple(None if isinstance(p, Shard) else 0 for p in sharding.placements)
@@ -159,18 +159,18 @@ class Storage:
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the whole tensor."""
-        parts, array = self.visit(_as_it_is), np.empty(self.spec.shape, to_numpy(self.spec.dtype))
+        parts, array = self.visit(_keep_part), np.empty(self.spec.shape, to_numpy(self.spec.dtype))
         for where, values in parts:
             array[where] = values
         return array
 
 
-class Deferred(Storage):
+class LazyStorage(Storage):
     """Values that are read when their memory is first needed. Until then, they move for free."""
 
     __slots__ = ("is_portable", "read")
 
-    def __init__(self, spec: Spec, read: Reader, is_portable: bool = False) -> None:
+    def __init__(self, spec: TensorSpec, read: Reader, is_portable: bool = False) -> None:
         self.spec, self.is_portable = spec, is_portable  # whether another process can read them
         self.read: Reader | None = read
 

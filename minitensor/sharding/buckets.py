@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from minitensor.base.mesh import Sharding
-from minitensor.base.origins import NOWHERE, Origin, coming_from
+from minitensor.base.origins import NOWHERE, Origin, origin_scope
 from minitensor.sharding.costs import SMALL_BYTES
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
@@ -22,7 +22,7 @@ def _is_small_all_reduce(node: UOp) -> bool:
     return (
         isinstance(size, int)
         and 0 < size * node.dtype.itemsize <= SMALL_BYTES
-        and node.arg == held.settled() == Sharding.replicated(held.mesh)
+        and node.arg == held.without_partial() == Sharding.replicated(held.mesh)
     )
 
 
@@ -42,7 +42,7 @@ def share_all_reduces(sink: UOp) -> UOp:
     replacements = {}
     for members in buckets.values():
         if len(members) > 1:
-            with coming_from(Origin("bucket", (members[0].origin or NOWHERE).place)):
+            with origin_scope(Origin("bucket", (members[0].origin or NOWHERE).place)):
                 joined = tensors.cat([member.src[0].flatten() for member in members], 0)
                 reduced, start = tensors.reshard(joined, members[0].arg), 0
             for member in members:

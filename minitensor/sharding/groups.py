@@ -57,7 +57,7 @@ class Groups:
 
 def _split_of(node: UOp) -> tuple[Sharding, Shape]:
     """The sharding, and of the shape only the sizes that it splits."""
-    sharding = sharding_of(node).settled()
+    sharding = sharding_of(node).without_partial()
     split = [Shard(axis) in sharding.placements for axis in range(len(node.shape))]
     return sharding, tuple(size if cut else 0 for size, cut in zip(node.shape, split, strict=True))
 

@@ -59,7 +59,9 @@ def fit_sources(node: UOp) -> UOp | None:
     choice = choice_of(node)
     sources = []
     for source, wanted in zip(node.src, choice.inputs, strict=True):
-        inline = node.op in ELEMENTWISE and is_immediate(source) and wanted == wanted.settled()
+        inline = (
+            node.op in ELEMENTWISE and is_immediate(source) and wanted == wanted.without_partial()
+        )
         if not inline and (source.device is None or sharding_of(source) != wanted):
             if DEBUG >= 1 and source.device is not None:
                 _explain(node, sharding_of(source), wanted, choice.computed)
@@ -127,8 +129,8 @@ def settle_sources(node: UOp) -> UOp:
 
 def _settled(root: UOp) -> UOp:
     sharding = sharding_of(root)
-    settled = sharding.settled()
-    return root if sharding == settled else _resharded(root, settled)
+    without_partial = sharding.without_partial()
+    return root if sharding == without_partial else _resharded(root, without_partial)
 
 
 _insert = PatternMatcher(

@@ -2,52 +2,56 @@
 
 from minitensor.tensor.ops.activations import Activations
 from minitensor.tensor.ops.attention import FusedAttention
+from minitensor.tensor.ops.autograd import Autograd
+from minitensor.tensor.ops.conv import Convolution
 from minitensor.tensor.ops.creation import Creation
-from minitensor.tensor.ops.custom import Custom
-from minitensor.tensor.ops.decompositions import Decompositions
+from minitensor.tensor.ops.custom_kernel import CustomKernels
 from minitensor.tensor.ops.devices import Devices
+from minitensor.tensor.ops.einsum import Einsum
 from minitensor.tensor.ops.elementwise import Elementwise
-from minitensor.tensor.ops.formulas import Formulas
-from minitensor.tensor.ops.functions import Functions
-from minitensor.tensor.ops.gradients import Gradients
 from minitensor.tensor.ops.indexing import Indexing
 from minitensor.tensor.ops.interop import Interop
-from minitensor.tensor.ops.layers import Layers
-from minitensor.tensor.ops.linear import Linear
+from minitensor.tensor.ops.linalg import Linalg
 from minitensor.tensor.ops.losses import Losses
+from minitensor.tensor.ops.matmul import Matmul
 from minitensor.tensor.ops.movement import Movement
+from minitensor.tensor.ops.normalization import Normalization
+from minitensor.tensor.ops.pooling import Pooling
 from minitensor.tensor.ops.random import Random
 from minitensor.tensor.ops.reduce import Reductions
 from minitensor.tensor.ops.scans import Scans
 from minitensor.tensor.ops.scatter import Scatter
-from minitensor.tensor.ops.selection import Selection
+from minitensor.tensor.ops.sorting import Sorting
+from minitensor.tensor.ops.special import Special
 
 __all__ = ["Tensor"]
 
 
 # The API reference has its sections in this order.
 class Tensor(
-    Gradients,
+    Autograd,
     Devices,
     Movement,
     Elementwise,
-    Functions,
+    Special,
     Activations,
     Creation,
     Random,
     Reductions,
     Scans,
-    Selection,
+    Sorting,
     Indexing,
     Scatter,
-    Linear,
-    Formulas,
-    Decompositions,
-    Layers,
+    Matmul,
+    Convolution,
+    Einsum,
+    Linalg,
+    Pooling,
+    Normalization,
     FusedAttention,
     Losses,
     Interop,
-    Custom,
+    CustomKernels,
 ):
     """An array that is computed when it is read, on one device or on several.
 

@@ -62,7 +62,7 @@ def mode() -> object:
     return this_thread.autocast, tuple(overrides.items())
 
 
-def _unrounded(gradient: UOp, node: UOp) -> tuple[UOp]:
+def _unrounded_gradient(gradient: UOp, node: UOp) -> tuple[UOp]:
     """A product's gradient is summed in float32. Rounding it on the way back would only lose."""
     wide = tensors.before_cast(gradient)
     return (wide if wide is not None and wide.dtype is node.src[1].dtype else gradient,)
@@ -80,7 +80,7 @@ def _cast(value: Any, dtype: DType) -> Any:
     node = value.uop
     if dtype.itemsize > node.dtype.itemsize:
         return value._result(node.cast(dtype))
-    return value._result(tensors.with_gradient(node.cast(dtype), [node], _unrounded))
+    return value._result(tensors.with_gradient(node.cast(dtype), [node], _unrounded_gradient))
 
 
 def call_casting(name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

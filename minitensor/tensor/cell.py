@@ -37,8 +37,8 @@ class History(enum.IntEnum):
     """A result's is the greatest of its operands'."""
 
     KEPT = 0
-    SPENT = 1  # backward() has run from here, so the history goes when the value is computed
-    LOST = 2  # it has gone, and another backward() through here would be wrong
+    RELEASED = 1  # backward() has run from here, so the history goes when the value is computed
+    FREED = 2  # it has gone, and another backward() through here would be wrong
 
 
 class _Writes(NamedTuple):
@@ -54,20 +54,20 @@ class _Pending(threading.local):
 
 _pending = _Pending()
 # Parameters whose first value has not been computed yet.
-_unborn: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
+_uninitialized: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
 
 
 class Cell:
     __slots__ = (
         "__weakref__",
         "age",
-        "born",
+        "created_at",
+        "gathered",
         "grad",
         "history",
         "requires_grad",
         "terms",
         "uop",
-        "use",
     )
 
     def __init__(self, uop: UOp, requires_grad: bool | None = None) -> None:
@@ -75,20 +75,21 @@ class Cell:
         # What was asked for. With True the node is a LEAF, whose arg is a weak reference to us.
         self.requires_grad = requires_grad
         self.grad: Any = None
-        self.use: GatheredParam | None = None
+        self.gathered: GatheredParam | None = None
         self.history = History.KEPT
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
-        self.born, self.age = _pending.reads, 0  # born is -1 once the value has been computed
+        # The count of reads when it was made, or -1 once its value has been computed.
+        self.created_at, self.age = _pending.reads, 0
         if this_thread.recorder is not None:
             this_thread.recorder.created(self)
 
-    def follow(self, parents: Sequence[Cell]) -> None:
+    def inherit_from(self, parents: Sequence[Cell]) -> None:
         """Takes note of the cells that this one's value is computed from."""
         for parent in parents:
             if parent.history > self.history:
                 self.history = parent.history
-            if parent.born >= 0 and parent.age >= self.age:
-                self.age = parent.age + (parent.born != self.born)
+            if parent.created_at >= 0 and parent.age >= self.age:
+                self.age = parent.age + (parent.created_at != self.created_at)
         if self.uop.needs_grad and not self.uop.shape:
             scalars = [
                 parent for parent in parents if not parent.uop.shape and parent.keeps_history
@@ -96,27 +97,27 @@ class Cell:
             terms = [term for x in scalars for term in (*x.terms, weakref.ref(x)) if term()]
             self.terms = terms[-_MOST_TERMS:]
         if self.age >= _OLDEST_UNREAD:  # as in `average = 0.9 * average + ...`, never read
-            self.compute_soon()
+            self.realize_soon()
 
-    def compute_soon(self) -> None:
+    def realize_soon(self) -> None:
         if this_thread.recorder is None:
             _pending.cells.setdefault(self, _Writes())
 
-    def spend(self) -> None:
+    def release_history(self) -> None:
         """After backward(): a loss, and the terms that it was summed from, need no more history."""
         for cell in (self, *(term() for term in self.terms)):
             if cell is not None and cell.keeps_history and not cell.requires_grad:
-                cell.history = History.SPENT
-                cell.compute_soon()
+                cell.history = History.RELEASED
+                cell.realize_soon()
 
     @property
     def state(self) -> tuple[Any, ...]:
         """All that a function can change, so that tracing one can be undone."""
-        return self.uop, self.requires_grad, self.grad, self.history, self.use
+        return self.uop, self.requires_grad, self.grad, self.history, self.gathered
 
     @state.setter
     def state(self, state: tuple[Any, ...]) -> None:
-        self.uop, self.requires_grad, self.grad, self.history, self.use = state
+        self.uop, self.requires_grad, self.grad, self.history, self.gathered = state
 
     @property
     def is_leaf(self) -> bool:
@@ -137,16 +138,16 @@ class Cell:
             raise DTypeError(f"requires_grad: only floats have gradients, not {self.uop.dtype}")
         if not wanted or self.history is not History.KEPT:
             self.requires_grad = wanted
-            self.hold(self.uop)
+            self.set_detached(self.uop)
         elif not self.requires_grad:
             self.uop, self.requires_grad = self._leaf(self.uop), True
         if this_thread.recorder is None and self.is_leaf and storage_of(self.uop) is None:
-            _unborn[self] = None
+            _uninitialized[self] = None
 
     def _leaf(self, value: UOp) -> UOp:
-        return UOp(Ops.LEAF, value.dtype, (at_home(value),), weakref.ref(self))
+        return UOp(Ops.LEAF, value.dtype, (on_default_device(value),), weakref.ref(self))
 
-    def hold(self, value: UOp) -> None:
+    def set_detached(self, value: UOp) -> None:
         """Takes a value without its history."""
         value = bare(value).detach()
         self.uop = self._leaf(value) if self.requires_grad else value
@@ -158,8 +159,8 @@ class Cell:
         if history is not None and not self.is_leaf:
             self.uop, self.history = self._leaf(value) if self.requires_grad else value, history
         else:
-            self.hold(value)
-        _unborn.pop(self, None)
+            self.set_detached(value)
+        _uninitialized.pop(self, None)
         if this_thread.recorder is None and storage_of(self.uop) is None:
             so_far, first = _pending.cells.get(self, _Writes())
             _pending.cells[self] = _Writes(so_far + 1, before if first is None else first)
@@ -167,28 +168,28 @@ class Cell:
                 del before, first, value
                 realize([])
 
-    def settle(self, storage: Storage, like: UOp) -> None:
+    def set_storage(self, storage: Storage, like: UOp) -> None:
         """Points at the memory that now holds the value of the node `like`."""
         lost = self.history is not History.KEPT
-        self.hold(node_for(storage, like.shape, anywhere=like.device is None))
-        self.history = History.LOST if lost else History.KEPT
+        self.set_detached(node_for(storage, like.shape, anywhere=like.device is None))
+        self.history = History.FREED if lost else History.KEPT
 
 
-def at_home(value: UOp) -> UOp:
+def on_default_device(value: UOp) -> UOp:
     """The value on the default device, unless it has devices already."""
     if value.device is not None:
         return value
     return tensors.reshard(value, Sharding.replicated(to_mesh(None)))
 
 
-def placed(value: UOp, sharding: Sharding) -> UOp:
+def with_sharding(value: UOp, sharding: Sharding) -> UOp:
     """The value with this sharding. It is moved only if it has another."""
     if value.device is not None and sharding_of(value) == sharding:
         return value
     return moved(value, sharding)
 
 
-def is_settled(cells: Iterable[Cell]) -> bool:
+def all_realized(cells: Iterable[Cell]) -> bool:
     """Whether there is plainly nothing to compute. If so, this counts as a read."""
     for cell in cells:
         if cell.uop.src or type(cell.uop.memory) is not Storage:
@@ -212,9 +213,9 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
     wanted = dict.fromkeys((*cells, *_pending.cells))
     _pending.reads += 1
     try:
-        if _unborn:
-            compute_alone(_unborn_under([*(cell.uop for cell in wanted), *writes.values()]))
-        compute_alone([cell for cell in wanted if cell not in writes], writes)
+        if _uninitialized:
+            realize_only(_uninitialized_under([*(cell.uop for cell in wanted), *writes.values()]))
+        realize_only([cell for cell in wanted if cell not in writes], writes)
     except IndexingError:
         _undo_failing_writes()
         raise
@@ -229,25 +230,25 @@ def _undo_failing_writes() -> None:
             continue
         if any(node.op is Ops.CHECK for node in toposort([cell.uop], is_computed)):
             try:
-                compute_alone([cell])
+                realize_only([cell])
             except IndexingError:
-                cell.hold(before)
+                cell.set_detached(before)
 
 
-def _unborn_under(roots: list[UOp]) -> list[Cell]:
+def _uninitialized_under(roots: list[UOp]) -> list[Cell]:
     """Weights are initialised once, and apart from the first step, whose plan then lasts."""
     leaves = (node for node in toposort(roots, is_computed) if node.op is Ops.LEAF)
     cells = dict.fromkeys(leaf.arg() for leaf in leaves)
-    return [cell for cell in cells if cell is not None and cell in _unborn]
+    return [cell for cell in cells if cell is not None and cell in _uninitialized]
 
 
-def compute_alone(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:
+def realize_only(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:
     """Computes these cells and makes these writes, and leaves the rest of what is pending."""
     values = {} if writes is None else writes
     written = set(values)
     for cell in cells:
         storage = storage_of(cell.uop)
-        if storage is None or not storage.is_loaded or cell.history is History.SPENT:
+        if storage is None or not storage.is_loaded or cell.history is History.RELEASED:
             values[cell] = cell.uop
         elif not cell.keeps_history and is_computed(bare(cell.uop)) and bare(cell.uop).src:
             values[cell] = cell.uop  # it was computed for another tensor, and still has its graph
@@ -256,9 +257,9 @@ def compute_alone(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) 
     def commit(storages: list[Storage]) -> None:
         for (cell, node), storage in zip(values.items(), storages, strict=True):
             if cell in written or not cell.keeps_history:
-                cell.settle(storage, node)
-            cell.born, cell.age = -1, 0
-            _unborn.pop(cell, None)
+                cell.set_storage(storage, node)
+            cell.created_at, cell.age = -1, 0
+            _uninitialized.pop(cell, None)
             _pending.cells.pop(cell, None)
         values.clear()
 

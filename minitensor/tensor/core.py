@@ -19,8 +19,15 @@ from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import Cell, History, at_home, is_settled, placed, realize
-from minitensor.tensor.data import as_array, as_axis, broadcast_shape, from_numpy_scalar
+from minitensor.tensor.arguments import as_array, as_axis, broadcast_shape, from_numpy_scalar
+from minitensor.tensor.cell import (
+    Cell,
+    History,
+    all_realized,
+    on_default_device,
+    realize,
+    with_sharding,
+)
 from minitensor.tensor.dispatch import wrap_ops
 from minitensor.tensor.gathered_param import from_stored
 from minitensor.uop import tensors
@@ -65,7 +72,9 @@ class Core(metaclass=_TensorType):
             ):
                 uop = tensors.reshard(uop, Sharding.replicated(to_mesh(device)))
         else:
-            storage = Storage.holding(*as_array(data, wanted), Sharding.replicated(to_mesh(device)))
+            storage = Storage.from_array(
+                *as_array(data, wanted), Sharding.replicated(to_mesh(device))
+            )
             # A lone number is data, so that changing it compiles nothing, but it has no device.
             uop = node_for(storage, anywhere=device is None and isinstance(data, int | float))
         self._own = Cell(uop)
@@ -83,7 +92,7 @@ class Core(metaclass=_TensorType):
         return self._own
 
     @classmethod
-    def _of(cls, cell: Cell) -> Self:
+    def _from_cell(cls, cell: Cell) -> Self:
         tensor = object.__new__(cls)
         tensor._own = cell
         return tensor
@@ -97,7 +106,7 @@ class Core(metaclass=_TensorType):
                 frozen = frozen and other._own.requires_grad is False
         no_grad = NO_GRAD.value
         cell = Cell(uop.detach() if no_grad else uop, False if frozen else None)
-        cell.follow(parents)
+        cell.inherit_from(parents)
         if no_grad or uop.dtype.kind != "float":
             cell.history = _KEPT
         tensor = object.__new__(type(self))
@@ -120,7 +129,7 @@ class Core(metaclass=_TensorType):
     def uop(self) -> UOp:
         """The node that stands for this tensor's present value."""
         cell = self._own if this_thread.recorder is None else self._cell
-        return cell.uop if cell.use is None else cell.use.of(cell.uop)
+        return cell.uop if cell.gathered is None else cell.gathered.of(cell.uop)
 
     @property
     def _stored(self) -> UOp:
@@ -177,7 +186,7 @@ class Core(metaclass=_TensorType):
         return id(self)
 
     def _sharding(self) -> Sharding:
-        return sharding_of(at_home(self._stored)).settled()
+        return sharding_of(on_default_device(self._stored)).without_partial()
 
     def __repr__(self) -> str:
         where = f"device={self.device!r}, placement=({self._sharding()})"
@@ -191,8 +200,8 @@ class Core(metaclass=_TensorType):
             raise DTypeError(f"realize: takes tensors, as in a.realize(b, c), got {others!r:.80}")
         cells = [self._cell, *(tensor._cell for tensor in others)]
         for cell in cells:
-            cell.uop = at_home(cell.uop)
-        if not is_settled(cells):
+            cell.uop = on_default_device(cell.uop)
+        if not all_realized(cells):
             realize(cells)
         return self
 
@@ -205,7 +214,7 @@ class Core(metaclass=_TensorType):
         array = self._array()
         return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
 
-    def _readable(self, *others: Core) -> None:
+    def _realize_for_read(self, *others: Core) -> None:
         if this_thread.recorder is not None:
             raise JitError(
                 f"{user_line()}: a tensor's value is read inside a function that is jitted or "
@@ -215,7 +224,7 @@ class Core(metaclass=_TensorType):
 
     def _storage(self) -> Storage:
         """Computes this tensor, and gives the memory that holds it. The caller holds `LOCK`."""
-        self._readable()
+        self._realize_for_read()
         return cast(Storage, storage_of(self._own.uop))
 
     def _array(self) -> NDArray[Any]:
@@ -256,7 +265,7 @@ class Core(metaclass=_TensorType):
 
     # Writing.
 
-    def _fitted(self, name: str, value: Any, shape: Shape) -> UOp:
+    def _conformed(self, name: str, value: Any, shape: Shape) -> UOp:
         """`value` with this tensor's dtype and devices, broadcast to `shape`."""
         if isinstance(value, int | float | np.generic) and shape not in ((), (1,)):
             return tensors.full(shape, from_numpy_scalar(value), self.dtype)
@@ -277,8 +286,8 @@ class Core(metaclass=_TensorType):
     def _placed_like_self(self, value: UOp) -> UOp:
         if self._stored.device is None:
             return value
-        value = value if self._own.use is None else from_stored(value, self._stored)
-        return placed(value, sharding_of(self._stored).settled())
+        value = value if self._own.gathered is None else from_stored(value, self._stored)
+        return with_sharding(value, sharding_of(self._stored).without_partial())
 
     def _keep_requires_grad(self) -> None:
         """A tensor that has a gradient through its history keeps one when the history goes."""
@@ -292,7 +301,7 @@ class Core(metaclass=_TensorType):
         >>> x.assign(x.flip(0)).tolist()
         [3, 2, 1]
         """
-        value = self._placed_like_self(self._fitted("assign", x, self.shape).detach())
+        value = self._placed_like_self(self._conformed("assign", x, self.shape).detach())
         if self._write_back is not None:
             self._write_back(self._result(value))
         self._keep_requires_grad()
@@ -306,7 +315,7 @@ class Core(metaclass=_TensorType):
             raise ShapeError(f"replace: cannot replace shape {self.shape} with {value.shape}")
         if self.uop.needs_grad and not dtypes.is_float(value.dtype):
             raise DTypeError(f"replace: a tensor that requires a gradient cannot be {value.dtype}")
-        if self._cell.use is not None:
+        if self._cell.gathered is not None:
             value = self._placed_like_self(value)
         self._keep_requires_grad()
         self._cell.write(value)
@@ -336,14 +345,14 @@ class Core(metaclass=_TensorType):
     def detach(self) -> Self:
         """The present value without its history. Later writes to this tensor do not reach it."""
         snapshot = Cell(bare(self._stored).detach(), False)
-        snapshot.follow([self._own])
+        snapshot.inherit_from([self._own])
         snapshot.history = History.KEPT
         if self.uop.needs_grad and not self._own.is_leaf:
             if (storage := storage_of(self._stored)) is None:
-                snapshot.compute_soon()  # so that it does not keep the history alive
+                snapshot.realize_soon()  # so that it does not keep the history alive
             else:
-                snapshot.settle(storage, self.uop)
-        return self._of(snapshot)
+                snapshot.set_storage(storage, self.uop)
+        return self._from_cell(snapshot)
 
     def clone(self, device: DeviceLike = None) -> Self:
         """The same value in a tensor that can be written on its own. Gradients flow back."""

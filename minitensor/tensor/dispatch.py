@@ -26,7 +26,7 @@ _short.maxother = 100
 
 
 @contextlib.contextmanager
-def calling_back() -> Iterator[None]:
+def user_callback() -> Iterator[None]:
     """For the part of an op that runs the user's own function, whose errors arrive as they are."""
     try:
         yield
@@ -35,7 +35,7 @@ def calling_back() -> Iterator[None]:
         raise
 
 
-def _naming(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+def _dispatching(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(op)
     def named(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -73,6 +73,6 @@ def wrap_ops(family: type) -> None:
         elif name.startswith("_") or name in _CALL_BACK:
             continue
         elif isinstance(member, FunctionType):
-            setattr(family, name, _naming(name, member))
+            setattr(family, name, _dispatching(name, member))
         elif isinstance(member, classmethod | staticmethod):
-            setattr(family, name, type(member)(_naming(name, member.__func__)))
+            setattr(family, name, type(member)(_dispatching(name, member.__func__)))

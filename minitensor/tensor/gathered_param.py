@@ -19,7 +19,7 @@ from minitensor.uop.rewrite import toposort
 _ONE_TO_ONE = ELEMENTWISE | VIEWS | {Ops.DETACH, Ops.CONTIGUOUS, Ops.CAT, Ops.UPDATE, Ops.SCATTER}
 
 
-def _scattered(gradient: UOp, node: UOp) -> tuple[UOp]:
+def _reduce_scatter_gradient(gradient: UOp, node: UOp) -> tuple[UOp]:
     """Straight to the stored placement, which makes one reduce-scatter in the stored dtype."""
     return (tensors.reshard(gradient, sharding_of(node.src[1])),)
 
@@ -30,7 +30,9 @@ class GatheredParam(NamedTuple):
 
     def of(self, stored: UOp) -> UOp:
         gathered = tensors.reshard(stored.cast(self.dtype or stored.dtype), self.sharding)
-        value = tensors.with_gradient(gathered.cast(stored.dtype), [stored], _scattered)
+        value = tensors.with_gradient(
+            gathered.cast(stored.dtype), [stored], _reduce_scatter_gradient
+        )
         return tensors.call(value, [stored], Callee(remat=Remat.RESULT))
 
 

@@ -65,8 +65,8 @@ class External:
     new_value: Traced | None = None
     new_grad: Traced | int | None = None  # an int is the position of another external
 
-    def hold(self, stand_in: UOp) -> None:
-        self.cell.hold(stand_in)
+    def set_detached(self, stand_in: UOp) -> None:
+        self.cell.set_detached(stand_in)
         self.stand_in = stand_in
 
 
@@ -105,7 +105,7 @@ class Tracer:
     def handle(self, cell: Cell, path: Path) -> Tensor:
         """The tensor to give the code, so that its uses of `cell` are logged under `path`."""
         self._reach(cell, path)
-        handle = Tensor._of(cell)
+        handle = Tensor._from_cell(cell)
         self._handles[id(handle)] = weakref.ref(handle)
         return handle
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from minitensor.base.observers import observers
-from minitensor.base.origins import NOWHERE, coming_from
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.base.settings import Switch, this_thread
 from minitensor.errors import CompileError
 from minitensor.uop.node import UOp
@@ -62,7 +62,7 @@ def map_graph(
     """
     done = {} if done is None else done
     for node in toposort(roots, stop):
-        with coming_from(node.origin or NOWHERE):
+        with origin_scope(node.origin or NOWHERE):
             done[node] = rebuild(node, node.src if stop(node) else tuple(done[x] for x in node.src))
     return done
 
@@ -80,10 +80,10 @@ def graph_rewrite(
     """
     if name is None or not Switch.on:
         return _rewrite(root, matcher, ctx, replacements, None)
-    with coming_from(NOWHERE):
+    with origin_scope(NOWHERE):
         result = _rewrite(root, matcher, ctx, replacements, fired := Counter[str]())
     for observer in observers():
-        observer.rewritten(name, result, fired)
+        observer.on_pass(name, result, fired)
     return result
 
 

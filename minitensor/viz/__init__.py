@@ -1,13 +1,13 @@
 """The observers behind `DEBUG=2`, `PROFILE` and `VIZ`."""
 
-from minitensor.base.observers import watch
+from minitensor.base.observers import register_observer
 from minitensor.base.settings import DEBUG, PROFILE, VIZ
-from minitensor.viz.lines import Lines
-from minitensor.viz.page import Page
-from minitensor.viz.profile import Profile
+from minitensor.viz.debug import DebugLog
+from minitensor.viz.page import VizPage
+from minitensor.viz.profile import Profiler
 
 __all__: list[str] = []
 
-watch(DEBUG, lambda level: Lines())
-watch(PROFILE, Profile)
-watch(VIZ, Page)
+register_observer(DEBUG, lambda level: DebugLog())
+register_observer(PROFILE, Profiler)
+register_observer(VIZ, VizPage)

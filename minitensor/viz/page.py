@@ -16,7 +16,7 @@ from minitensor.sharding.placement import sharding_of
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
-from minitensor.viz.lines import path_for, save, short
+from minitensor.viz.output import path_for, save, short_location
 
 _MOST_PLANS = 32  # the latest
 _LONGEST_ARG = 160
@@ -59,13 +59,13 @@ class _Plan:
         return vars(self) | {"texts": list(self.texts), "steps": list(self.steps.values())}
 
 
-class Page(Observer):
+class VizPage(Observer):
     def __init__(self, setting: object) -> None:
         self._path = path_for(setting, "minitensor_viz.html")
         self._plans: deque[_Plan] = deque(maxlen=_MOST_PLANS)
         self._next = _Plan(1)
 
-    def rewritten(self, name: str, root: UOp, fired: Mapping[str, int]) -> None:
+    def on_pass(self, name: str, root: UOp, fired: Mapping[str, int]) -> None:
         order = toposort(root.src)
         numbers = {node: at for at, node in enumerate(order)}
         is_global = not any(node.op is Ops.MULTI for node in order)
@@ -73,17 +73,17 @@ class Page(Observer):
         for node in order:
             op, place, is_backward = node.origin or NOWHERE
             kind = node.dtype.name + (str(list(node.shape)) if node.shape else "")
-            origin = f"{op}{' gradient' * is_backward} {short(place)}".strip()
+            origin = f"{op}{' gradient' * is_backward} {short_location(place)}".strip()
             texts = (node.op.name, kind, _placement(node, is_global), _arg(node), origin)
             nodes.append([*map(self._next.text, texts), [numbers[source] for source in node.src]])
         self._next.passes.append({"name": name, "nodes": nodes, "rules": dict(fired)})
 
-    def planned(self, launches: Sequence[Launch], sources: Callable[[int], str]) -> None:
+    def on_schedule(self, launches: Sequence[Launch], sources: Callable[[int], str]) -> None:
         plan = self._next
         plan.steps = {
             launch: {
                 "name": launch.name,
-                "place": short(launch.place),
+                "place": short_location(launch.place),
                 "devices": brief_names(launch.devices),
                 "isKernel": bool(launch.kernels),
                 "operations": launch.operations,
@@ -97,7 +97,7 @@ class Page(Observer):
         self._plans.append(plan)
         self._next = _Plan(plan.number + 1)
 
-    def ran(self, run: Run) -> None:
+    def on_run(self, run: Run) -> None:
         for plan in reversed(self._plans):
             if (step := plan.steps.get(run.launch)) is not None:
                 seconds = max(run.seconds.values())

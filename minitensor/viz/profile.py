@@ -9,14 +9,14 @@ from typing import Any
 
 from minitensor.base.counters import GlobalCounters, log
 from minitensor.base.observers import Observer, Run
-from minitensor.viz.lines import path_for, save, short
+from minitensor.viz.output import path_for, save, short_location
 
 _MOST_EVENTS = 300_000  # about 70 MB. The table goes on counting
 _TABLE_ROWS = 15
 _HOST = "compiler"
 
 
-class Profile(Observer):
+class Profiler(Observer):
     def __init__(self, setting: object) -> None:
         self._path, self._start = path_for(setting, "minitensor_profile.json"), time.perf_counter()
         self._events: list[dict[str, Any]] = []
@@ -34,12 +34,12 @@ class Profile(Observer):
         number = self._tracks.setdefault(track, len(self._tracks) + 1)
         self._add(name, "X", start, tid=number, dur=round(seconds * 1e6, 3), args=details)
 
-    def worked(self, name: str, start: float, seconds: float) -> None:
+    def on_host_work(self, name: str, start: float, seconds: float) -> None:
         self._slice(_HOST, name, start, seconds)
         self._host_seconds += seconds
 
-    def ran(self, run: Run) -> None:
-        launch, place = run.launch, short(run.launch.place)
+    def on_run(self, run: Run) -> None:
+        launch, place = run.launch, short_location(run.launch.place)
         size, name = launch.sent or launch.memory, launch.name + " (emulated)" * run.is_emulated
         for device, seconds in run.seconds.items():
             self._slice(

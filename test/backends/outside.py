@@ -19,7 +19,7 @@ from minitensor.codegen.render import c
 from minitensor.errors import CompileError
 from minitensor.runtime.allocator import Allocator, host_array
 from minitensor.runtime.backend import Backend, Toolchain, backend_of
-from minitensor.runtime.commands import Call, devices_in
+from minitensor.runtime.commands import KernelCall, devices_in
 from minitensor.uop.kernel import joined
 
 
@@ -28,11 +28,11 @@ class Memory(Allocator):
         super().__init__(largest=1 << 30)
         self.buffers, self._handles = {}, itertools.count(1)
 
-    def fresh(self, size):
+    def raw_alloc(self, size):
         self.buffers[handle := next(self._handles)] = np.empty(size, np.uint8)
         return handle
 
-    def free(self, address):
+    def raw_free(self, address):
         del self.buffers[address]
 
     def read(self, address, shape, dtype):
@@ -96,7 +96,7 @@ class Executor:
 
     def run(self, table):
         for command in self._commands:
-            if isinstance(command, Call):
+            if isinstance(command, KernelCall):
                 for words in command.arguments:  # one list for each device
                     if status := self._call(command.program, words, table):
                         return status

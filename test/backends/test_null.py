@@ -43,7 +43,7 @@ def test_a_prediction_is_for_the_target():
 @pytest.mark.parametrize(
     ("target", "in_its_code"),
     [
-        ("neon", "for neon: RowSchedule"),
+        ("neon", "for neon: RowConfig"),
         ("avx512", "define void"),
         ("sm_80", "nvvm"),
         (dataclasses.replace(TARGETS["generic"], group_size=64, shared_bytes=4096), "kernel void"),

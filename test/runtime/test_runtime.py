@@ -63,11 +63,11 @@ print(os.wait()[1], total())
 
 def test_memory_is_aligned_recycled_and_bounded():
     pool = type(allocator.HOST)(1 << 40)
-    address = pool.take(4096)
+    address = pool.alloc(4096)
     pool.returned.append((address, 4096))
-    assert address % 64 == 0 and pool.take(4096) == address
+    assert address % 64 == 0 and pool.alloc(4096) == address
     for megabytes in range(1, 60):
-        pool.returned.append((pool.take(megabytes << 20), megabytes << 20))
+        pool.returned.append((pool.alloc(megabytes << 20), megabytes << 20))
     assert pool.held < 160 << 20  # of the 1,770 MB that were asked for
 
 

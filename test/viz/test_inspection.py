@@ -11,7 +11,7 @@ import pytest
 from models import GPT
 
 from minitensor import Context, GlobalCounters, Mesh, Tensor, TinyJit, nn, parallel
-from minitensor.base.observers import unwatched
+from minitensor.base.observers import without_observers
 from minitensor.base.settings import DEBUG, Switch
 from minitensor.errors import NanError
 from test.common import close, devices, normal, run_python
@@ -76,7 +76,7 @@ def test_settings_that_are_off(off):
 
 def test_a_setting_that_is_switched_off_during_unwatched_work_stays_off():
     with Context(DEBUG=2):
-        with unwatched():
+        with without_observers():
             DEBUG.value = 0  # as another thread may
         assert not Switch.on
 

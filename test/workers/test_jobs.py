@@ -171,14 +171,14 @@ import os, runpy, signal, sys
 from minitensor import Device, Mesh, parallel
 
 def arm(rank):
-    from minitensor.nn import partwise
-    opened, files = partwise._opened, []
+    from minitensor.nn import sharded_save
+    opened, files = sharded_save._opened, []
     def opening(path):
         files.append(path)
         if len(set(files)) == 2 and files.count(path) == 5:
             os.kill(os.getpid(), signal.SIGKILL)
         return opened(path)
-    partwise._opened = opening if rank == 1 else opened
+    sharded_save._opened = opening if rank == 1 else opened
     return os.getpid()
 
 print(*parallel.cast(Mesh(Device.workers()), arm).values(), flush=True)

@@ -9,7 +9,7 @@ from time import perf_counter
 
 from minitensor.backends.cpu import pool
 from minitensor.helpers import round_up
-from minitensor.runtime.commands import Call, Command, Library, Word, devices_in
+from minitensor.runtime.commands import Command, KernelCall, Library, Word, devices_in
 
 _COPY_BYTES_PER_PART = 1 << 17
 
@@ -30,7 +30,7 @@ class HostBatch:
         stages: list[tuple[int, ...]] = []
         words: list[Word] = []
         for command in commands:
-            if isinstance(command, Call):
+            if isinstance(command, KernelCall):
                 program, instances = command.program, command.arguments
                 function = libraries[program.module].address(program.symbol)
                 parts = program.max_parts, program.cheap_parts
@@ -48,7 +48,9 @@ class HostBatch:
         header = _array([_address(table), len(stages), first, _address(links), len(words)])
         self._alive, self._header = (arguments, links, table, header, libraries), _address(header)
         self._devices = dict.fromkeys(name for command in commands for name in devices_in(command))
-        needs = (command.program.scratch_bytes for command in commands if isinstance(command, Call))
+        needs = (
+            command.program.scratch_bytes for command in commands if isinstance(command, KernelCall)
+        )
         self._scratch_bytes = round_up(max(needs, default=0), 4096)
 
     def run(self, table: Sequence[int]) -> int:

@@ -13,22 +13,22 @@ from minitensor.backends.cuda.driver import Extent
 from minitensor.backends.cuda.gpu import Gpu, gpu_for
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of
-from minitensor.runtime.commands import Move
+from minitensor.runtime.commands import Copy
 
 
 def _gpu(device: str) -> Gpu | None:
     return None if backend_of(device).in_host_memory else gpu_for(device)
 
 
-def _ends(move: Move, table: Table) -> tuple[int, int]:
+def _ends(move: Copy, table: Table) -> tuple[int, int]:
     return table.given[move.to[0]] + move.to[1], table.given[move.start[0]] + move.start[1]
 
 
-def _extent(move: Move) -> Extent:
+def _extent(move: Copy) -> Extent:
     return Extent(move.length, move.rows, move.to_step, move.from_step)
 
 
-def _host_rows(address: int, move: Move, step: int) -> NDArray[np.uint8]:
+def _host_rows(address: int, move: Copy, step: int) -> NDArray[np.uint8]:
     memory = host_array(address, ((move.rows - 1) * step + move.length,))
     return np.ndarray((move.rows, move.length), np.uint8, memory, strides=(step, 1))
 
@@ -40,9 +40,9 @@ class Copies:
     about to read the bytes, and the other might overwrite them.
     """
 
-    def __init__(self, moves: Sequence[Move]) -> None:
-        self._local: list[tuple[Move, Gpu | None, Gpu | None]] = []
-        self._fetches: dict[Gpu, dict[Gpu, list[Move]]] = defaultdict(lambda: defaultdict(list))
+    def __init__(self, moves: Sequence[Copy]) -> None:
+        self._local: list[tuple[Copy, Gpu | None, Gpu | None]] = []
+        self._fetches: dict[Gpu, dict[Gpu, list[Copy]]] = defaultdict(lambda: defaultdict(list))
         ends = [(move, _gpu(move.to_device), _gpu(move.from_device)) for move in moves]
         for move, to, source in ends:
             if to and source and to is not source:
@@ -76,7 +76,7 @@ class Copies:
                     end.context.stream_wait(end.stream, gpu.copied)
 
     @staticmethod
-    def _fetch(gpu: Gpu, sources: dict[Gpu, list[Move]], table: Table) -> None:
+    def _fetch(gpu: Gpu, sources: dict[Gpu, list[Copy]], table: Table) -> None:
         context, stream = gpu.context, gpu.peer_stream
         with context:
             context.stream_wait(stream, gpu.ready)

@@ -13,7 +13,7 @@ from minitensor.backends.cuda.chain import Chain, Draft, Table, constant
 from minitensor.backends.cuda.copies import Copies
 from minitensor.backends.cuda.driver import CopyNode, KernelNode
 from minitensor.backends.cuda.gpu import Gpu, gpu_for, properties_of
-from minitensor.runtime.commands import Call, Command, Library, Move, Word
+from minitensor.runtime.commands import Command, Copy, KernelCall, Library, Word
 from minitensor.uop.kernel import Program
 
 _MOST_SCRATCH = 256 << 20  # bytes for all parts of a kernel together, where we choose how many
@@ -39,7 +39,7 @@ def _grid(program: Program, device: str) -> tuple[int, int]:
     return math.ceil(parts / threads), threads
 
 
-def _copy(move: Move, offset: int) -> Draft:
+def _copy(move: Copy, offset: int) -> Draft:
     ends = [(slot, start + offset) for slot, start in (move.to, move.start)]
     length = min(move.length - offset, _LONGEST_COPY)
     return ends, lambda arguments, _: CopyNode(arguments, length)
@@ -50,7 +50,9 @@ class CudaBatch:
 
     def __init__(self, commands: Sequence[Command], libraries: Mapping[str, Library]) -> None:
         self._libraries, self._table = libraries, Table()
-        calls = {at: command for at, command in enumerate(commands) if isinstance(command, Call)}
+        calls = {
+            at: command for at, command in enumerate(commands) if isinstance(command, KernelCall)
+        }
         sizes = Counter[str]()
         for call in calls.values():
             size = _parts(call.program) * call.program.scratch_bytes
@@ -66,7 +68,7 @@ class CudaBatch:
     def _steps(self, commands: Sequence[Command]) -> Iterator[Chain | Copies]:
         drafts: dict[Gpu, list[Draft]] = defaultdict(list)
         for command in commands:
-            if isinstance(command, Call):
+            if isinstance(command, KernelCall):
                 for device, words in zip(command.devices, command.arguments, strict=True):
                     drafts[gpu_for(device)].append(self._kernel(command.program, device, words))
                 continue

@@ -82,25 +82,25 @@ class Gpu(Allocator):
         self.unused: deque[Callable[[], None]] = deque()
         self.given_back: deque[Block] = deque()  # by other libraries, which may still be reading
 
-    def take(self, size: int) -> int | None:
+    def alloc(self, size: int) -> int | None:
         if count := len(self.given_back):
             with self.context:
                 self.context.synchronize_all()
             for _ in range(count):
                 self.given_back.popleft()
-        return super().take(size)
+        return super().alloc(size)
 
-    def room_for(self, size: int) -> int:
+    def rounded_size(self, size: int) -> int:
         return max(size, 1) if self._is_exact else size_class(size)  # the emulator sees overruns
 
-    def fresh(self, size: int) -> int | None:
+    def raw_alloc(self, size: int) -> int | None:
         try:
             with self.context:
                 return self.context.allocate(size)
         except MemoryError:
             return None
 
-    def free(self, address: int) -> None:
+    def raw_free(self, address: int) -> None:
         with self.context:
             self.context.synchronize(self.stream)
             self.context.free(address)
@@ -110,7 +110,7 @@ class Gpu(Allocator):
         try:
             return call(*arguments)
         except MemoryError:
-            self.release()
+            self.empty_cache()
             return call(*arguments)
 
     def destroy_unused(self) -> None:

@@ -26,10 +26,10 @@ from minitensor.runtime.backend import backend_of, toolchain_of, workers
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import (
     Batch,
-    Call,
     Command,
+    Copy,
+    KernelCall,
     Library,
-    Move,
     Parts,
     RemoteBatch,
     Word,
@@ -50,7 +50,7 @@ def _here(device: str) -> str:
 
 def _crosses(command: Command) -> bool:
     """Whether it sends bytes from one rank to another."""
-    moves = () if isinstance(command, Call) else command
+    moves = () if isinstance(command, KernelCall) else command
     return any(_rank(move.to_device) != _rank(move.from_device) for move in moves)
 
 
@@ -131,7 +131,7 @@ def _run(
     return remote.held[lease].run(words, variables)  # type: ignore[no-any-return]
 
 
-def _line_of(rank: int, moves: Sequence[Move]) -> tuple[int, ...]:
+def _line_of(rank: int, moves: Sequence[Copy]) -> tuple[int, ...]:
     """The ranks that an exchange connects this one with: for a collective, its line of the mesh."""
     neighbours = defaultdict(set)
     for a, b in {(_rank(move.to_device), _rank(move.from_device)) for move in moves}:
@@ -167,21 +167,23 @@ class _Share:
         self._stages: list[Stage] = []
         self._libraries: dict[str, Library] = {}
         self._pending: list[Command] = []
-        own = [x for x in commands if isinstance(x, Call) and self._rank in map(_rank, x.devices)]
+        own = [
+            x for x in commands if isinstance(x, KernelCall) and self._rank in map(_rank, x.devices)
+        ]
         self._loaded = programs.load(
             [x.program for x in own if isinstance(x.program, Kernel)], world().device
         )
 
-        checks = [at for at, x in enumerate(commands) if isinstance(x, Call) and x.checks]
+        checks = [at for at, x in enumerate(commands) if isinstance(x, KernelCall) and x.checks]
         is_unsure = False  # whether a rank may have failed a check without the others knowing
         for at, command in enumerate(commands):
-            if isinstance(command, Call):
+            if isinstance(command, KernelCall):
                 self._call(command)
                 is_unsure |= command.checks
             if is_unsure and (_crosses(command) or at == checks[-1]):
                 self._flush(agrees=True)
                 is_unsure = False
-            if not isinstance(command, Call):
+            if not isinstance(command, KernelCall):
                 self._moves(command)
         self._flush()
 
@@ -200,7 +202,7 @@ class _Share:
     def _word(self, word: Word) -> Word:
         return self._slots.setdefault(word[0], len(self._slots)), word[1]
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: KernelCall) -> None:
         own = [
             (_here(name), list(map(self._word, words)))
             for name, words in zip(call.devices, call.arguments, strict=True)
@@ -213,17 +215,19 @@ class _Share:
             else:
                 library = programs.library_of(program.module, toolchain_of(devices[0]))
             self._libraries[program.module] = library
-            self._pending.append(Call(program, devices, [words for _, words in own], call.checks))
+            self._pending.append(
+                KernelCall(program, devices, [words for _, words in own], call.checks)
+            )
 
-    def _local(self, moves: Iterable[Move]) -> None:
+    def _local(self, moves: Iterable[Copy]) -> None:
         by_ends = defaultdict(list)
         for move in moves:
             by_ends[device_kind(move.to_device), device_kind(move.from_device)].append(move)
         self._pending += by_ends.values()
 
-    def _moves(self, moves: Sequence[Move]) -> None:
-        local: list[Move] = []
-        crossing: dict[tuple[bool, int], list[Move]] = defaultdict(list)  # by `sends` and `peer`
+    def _moves(self, moves: Sequence[Copy]) -> None:
+        local: list[Copy] = []
+        crossing: dict[tuple[bool, int], list[Copy]] = defaultdict(list)  # by `sends` and `peer`
         for move in moves:
             to, source = _rank(move.to_device), _rank(move.from_device)
             if self._rank in (to, source):

@@ -36,7 +36,7 @@ class Lease:
         ended.append((self.number, self.ranks, self._size))
 
 
-def _carry_out(
+def _run_on_rank(
     rank: int, ended: list[int], function: Callable[..., Any] | None, *arguments: Any
 ) -> Any:
     for number in ended:
@@ -55,7 +55,7 @@ def _cast(
     due = {ranks: _owed.pop(ranks) for ranks in list(_owed) if _covers(chosen, ranks)}
     ended = [number for leases in due.values() for number, _ in leases]
     try:
-        return world().cast(chosen, _carry_out, ended, function, *arguments)
+        return world().cast(chosen, _run_on_rank, ended, function, *arguments)
     except BaseException:  # the news may not have arrived, and does no harm twice
         for ranks, leases in due.items():
             _owed[ranks] += leases

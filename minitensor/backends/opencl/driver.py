@@ -71,7 +71,7 @@ def making_room(enqueue: Callable[..., T], *arguments: Any) -> T:
         if not _is_out_of_memory(error) and error.code != api().status_code.OUT_OF_RESOURCES:
             raise
     for queue in _queues:  # several may be on one device
-        queue.release()
+        queue.empty_cache()
         queue.commands.finish()  # until then, the driver keeps what has been freed
     return enqueue(*arguments)
 
@@ -155,12 +155,12 @@ class Queue(Allocator):
     def _buffer(self, size: int) -> Any:
         return api().Buffer(driver().context, api().mem_flags.READ_WRITE, size)
 
-    def room_for(self, size: int) -> int:
+    def rounded_size(self, size: int) -> int:
         if size < _EXACT_BYTES:
             return max(size, 1)  # a buffer of no bytes is an error
         return max(size, min(size_class(size), self.largest))
 
-    def fresh(self, size: int) -> int | None:
+    def raw_alloc(self, size: int) -> int | None:
         if self.held + size > self._capacity:
             return None
         with contextlib.suppress(MemoryError), reporting(self.name):
@@ -176,7 +176,7 @@ class Queue(Allocator):
             api().enqueue_copy(self.commands, buffer, self.status, byte_count=4)
         return buffer
 
-    def free(self, address: int) -> None:
+    def raw_free(self, address: int) -> None:
         buffer = buffers.pop(address)
         with reporting(self.name):
             buffer.release()  # the driver keeps it until the commands that use it are done

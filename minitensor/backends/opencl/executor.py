@@ -22,7 +22,7 @@ from minitensor.backends.opencl.driver import (
 )
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of, target_of
-from minitensor.runtime.commands import Call, Command, Library, Move, Word, devices_in
+from minitensor.runtime.commands import Command, Copy, KernelCall, Library, Word, devices_in
 from minitensor.uop.kernel import Program
 
 _MOST_SCRATCH = 128 << 20  # bytes for all parts of a kernel together
@@ -72,7 +72,7 @@ def _queue(device: str) -> Queue | None:
 class _Copies:
     """The target's queue makes each copy. The source's waits, or it might overwrite the bytes."""
 
-    def __init__(self, moves: Sequence[Move]) -> None:
+    def __init__(self, moves: Sequence[Copy]) -> None:
         self._moves = [(move, _queue(move.to_device), _queue(move.from_device)) for move in moves]
         self._lenders = {
             source for _, to, source in self._moves if to and source and to is not source
@@ -101,7 +101,7 @@ class _Copies:
 
 
 def _copy(
-    move: Move, table: Sequence[int], to: Queue | None, source: Queue | None, after: Any
+    move: Copy, table: Sequence[int], to: Queue | None, source: Queue | None, after: Any
 ) -> Any:
     ends, options = [], {"wait_for": after}
     for queue, (slot, offset), step, name in (
@@ -134,7 +134,7 @@ class OpenCLBatch:
         self._checking: set[Queue] = set()
         self._checked = 0
         for command in commands:
-            if not isinstance(command, Call):
+            if not isinstance(command, KernelCall):
                 self._work.append(_Copies([move for move in command if move.length]))
                 continue
             program = command.program

@@ -6,8 +6,8 @@ import math
 from typing import Self
 
 from minitensor.errors import DTypeError
-from minitensor.tensor.ops.functions import expm1, log1p, with_derivative
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.ops.special import expm1, log1p, with_derivative
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops

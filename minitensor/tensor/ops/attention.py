@@ -11,8 +11,8 @@ from minitensor.autodiff.rules import sum_to
 from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes, promote
 from minitensor.errors import ShapeError
+from minitensor.tensor.arguments import broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import broadcast_shape, static
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import softmax_parts, wide_float
@@ -101,11 +101,12 @@ class FusedAttention(OpsMixin):
         if not 0 <= dropout_p <= 1:
             raise ShapeError(f"dropout_p={dropout_p} is no probability")
         if enable_gqa:
-            heads = static(asked, self.shape[-3])
-            if any(heads % static(asked, x.shape[-3]) for x in (key, value)):
+            heads = static_size(asked, self.shape[-3])
+            if any(heads % static_size(asked, x.shape[-3]) for x in (key, value)):
                 raise ShapeError(f"{asked}: the query's heads do not fall into equal groups")
             key, value = (
-                x.repeat_interleave(heads // static(asked, x.shape[-3]), -3) for x in (key, value)
+                x.repeat_interleave(heads // static_size(asked, x.shape[-3]), -3)
+                for x in (key, value)
             )
         dtype = promote(floating(self.dtype), value.dtype)
         wide = wide_float(dtype)
@@ -130,7 +131,7 @@ class FusedAttention(OpsMixin):
         check_devices("scaled_dot_product_attention", *named.values())
         batch = broadcast_shape(asked, scores[:-2], value.shape[:-2])
         form = Attention(
-            scale=max(static(asked, self.shape[-1]), 1) ** -0.5,
+            scale=max(static_size(asked, self.shape[-1]), 1) ** -0.5,
             causal=bool(is_causal),
             masked="mask" in named,
             drops="kept" in named,

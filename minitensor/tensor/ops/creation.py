@@ -8,7 +8,7 @@ from typing import Any, Self
 from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import DType, DTypeLike, Scalar, dtypes, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.data import as_shape, as_size, from_numpy_scalar
+from minitensor.tensor.arguments import as_shape, as_size, from_numpy_scalar
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp

@@ -11,11 +11,11 @@ from minitensor.dtype import DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import node_for
 from minitensor.errors import DTypeError, JitError, ShapeError, ShardingError
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.cell import placed
-from minitensor.tensor.data import as_axis, as_shape, static
-from minitensor.tensor.dispatch import calling_back
+from minitensor.tensor.arguments import as_axis, as_shape, static_size
+from minitensor.tensor.cell import with_sharding
+from minitensor.tensor.dispatch import user_callback
 from minitensor.tensor.ops.mixin import OpsMixin
-from minitensor.tensor.shards import load_shards
+from minitensor.tensor.sharded_load import load_shards
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -46,11 +46,11 @@ class Devices(OpsMixin):
         return Sharding.even(mesh, placements, self.shape)
 
     def _moved(self, sharding: Sharding) -> Self:
-        return self._result(placed(self._stored, sharding))
+        return self._result(with_sharding(self._stored, sharding))
 
     def _move(self, sharding: Sharding) -> Self:
-        if self._cell.use is not None and self._sharding() != sharding:
-            self._own.use = None
+        if self._cell.gathered is not None and self._sharding() != sharding:
+            self._own.gathered = None
         if self._stored.device is None or sharding_of(self._stored) != sharding:
             self.replace(self.detach()._moved(sharding))
             if self.grad is not None:
@@ -92,12 +92,12 @@ class Devices(OpsMixin):
         """
         if this_thread.recorder is not None:
             raise JitError("from_shards: a replay would not load again; pass the tensor in instead")
-        sizes = tuple(static("from_shards", size) for size in as_shape("from_shards", [shape]))
+        sizes = tuple(static_size("from_shards", size) for size in as_shape("from_shards", [shape]))
         sharding = cls(tensors.empty(sizes, dtypes.bool))._split(devices, axis, axes)
         wanted = None if dtype is None else to_dtype(dtype)
         if not callable(load):
             raise DTypeError(f"from_shards: load must be a function, got {load!r:.60}")
-        with calling_back():
+        with user_callback():
             return cls(node_for(load_shards(load, sizes, sharding, wanted)))
 
     def shard_(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:

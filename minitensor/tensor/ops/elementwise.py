@@ -12,8 +12,8 @@ import numpy as np
 
 from minitensor.dtype import DType, DTypeLike, dtypes, integer_of, promote, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.arguments import broadcast_shape, from_numpy_scalar, static_size
 from minitensor.tensor.core import Core, check_devices
-from minitensor.tensor.data import broadcast_shape, from_numpy_scalar, static
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -119,7 +119,9 @@ class Elementwise(OpsMixin):
         """The same bits as another dtype. If its size differs, so does that of the last axis."""
         wanted = to_dtype(dtype)
         old, new = self.dtype.itemsize, wanted.itemsize
-        fits = old == new or (self.shape and static("bitcast", self.shape[-1]) * old % new == 0)
+        fits = old == new or (
+            self.shape and static_size("bitcast", self.shape[-1]) * old % new == 0
+        )
         if not fits or (dtypes.bool in (wanted, self.dtype) and wanted is not self.dtype):
             raise DTypeError(f"bitcast: cannot read {self.dtype} of shape {self.shape} as {wanted}")
         if old == new:

@@ -11,9 +11,15 @@ import numpy as np
 
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
-from minitensor.tensor.chained import CallStack, call_stack, is_chained
+from minitensor.tensor.arguments import (
+    as_axis,
+    at_most,
+    broadcast_shape,
+    require_within,
+    static_size,
+)
+from minitensor.tensor.chained_assignment import CallStack, call_stack, is_chained
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import as_axis, at_most, broadcast_shape, require_within, static
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper, volume
@@ -22,10 +28,10 @@ from minitensor.uop.opcodes import Ops
 _PLAIN_ITEMS = (int, np.integer, slice, UOp, type(None), type(...))
 
 
-def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
+def bounds_checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
     """An index that the kernel tests against `size`. With `wraps`, -1 is the last position."""
     if index.op is Ops.EXPAND:  # test each value once
-        return checked(name, index.src[0], size, wraps).expand(index.shape)
+        return bounds_checked(name, index.src[0], size, wraps).expand(index.shape)
     if not dtypes.is_int(index.dtype):
         raise DTypeError(f"{name}: positions must be integers, got {index.dtype}")
     if size == 0 and index.size != 0:
@@ -36,7 +42,7 @@ def checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
 
 
 @dataclass
-class _Key:
+class _ParsedIndex:
     """An index, taken apart: first a strided box, then tensors of positions within that."""
 
     starts: list[Dim] = field(default_factory=list)
@@ -61,10 +67,10 @@ class _Key:
         return box if box.shape == x.shape else tensors.update(x, box, self.starts, self.steps)
 
 
-class _Picking:
+class _AdvancedIndex:
     """A box as a table with a row per combination of picked positions, and the rows to take."""
 
-    def __init__(self, parsed: _Key) -> None:
+    def __init__(self, parsed: _ParsedIndex) -> None:
         picks, shape = parsed.picks, parsed.shape
         self.order = [*picks, *(axis for axis in range(len(shape)) if axis not in picks)]
         self.permuted = tuple(shape[axis] for axis in self.order)
@@ -76,7 +82,9 @@ class _Picking:
             raise IndexingError(str(error)) from None
         wide = tensors.position_dtype(self.table[0])
         row, *inner = (
-            tensors.broadcast(checked("index", index, shape[axis], wraps=True).cast(wide), lead)
+            tensors.broadcast(
+                bounds_checked("index", index, shape[axis], wraps=True).cast(wide), lead
+            )
             for axis, index in picks.items()
         )
         for position, size in zip(inner, self.permuted[1:], strict=False):
@@ -154,8 +162,8 @@ class Indexing(OpsMixin):
                 )
         return [*items[:at], *[slice(None)] * (self.ndim - used), *items[at + 1 :]]
 
-    def _select(self, key: Any) -> _Key:
-        parsed, sizes, pickers = _Key(), iter(self.shape), []
+    def _select(self, key: Any) -> _ParsedIndex:
+        parsed, sizes, pickers = _ParsedIndex(), iter(self.shape), []
         for at, item in enumerate(self._index_items(key)):
             if item is None:
                 parsed.shape.append(1)
@@ -192,9 +200,9 @@ class Indexing(OpsMixin):
         parsed = self._select(key)
         value = parsed.box(self.uop)
         if parsed.picks:
-            picking = _Picking(parsed)
-            taken = tensors.gather(picking.as_table(value), picking.rows, 0)
-            value = tensors.permute(taken.reshape(picking.taken), picking.result_order)
+            advanced = _AdvancedIndex(parsed)
+            taken = tensors.gather(advanced.as_table(value), advanced.rows, 0)
+            value = tensors.permute(taken.reshape(advanced.taken), advanced.result_order)
         view = self._result(value)
         view._write_back = functools.partial(self._assign_at, key)
         view._made_at = call_stack(type(self).__getitem__)
@@ -206,16 +214,20 @@ class Indexing(OpsMixin):
         if is_mask and key.shape == self.shape[: key.ndim] and is_scalar:
             # How many elements the mask picks does not matter, so this works under TinyJit.
             mask: OpsMixin = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
-            return mask.where(self._fitted("index", value, self.shape), self.uop).uop
+            return mask.where(self._conformed("index", value, self.shape), self.uop).uop
         parsed = self._select(key)
         if not parsed.picks:
-            return parsed.with_box(self.uop, self._fitted("index", value, tuple(parsed.shape)))
-        picking = _Picking(parsed)
-        given = self._fitted("index", value, tuple(picking.taken[a] for a in picking.result_order))
-        given = tensors.permute(given, tensors.inverse(picking.result_order))
-        rows = given.reshape(picking.rows.shape)
-        table = tensors.scatter(picking.as_table(parsed.box(self.uop)), picking.rows, rows, 0, None)
-        box = tensors.permute(table.reshape(picking.permuted), tensors.inverse(picking.order))
+            return parsed.with_box(self.uop, self._conformed("index", value, tuple(parsed.shape)))
+        advanced = _AdvancedIndex(parsed)
+        given = self._conformed(
+            "index", value, tuple(advanced.taken[a] for a in advanced.result_order)
+        )
+        given = tensors.permute(given, tensors.inverse(advanced.result_order))
+        rows = given.reshape(advanced.rows.shape)
+        table = tensors.scatter(
+            advanced.as_table(parsed.box(self.uop)), advanced.rows, rows, 0, None
+        )
+        box = tensors.permute(table.reshape(advanced.permuted), tensors.inverse(advanced.order))
         return parsed.with_box(self.uop, box)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -250,13 +262,15 @@ class Indexing(OpsMixin):
         check_devices("gather", self.uop, picks)
         source = tensors.shrink(self.uop, (0,) * self.ndim, wanted)
         return self._result(
-            tensors.gather(source, checked("gather", picks, self.shape[axis]), axis)
+            tensors.gather(source, bounds_checked("gather", picks, self.shape[axis]), axis)
         )
 
     def one_hot(self, num_classes: int) -> Self:
         """A new last axis that is 1 at each element's value and 0 elsewhere."""
-        shape = (*self.shape, static("one_hot", num_classes))
-        labels = checked("one_hot", self.uop, num_classes).reshape((*self.shape, 1)).expand(shape)
+        shape = (*self.shape, static_size("one_hot", num_classes))
+        labels = (
+            bounds_checked("one_hot", self.uop, num_classes).reshape((*self.shape, 1)).expand(shape)
+        )
         return self._result(
             labels.eq(tensors.iota_along(shape, self.ndim, labels.dtype)).cast(dtypes.int32)
         )

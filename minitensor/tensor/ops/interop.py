@@ -14,12 +14,12 @@ from minitensor.errors import DTypeError
 from minitensor.registry import KINDS
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.backend import DLPackMemory, backend_of
-from minitensor.runtime.storage import Spec, Storage, allocate, parts_of
+from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.tensor import dlpack
 from minitensor.tensor.ops.mixin import OpsMixin
 
 
-def _home_of(source: Any) -> tuple[str, DLPackMemory] | None:
+def _device_of(source: Any) -> tuple[str, DLPackMemory] | None:
     """Our name for the device that another library's array is on, unless the host can read it."""
     asked = getattr(source, "__dlpack_device__", None)
     device_type, ordinal = asked() if asked else dlpack.HOST
@@ -36,7 +36,7 @@ class Interop(OpsMixin):
         is_half = self.is_floating_point() and self.element_size() == 2
         return (array.view(np.uint16) if is_half else array).data
 
-    def _lender(self) -> tuple[str, DLPackMemory] | None:
+    def _dlpack_device(self) -> tuple[str, DLPackMemory] | None:
         """The device that other libraries get the values on, unless that is the host."""
         device = self.device
         if not isinstance(device, str) or not all(isinstance(n, int) for n in self.shape):
@@ -45,7 +45,7 @@ class Interop(OpsMixin):
 
     def __dlpack__(self, **options: Any) -> Any:
         """A copy of the values for `torch.from_dlpack` and its like."""
-        lender, own = self._lender(), self.__dlpack_device__()
+        lender, own = self._dlpack_device(), self.__dlpack_device__()
         wanted = tuple(options.get("dl_device") or own)
         if lender is None or wanted == dlpack.HOST:
             return dlpack.capsule_of(self._array(), dlpack.HOST, **options)
@@ -61,7 +61,7 @@ class Interop(OpsMixin):
         return dlpack.capsule_of(layout, own, **version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        lender = self._lender()
+        lender = self._dlpack_device()
         return (lender[1].device_type, device_ordinal(lender[0])) if lender else dlpack.HOST
 
     @classmethod
@@ -69,17 +69,20 @@ class Interop(OpsMixin):
         """A copy of another library's array. One on a GPU stays there, unless `device` is given."""
         if not hasattr(source, "__dlpack__"):
             raise DTypeError(f"from_dlpack: {type(source).__name__} has no __dlpack__ method")
-        if (home := _home_of(source)) is None:
+        if (home := _device_of(source)) is None:
             return cls(dlpack.host_values(source), **kwargs)
         device, memory = home
-        return cls(cls._fetched(dlpack.layout_of(source, memory.stream(device)), *home), **kwargs)
+        return cls(
+            cls._copied_from_device(dlpack.layout_of(source, memory.stream(device)), *home),
+            **kwargs,
+        )
 
     @classmethod
-    def _fetched(cls, layout: dlpack.Layout, device: str, memory: DLPackMemory) -> Self:
+    def _copied_from_device(cls, layout: dlpack.Layout, device: str, memory: DLPackMemory) -> Self:
         """Copies all that lies between the array's ends. A kernel then picks its elements."""
         first, count = layout.span()
         shape = layout.shape if layout.strides is None else (count,)
-        spec = Spec(shape, from_numpy(layout.dtype), Sharding.replicated(to_mesh(device)))
+        spec = TensorSpec(shape, from_numpy(layout.dtype), Sharding.replicated(to_mesh(device)))
         (block,) = blocks = allocate(parts_of(spec))
         if count:
             with LOCK:

@@ -6,13 +6,13 @@ from typing import Self
 
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.arguments import broadcast_shape
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import broadcast_shape
 from minitensor.tensor.ops.elementwise import floating
-from minitensor.tensor.ops.functions import with_derivative
-from minitensor.tensor.ops.indexing import checked
+from minitensor.tensor.ops.indexing import bounds_checked
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
+from minitensor.tensor.ops.special import with_derivative
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -58,7 +58,7 @@ class Losses(OpsMixin):
         counts = (
             labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels.ne(ignore_index)
         )
-        safe = labels._result(checked(name, counts.where(labels, 0).uop, self.shape[axis]))
+        safe = labels._result(bounds_checked(name, counts.where(labels, 0).uop, self.shape[axis]))
         # A comparison instead of a gather: it fuses with the softmax, and so does its gradient.
         classes = labels._result(tensors.iota_along(self.shape, axis, safe.dtype))
         losses = -safe.unsqueeze(axis).eq(classes).where(self, 0).sum(axis)

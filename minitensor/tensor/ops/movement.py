@@ -11,17 +11,17 @@ from typing import Any, Self
 from minitensor.dtype import Scalar, dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.helpers import ceildiv
-from minitensor.tensor.core import Core, check_devices
-from minitensor.tensor.data import (
+from minitensor.tensor.arguments import (
     as_axes,
     as_axis,
     as_shape,
     as_size,
     at_most,
     require_within,
-    static,
-    unpacked,
+    static_size,
+    unpack_varargs,
 )
+from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
@@ -35,7 +35,7 @@ class Movement(OpsMixin):
         >>> Tensor.arange(6).reshape(2, -1).tolist()
         [[0, 1, 2], [3, 4, 5]]
         """
-        sizes = self._sizes("reshape", unpacked([shape, *args]), keep=(None,))
+        sizes = self._sizes("reshape", unpack_varargs([shape, *args]), keep=(None,))
         if sizes.count(-1) > 1:
             raise ShapeError(f"reshape: only one size of {sizes} can be -1")
         return self._result(self.uop.reshape(sizes))
@@ -54,7 +54,7 @@ class Movement(OpsMixin):
 
     def expand(self, shape: Any = (), *args: Any) -> Self:
         """Repeats axes of size 1, and new leading ones, without a copy. -1 keeps a size."""
-        given = unpacked([shape, *args])
+        given = unpack_varargs([shape, *args])
         new = len(given) - self.ndim
         sizes = as_shape("expand", [self._sizes("expand", given, (None, -1), new)])
         if new < 0 or any(
@@ -65,10 +65,10 @@ class Movement(OpsMixin):
 
     def permute(self, order: Any = (), *args: Any) -> Self:
         """The axes in the given order."""
-        axes = as_axes("permute", unpacked([order, *args]), self.shape)
+        axes = as_axes("permute", unpack_varargs([order, *args]), self.shape)
         if len(axes) != self.ndim:
             raise ShapeError(
-                f"permute: {unpacked([order, *args])} is no order of the axes of {self.shape}"
+                f"permute: {unpack_varargs([order, *args])} is no order of the axes of {self.shape}"
             )
         return self._result(tensors.permute(self.uop, axes))
 
@@ -108,7 +108,7 @@ class Movement(OpsMixin):
     def flip(self, axis: Any, *args: Any) -> Self:
         """Reverses the order along the axes."""
         return self._result(
-            tensors.flip(self.uop, as_axes("flip", unpacked([axis, *args]), self.shape))
+            tensors.flip(self.uop, as_axes("flip", unpack_varargs([axis, *args]), self.shape))
         )
 
     def _narrow(self, axis: int, start: Dim, size: Dim) -> Self:
@@ -161,7 +161,7 @@ class Movement(OpsMixin):
 
     def pad_to(self, shape: Any, *args: Any, value: Scalar = 0) -> Self:
         """Pads at the end of each axis, up to a shape. None keeps an axis's size."""
-        sizes = self._sizes("pad_to", unpacked([shape, *args]), keep=(None,))
+        sizes = self._sizes("pad_to", unpack_varargs([shape, *args]), keep=(None,))
         if len(sizes) != self.ndim or any(
             not at_most(b, a) for a, b in zip(sizes, self.shape, strict=True)
         ):
@@ -171,7 +171,7 @@ class Movement(OpsMixin):
     def shrink_to(self, shape: Any, *args: Any) -> Self:
         """The start of each axis, up to a shape. None keeps an axis's size."""
         return self.shrink(
-            [None if size is None else (0, size) for size in unpacked([shape, *args])]
+            [None if size is None else (0, size) for size in unpack_varargs([shape, *args])]
         )
 
     def _pad_pairs(self, padding: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -185,7 +185,7 @@ class Movement(OpsMixin):
         return [(as_size("pad", before), as_size("pad", after)) for before, after in pairs]
 
     def _pad_from_self(self, axis: int, before: int, after: int, mode: str) -> Self:
-        size = static("pad", self.shape[axis])
+        size = static_size("pad", self.shape[axis])
         most = {
             "reflect": size - 1,
             "circular": size,
@@ -239,7 +239,7 @@ class Movement(OpsMixin):
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of the given sizes, or of one size, of which the last may be shorter."""
         axis = as_axis("split", dim, self.shape)
-        total = static("split", self.shape[axis]) if self.shape else -1
+        total = static_size("split", self.shape[axis]) if self.shape else -1
         sizes = sizes if isinstance(sizes, Sequence) else operator.index(sizes)
         if isinstance(sizes, int) and sizes > 0:
             sizes = [min(sizes, total - start) for start in range(0, max(total, 1), sizes)]
@@ -276,13 +276,13 @@ class Movement(OpsMixin):
         """Shifts elements along axes. Those that fall off the end come back at the start."""
         if dims is None:
             return self.flatten().roll(shifts, 0).reshape(self.shape)
-        amounts = unpacked([shifts])
-        axes = [as_axis("roll", dim, self.shape) for dim in unpacked([dims])]
+        amounts = unpack_varargs([shifts])
+        axes = [as_axis("roll", dim, self.shape) for dim in unpack_varargs([dims])]
         if len(amounts) != len(axes):
             raise ShapeError(f"roll: {len(amounts)} shifts for {len(axes)} axes")
         rolled = self.clone()
         for amount, axis in zip(amounts, axes, strict=True):
-            size = static("roll", self.shape[axis])
+            size = static_size("roll", self.shape[axis])
             if size and amount % size:
                 head, tail = rolled.split([size - amount % size, amount % size], axis)
                 rolled = tail.cat(head, dim=axis)
@@ -291,7 +291,7 @@ class Movement(OpsMixin):
     def unfold(self, dim: int, size: int, step: int) -> Self:
         """Windows of `size` along an axis, every `step`. Their insides are a new last axis."""
         axis = as_axis("unfold", dim, self.shape)
-        if not self.shape or step < 1 or not 1 <= size <= static("unfold", self.shape[axis]):
+        if not self.shape or step < 1 or not 1 <= size <= static_size("unfold", self.shape[axis]):
             raise ShapeError(
                 f"unfold: no windows of {size} every {step} on axis {dim} of {self.shape}"
             )
@@ -301,7 +301,7 @@ class Movement(OpsMixin):
         """A diagonal of two axes, as a new last axis. A positive offset is above the main one."""
         axes = as_axes("diagonal", (dim1, dim2), self.shape)
         x = self.permute([*(axis for axis in range(self.ndim) if axis not in axes), *axes])
-        rows, columns = (static("diagonal", size) for size in x.shape[-2:])
+        rows, columns = (static_size("diagonal", size) for size in x.shape[-2:])
         length = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
         start = 0 if not length else offset if offset >= 0 else -offset * columns
         lead, flat = x.shape[:-2], x.flatten(-2).uop
@@ -349,7 +349,7 @@ class Movement(OpsMixin):
 
 def _all_tensors(first: Any, rest: Sequence[Any]) -> list[Any]:
     """Accepts `a.cat(b)`, `Tensor.cat(a, b)` and `Tensor.cat([a, b])`."""
-    parts = [*unpacked([first]), *unpacked(rest)]
+    parts = [*unpack_varargs([first]), *unpack_varargs(rest)]
     if not parts or not all(isinstance(part, Core) for part in parts):
         raise ShapeError("cat, stack and meshgrid need one or more tensors; an axis goes in dim=")
     return parts

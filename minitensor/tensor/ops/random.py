@@ -15,8 +15,8 @@ from minitensor.base.settings import this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.errors import DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
+from minitensor.tensor.arguments import as_shape
 from minitensor.tensor.core import Core
-from minitensor.tensor.data import as_shape
 from minitensor.tensor.ops.creation import float_or
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
@@ -30,7 +30,7 @@ _KEY = UOp(Ops.VAR, dtypes.uint64, (), Symbol("key", -(1 << 63), (1 << 63) - 1))
 _PRECISION = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24}
 
 
-def _scrambled(x: int) -> int:
+def _splitmix64(x: int) -> int:
     """SplitMix64's one-to-one mixing of 64 bits."""
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
@@ -44,12 +44,12 @@ class Generator:
         self.seed(int.from_bytes(os.urandom(8)))
 
     def seed(self, seed: int) -> None:
-        self.state = _scrambled(seed & _MASK)
+        self.state = _splitmix64(seed & _MASK)
 
     def key(self) -> int:
         with LOCK:
             self.state = (self.state + 0x9E3779B97F4A7C15) & _MASK
-            return _scrambled(self.state) - (1 << 63)
+            return _splitmix64(self.state) - (1 << 63)
 
 
 generator = Generator()

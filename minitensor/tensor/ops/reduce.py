@@ -10,7 +10,7 @@ from typing import Self
 from minitensor.autodiff.rules import sum_to
 from minitensor.dtype import DType, DTypeLike, accumulator_dtype, to_dtype
 from minitensor.errors import ShapeError
-from minitensor.tensor.data import as_axes, as_axis
+from minitensor.tensor.arguments import as_axes, as_axis
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors

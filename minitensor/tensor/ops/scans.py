@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from minitensor.dtype import accumulator_dtype, dtypes, to_numpy
-from minitensor.tensor.data import as_axis
+from minitensor.tensor.arguments import as_axis
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import positions

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.arguments import as_axis, at_most
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import as_axis, at_most
-from minitensor.tensor.ops.indexing import checked
+from minitensor.tensor.ops.indexing import bounds_checked
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -36,7 +36,7 @@ class Scatter(OpsMixin):
         check_devices(name, self.uop, picks, value)
         corner, op = (0,) * self.ndim, None if how is None else _REDUCTIONS[how]
         wide = accumulator_dtype(self.dtype) if op in (Ops.ADD, Ops.MUL) else self.dtype
-        picks = checked(name, picks, self.shape[axis])
+        picks = bounds_checked(name, picks, self.shape[axis])
         value = tensors.shrink(value, corner, picks.shape)
         base = tensors.shrink(self.uop, corner, box).cast(wide)
         ones = tensors.full(picks.shape, 1, dtypes.int32)

@@ -17,7 +17,7 @@ from minitensor.errors import IndexingError
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.block import Block
-from minitensor.runtime.commands import Move
+from minitensor.runtime.commands import Copy
 from test.common import BACKENDS, close, devices, forgetting_everything, normal
 
 BYTE = np.dtype(np.uint8)
@@ -85,7 +85,7 @@ def test_copies_of_rows(to, source, length, rows, to_step, from_step):
     expected = random_bytes(3 + rows * to_step + length, seed=1)
     given = random_bytes(5 + rows * from_step + length)
     target, origin = holding(to, expected), holding(source, given)
-    move = Move(to, source, (1, 3), (2, 5), length, rows, to_step, from_step)
+    move = Copy(to, source, (1, 3), (2, 5), length, rows, to_step, from_step)
     (batch,) = batches([[move]], {})
     assert batch.run([0, target.address, origin.address]) == 0
     for row in range(rows):
@@ -97,7 +97,7 @@ def test_copies_of_rows(to, source, length, rows, to_step, from_step):
 def test_a_copy_is_made_before_its_source_is_overwritten(source):
     old, new = random_bytes(64), random_bytes(64, seed=1)
     target, origin = holding("CUDA", new), holding(source, old)
-    (batch,) = batches([[Move("CUDA", source, (1, 0), (2, 0), 64)]], {})
+    (batch,) = batches([[Copy("CUDA", source, (1, 0), (2, 0), 64)]], {})
     batch.run([0, target.address, origin.address])
     origin.allocator.write(origin.address, new, BYTE)
     assert np.array_equal(contents(origin), new)
@@ -105,7 +105,7 @@ def test_a_copy_is_made_before_its_source_is_overwritten(source):
 
 
 def test_a_graphs_copies_follow_the_table_and_are_left_out_when_their_ends_meet():
-    commands = [[Move("CUDA", "CUDA", (n + 1, 0), (n, 0), 32)] for n in (3, 2, 1)]
+    commands = [[Copy("CUDA", "CUDA", (n + 1, 0), (n, 0), 32)] for n in (3, 2, 1)]
     (batch,) = batches(commands, {})
     rng = np.random.default_rng(0)
     blocks = [Block("CUDA", 32) for _ in range(4)]
@@ -172,7 +172,7 @@ def test_a_replay_after_other_work_has_taken_more_scratch_and_staging():
         run = step if size == 3 else step.__wrapped__
         close(run(Tensor(a), Tensor(b)), np.sort(np.concatenate([a, b])) * 2)
         gc.collect()
-        gpu_for("CUDA").release()
+        gpu_for("CUDA").empty_cache()
 
 
 def test_a_bad_index_stops_a_replay_before_it_writes():

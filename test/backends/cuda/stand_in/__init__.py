@@ -13,7 +13,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from minitensor.base.folders import cache_folder, replacing
+from minitensor.base.folders import atomic_write, cache_folder
 
 HERE = Path(__file__).parent
 
@@ -29,7 +29,7 @@ def built():
         folder.mkdir(parents=True, exist_ok=True)
         flags = ["-O1", "-Wall", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
         flags += [f"-I{header.parent}", f'-DKERNELS_PY="{HERE / "kernels.py"}"']
-        with replacing(library, durable=False) as temporary:
+        with atomic_write(library, durable=False) as temporary:
             subprocess.run(["gcc", *flags, source, "-o", temporary], check=True)
     return folder
 

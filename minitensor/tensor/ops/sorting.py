@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from minitensor.dtype import DTypeLike, dtypes, integer_of
 from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.arguments import as_shape, broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.data import as_shape, broadcast_shape, static
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, upper, volume
@@ -27,7 +27,7 @@ def _sort_keys(x: UOp) -> UOp:
     return x.ne(x).where(whole.max, (bits < 0).where(whole.min - bits, bits))
 
 
-class Selection(OpsMixin):
+class Sorting(OpsMixin):
     def argsort(self, dim: int = -1, descending: bool = False) -> Self:
         """The positions that would sort an axis. Equal values keep their order; NaN is largest."""
         x, axis = self._along("argsort", dim)
@@ -50,7 +50,7 @@ class Selection(OpsMixin):
     ) -> tuple[Self, Self]:
         """The `k` largest or smallest values along an axis, always sorted, and their positions."""
         x, axis = self._along("topk", dim)
-        if not 0 <= (k := operator.index(k)) <= static("topk", x.shape[axis]):
+        if not 0 <= (k := operator.index(k)) <= static_size("topk", x.shape[axis]):
             raise ShapeError(f"topk: cannot take k={k} along axis {dim} of shape {self.shape}")
         order = tensors.narrow(self.argsort(dim, largest).uop.reshape(x.shape), axis, 0, k)
         shape = order.shape if self.shape else ()
@@ -76,7 +76,7 @@ class Selection(OpsMixin):
         [[0, 1], [1, 0]]
         """
         flat, exists = self._true_positions("nonzero", size)
-        sizes = [static("nonzero", n) for n in self.shape]
+        sizes = [static_size("nonzero", n) for n in self.shape]
         columns = [
             exists.where(
                 flat // max(1, upper(volume(sizes[axis + 1 :]))) % max(1, n), fill_value
@@ -106,7 +106,7 @@ class Selection(OpsMixin):
         On request also each element's position among them, and how often each occurs.
         """
         values, order = self.flatten().sort()
-        total = static("unique", values.shape[0])
+        total = static_size("unique", values.shape[0])
         starts = values.ne(values.roll(1)) | self.arange(total).eq(0)
         results = [values.masked_select(starts)]
         groups = (starts.cumsum() - 1).uop
@@ -133,7 +133,7 @@ class Selection(OpsMixin):
         If a weight is negative, infinite or NaN, or too few are above zero, there is no position
         to draw. That raises `IndexingError` no later than the next read, as one out of range does.
         """
-        choices = static("multinomial", self.shape[-1]) if self.ndim in (1, 2) else 0
+        choices = static_size("multinomial", self.shape[-1]) if self.ndim in (1, 2) else 0
         if not choices or operator.index(num_samples) < 1:
             raise ShapeError(f"multinomial: cannot draw {num_samples} from shape {self.shape}")
         if num_samples > choices and not replacement:

@@ -71,7 +71,7 @@ def _acos(x: UOp) -> UOp:
     return with_derivative(x, value, -1.0 / ((1.0 - x) * (1.0 + x)).sqrt())
 
 
-class Functions(OpsMixin):
+class Special(OpsMixin):
     def _function(self, function: Callable[[UOp], UOp]) -> Self:
         """Applies a composite in at least float32, and rounds once."""
         dtype = floating(self.dtype)

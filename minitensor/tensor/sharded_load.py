@@ -13,8 +13,8 @@ from minitensor.base.mesh import Sharding
 from minitensor.dtype import DType, dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.runtime.backend import on_each
-from minitensor.runtime.storage import Spec, Storage, Where
-from minitensor.tensor.data import as_array
+from minitensor.runtime.storage import Slices, Storage, TensorSpec
+from minitensor.tensor.arguments import as_array
 
 # The dtype is known only when all parts are there. Until then they wait here, in each process.
 _loaded: dict[int, dict[str, tuple[NDArray[Any], DType]]] = {}
@@ -22,7 +22,7 @@ _numbers = itertools.count()
 
 
 def _load(
-    position: int, number: int, load: Callable[[Where], Any], spec: Spec, dtype: DType | None
+    position: int, number: int, load: Callable[[Slices], Any], spec: TensorSpec, dtype: DType | None
 ) -> DType | None:
     where, parts = spec.where(position), _loaded.setdefault(number, {})
     if 0 in (shape := spec.sharding.local_shape(spec.shape, position)):
@@ -34,7 +34,7 @@ def _load(
     return parts[str(where)][1]
 
 
-def _take(number: int, where: Where) -> NDArray[Any]:
+def _take(number: int, where: Slices) -> NDArray[Any]:
     return _loaded[number][str(where)][0]
 
 
@@ -43,9 +43,9 @@ def _forget(position: int, number: int) -> None:
 
 
 def load_shards(
-    load: Callable[[Where], Any], shape: tuple[int, ...], sharding: Sharding, dtype: DType | None
+    load: Callable[[Slices], Any], shape: tuple[int, ...], sharding: Sharding, dtype: DType | None
 ) -> Storage:
-    number, spec = next(_numbers), Spec(shape, dtype or dtypes.default_float, sharding)
+    number, spec = next(_numbers), TensorSpec(shape, dtype or dtypes.default_float, sharding)
     try:
         answers = on_each(sharding.mesh, (), _load, number, load, spec, dtype)
         found = [own for own in answers.values() if own is not None]

@@ -25,7 +25,7 @@ def history_outside_jit() -> None:
     """The token of a LEAF that stands for a history which a recording cannot see."""
 
 
-class Gradients(OpsMixin):
+class Autograd(OpsMixin):
     @property
     def requires_grad(self) -> bool | None:
         """True, False for frozen, or None for undecided, which an optimizer turns into True."""
@@ -78,7 +78,7 @@ class Gradients(OpsMixin):
         cell.grad = value
 
     def _gradients(self, name: str, gradient: Any, tokens: Any = None) -> dict[Any, UOp]:
-        if self._cell.history is History.LOST:
+        if self._cell.history is History.FREED:
             raise MinitensorError(
                 f"{name}: this tensor is, or depends on, a loss whose backward() has run and been "
                 "computed, so its history is gone. Compute it again, or detach() that loss."
@@ -94,7 +94,7 @@ class Gradients(OpsMixin):
         if gradient is None and self.numel() != 1:
             raise ShapeError(f"{name}: the shape is {self.shape}; reduce it or pass gradient=")
         seed = tensors.full(self.shape, 1, self.dtype)
-        seed = seed if gradient is None else self._fitted(name, gradient, self.shape)
+        seed = seed if gradient is None else self._conformed(name, gradient, self.shape)
         found = leaf_gradients(self.uop, seed, tokens)
         if history_outside_jit in found:
             raise JitError(
@@ -113,14 +113,14 @@ class Gradients(OpsMixin):
         for token, flow in self._gradients("backward", gradient).items():
             cell = token()
             if cell is not None and cell.requires_grad and cell.uop.shape == flow.shape:
-                leaf = self._of(cell)
+                leaf = self._from_cell(cell)
                 total = leaf._placed_like_self(flow.detach().cast(leaf.dtype))
                 if leaf.grad is not None:
-                    earlier = leaf._fitted("backward", leaf.grad, leaf.shape).detach()
+                    earlier = leaf._conformed("backward", leaf.grad, leaf.shape).detach()
                     total = leaf._placed_like_self(earlier) + total
-                leaf.grad = self._of(Cell(total, False))
-                cell.grad._own.compute_soon()
-        self._own.spend()
+                leaf.grad = self._from_cell(Cell(total, False))
+                cell.grad._own.realize_soon()
+        self._own.release_history()
         return self
 
     def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
@@ -143,7 +143,7 @@ class Gradients(OpsMixin):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = self.detach().requires_grad_(self.requires_grad)
-        twin._own.use = self._own.use
+        twin._own.gathered = self._own.gathered
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
@@ -158,7 +158,7 @@ class Gradients(OpsMixin):
     def _restored(
         cls, values: Any, dtype: DType, sharding: Sharding | None, requires_grad: Any, grad: Any
     ) -> Self:
-        storage = Storage.holding(values, dtype, sharding or Sharding.replicated(to_mesh(None)))
+        storage = Storage.from_array(values, dtype, sharding or Sharding.replicated(to_mesh(None)))
         tensor = cls(node_for(storage, anywhere=sharding is None), requires_grad=requires_grad)
         tensor.grad = grad
         return tensor

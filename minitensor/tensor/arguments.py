@@ -52,7 +52,7 @@ def as_size(name: str, size: Any) -> Dim:
         raise ShapeError(f"{name}: a size or an axis is an integer, not {size!r}") from None
 
 
-def unpacked(arguments: Sequence[Any]) -> tuple[Any, ...]:
+def unpack_varargs(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Accepts both `f(1, 2)` and `f((1, 2))`."""
     if len(arguments) == 1 and isinstance(arguments[0], tuple | list):
         return tuple(arguments[0])
@@ -60,7 +60,7 @@ def unpacked(arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def as_shape(name: str, arguments: Sequence[Any]) -> Shape:
-    shape = tuple(as_size(name, size) for size in unpacked(arguments))
+    shape = tuple(as_size(name, size) for size in unpack_varargs(arguments))
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise ShapeError(f"{name}: the shape {shape} has a negative size")
     return shape
@@ -79,7 +79,7 @@ def as_axes(name: str, axes: int | Sequence[int] | None, shape: Shape) -> tuple[
     """Distinct axes; all of them for None."""
     if axes is None:
         return tuple(range(len(shape)))
-    found = tuple(as_axis(name, axis, shape) for axis in unpacked([axes]))
+    found = tuple(as_axis(name, axis, shape) for axis in unpack_varargs([axes]))
     if len(set(found)) != len(found):
         raise ShapeError(f"{name}: the axes {axes} name one twice")
     return found if shape else ()
@@ -95,7 +95,7 @@ def per_axis(name: str, value: int | Sequence[int], count: int, least: int = 1) 
     return tuple(map(int, values))
 
 
-def static(name: str, size: Dim) -> int:
+def static_size(name: str, size: Dim) -> int:
     if isinstance(size, UOp):
         raise ShapeError(f"{name}: needs a size that is known, not the symbolic {size!r}")
     return size

@@ -13,8 +13,8 @@ from minitensor.dtype import AddrSpace, dtypes
 from minitensor.errors import CompileError, DTypeError, ShardingError
 from minitensor.sharding.placement import cheapest, sharding_of
 from minitensor.sharding.rules import Row
+from minitensor.tensor.arguments import static_size
 from minitensor.tensor.core import Core, check_devices
-from minitensor.tensor.data import static
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.kernel import CustomKernel, Kernel, KernelKind
@@ -25,7 +25,7 @@ from minitensor.uop.rewrite import toposort
 from minitensor.uop.verify import check
 
 
-class Custom(OpsMixin):
+class CustomKernels(OpsMixin):
     def custom_kernel(
         self,
         *lst: Self,
@@ -53,7 +53,11 @@ class Custom(OpsMixin):
         results, mesh = [tensor.clone() for tensor in given], to_mesh(call.device)
         for slot in call.arg.written:
             node = nodes[slot]
-            own = Sharding.replicated(mesh) if node.device is None else sharding_of(node).settled()
+            own = (
+                Sharding.replicated(mesh)
+                if node.device is None
+                else sharding_of(node).without_partial()
+            )
             results[slot] = self._result(
                 tensors.reshard(tensors.result(call, slot, node, mesh), own), *lst
             )
@@ -83,7 +87,7 @@ def _held_on(mesh: Mesh, node: UOp) -> Sharding:
         return Sharding.replicated(mesh)
     if node.device == mesh:
         return sharding_of(node)
-    placements = set(sharding_of(node).settled().placements)
+    placements = set(sharding_of(node).without_partial().placements)
     if len(placements) > 1:
         raise ShardingError(
             f"custom_kernel: arguments are split over both {mesh} and {node.device}"
@@ -97,7 +101,9 @@ def _placements(
     mesh = held[0].mesh
     if rules is None:
         pairs = zip(held, nodes, strict=True)
-        return [Sharding.even(mesh, own.settled().placements, node.shape) for own, node in pairs]
+        return [
+            Sharding.even(mesh, own.without_partial().placements, node.shape) for own, node in pairs
+        ]
     for rule in rules:
         fits = isinstance(rule, Sequence) and len(rule) == len(nodes)
         if not fits or not all(map(_suits, rule, nodes)):
@@ -126,7 +132,10 @@ def _variants(
     # The first device holds the most, so it shows which arguments are outputs.
     for rank in range(len(placed[0].mesh)):
         shapes = tuple(
-            tuple(static("custom_kernel", size) for size in sharding.local_shape(node.shape, rank))
+            tuple(
+                static_size("custom_kernel", size)
+                for size in sharding.local_shape(node.shape, rank)
+            )
             for node, sharding in zip(nodes, placed, strict=True)
         )
         outputs = used[Ops.STORE] if variants else range(len(nodes))

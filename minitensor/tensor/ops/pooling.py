@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.data import as_axes, as_shape, per_axis, static
+from minitensor.tensor.arguments import as_shape, per_axis, static_size
+from minitensor.tensor.ops.conv import Sizes, require_fit, windows_over
 from minitensor.tensor.ops.elementwise import floating
-from minitensor.tensor.ops.linear import Sizes, require_fit, windows_over
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import first_position, positions, wide_float
 from minitensor.uop import tensors
@@ -28,7 +27,7 @@ def _max_pool_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
     return chosen.where(g.expand(windows.shape), 0.0), None
 
 
-class Layers(OpsMixin):
+class Pooling(OpsMixin):
     def _windows(
         self, name: str, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes
     ) -> list[Window]:
@@ -51,7 +50,7 @@ class Layers(OpsMixin):
         asked = self._windows(name, kernel_size, stride, dilation, padding)
 
         def rounded_up(window: Window) -> Window:
-            inside = window.before + static(name, self.shape[window.axis])
+            inside = window.before + static_size(name, self.shape[window.axis])
             last = math.ceil((inside + window.after - window.span) / window.stride) * window.stride
             # A window must start before the padding at the end.
             return window if last >= inside else window._replace(after=last + window.span - inside)
@@ -124,7 +123,7 @@ class Layers(OpsMixin):
             raise ShapeError(f"interpolate: cannot resize shape {self.shape} to {sizes}")
         x = self.cast(wide_float(self.dtype)) if linear else self
         for axis, wanted in enumerate(sizes, self.ndim - len(sizes)):
-            old, new = static("interpolate", x.shape[axis]), static("interpolate", wanted)
+            old, new = static_size("interpolate", x.shape[axis]), static_size("interpolate", wanted)
             at = self.arange(new, dtype=dtypes.int64).reshape(new, *[1] * (self.ndim - 1 - axis))
             # The source position is top / bottom, in integers so that it is rounded once.
             if align_corners or mode == "nearest":
@@ -166,33 +165,3 @@ class Layers(OpsMixin):
         )
         counts = type(self)(tensors.window(ones, rest)).sum(inside)
         return (totals / counts).cast(floating(self.dtype))
-
-    def layernorm(self, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> Self:
-        """Zero mean and unit variance along the axes."""
-        return self._standardize(axis, eps)[0]
-
-    def batchnorm(
-        self,
-        weight: Self | None,
-        bias: Self | None,
-        mean: Self,
-        invstd: Self,
-        axis: int | Sequence[int] = 1,
-    ) -> Self:
-        """`(self - mean) * invstd * weight + bias`, where those four run along `axis`."""
-        axes = as_axes("batchnorm", axis, self.shape)
-        shape = [size if at in axes else 1 for at, size in enumerate(self.shape)]
-        x = (self - mean.reshape(shape)) * (
-            invstd if invstd.ndim == self.ndim else invstd.reshape(shape)
-        )
-        x = x if weight is None else x * weight.reshape(shape)
-        return x if bias is None else x + bias.reshape(shape)
-
-    def dropout(self, p: float = 0.5) -> Self:
-        """In training mode, zeroes each element with probability `p` and scales up the rest."""
-        if not 0 <= p <= 1:
-            raise ShapeError(f"dropout: p={p} is no probability")
-        if not TRAINING or p == 0:
-            return self.clone()
-        kept = self.rand(self.shape, dtype=dtypes.float32, requires_grad=False) >= p
-        return kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)

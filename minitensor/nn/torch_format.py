@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.dtype import DType, dtypes, to_dtype, to_numpy
-from minitensor.nn.files import File, deferred, refusing
+from minitensor.nn.readers import File, checking_file, lazy_tensor
 
 _STORAGES = {
     **{f"{name}Storage": to_dtype(name) for name in ("Bool", "Short", "Int", "Long", "Char")},
@@ -128,7 +128,7 @@ def torch_load(fn: File) -> Any:
     The file may hold tensors, numbers and strings in dicts, lists and tuples. Anything else is
     refused before it runs.
     """
-    with refusing(fn, *_DAMAGE), open(fn, "rb") as file:
+    with checking_file(fn, *_DAMAGE), open(fn, "rb") as file:
         if not (start := file.read(2)):
             raise EOFError("it is empty")
         if start == b"PK":
@@ -176,7 +176,7 @@ def _with_tensors(value: Any, data: dict[str, bytes], done: dict[int, Any]) -> A
         if isinstance(value, _View):
             dtype = to_dtype(value.storage.dtype)
             view = value.of(data[value.storage.key], dtype)
-            done[id(value)] = deferred(view.shape, dtype, view.__getitem__)
+            done[id(value)] = lazy_tensor(view.shape, dtype, view.__getitem__)
         elif isinstance(value, dict):
             done[id(value)] = {key: _with_tensors(item, data, done) for key, item in value.items()}
         elif type(value) in (list, tuple):

@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.arguments import unpack_varargs
 from minitensor.tensor.core import Core, check_devices
-from minitensor.tensor.data import unpacked
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, upper, volume
 
 
-def _spelled_out(asked: str, names: Sequence[str], rank: int) -> list[str]:
+def _expand_ellipsis(asked: str, names: Sequence[str], rank: int) -> list[str]:
     """The names, with `...` as one per axis that it stands for, numbered from the last."""
     extra = rank - len(names) + 1
     if names.count("...") != 1 or extra < 0:
@@ -27,7 +27,7 @@ def _spelled_out(asked: str, names: Sequence[str], rank: int) -> list[str]:
     return [*names[:at], *(f".{n}" for n in reversed(range(extra))), *names[at + 1 :]]
 
 
-class Formulas(OpsMixin):
+class Einsum(OpsMixin):
     @classmethod
     def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
         """Sums of products in Einstein's notation. The operands are contracted from left to right.
@@ -35,7 +35,7 @@ class Formulas(OpsMixin):
         >>> Tensor.einsum("ij,j->i", Tensor([[1, 2], [3, 4]]), Tensor([1, 10])).tolist()
         [21, 43]
         """
-        given: Sequence[Self] = unpacked(operands)
+        given: Sequence[Self] = unpack_varargs(operands)
         if not isinstance(formula, str) or not all(isinstance(x, Core) for x in given):
             raise DTypeError(f"einsum: needs a formula and tensors, got {formula!r:.40}")
         asked = f"einsum: {formula!r} of {', '.join(str(x.shape) for x in given)}"
@@ -45,7 +45,9 @@ class Formulas(OpsMixin):
             n.isalpha() or n == "..." for t in (*terms, out) for n in t
         ):
             raise ShapeError(f"{asked}: needs a term of letters for each operand")
-        terms = [_spelled_out(asked, term, x.ndim) for term, x in zip(terms, given, strict=True)]
+        terms = [
+            _expand_ellipsis(asked, term, x.ndim) for term, x in zip(terms, given, strict=True)
+        ]
         names = [name for term in terms for name in term]
         if not arrow:
             out = [
@@ -53,7 +55,7 @@ class Formulas(OpsMixin):
                 *sorted(name for name in names if names.count(name) == 1 and name.isalpha()),
             ]
         hidden = len({name for name in names if not name.isalpha()})
-        out = _spelled_out(asked, out, len(out) + (hidden - 1) * ("..." in out))
+        out = _expand_ellipsis(asked, out, len(out) + (hidden - 1) * ("..." in out))
         sizes: dict[str, Dim] = {}
         for name, size in zip(names, (size for x in given for size in x.shape), strict=True):
             if size != 1 and sizes.get(name, 1) not in (1, size):
@@ -107,7 +109,7 @@ class Formulas(OpsMixin):
         sides = str(formula).replace("…", "...").split("->")
         if len(sides) != 2 or any(re.sub(item, "", side).strip() for side in sides):
             raise ShapeError(f"{asked}: needs a form like 'b (h w) -> b h w'")
-        before = _spelled_out(asked, re.findall(item, sides[0]), self.ndim)
+        before = _expand_ellipsis(asked, re.findall(item, sides[0]), self.ndim)
         hidden = " ".join(name for name in before if name.startswith("."))
         after = re.findall(r"\([\w\s.]*\)|[\w.]+", sides[1].replace("...", f" {hidden} "))
         old, new = (

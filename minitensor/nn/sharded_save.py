@@ -18,7 +18,7 @@ from minitensor.dtype import DType
 from minitensor.engine.values import storage_of
 from minitensor.errors import CheckpointError
 from minitensor.runtime.backend import on_each, remote_of
-from minitensor.runtime.storage import Where
+from minitensor.runtime.storage import Slices
 from minitensor.tensor import Tensor
 from minitensor.uop.node import row_major
 
@@ -33,7 +33,7 @@ def _opened(path: Path) -> Any:
 
 
 def _write(
-    path: Path, start: int, shape: tuple[int, ...], where: Where, values: NDArray[Any]
+    path: Path, start: int, shape: tuple[int, ...], where: Slices, values: NDArray[Any]
 ) -> None:
     if not values.size:
         return

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from typing import Self
 
 from minitensor.errors import ShapeError
-from minitensor.tensor.data import static
+from minitensor.tensor.arguments import static_size
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.uop.node import UOp
 
 
-class Decompositions(OpsMixin):
+class Linalg(OpsMixin):
     def _matrix_size(self, name: str) -> tuple[int, int]:
         if self.ndim < 2:
             raise ShapeError(f"{name}: needs a matrix, got shape {self.shape}")
-        return static(name, self.shape[-2]), static(name, self.shape[-1])
+        return static_size(name, self.shape[-2]), static_size(name, self.shape[-1])
 
     def _swapped(self) -> Self:
         return self.transpose(-2, -1)
@@ -94,7 +94,7 @@ class Decompositions(OpsMixin):
 
     def _orthogonalised(self, length: int) -> Self:
         """Rotates pairs of rows until their first `length` elements are orthogonal."""
-        count = static("svd", self.shape[-2])
+        count = static_size("svd", self.shape[-2])
         if count < 2:
             return self
         half = (count + 1) // 2

@@ -1,0 +1,73 @@
+"""Matrix products and convolution. Each is a DOT over views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Self
+
+from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
+from minitensor.errors import ShapeError
+from minitensor.tensor.arguments import broadcast_shape
+from minitensor.tensor.core import check_devices
+from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.uop import tensors
+from minitensor.uop.node import UOp
+
+
+class Matmul(OpsMixin):
+    def _contract(
+        self, name: str, other: Self, dtype: DTypeLike | None, build: Callable[[UOp, UOp], UOp]
+    ) -> Self:
+        """Products add up in at least 32 bits, and in `dtype` if that is given."""
+        check_devices(name, self.uop, other.uop)
+        wanted = promote(self.dtype, other.dtype) if dtype is None else to_dtype(dtype)
+        wide = accumulator_dtype(wanted)
+        return self._result(build(self.uop.cast(wide), other.uop.cast(wide)).cast(wanted), other)
+
+    def matmul(self, x: Self, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
+        """The matrix product, with NumPy's rules for vectors and for batches.
+
+        >>> (Tensor([[1, 2], [3, 4]]) @ Tensor([1, 1])).tolist()
+        [3, 7]
+        """
+        other = self._as_tensor("matmul", x)
+        left, right = (other, self) if reverse else (self, other)
+        asked = f"matmul: {left.shape} @ {right.shape}"
+        if not left.shape or not right.shape:
+            raise ShapeError(f"{asked}: a scalar is no matrix")
+        inner = right.shape[-2:][0]
+        if left.shape[-1] != inner:
+            raise ShapeError(f"{asked}: {left.shape[-1]} != {inner}")
+        batch = broadcast_shape(asked, left.shape[:-2], right.shape[:-2])
+        row, column, summed = range(len(batch), len(batch) + 3)
+        rows, columns = [row] * (left.ndim > 1), [column] * (right.ndim > 1)
+
+        def labelled(operand: UOp, own: list[int]) -> tuple[UOp, list[int]]:
+            """Leaves out the axes that would be broadcast: the other operand has them alone."""
+            sizes = operand.shape[:-2]
+            kept = [at for at, n in enumerate(sizes, len(batch) - len(sizes)) if n == batch[at]]
+            return operand.reshape((*(batch[at] for at in kept), *operand.shape[-2:])), kept + own
+
+        def build(a: UOp, b: UOp) -> UOp:
+            a, a_labels = labelled(a, [*rows, summed])
+            b, b_labels = labelled(b, [summed, *columns])
+            return tensors.dot(a, b, a_labels, b_labels, [*range(len(batch)), *rows, *columns])
+
+        return left._contract("matmul", right, dtype, build)
+
+    __matmul__ = matmul
+
+    def dot(self, w: Self, dtype: DTypeLike | None = None) -> Self:
+        """`self @ w`."""
+        return self.matmul(w, dtype=dtype)
+
+    def linear(
+        self, weight: Self, bias: Self | None = None, dtype: DTypeLike | None = None
+    ) -> Self:
+        """`self @ weight + bias`. A weight with one axis scales the last axis instead."""
+        if dtype is not None:
+            return self.cast(dtype).linear(
+                weight.cast(dtype), None if bias is None else bias.cast(dtype)
+            )
+        product = self * weight if weight.ndim == 1 else self @ weight
+        return product if bias is None else product + bias

@@ -1,0 +1,44 @@
+"""Layer normalization, batch normalization and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from minitensor.base.settings import TRAINING
+from minitensor.dtype import dtypes
+from minitensor.errors import ShapeError
+from minitensor.tensor.arguments import as_axes
+from minitensor.tensor.ops.mixin import OpsMixin
+
+
+class Normalization(OpsMixin):
+    def layernorm(self, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> Self:
+        """Zero mean and unit variance along the axes."""
+        return self._standardize(axis, eps)[0]
+
+    def batchnorm(
+        self,
+        weight: Self | None,
+        bias: Self | None,
+        mean: Self,
+        invstd: Self,
+        axis: int | Sequence[int] = 1,
+    ) -> Self:
+        """`(self - mean) * invstd * weight + bias`, where those four run along `axis`."""
+        axes = as_axes("batchnorm", axis, self.shape)
+        shape = [size if at in axes else 1 for at, size in enumerate(self.shape)]
+        x = (self - mean.reshape(shape)) * (
+            invstd if invstd.ndim == self.ndim else invstd.reshape(shape)
+        )
+        x = x if weight is None else x * weight.reshape(shape)
+        return x if bias is None else x + bias.reshape(shape)
+
+    def dropout(self, p: float = 0.5) -> Self:
+        """In training mode, zeroes each element with probability `p` and scales up the rest."""
+        if not 0 <= p <= 1:
+            raise ShapeError(f"dropout: p={p} is no probability")
+        if not TRAINING or p == 0:
+            return self.clone()
+        kept = self.rand(self.shape, dtype=dtypes.float32, requires_grad=False) >= p
+        return kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
