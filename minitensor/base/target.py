@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from minitensor.dtype import DType, dtypes
 
@@ -48,6 +48,11 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         """Elements in one vector register. Narrow types are computed on in 32-bit lanes."""
         return self.vector_bytes // max(4, dtype.itemsize)
+
+    def with_groups_up_to(self, items: int) -> Target:
+        """This GPU with work-groups of at most so many work-items, and still a power of two."""
+        most = 1 << (items.bit_length() - 1)
+        return replace(self, group_size=min(most, self.group_size), largest_group=most)
 
 
 TargetOf = Callable[[str], Target]  # by the name of a device

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import pickle
 import re
@@ -16,7 +15,7 @@ from minitensor.codegen.loops.linearize import interface_of, linearize
 from minitensor.codegen.loops.narrow import narrow_vectors
 from minitensor.engine import tuning
 from minitensor.errors import DeviceError
-from minitensor.helpers import LruCache, power_of_two
+from minitensor.helpers import LruCache
 from minitensor.runtime import cache
 from minitensor.runtime.backend import Toolchain, toolchain_of
 from minitensor.runtime.commands import Library, Loaded
@@ -147,10 +146,7 @@ def _with_smaller_groups(
         return None
     if (largest := tools.largest_group(loaded.library, loaded.program.symbol)) >= size:
         return None
-    most, target = power_of_two(largest + 1) // 2, tools.compiler.target
-    target = dataclasses.replace(
-        target, group_size=min(most, target.group_size), largest_group=most
-    )
+    target = tools.compiler.target.with_groups_up_to(largest)
     if (smaller := codegen.choose(kernel, target, optimise=True))[1] == config:
         raise DeviceError(
             f"the kernel {kernel.name} needs work-groups of {size}, but the driver allows it "

@@ -1,4 +1,8 @@
-"""Describes the OpenCL device as a target, and builds programs for it."""
+"""Builds OpenCL C with the driver's compiler, and tells the code generator what the device can do.
+
+A processor gets the `Target` of vector code, like the other CPU back ends. A GPU gets that of
+work-groups and shared memory, within the limits that its driver reports.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +18,17 @@ from minitensor.base.target import Target
 from minitensor.codegen.render.opencl import Dialect, render
 from minitensor.errors import CompileError, DeviceError
 from minitensor.helpers import power_of_two
+from minitensor.runtime import cache
 from minitensor.uop.kernel import Source, joined
 
 _GROUP_SIZE, _LARGEST_GROUP = 256, 1024
 _MOST_LOCAL_BYTES = 48 << 10  # a group that takes more leaves no room for another beside it
 _RESERVED_LOCAL_BYTES = 256  # NVIDIA's driver takes some of what it reports, and so does alignment
+_EMPTY_KERNEL = "__kernel void nothing(void) {}"
 
 
 def target_of(device: Any, schedules: str = "") -> Target:
+    """What the code generator may assume of a device, by what the device says of itself."""
     if schedules not in ("", "gpu", "cpu"):
         raise DeviceError(f"CL_SCHEDULES={schedules}: it must be gpu or cpu")
     vector_bytes = 4 * min(16, max(4, power_of_two(device.native_vector_width_float)))
@@ -38,19 +45,19 @@ def target_of(device: Any, schedules: str = "") -> Target:
     if schedules == "cpu" or (is_cpu and not cuts_loops(device) and not schedules):
         return target
     items = min(_LARGEST_GROUP, device.max_work_group_size, device.max_work_item_sizes[0])
-    most = power_of_two(items + 1) // 2
     return dataclasses.replace(
         target,
         name="opencl-gpu",
         vector_bytes=32,  # a load of eight 16-bit floats stays whole
-        group_size=min(_GROUP_SIZE, most),
-        largest_group=most,
+        group_size=_GROUP_SIZE,
         shared_bytes=min(device.local_mem_size, _MOST_LOCAL_BYTES) - _RESERVED_LOCAL_BYTES,
         units=device.max_compute_units if is_gpu(device) else target.units,
-    )
+    ).with_groups_up_to(items)
 
 
 class Library:
+    """A built program, whose kernels are found by name."""
+
     def __init__(self, program: Any) -> None:
         self.kernel = functools.cache(functools.partial(api().Kernel, program))
 
@@ -72,7 +79,22 @@ class Compiler:
         exact = device.single_fp_config & floats.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         versions = (device.platform.version, device.driver_version, device.version)
+        if self.target.group_size:
+            key = repr(("largest group", label(device), versions, self.target))
+            self.target = self.target.with_groups_up_to(self._largest_group(key))
         self.identity: object = (label(device), versions, self.target)
+
+    def _largest_group(self, key: str) -> int:
+        """What the driver allows an empty kernel. Mesa 22 allows 32, on a device that says 1024.
+
+        The scheduler has to know, since it cuts long sorts and scans to the size of a work-group.
+        """
+        if (known := cache.get(key)) is None:
+            most = self.target.largest_group
+            text = f"__attribute__((reqd_work_group_size({most}, 1, 1))) {_EMPTY_KERNEL}"
+            (binary,) = self.compile([Source("nothing", text, (), 0)])
+            cache.put(key, known := b"%d" % min(most, self.load(binary).largest_group("nothing")))
+        return int(known)
 
     def _built(self, *contents: Any) -> Any:
         driver().check_process()
@@ -91,7 +113,7 @@ class Compiler:
         except api().Error as error:
             name = label(driver().devices[0])
             try:
-                self._binary("__kernel void nothing(void) {}")
+                self._binary(_EMPTY_KERNEL)
             except api().Error as problem:
                 raise DeviceError(
                     f"CL: the driver of {name} cannot build even an empty kernel. Choose another "
