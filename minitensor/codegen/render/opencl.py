@@ -1,6 +1,12 @@
-"""Prints loops as an OpenCL C 1.2 kernel.
+"""The OpenCL renderer: prints a kernel's loops as OpenCL C 1.2, for the `CL` back end.
 
-Its arguments are the buffers and the variables that it uses, then scratch memory and the status.
+`clike.py` prints the statements. This module adds address spaces, barriers, OpenCL's vector types
+and the ways round some drivers' faults:
+
+    LOAD(data1, i), on 4 lanes of float32      becomes      float4 v0 = vload4(0, data1 + i0);
+
+A kernel's arguments are its buffers, its variables, scratch memory, and the status buffer in which
+it reports a bad index or a loop that the driver cut short.
 """
 
 from __future__ import annotations
@@ -118,7 +124,10 @@ class _OpenCL(Printer):
         return self.reinterpreted(super().operation(op, unsigned, a, b), unsigned, kind)
 
     def selected(self, kind: Kind, mask: str, yes: str, no: str) -> str:
-        return f"({mask} ? {yes} : {no})"
+        if kind.dtype.itemsize < 8:
+            return f"({mask} ? {yes} : {no})"
+        # Mesa 22 takes a mask that was widened to 64 bits for false, in ?: and in select().
+        return call("bitselect", no, yes, self.reinterpreted(mask, kind.mask, kind))
 
     def function(self, op: Ops, kind: Kind, operands: Sequence[str]) -> str:
         name = self.type(kind)
