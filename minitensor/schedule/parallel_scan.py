@@ -1,7 +1,8 @@
-"""Cuts a few long scans into many short ones, so that every processor of a GPU gets some.
+"""A pass for GPUs: cuts a few long scans into many short ones, which can run side by side.
 
-Each chunk is scanned by itself. A scan of the chunks' last elements then gives what each has to be
-combined with:
+One work-group scans a row, so a `cumsum` of one long row would leave most of the GPU idle. Each
+chunk of the row is therefore scanned by itself. A scan of the chunks' last elements then gives the
+carry that each later chunk is combined with:
 
     [1 2 3 4 5 6]  ->  [1 3] [3 7] [5 11]  ->  carries 3, 10  ->  [1 3] [6 10] [15 21]
 """

@@ -1,12 +1,14 @@
-"""Rewrites a long scatter on a GPU so that no position is written twice, and no order matters.
+"""A pass for GPUs: rewrites a long scatter so that it writes no position twice.
 
-The indices are sorted, stably. A segmented scan combines the values of each run of equal indices,
-and only the run's last element is written. That needs no atomics, so results are reproducible:
+Writes to one position must be made in order, which would leave a scatter to one work-item. So the
+indices are sorted, stably, and a segmented scan combines the values of each run of equal indices.
+Only the run's last element is written; the others get the index -1. For a sum:
 
-    index  [2 0 2]  ->  [0 2 2]  ->  [0 -1 2]
-    value  [a b c]  ->  [b a c]  ->  [b  a a+c]
+    index  [2 0 2]  ->  [0 2 2]  ->  [0 -1  2]
+    value  [a b c]  ->  [b a c]  ->  [b  a  a+c]
 
-An index that is the same along other axes, as an embedding's is, is sorted once.
+That needs no atomics, so results are reproducible. An index that is the same along other axes, as
+an embedding's is, is sorted once.
 """
 
 from __future__ import annotations

@@ -1,6 +1,11 @@
-"""Cuts a row that is too long for one work-group to sort into runs, which further kernels merge.
+"""A pass for GPUs: sorts a row that is too long for one work-group as runs, which it then merges.
 
-The row is padded with the greatest key. Every step is stable, so the padding stays at the end.
+One kernel sorts each run. Each further kernel merges several runs into one, until one is left:
+
+    [5 2 4 1 3]  ->  [5 2 4] [1 3 max]  ->  [2 4 5] [1 3 max]  ->  [1 2 3 4 5 max]
+
+The row is padded with the greatest key. Every step is stable, so the padding stays at the end,
+where it is cut off. The keys' first positions go along with them, and are the result.
 """
 
 from __future__ import annotations

@@ -1,4 +1,11 @@
-"""OpenCL devices, GPUs or processors: kernels from OpenCL C, with a queue for each device."""
+"""The `CL` back end: runs kernels on any GPU or processor that has an OpenCL driver.
+
+    driver.py     finds the devices, and gives each of ours a queue and memory
+    compiler.py   describes the device to the code generator, and builds OpenCL C for it
+    executor.py   puts the kernels and copies of an executable into the queues
+
+`codegen/render/opencl.py` prints the OpenCL C.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""OpenCL through pyopencl: the choice of a device, and a queue with memory for each ordinal."""
+"""Opens the OpenCL driver through pyopencl, chooses the hardware, and manages its memory.
+
+Each of our devices (`CL`, `CL:1`, ...) is a `Queue`: a command queue, an allocator, and a status
+buffer in which kernels report a bad index. OpenCL buffers have no addresses, so the allocator gives
+out numbers, and `buffers` has the buffer for each.
+"""
 
 from __future__ import annotations
 

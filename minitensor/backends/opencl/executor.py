@@ -1,6 +1,8 @@
-"""Puts a plan's commands into OpenCL queues. Events order the copies between them.
+"""Runs an executable's kernel launches and copies, by putting them into OpenCL queues.
 
-The host waits for a plan's checks of indices, which come first, and for copies to or from itself.
+Each device's queue runs in order, and events order the copies between two queues. The host waits
+only for the kernels that check indices, which come first, for copies to or from itself, and when it
+is several batches ahead.
 """
 
 from __future__ import annotations

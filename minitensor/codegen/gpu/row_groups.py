@@ -1,4 +1,14 @@
-"""What the scan and sort kernels share: teams of work-items that each hold a row."""
+"""Gives each row of a GPU scan or sort to a team of work-items, and reads and writes it for them.
+
+A work-group holds several teams, and an item's lane is its number in its team. With two rows of
+four lanes:
+
+    item    0 1 2 3 4 5 6 7
+    team    0 0 0 0 1 1 1 1      or, where the rows interleave in memory,      0 1 0 1 0 1 0 1
+    lane    0 1 2 3 0 1 2 3                                                    0 0 1 1 2 2 3 3
+
+Accesses past the end of a row, or past the last row, are masked.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,13 @@
-"""Scans on a GPU. A team of work-items takes a row, a tile at a time.
+"""The GPU kernel family for scans, such as `cumsum`: a team of work-items scans each row together.
 
-Each item scans a few consecutive elements in registers. The team scans the items' totals through
-shared memory, and each item combines its elements with all that came before them.
+The team takes its row a tile at a time. Each item scans a few consecutive elements in registers.
+The team scans the items' totals through shared memory, and each item then combines its elements
+with all that came before them. For a sum, with three items of two elements:
+
+    [1 2] [3 4] [5 6]  ->  [1 3] [3 7] [5 11]  ->  before: 0, 3, 10  ->  [1 3] [6 10] [15 21]
+
+The tile's total is carried into the next tile. `schedule/parallel_scan.py` has already cut rows
+that are too long and too few to keep the GPU busy.
 """
 
 from __future__ import annotations

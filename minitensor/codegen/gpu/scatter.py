@@ -1,4 +1,12 @@
-"""Scatters on a GPU that write no position twice. `config/parallel_scatter.py` makes them."""
+"""The GPU kernel family for scatters that write no position twice, so that all writes run at once.
+
+`schedule/parallel_scatter.py` brings a scatter into that form, and gives the writes that it has
+merged away an index of -1. Each work-item makes a few of the writes:
+
+    for i in range(n):                                  i = this work-item's number
+        if index[i] >= 0:                  becomes      if i < n and index[i] >= 0:
+            out[index[i]] += value[i]                       out[index[i]] += value[i]
+"""
 
 from __future__ import annotations
 

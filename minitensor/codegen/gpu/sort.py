@@ -1,6 +1,13 @@
-"""Stable sorts on a GPU: of rows that fit shared memory, and the merges that join such rows.
+"""The GPU kernel families for stable sorts. They give the positions of the keys, as `argsort` does.
 
-`config/parallel_sort.py` makes a long row into these.
+`GroupSort` sorts a row that fits shared memory. Each work-item sorts a few keys in registers, and
+the items then merge their runs in pairs until one is left:
+
+    [5 2] [4 1] [8 3] [7 6]  ->  [2 5] [1 4] [3 8] [6 7]  ->  [1 2 4 5] [3 6 7 8]  ->  [1 2 ... 8]
+
+`GroupMerge` joins the sorted runs into which `schedule/parallel_sort.py` cuts a longer row. A key's
+place is its place in its own run, plus the number of keys before it in the others, which binary
+searches find. In [2 5] [1 4], the 4 goes to place 1 + 1.
 """
 
 from __future__ import annotations

@@ -1,6 +1,11 @@
-"""Prints loops as a C function, with the vector extensions that gcc and clang share.
+"""The C renderer: prints a kernel's loops as one C function, for the `CPU` back end.
 
-It includes no header, since `immintrin.h` alone takes longer to compile than most kernels.
+`clike.py` prints the statements. This module adds the signature, and spells vectors with the
+extensions that gcc and clang share:
+
+    ADD(a, b), on 8 lanes of float32      becomes      floatx8 v0 = a + b;
+
+The code includes no header, since `immintrin.h` alone takes longer to compile than most kernels.
 """
 
 from __future__ import annotations

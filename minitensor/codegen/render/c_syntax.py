@@ -1,4 +1,8 @@
-"""How C and OpenCL C spell types, literals, operators and calls."""
+"""The spelling of types, literals, operators and calls, which C and OpenCL C share.
+
+These functions only make strings: `literal(-1, dtypes.int64)` is `(-1l)`. A 16-bit float is spelled
+as the `ushort` that holds its bits, and a bool as an `int`.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,15 @@
-"""Prints a line of loop UOps as statements that C and OpenCL C have in common.
+"""Prints a kernel's linearized UOps as the statements that C and OpenCL C have in common.
 
-A vector of bools is a vector of ints that are 0 or -1. A value that is used once, with no effect in
-between, stands where it is used.
+`Printer` goes through the nodes in order, and `c.py` and `opencl.py` subclass it with what their
+languages spell differently.
+
+    i = RANGE(n)                                     for (long i0 = 0; i0 < n; i0++) {
+    x = LOAD(data1, i)                   becomes       float v0 = data1[i0];
+    STORE(data0, i, ADD(MUL(x, x), 1))                 data0[i0] = (v0 * v0) + 1.0f;
+    END(i)                                           }
+
+A value that is used once, with no effect in between, is printed where it is used, and any other
+gets a variable. A vector of bools is a vector of ints that are 0 or -1.
 """
 
 from __future__ import annotations
