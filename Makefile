@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-ptxas lint bench docs
+.PHONY: demo test test-cuda test-ptxas test-opencl lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -23,6 +23,11 @@ test-cuda: .venv/installed-test
 
 test-ptxas: .venv/installed-test
 	$(BIN)/python -m pytest -q -n auto -m '' test/backends/cuda/test_ptxas.py
+
+# OPENCL_ENV may name a conda environment with more drivers, such as Intel's for processors.
+test-opencl: .venv/installed-test
+	test/install_tools.sh $(BIN)/python
+	$(BIN)/python -m test.backends.opencl_drivers $(if $(OPENCL_ENV),--env '$(OPENCL_ENV)') -n auto
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

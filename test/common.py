@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ import numpy as np
 from minitensor import Context, Device, GlobalCounters, Tensor
 from minitensor.engine import compile, programs
 from minitensor.helpers import LruCache
+from minitensor.runtime.backend import target_of
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = {
@@ -42,6 +44,19 @@ def close(actual, expected, tolerance=1e-5):
     assert actual.shape == expected.shape
     scale = np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=1e-3)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def has_float64():
+    return target_of(Device.DEFAULT).float64
+
+
+@contextlib.contextmanager
+def float64_inside():
+    """Allows the warning that a device without float64 gives for ops that use it."""
+    with warnings.catch_warnings():
+        if not has_float64():
+            warnings.filterwarnings("ignore", "this device has no float64")
+        yield
 
 
 def counted(name, *tensors):

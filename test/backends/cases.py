@@ -207,8 +207,11 @@ CASES = {
 }
 
 
-def computed(name):
+def built(name):
     Tensor.manual_seed(0)
-    results = CASES[name]()
-    Tensor.realize(*results)
+    return CASES[name]()
+
+
+def computed(name):
+    Tensor.realize(*(results := built(name)))
     return [result.numpy() for result in results]

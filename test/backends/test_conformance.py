@@ -6,12 +6,12 @@ import inspect
 import numpy as np
 import pytest
 
-from minitensor import Context, Device, Mesh, Partial, Shard, Tensor, TinyJit, nn, registry
+from minitensor import Context, Device, Mesh, Partial, Shard, Tensor, TinyJit, dtypes, nn, registry
 from minitensor.errors import DeviceError, IndexingError
 from test.backends import outside
-from test.backends.cases import CASES, FAMILIES, computed, gemm
+from test.backends.cases import CASES, FAMILIES, built, computed, gemm
 from test.backends.expected import expected as independent
-from test.common import BACKENDS, close, devices, normal
+from test.common import BACKENDS, close, devices, float64_inside, has_float64, normal
 
 SETTINGS = BACKENDS | {"outside": {"DEV": "OUTSIDE"}}
 
@@ -36,7 +36,19 @@ def agree(name, actual, expected):
 
 
 def check(name):
-    for actual, expected in zip(computed(name), reference(name), strict=True):
+    """A device without float64 must refuse the results that have it, and give all the others."""
+    wanted = []
+    for result, expected in zip(built(name), reference(name), strict=True):
+        if has_float64() or not (name.endswith("float64") or result.dtype is dtypes.float64):
+            wanted.append((result, expected))
+        else:
+            with pytest.raises(DeviceError, match="has no float64"):
+                result.realize()
+    if wanted:
+        with float64_inside():
+            Tensor.realize(*(result for result, _ in wanted))
+    for result, expected in wanted:
+        actual = result.numpy()
         assert actual.dtype == expected.dtype
         agree(name, actual, expected)
 

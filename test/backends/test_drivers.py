@@ -19,7 +19,7 @@ from minitensor.errors import DeviceError, ShardingError
 from minitensor.runtime.backend import Toolchain, toolchain_of
 from test.backends.cases import computed
 from test.backends.test_conformance import check
-from test.common import close, devices, forgetting_everything, kernels_of, normal, run_python
+from test.common import ROOT, close, devices, forgetting_everything, kernels_of, normal, run_python
 
 KINDS = ("LLVM", "CPU", "CL")
 
@@ -87,6 +87,27 @@ os.wait()
 print((x + 1).item())
 """
     assert run_python("-c", script, DEV="cl").stdout == "True\n" * 4 + "3.0\n"
+
+
+JOB = """
+from minitensor import Device, Mesh, Tensor, parallel
+from minitensor.backends.opencl import driver
+
+def hardware_in_use(rank):
+    used = [queue.commands.device for queue in driver._queues]
+    return [device.platform.get_devices().index(device) for device in used]
+
+mesh = Mesh(Device.workers(), dp=3)
+total = Tensor([1, 2, 3], "LLVM").shard(mesh, dp=0).square().sum().item()
+print(*parallel.cast(mesh, hardware_in_use).values(), total)
+"""
+
+
+def test_a_rank_has_a_queue_only_on_the_opencl_device_of_its_local_rank(tmp_path):
+    (script := tmp_path / "job.py").write_text(JOB)
+    two = {"POCL_DEVICES": "pthread pthread", "CL_DEVICE": "portable", "PYTHONPATH": str(ROOT)}
+    done = run_python("-m", "minitensor.launch", "-n", 3, script, DEV="CL", **two)
+    assert done.stdout == "[0] [1] [0] 14\n", done.stderr
 
 
 def test_an_allocation_above_the_devices_limit():
