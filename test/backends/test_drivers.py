@@ -156,7 +156,7 @@ def limited():
 
 
 def test_small_work_groups_and_little_local_memory(limited, capsys):
-    limited(group_size=8, shared_bytes=1024)
+    limited(group_size=8, largest_group=8, shared_bytes=1024)
     a, b = normal(37, 45), normal(45, 71)
     with Context(DEBUG=4):
         close((Tensor(a) @ Tensor(b)).max(1), (a @ b).max(1))
