@@ -202,7 +202,7 @@ def test_settings_that_other_tools_wrote(monkeypatch):
         == run_python("-c", show, CPU="1").stdout
         == "CPU\n"
     )
-    assert "no device 'CUDA'; there are LLVM, CPU" in run_python("-c", show, DEV="CUDA").stderr
+    assert "no device 'METAL'; there are LLVM, CPU" in run_python("-c", show, DEV="METAL").stderr
 
 
 def test_many_shapes_leave_a_bounded_number_of_kernels_loaded(monkeypatch):
