@@ -1,4 +1,4 @@
-"""A lazy tensor framework that compiles whole training steps for CPUs, and shards any program."""
+"""A lazy tensor framework that compiles whole training steps for CPUs and GPUs, and shards them."""
 
 from minitensor import amp, errors, nn, parallel, viz  # noqa: F401  # viz hooks itself in
 from minitensor.base.counters import GlobalCounters

@@ -1,4 +1,8 @@
-"""Mixed precision: each back end's policy under `autocast`, and loss scaling for float16."""
+"""Automatic mixed precision, as in `torch.amp`: `GradScaler`, and the policy of `autocast`.
+
+`policy` shows which ops run in which precision on a device, and `override` changes that. The
+casts themselves are made in `tensor/autocast.py`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Element types and how they promote."""
+"""Element types (`dtypes.float32` and so on), type promotion, and their NumPy equivalents."""
 
 from __future__ import annotations
 

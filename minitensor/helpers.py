@@ -1,4 +1,7 @@
-"""Small tools that every layer uses, and the names that tinygrad scripts import from here."""
+"""Small utilities that every layer uses, such as `prod`, `ceildiv` and `LruCache`.
+
+It is also the public import path of `Timing`, `Context`, `fetch` and the settings, as in tinygrad.
+"""
 
 from __future__ import annotations
 

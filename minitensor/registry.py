@@ -1,4 +1,8 @@
-"""The kinds of device, each with its back end. Outside `backends/`, nothing names one."""
+"""The registry of back ends: it maps a kind of device, such as "CUDA", to its `Backend`.
+
+No code outside this module and `backends/` names a kind. `register` adds one from outside the
+package.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Counts of the work done and the memory held, and the channel for DEBUG output."""
+"""`GlobalCounters`, which counts the work done and the memory held, and `log` for DEBUG output."""
 
 import sys
 from typing import ClassVar

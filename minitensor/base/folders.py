@@ -1,4 +1,4 @@
-"""Where minitensor keeps files between runs, and how it writes them whole."""
+"""The cache folder, where files stay between runs, and atomic writes of files."""
 
 import contextlib
 import errno

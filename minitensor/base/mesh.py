@@ -1,4 +1,9 @@
-"""Device names, meshes of devices, and how a tensor is laid out over a mesh."""
+"""Device names, meshes and shardings: the types that say where a tensor's elements are.
+
+A `Mesh` arranges devices along named axes. A `Sharding` gives a tensor one placement for each of
+those, as in PyTorch's DTensor: `Replicate`, `Shard(dim)` or `Partial`. With `Shard(0)` on a mesh
+of two, a tensor of 5 rows has rows 0 to 2 on the first device, and rows 3 and 4 on the second.
+"""
 
 from __future__ import annotations
 

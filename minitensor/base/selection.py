@@ -1,4 +1,8 @@
-"""Sets of ranks, as unions of strided boxes. Their size does not grow with the ranks in them."""
+"""`Selection`: a set of worker ranks, such as the receivers of a command.
+
+It is stored as strides and counts, so it stays small on any number of workers: the ranks 0, 2, 4,
+..., 998 are one `StridedBox` with stride 2 and count 500.
+"""
 
 from __future__ import annotations
 

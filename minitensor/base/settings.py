@@ -1,4 +1,7 @@
-"""Settings. Each starts from the environment variable of its name; `Context` overrides it."""
+"""The settings, such as `DEBUG` and `BEAM`, and the state that each thread has of its own.
+
+A setting starts from the environment variable of its name, and `Context` overrides it for a block.
+"""
 
 from __future__ import annotations
 

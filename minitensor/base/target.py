@@ -1,4 +1,4 @@
-"""What the code generator needs to know about a processor."""
+"""`Target`: what the code generator knows of a CPU or GPU, such as vector and cache sizes."""
 
 from __future__ import annotations
 

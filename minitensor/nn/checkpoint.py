@@ -1,4 +1,4 @@
-"""Checkpoints in the safetensors format. docs/checkpoints.md gives the layout."""
+"""`safe_save` and `safe_load`: safetensors checkpoints, laid out as in docs/checkpoints.md."""
 
 from __future__ import annotations
 

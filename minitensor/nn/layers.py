@@ -1,4 +1,4 @@
-"""Layers: plain objects that hold weights and are called on a tensor."""
+"""Linear, convolution, embedding and LSTM layers: plain callable objects that hold weights."""
 
 from __future__ import annotations
 

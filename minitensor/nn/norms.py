@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalization layers: `BatchNorm`, `LayerNorm`, `GroupNorm`, `InstanceNorm` and `RMSNorm`."""
 
 from __future__ import annotations
 

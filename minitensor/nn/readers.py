@@ -1,4 +1,4 @@
-"""What the readers of checkpoints and data sets share."""
+"""What the readers of checkpoints and data sets share: lazy tensors, and errors for bad files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Their state is in tensors, so they work inside `TinyJit`."""
+"""Learning-rate schedulers. Their state is in tensors, so they work inside `TinyJit`."""
 
 from __future__ import annotations
 

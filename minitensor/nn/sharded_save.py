@@ -1,4 +1,8 @@
-"""Writes a safetensors file part by part, which the library cannot. Each worker writes its own."""
+"""Saves sharded tensors to one safetensors file without gathering them.
+
+The safetensors library needs whole arrays. So this writes the header itself, and then each process
+writes its own shards at their offsets.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the tensors in a model, and loads values into them."""
+"""State dicts: finds the tensors in a model by their dotted names, and loads values into them."""
 
 from __future__ import annotations
 

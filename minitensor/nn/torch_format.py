@@ -1,4 +1,4 @@
-"""Reads the files that `torch.save` writes, without running anything in them."""
+"""`torch_load`: reads the files that `torch.save` writes, without running any code in them."""
 
 from __future__ import annotations
 

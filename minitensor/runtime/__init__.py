@@ -1,1 +1,1 @@
-"""Devices, their memory, the thread pool, the compiler and its cache."""
+"""What all back ends share: their interface, commands, memory allocation and the disk cache."""

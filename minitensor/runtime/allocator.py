@@ -1,4 +1,8 @@
-"""Recycles memory: fresh pages cost more than most kernels, and so does a driver's call."""
+"""The caching allocator, which keeps freed memory for reuse, and the one for the host's memory.
+
+Fresh pages cost more than most kernels, and so does a driver's call. A back end subclasses
+`Allocator` with its own `raw_alloc`, `raw_free`, `read` and `write`.
+"""
 
 from __future__ import annotations
 

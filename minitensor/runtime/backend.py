@@ -1,4 +1,8 @@
-"""`Backend`: all that the engine asks of a kind of device. `backends/` has one for each kind."""
+"""`Backend`: the interface between the engine and a kind of device.
+
+A back end supplies a renderer and compiler, an allocator and an executor. `backends/` has the
+built-in ones, and docs/extending.md says how to write another.
+"""
 
 from __future__ import annotations
 

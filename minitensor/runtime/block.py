@@ -1,4 +1,4 @@
-"""A piece of one device's memory."""
+"""`Block`: one allocation on one device, which goes back to its allocator when it is dropped."""
 
 from __future__ import annotations
 

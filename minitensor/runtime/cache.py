@@ -1,4 +1,7 @@
-"""The disk cache of compiled code. Whatever is wrong with it, the worst result is a miss."""
+"""The disk cache of executables and compiled kernels.
+
+An entry that is damaged, or from another version of minitensor, is only ever a miss.
+"""
 
 from __future__ import annotations
 

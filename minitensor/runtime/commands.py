@@ -1,4 +1,9 @@
-"""What a plan has devices do. An argument is a word: a slot of the run's table plus a constant."""
+"""The commands that a back end's executor runs: kernel calls and copies.
+
+Commands are made once and run many times on other memory, so they hold no addresses. Each run has
+a table of addresses and variables, and the argument `(slot, offset)`, a `Word`, stands for
+`table[slot] + offset`.
+"""
 
 from __future__ import annotations
 

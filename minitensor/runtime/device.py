@@ -1,4 +1,4 @@
-"""`Device`: the default device, and a handle for each one."""
+"""The public `Device` object: the default device, the workers, and a handle for each device."""
 
 from __future__ import annotations
 

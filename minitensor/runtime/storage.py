@@ -1,4 +1,4 @@
-"""A tensor's memory on all of its devices, and the way in from and out to NumPy."""
+"""`Storage`: a computed tensor's memory, a `Block` per device, and copies to and from NumPy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""`Tensor`: the base class `Core`, which holds the value, and a mixin per family in `ops/`."""
+"""The `Tensor` class, which users compute with. Its methods build a graph, and run nothing.
+
+It is the base class `Core` (`core.py`), which holds the value, plus one mixin for each family of
+ops (`ops/`). The other modules here are what those are made with.
+"""
 
 from minitensor.tensor.ops.activations import Activations
 from minitensor.tensor.ops.attention import FusedAttention

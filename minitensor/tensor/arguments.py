@@ -1,4 +1,7 @@
-"""Reads the Python and NumPy values that users pass: data, shapes, axes and numbers."""
+"""Checks and normalises the arguments of ops: data, shapes, axes and numbers.
+
+For example, `as_axis("sum", -1, (2, 3))` is 1. `name` is the op that an error is to name.
+"""
 
 from __future__ import annotations
 

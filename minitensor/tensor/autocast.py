@@ -1,4 +1,7 @@
-"""`autocast`: the table of which ops run in which precision, and the casts that follow from it."""
+"""`autocast`: casts the operands of each op, so that products run in 16 bits and sums in 32.
+
+The table here says which op runs in which precision. `dispatch.py` applies it to every call.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""The mutable state behind a `Tensor`, and the rules for writing and computing it.
+"""The mutable state of a `Tensor`: which graph node is its value now, its gradient and history.
 
-A node stands for one value for ever; a write gives the cell another node. Writes, snapshots and
-losses join a list that the next read computes too, so that unread ones cannot pin old weights.
+Nodes never change, so a write such as `x += 1` points the tensor's `Cell` at a new node. `realize`
+computes cells. It also computes the pending ones: writes, detached values and losses that nobody
+has read, whose graphs would otherwise keep old weights in memory.
 """
 
 from __future__ import annotations

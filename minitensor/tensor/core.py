@@ -1,4 +1,4 @@
-"""What a tensor is: how it is made from data, inspected, read and written."""
+"""The base of `Tensor`: construction from data, shape and dtype, reading and assignment."""
 
 from __future__ import annotations
 

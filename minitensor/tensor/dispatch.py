@@ -1,4 +1,8 @@
-"""What happens around every public op: `autocast`, and errors that name the op that was called."""
+"""The wrapper around every public `Tensor` method: it applies `autocast`, and improves errors.
+
+An error from deep inside `x.mean(5)` gets the prefix "mean:", and Python's own, such as a
+TypeError, becomes one of ours that shows the arguments.
+"""
 
 from __future__ import annotations
 

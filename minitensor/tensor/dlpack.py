@@ -1,7 +1,8 @@
-"""DLPack capsules, which NumPy makes and reads for us.
+"""Builds and reads DLPack capsules, by which tensors pass to and from PyTorch, JAX and NumPy.
 
-It knows neither bfloat16 nor GPUs. So those pass through it labelled as uint16 and as the host's
-memory, in arrays that never leave this module, since reading one would end the process.
+NumPy does the work, but it knows neither bfloat16 nor GPUs. So those pass through it labelled as
+uint16 and as the host's memory, in arrays that never leave this module, since reading one would
+end the process.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""`@function`, which can give a Python function a gradient of its own."""
+"""`@function`: a custom gradient for a Python function, like `torch.autograd.Function`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""How ops see a parameter that is stored split over devices, and gathered wherever it is read."""
+"""The parameters of `fully_shard` (FSDP), which are stored in shards and gathered for each use.
+
+Where an op reads such a parameter, it gets an all-gather of the stored node. The backward pass
+gathers it again, and its gradient is reduce-scattered.
+"""
 
 from __future__ import annotations
 

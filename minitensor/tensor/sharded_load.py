@@ -1,4 +1,4 @@
-"""Loads a tensor part by part, each in the process that will hold it."""
+"""`Tensor.from_shards`: loads each shard in the process that will hold it, and never the whole."""
 
 from __future__ import annotations
 

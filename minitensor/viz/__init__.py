@@ -1,4 +1,4 @@
-"""The observers behind `DEBUG=2`, `PROFILE` and `VIZ`."""
+"""Debugging and profiling output: the observers behind `DEBUG=2`, `PROFILE` and `VIZ`."""
 
 from minitensor.base.observers import register_observer
 from minitensor.base.settings import DEBUG, PROFILE, VIZ

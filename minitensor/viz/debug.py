@@ -1,4 +1,4 @@
-"""`DEBUG=2`: a line for each kernel and collective. Also what the other observers share with it."""
+"""`DEBUG=2`: prints a line for each kernel and collective that runs, with its time and speed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""`VIZ`: one HTML page with each plan's passes, kernels and collectives. `page.html` draws them."""
+"""`VIZ`: writes one HTML page with the graph after each pass, and the kernels and collectives.
+
+This module gathers the data, and `page.html` draws it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`PROFILE`: a Chrome trace, which Perfetto opens, and a table of the costliest work."""
+"""`PROFILE`: writes a Chrome trace, which Perfetto opens, and a table of the costliest work."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The host's processor: kernels from LLVM IR or from C, run by one pool of threads."""
+"""The CPU back ends: `LLVM` compiles kernels from LLVM IR, and `CPU` from C.
+
+Both use the host's memory, and run on one pool of threads.
+"""
 
 from __future__ import annotations
 

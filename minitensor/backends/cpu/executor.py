@@ -1,4 +1,4 @@
-"""Gives a plan's commands to the host's threads."""
+"""The CPU's executor: packs commands into tables, which the thread pool runs in one native call."""
 
 from __future__ import annotations
 

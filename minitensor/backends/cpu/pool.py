@@ -1,4 +1,7 @@
-"""Starts, sizes and stops the native threads of `pool.ll`."""
+"""The thread pool that runs CPU kernels, from Python's side: starting, sizing and stopping it.
+
+The threads' own code is LLVM IR, in `pool.ll`.
+"""
 
 from __future__ import annotations
 

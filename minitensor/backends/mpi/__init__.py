@@ -1,4 +1,8 @@
-"""Workers: the processes of an MPI job, each of which computes on a back end of its own."""
+"""The `WORKER` back end, in which each device is a process of an MPI job.
+
+Rank 0 runs the script and sends commands. Each rank computes on a local back end of its own, and
+`minitensor.launch` starts them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a plan's commands on MPI workers. They are sent once; a run is one small message.
+"""The executor for MPI workers. Commands are sent once, and then a run is one small message.
 
 Each rank compiles and keeps its own share. Bytes go from worker to worker, and a device that is no
 worker counts as rank 0's.

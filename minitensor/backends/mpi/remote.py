@@ -1,4 +1,8 @@
-"""What the workers hold for the script: blocks of memory and linked plans, each under a lease."""
+"""Remote references: frees what the workers hold when the script on rank 0 drops it.
+
+A worker keeps memory and executables under the number of a `Lease`, which lives on rank 0. When
+that is garbage collected, the next command to the worker says so.
+"""
 
 from __future__ import annotations
 

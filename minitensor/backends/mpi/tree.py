@@ -1,4 +1,8 @@
-"""The tree down which commands travel. Each rank has a run of the following ranks below it."""
+"""The broadcast tree along which commands travel, so that no rank sends to all the others.
+
+Each rank's subtree is a run of the ranks that follow it. With 7 ranks and a fanout of 2, rank 0
+sends to 1 and 4, rank 1 to 2 and 3, and rank 4 to 5 and 6.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""The processes of an MPI job. Rank 0 casts commands down a tree, and the answers come up it.
+"""Remote procedure calls over MPI: rank 0 has other ranks call a function, and gets the results.
 
-One command is under way at a time, so all ranks see them in one order.
+Such a call is a cast. It goes down the broadcast tree, and answers and errors come back up. One is
+under way at a time, so all ranks see them in one order.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Asking for gradients, and getting them."""
+"""Automatic differentiation: `requires_grad`, `backward` and `gradient`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Tensors that are made from no data. Without `device=`, they go where they are used."""
+"""Constructors such as `zeros`, `arange` and `eye`.
+
+Without `device=`, the result goes to whichever device it is used on.
+"""
 
 from __future__ import annotations
 

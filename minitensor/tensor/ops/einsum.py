@@ -1,4 +1,4 @@
-"""Ops that name axes in a formula: `einsum` and `rearrange`."""
+"""`einsum` and `rearrange`: the ops that name axes in a formula."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""NumPy's indexing, for reading and for writing, and the ops that take a tensor of positions."""
+"""Basic and advanced indexing as in NumPy, for reading and writing; `gather` and `one_hot`."""
 
 from __future__ import annotations
 

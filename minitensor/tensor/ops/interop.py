@@ -1,4 +1,4 @@
-"""Values from and to other libraries and places. They are always copied."""
+"""Conversion to and from other libraries (DLPack), bytes and URLs. Values are always copied."""
 
 from __future__ import annotations
 

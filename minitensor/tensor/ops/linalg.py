@@ -1,4 +1,4 @@
-"""Matrix decompositions of the last two axes, as fixed sequences of ordinary ops.
+"""Linear algebra: decompositions of the last two axes, as fixed sequences of ordinary ops.
 
 The graph grows with the number of columns, so they suit matrices of up to a few hundred.
 """

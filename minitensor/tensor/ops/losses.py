@@ -1,4 +1,4 @@
-"""Losses. `reduction` is "mean", "sum" or "none"."""
+"""Loss functions. `reduction` is "mean", "sum" or "none"."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolution. Each is a DOT over views."""
+"""Matrix products. Each is one DOT node."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Ops that rearrange elements. Most cost nothing: they only change how a kernel indexes."""
+"""Views and other ops that rearrange elements, such as `reshape`, `permute`, `pad` and `cat`.
+
+Most cost nothing: they only change how a kernel indexes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pooling, resizing, normalisation and dropout."""
+"""Pooling, unpooling and interpolation."""
 
 from __future__ import annotations
 

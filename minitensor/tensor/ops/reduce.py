@@ -1,4 +1,4 @@
-"""Reductions, and the normalisations that are built on them."""
+"""Reductions such as `sum`, `max` and `argmax`, and what is built on them, such as `softmax`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running sums, products and extremes. Each takes time in proportion to the elements."""
+"""Scans: cumulative sums, products and extremes. Each takes time in proportion to the elements."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Writes values to the positions that a tensor gives, in time in proportion to those values."""
+"""Scatter: writes values at the positions that an index tensor gives.
+
+It takes time in proportion to those values.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Mathematical functions that are written in terms of the elementwise primitives."""
+"""Mathematical functions that are composed of elementwise primitives, such as `asin` and `sinh`."""
 
 from __future__ import annotations
 
