@@ -3,6 +3,7 @@
 from minitensor import amp, errors, nn, parallel, viz  # noqa: F401  # viz hooks itself in
 from minitensor.base.counters import GlobalCounters
 from minitensor.base.download import fetch
+from minitensor.base.interrupts import keep_interrupts as _keep_interrupts
 from minitensor.base.mesh import Mesh, Partial, Replicate, Shard
 from minitensor.base.settings import Context, getenv
 from minitensor.dtype import dtypes
@@ -12,6 +13,8 @@ from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import autocast
 from minitensor.tensor.function import function
 from minitensor.uop.node import UOp
+
+_keep_interrupts()
 
 Variable = UOp.variable
 

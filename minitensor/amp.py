@@ -13,9 +13,10 @@ from typing import Any
 
 from minitensor.base.mesh import device_kind, device_name
 from minitensor.dtype import accumulator_dtype, dtypes
-from minitensor.errors import DTypeError, MinitensorError, ShapeError
+from minitensor.errors import DTypeError, MinitensorError, OptionError
 from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import SHARED, Precision, autocast, overrides
+from minitensor.tensor.options import POSITIVE, require, require_choice
 
 __all__ = ["GradScaler", "autocast", "override", "policy"]
 
@@ -39,10 +40,7 @@ def override(device: str, **ops: Precision | None) -> None:
     for op, precision in ops.items():
         if op.startswith("_") or not callable(getattr(Tensor, op, None)):
             raise DTypeError(f"override: Tensor has no op {op!r}")
-        if precision not in ("low", "float32", "promote", None):
-            raise DTypeError(
-                f"override: {op} is 'low', 'float32', 'promote' or None, not {precision!r}"
-            )
+        require_choice("override", ("low", "float32", "promote", None), **{op: precision})
     for op, precision in ops.items():
         if precision is None:
             overrides.pop((kind, op), None)
@@ -110,10 +108,12 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        if not (init_scale > 0 and growth_factor > 1 > backoff_factor > 0 and growth_interval > 0):
-            raise ShapeError(
-                "GradScaler: needs init_scale > 0, growth_factor > 1 > backoff_factor > 0 and "
-                "growth_interval > 0"
+        require(self, POSITIVE, init_scale=init_scale, growth_interval=growth_interval)
+        require(self, POSITIVE, growth_factor=growth_factor, backoff_factor=backoff_factor)
+        if not growth_factor > 1 > backoff_factor:
+            raise OptionError(
+                f"GradScaler: growth_factor={growth_factor} must be above 1, and "
+                f"backoff_factor={backoff_factor} below 1"
             )
         self.growth_factor, self.backoff_factor = growth_factor, backoff_factor
         self.growth_interval, self.enabled = growth_interval, enabled

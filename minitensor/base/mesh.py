@@ -236,9 +236,8 @@ class Sharding:
         return hash(self._fields)
 
     @staticmethod
-    @functools.lru_cache(maxsize=256)
     def replicated(mesh: Mesh) -> Sharding:
-        return Sharding(mesh, (Replicate(),) * len(mesh.shape), (0,) * len(mesh.shape))
+        return _replicated(mesh, mesh.names)
 
     @staticmethod
     def even(mesh: Mesh, placements: Sequence[Placement], shape: Sequence[Any]) -> Sharding:
@@ -268,6 +267,12 @@ class Sharding:
             (*self.chunks[:axis], chunk, *self.chunks[axis + 1 :]),
         )
 
+    def named_as(self, mesh: Mesh) -> Sharding:
+        """This sharding with the axis names of `mesh`, if that is the mesh it lies on."""
+        if self.mesh.names == mesh.names or self.mesh != mesh:
+            return self
+        return Sharding(mesh, self.placements, self.chunks)
+
     def without_partial(self) -> Sharding:
         """This sharding once every partial value has been reduced onto all its devices."""
         if Partial not in map(type, self.placements):
@@ -292,3 +297,9 @@ class Sharding:
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.placements))
+
+
+@functools.lru_cache(maxsize=256)
+def _replicated(mesh: Mesh, names: tuple[str, ...]) -> Sharding:
+    """The names are in the cache's key, because meshes are equal without them."""
+    return Sharding(mesh, (Replicate(),) * len(mesh.shape), (0,) * len(mesh.shape))

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -45,6 +46,11 @@ def user_line() -> str:
     """The file and line of the innermost caller outside this package."""
     *_, frame = _callers()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn_user(message: str) -> None:
+    """A warning that points at that line."""
+    warnings.warn(message, stacklevel=1 + len(list(_callers())))
 
 
 def current_origin(earlier: Origin | None = None) -> Origin:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from minitensor.errors import ShapeError
+from minitensor.errors import OptionError, ShapeError
 from minitensor.tensor import Tensor
 from minitensor.tensor.arguments import per_axis
 from minitensor.tensor.ops.conv import Sizes
+from minitensor.tensor.options import COUNT, FLAG, POSITIVE_COUNT, require
 from minitensor.uop.node import capacity
 
 
@@ -25,6 +26,8 @@ class Linear:
     """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        require(self, COUNT, in_features=in_features, out_features=out_features)
+        require(self, FLAG, bias=bias)
         self.weight = _uniform_weights(out_features, in_features, fan_in=in_features)
         self.bias = _uniform_weights(out_features, fan_in=in_features) if bias else None
 
@@ -55,14 +58,21 @@ class Conv2d:
         name = type(self).__name__
         axes = len(kernel_size) if isinstance(kernel_size, Sequence) else self._axes
         self.kernel_size = per_axis(f"{name}: kernel_size", kernel_size, axes)
-        if groups < 1 or in_channels % groups or out_channels % groups:
+        strides = per_axis(f"{name}: stride", stride, axes)
+        gaps = per_axis(f"{name}: dilation", dilation, axes)
+        require(self, COUNT, in_channels=in_channels, out_channels=out_channels)
+        require(self, POSITIVE_COUNT, groups=groups)
+        require(self, FLAG, bias=bias)
+        if in_channels % groups or out_channels % groups:
             raise ShapeError(
                 f"{name}: {groups} groups do not divide {in_channels} and {out_channels} channels"
             )
         if isinstance(padding, str):
-            if padding.lower() != "same" or set(per_axis(f"{name}: stride", stride, axes)) != {1}:
-                raise ShapeError(f"{name}: the only named padding is 'same', which needs stride 1")
-            gaps = per_axis(f"{name}: dilation", dilation, axes)
+            if padding.lower() != "same" or set(strides) != {1}:
+                raise OptionError(
+                    f"{name}: padding={padding!r} with stride={stride}; the only named padding is "
+                    "'same', which needs stride 1"
+                )
             totals = [gap * (size - 1) for gap, size in zip(gaps, self.kernel_size, strict=True)]
             padding = tuple(
                 n for total in reversed(totals) for n in (total // 2, total - total // 2)
@@ -92,6 +102,7 @@ class Embedding:
     """
 
     def __init__(self, vocab_size: int, embed_size: int) -> None:
+        require(self, COUNT, vocab_size=vocab_size, embed_size=embed_size)
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size, requires_grad=True)
 
     def __call__(self, idx: Tensor) -> Tensor:
@@ -115,6 +126,8 @@ class ConvTranspose2d(Conv2d):
         groups: int = 1,
         bias: bool = True,
     ) -> None:
+        require(self, COUNT, in_channels=in_channels, out_channels=out_channels)
+        require(self, FLAG, bias=bias)
         # Its weight is that of the convolution in the other direction.
         super().__init__(
             out_channels, in_channels, kernel_size, stride, padding, dilation, groups, False
@@ -139,6 +152,8 @@ class LSTMCell:
     """One step of an LSTM. It takes the input and (h, c), and returns the next (h, c)."""
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        require(self, COUNT, input_size=input_size, hidden_size=hidden_size)
+        require(self, FLAG, bias=bias)
         self.weight_ih = _uniform_weights(4 * hidden_size, input_size, fan_in=hidden_size)
         self.weight_hh = _uniform_weights(4 * hidden_size, hidden_size, fan_in=hidden_size)
         self.bias_ih = Tensor.zeros(4 * hidden_size, requires_grad=True) if bias else None

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from minitensor.base.origins import warn_user
+from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
 from minitensor.tensor import Tensor
+from minitensor.tensor.arguments import as_shape
 from minitensor.tensor.autocast import call_casting
 from minitensor.tensor.ops.conv import Sizes
 from minitensor.tensor.ops.reduce import wide_float
+from minitensor.tensor.options import COUNT, FLAG, FRACTION, FROM_ZERO, POSITIVE_COUNT, require
 
 
-def _scale_and_shift(shape: Sizes, affine: bool) -> tuple[Tensor | None, Tensor | None]:
+def _scale_and_shift(
+    layer: object, shape: Sizes, eps: float, affine: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The weight and the bias. It checks the options that all these layers have."""
+    as_shape(type(layer).__name__, [shape])
+    require(layer, FROM_ZERO, eps=eps)
+    require(layer, FLAG, affine=affine)
     if not affine:
         return None, None
     return Tensor.ones(shape, requires_grad=True), Tensor.zeros(shape, requires_grad=True)
@@ -34,7 +44,8 @@ def _require_channels(layer: object, x: Tensor, channels: int) -> None:
 class BatchNorm:
     """Normalises each channel (axis 1) over all other axes, and over all devices.
 
-    In training mode it uses the batch's statistics and updates the running ones.
+    In training mode it uses the batch's statistics and updates the running ones. With
+    `momentum=None`, those are the plain average over all batches.
     """
 
     def __init__(
@@ -43,11 +54,14 @@ class BatchNorm:
         eps: float = 1e-5,
         affine: bool = True,
         track_running_stats: bool = True,
-        momentum: float = 0.1,
+        momentum: float | None = 0.1,
     ) -> None:
+        require(self, FLAG, track_running_stats=track_running_stats)
+        if momentum is not None:
+            require(self, FRACTION, momentum=momentum)
         self.sz, self.eps, self.momentum = sz, eps, momentum
         self.track_running_stats = track_running_stats
-        self.weight, self.bias = _scale_and_shift(sz, affine)
+        self.weight, self.bias = _scale_and_shift(self, sz, eps, affine)
         self.num_batches_tracked = Tensor.zeros((), dtype=dtypes.int64, requires_grad=False)
         if track_running_stats:
             self.running_mean = Tensor.zeros(sz, requires_grad=False)
@@ -55,9 +69,13 @@ class BatchNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         _require_channels(self, x, self.sz)
-        if self.track_running_stats and not Tensor.training:
+        training = bool(TRAINING)
+        if vars(self).get("training", training) != training:
+            warn_user("BatchNorm: a layer's own `training` is ignored; use `Tensor.train(mode)`")
+        if self.track_running_stats and not training:
             scale = (self.running_var + self.eps).rsqrt()
-            return x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+            y = x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+            return y._in_eval_mode("BatchNorm")
         count = x.numel() // self.sz
         if count == 1:
             raise ShapeError(f"BatchNorm: shape {x.shape} has only one value per channel")
@@ -66,9 +84,12 @@ class BatchNorm:
         )
         if self.track_running_stats and count != 0:
             unbiased = variance.flatten() * (count / (count - 1))
-            self.running_mean.assign(self.running_mean.lerp(mean.flatten(), self.momentum))
-            self.running_var.assign(self.running_var.lerp(unbiased, self.momentum))
             self.num_batches_tracked += 1
+            share = (
+                self.num_batches_tracked.reciprocal() if self.momentum is None else self.momentum
+            )
+            self.running_mean.assign(self.running_mean.lerp(mean.flatten(), share))
+            self.running_var.assign(self.running_var.lerp(unbiased, share))
         return _affine(y, self.weight, self.bias, x.ndim - 2)
 
 
@@ -87,7 +108,7 @@ class LayerNorm:
             else (normalized_shape,)
         )
         self.normalized_shape, self.eps = shape, eps
-        self.weight, self.bias = _scale_and_shift(shape, elementwise_affine)
+        self.weight, self.bias = _scale_and_shift(self, shape, eps, elementwise_affine)
 
     def __call__(self, x: Tensor) -> Tensor:
         count = len(self.normalized_shape)
@@ -109,12 +130,14 @@ class GroupNorm:
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
     ) -> None:
-        if num_groups < 1 or num_channels % num_groups:
+        require(self, COUNT, num_channels=num_channels)
+        require(self, POSITIVE_COUNT, num_groups=num_groups)
+        if num_channels % num_groups:
             raise ShapeError(
                 f"GroupNorm: {num_groups} groups do not divide {num_channels} channels"
             )
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
-        self.weight, self.bias = _scale_and_shift(num_channels, affine)
+        self.weight, self.bias = _scale_and_shift(self, num_channels, eps, affine)
 
     def __call__(self, x: Tensor) -> Tensor:
         _require_channels(self, x, self.num_channels)
@@ -134,9 +157,11 @@ class RMSNorm:
     """Divides the last axis by its root mean square."""
 
     def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
-        self.eps, self.weight = eps, _scale_and_shift(dim, elementwise_affine)[0]
+        self.eps, self.weight = eps, _scale_and_shift(self, dim, eps, elementwise_affine)[0]
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.weight is not None and x.shape[-1:] != self.weight.shape[-1:]:
+            raise ShapeError(f"RMSNorm: shape {x.shape} does not end in {self.weight.shape}")
         return _affine(call_casting("layernorm", self._normalised, x), self.weight, None)
 
     def _normalised(self, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import accumulator_dtype
-from minitensor.errors import ShapeError
+from minitensor.errors import OptionError
 from minitensor.nn.optimizer import (
     Optimizer,
     OptimizerGroup,
@@ -21,6 +21,7 @@ from minitensor.nn.optimizer import (
 )
 from minitensor.nn.schedules import CosineAnnealingLR, LRSchedule, OneCycleLR, StepLR, WarmupLR
 from minitensor.tensor import Tensor
+from minitensor.tensor.options import BELOW_ONE, COUNT, FLAG, FROM_ZERO, LIMIT, require
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -48,6 +49,7 @@ def _norm(x: UOp) -> UOp:
 
 def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
     """Scales the gradients to a joint 2-norm of at most `max_norm`. Returns the norm before."""
+    require("clip_grad_norm_", LIMIT, max_norm=max_norm)
     grads = [p.grad for p in distinct_tensors("clip_grad_norm_", params) if p.grad is not None]
     if not grads:
         return Tensor(0.0)
@@ -81,8 +83,11 @@ class LARS(Optimizer):
         device: DeviceLike = None,
         fused: bool = False,
     ) -> None:
-        if momentum < 0:
-            raise ShapeError(f"{type(self).__name__}: momentum={momentum} must not be negative")
+        require(self, FROM_ZERO, momentum=momentum, weight_decay=weight_decay, tcoef=tcoef)
+        require(self, FLAG, nesterov=nesterov, classic=classic, pre_wd=pre_wd)
+        require(self, COUNT, ns_steps=ns_steps)
+        if ns_steps and (ns_coefficients is None or not len(ns_coefficients)):
+            raise OptionError(f"{type(self).__name__}: ns_steps={ns_steps} needs ns_coefficients")
         super().__init__(params, lr, device)
         self.momentum, self.weight_decay, self.tcoef = momentum, weight_decay, tcoef
         self.nesterov, self.classic, self.pre_wd = nesterov, classic, pre_wd
@@ -93,6 +98,11 @@ class LARS(Optimizer):
         return [self.b] if self.b else []
 
     def _updates(self, active: list[int]) -> list[Update]:
+        if self.momentum and not self.b:
+            raise OptionError(
+                f"{type(self).__name__}: momentum={self.momentum} was assigned, but an optimizer "
+                "that is made with momentum=0 has no state for it"
+            )
         updates = []
         for at, (lr, weight, change, *state) in self._operands(active):
             rate = lr
@@ -139,6 +149,9 @@ class SGD(LARS):
         device: DeviceLike = None,
         fused: bool = False,
     ) -> None:
+        require(self, FLAG, nesterov=nesterov)
+        if nesterov and not momentum:
+            raise OptionError(f"SGD: nesterov=True needs a momentum above 0, not {momentum!r}")
         super().__init__(
             params,
             lr,
@@ -152,7 +165,11 @@ class SGD(LARS):
 
 
 class Muon(LARS):
-    """Momentum whose updates are orthogonalised by `newton_schulz`, with decoupled weight decay."""
+    """Momentum whose updates are orthogonalised by `newton_schulz`, with decoupled weight decay.
+
+    An update is not scaled by its matrix's shape. PyTorch multiplies the rate by
+    `sqrt(max(1, rows / columns))`, so the two agree unless a matrix has more rows than columns.
+    """
 
     def __init__(
         self,
@@ -185,8 +202,9 @@ class LAMB(Optimizer):
         device: DeviceLike = None,
         fused: bool = False,
     ) -> None:
-        if not (0 <= b1 < 1 and 0 <= b2 < 1):
-            raise ShapeError(f"{type(self).__name__}: b1={b1} and b2={b2} must be in [0, 1)")
+        require(self, BELOW_ONE, b1=b1, b2=b2)
+        require(self, FROM_ZERO, eps=eps, weight_decay=weight_decay)
+        require(self, FLAG, adam=adam)
         super().__init__(params, lr, device)
         self.b1, self.b2, self.eps, self.weight_decay, self.adam = b1, b2, eps, weight_decay, adam
         self.m, self.v = self._new_state(), self._new_state()

@@ -5,18 +5,18 @@ A subclass gives the arithmetic in `_updates`. Those that users import are in `o
 
 from __future__ import annotations
 
-import numbers
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from minitensor.base.mesh import DeviceLike, Sharding, describe, to_mesh
+from minitensor.base.origins import warn_user
 from minitensor.base.settings import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
-from minitensor.errors import DTypeError, MinitensorError, ShapeError
+from minitensor.errors import DTypeError, MinitensorError
 from minitensor.helpers import dedup
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, realize, realize_only, with_sharding
+from minitensor.tensor.options import FROM_ZERO, require
 from minitensor.uop.node import UOp
 
 Update = tuple[Tensor, UOp]  # a tensor and its next value
@@ -39,6 +39,7 @@ class Optimizer:
     """Updates parameters from their `.grad`. One that is frozen or has none is left alone."""
 
     _schedules = 0  # how many have been made for it
+    _has_warned_of_mode = False
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class Optimizer:
         device: DeviceLike = None,
         fused: bool = False,
     ) -> None:
+        require(self, FROM_ZERO, lr=lr)
         given = distinct_tensors(type(self).__name__, params)
         self.params = [p for p in given if p.requires_grad is not False and p.is_floating_point()]
         if not self.params:
@@ -74,8 +76,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
-        if not isinstance(value, Tensor) and not (isinstance(value, numbers.Real) and value >= 0):
-            raise ShapeError(f"the learning rate must be a number from 0 up, got {value!r}")
+        require(self, FROM_ZERO, lr=value)
         self.lr.assign(value)
 
     def _on_parameter_devices(self, shared: Tensor) -> Tensor:
@@ -119,23 +120,41 @@ class Optimizer:
         return writes
 
     def _follow_parameters(self, which: Iterable[int] | None = None) -> None:
-        """A parameter may have been sharded since its state was made."""
+        """A parameter may have been sharded since its state was made.
+
+        State that the user has put elsewhere stays there.
+        """
         for at in range(len(self.params)) if which is None else which:
             for kind in self._state_by_parameter():
-                kind[at]._move(self._state_sharding(self.params[at]))
+                state, wanted = kind[at], self._state_sharding(self.params[at])
+                if state._placed_by_user and state._sharding() == wanted:
+                    state._placed_by_user = False  # it was moved along with its parameter
+                if not state._placed_by_user:
+                    state._move(wanted)
 
     def _all_updates(self) -> list[Update]:
         if thawed := {x for x in self._left_out if x._own.requires_grad}:
             self._left_out -= thawed
             message = f"{thawed.pop()} was frozen when the optimizer was made, so it is not trained"
-            warnings.warn(f"{message}. Make another optimizer for it.", stacklevel=4)
+            warn_user(f"{message}. Make another optimizer for it.")
         active = [at for at, p in enumerate(self.params) if p.requires_grad and p.grad is not None]
+        self._check_mode(self.params[at].grad for at in active)
         self._follow_parameters(active)
         if this_thread.recorder is None:
             # With the state's first zeros in memory, the first step's plan is every step's.
             realize_only(kind[at]._own for kind in self._state_by_parameter() for at in active)
         with Tensor.no_grad():
             return self._updates(active) if active else []
+
+    def _check_mode(self, grads: Iterable[Any]) -> None:
+        if self._has_warned_of_mode:
+            return
+        if op := next((grad._eval_op for grad in grads if grad._eval_op), None):
+            self._has_warned_of_mode = True
+            warn_user(
+                f"{type(self).__name__}: {op} ran outside training mode on the way to these "
+                "gradients. Unless that is meant, run the model under `with Tensor.train():`."
+            )
 
     def _operands(self, active: list[int]) -> Iterator[tuple[int, list[UOp]]]:
         """For each parameter: the learning rate, itself, its gradient and its state, all beside it.

@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 
 from minitensor.dtype import dtypes
-from minitensor.errors import MinitensorError, ShapeError
+from minitensor.errors import DTypeError, MinitensorError
 from minitensor.nn.optimizer import Optimizer
 from minitensor.tensor import Tensor
+from minitensor.tensor.options import BELOW_ONE, FROM_ZERO, POSITIVE, require
 
 
 class LRSchedule:
     """Sets an optimizer's `lr` to `get_lr()`. Call `step()` after each of the optimizer's."""
 
     def __init__(self, optimizer: Optimizer, **lengths: float) -> None:
-        if wrong := [name for name, length in lengths.items() if not length > 0]:
-            raise ShapeError(
-                f"{type(self).__name__}: {wrong[0]}={lengths[wrong[0]]} must be positive"
-            )
+        if not isinstance(optimizer, Optimizer):
+            raise DTypeError(f"{type(self).__name__}: needs an optimizer, got {optimizer!r:.60}")
+        require(self, POSITIVE, **lengths)
         self.optimizer = optimizer
         self._number = optimizer._schedules = optimizer._schedules + 1
         self.steps = Tensor(0, dtype=dtypes.int32, requires_grad=False)
@@ -60,6 +60,7 @@ class CosineAnnealingLR(LRSchedule):
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, warmup_steps: int = 0
     ) -> None:
+        require(self, FROM_ZERO, T_max=T_max, eta_min=eta_min, warmup_steps=warmup_steps)
         self.T_max, self.eta_min, self.warmup_steps = T_max, eta_min, warmup_steps
         super().__init__(optimizer, **{"T_max - warmup_steps": T_max - warmup_steps})
 
@@ -73,6 +74,7 @@ class StepLR(LRSchedule):
     """Multiplies the rate by `gamma` every `step_size` steps."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
+        require(self, FROM_ZERO, gamma=gamma)
         self.step_size, self.gamma = step_size, gamma
         super().__init__(optimizer, step_size=step_size)
 
@@ -92,10 +94,14 @@ class OneCycleLR(LRSchedule):
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
     ) -> None:
+        require(self, FROM_ZERO, max_lr=max_lr)
+        require(self, BELOW_ONE, pct_start=pct_start)
+        require(self, POSITIVE, total_steps=total_steps, div_factor=div_factor)
+        require(self, POSITIVE, final_div_factor=final_div_factor)
         self.max_lr, self.first_lr = max_lr, max_lr / div_factor
         self.last_lr = self.first_lr / final_div_factor
         self.peak_step, self.last_step = pct_start * total_steps - 1, total_steps - 1
-        super().__init__(optimizer, total_steps=total_steps, **{"1 - pct_start": 1 - pct_start})
+        super().__init__(optimizer)
 
     def get_lr(self) -> Tensor:
         rising = _cosine(self.first_lr, self.max_lr, self.steps / self.peak_step)

@@ -89,11 +89,13 @@ def predict_step(
     """`prepare` may shard the model, which is undone, and gives the loss function."""
     with dry_run(model, inputs) as tracer:
         loss_fn, held = prepare(), get_parameters([model, optimizer, inputs])
-        meshes = [to_mesh(tensor.uop.device) for tensor in held]
+        # A tensor that was given its mesh knows the names of the axes, so those come first.
+        meshes = [x._sharding().mesh for x in sorted(held, key=lambda x: x._mesh is None)]
         if optimizer is not None:
             optimizer._follow_parameters()
         tracer.start_step()
         loss = checked_loss("predict", loss_fn(*inputs))
+        loss._eval_op = None  # nothing is trained, so the optimizer has nothing to warn of
         if loss.requires_grad:
             loss.backward()
         if optimizer is not None:

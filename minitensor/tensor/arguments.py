@@ -5,6 +5,7 @@ For example, `as_axis("sum", -1, (2, 3))` is 1. `name` is the op that an error i
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.dtype import DType, dtypes, from_numpy, scalar_dtype, to_numpy
-from minitensor.errors import DTypeError, IndexingError, ShapeError
+from minitensor.errors import AxisError, DTypeError, IndexingError, ShapeError
+from minitensor.tensor.dlpack import host_values
 from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper
+
+
+def _foreign_array(data: Any) -> NDArray[Any]:
+    """NumPy's own protocol can copy from any device, and DLPack knows more dtypes."""
+    if hasattr(data, "__array__"):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return np.asarray(data)
+    return host_values(data)
 
 
 def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
@@ -24,9 +34,13 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
         if len(data) % dtype.itemsize:
             raise ShapeError(f"Tensor: {len(data)} bytes are no whole number of {dtype}")
         return np.frombuffer(data, to_numpy(dtype)), dtype
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+        data = _foreign_array(data)
     try:
         array = np.asarray(data)
     except ValueError as error:
+        if "inhomogeneous" not in str(error):  # such as a failure in reading a tensor in the list
+            raise
         raise ShapeError("Tensor: the rows of a nested list differ in length") from error
     if array.dtype.kind in "OSU":
         raise DTypeError(f"Tensor: needs numbers or bools of at most 64 bits, got {data!r:.60}")
@@ -44,6 +58,16 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
 def from_numpy_scalar(value: Any) -> Any:
     """A NumPy scalar as Python's, and anything else as it is."""
     return value.item() if isinstance(value, np.generic) else value
+
+
+def as_number(name: str, value: Any) -> Any:
+    """A Python number or a symbolic one. An array or a tensor with no axes is read."""
+    if isinstance(value, UOp):
+        return value
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, int | float):
+        raise DTypeError(f"{name}: needs a number, got {value!r:.60}")
+    return number
 
 
 def as_size(name: str, size: Any) -> Dim:
@@ -74,7 +98,8 @@ def as_axis(name: str, axis: Any, shape: Shape, extra: int = 0) -> int:
     rank = max(len(shape) + extra, 1)
     position = as_size(name, axis)
     if not isinstance(position, int) or not -rank <= position < rank:
-        raise ShapeError(f"{name}: a tensor of shape {shape} has no axis {axis}")
+        limits = f"the axes go from {-rank} to {rank - 1}"
+        raise AxisError(f"{name}: a tensor of shape {shape} has no axis {axis}; {limits}")
     return position % rank
 
 

@@ -10,12 +10,12 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.base.mesh import DeviceLike, Sharding, describe, to_mesh
+from minitensor.base.mesh import DeviceLike, Mesh, Sharding, describe, to_mesh
 from minitensor.base.origins import user_line
 from minitensor.base.settings import NO_GRAD, TRAINING, Context, this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import bare, moved, node_for, storage_of
-from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
+from minitensor.errors import CopyError, DeviceError, DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
@@ -34,6 +34,15 @@ from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 
 _KEPT = History.KEPT  # every op needs it, and looking up an enum's member is slow
+_set = object.__setattr__  # for every op too: it skips the checks of `Core.__setattr__`
+# Assigning to these does something in PyTorch, or looks as if it did. Here it would do nothing.
+_INSTEAD = {
+    **dict.fromkeys(("grad_fn", "is_leaf", "volatile"), "use detach() to drop a history"),
+    **dict.fromkeys(("require_grad", "requires_grad_", "retains_grad"), "set requires_grad"),
+    **dict.fromkeys(("real", "imag"), "there are no complex tensors"),
+    "grad_dtype": "a gradient has the dtype of its tensor",
+    "training": "the mode belongs to the thread, so set Tensor.training",
+}
 
 
 class _TensorType(type):
@@ -46,13 +55,21 @@ class _TensorType(type):
     def training(cls, mode: bool) -> None:
         TRAINING.value = int(bool(mode))
 
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if name in ("no_grad", "train") and isinstance(value, int):
+            raise AttributeError(f"Tensor.{name} is no flag; write `with Tensor.{name}():`")
+        super().__setattr__(name, value)
+
 
 class Core(metaclass=_TensorType):
-    __array_ufunc__ = None  # a NumPy array on the left defers to our reflected operators
-
     _own: Cell
     # For `x[i]`: writes a value to that place in `x`.
     _write_back: Callable[..., None] | None = None
+    # The mesh that was given to this tensor or to an operand. Meshes that differ only in their
+    # axes' names are equal, so a node or a cached plan may hold another.
+    _mesh: Mesh | None = None
+    # An op that was meant for training, and that this value came through outside training mode.
+    _eval_op: str | None = None
 
     def __init__(
         self,
@@ -77,13 +94,28 @@ class Core(metaclass=_TensorType):
             )
             # A lone number is data, so that changing it compiles nothing, but it has no device.
             uop = node_for(storage, anywhere=device is None and isinstance(data, int | float))
-        self._own = Cell(uop)
+        _set(self, "_own", Cell(uop))
+        if isinstance(device, Mesh):
+            self._mesh = device
         if requires_grad is not None:
             self._own.set_requires_grad(bool(requires_grad))
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(__package__):
             wrap_ops(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _INSTEAD:
+            raise AttributeError(f"assigning to a tensor's {name} has no effect; {_INSTEAD[name]}")
+        if name == "data":  # PyTorch's way to replace a weight
+            self.replace(value)
+        else:
+            _set(self, name, value)
+
+    @property
+    def training(self) -> bool:
+        """Whether this thread is in training mode. `Tensor.training` can be assigned."""
+        return bool(TRAINING)
 
     @property
     def _cell(self) -> Cell:
@@ -94,24 +126,36 @@ class Core(metaclass=_TensorType):
     @classmethod
     def _from_cell(cls, cell: Cell) -> Self:
         tensor = object.__new__(cls)
-        tensor._own = cell
+        _set(tensor, "_own", cell)
         return tensor
 
     def _result(self, uop: UOp, *others: Any) -> Self:
         """The tensor for a node that was computed from this one and the tensors among `others`."""
         parents, frozen = [self._own], self._own.requires_grad is False
+        mesh, eval_op = self._mesh, self._eval_op
         for other in others:
             if isinstance(other, Core):
                 parents.append(other._own)
                 frozen = frozen and other._own.requires_grad is False
+                mesh, eval_op = other._mesh if mesh is None else mesh, eval_op or other._eval_op
         no_grad = NO_GRAD.value
         cell = Cell(uop.detach() if no_grad else uop, False if frozen else None)
         cell.inherit_from(parents)
         if no_grad or uop.dtype.kind != "float":
             cell.history = _KEPT
         tensor = object.__new__(type(self))
-        tensor._own = cell
+        _set(tensor, "_own", cell)
+        if mesh is not None:
+            _set(tensor, "_mesh", mesh)
+        if eval_op and not no_grad:
+            _set(tensor, "_eval_op", eval_op)
         return tensor
+
+    def _in_eval_mode(self, op: str) -> Self:
+        """Marks a new tensor, so that an optimizer can warn of a gradient that came through it."""
+        if not NO_GRAD:
+            self._eval_op = op
+        return self
 
     def _as_tensor(self, name: str, value: Any) -> Self:
         """An operand that is a tensor, a list or an array. Data goes to this tensor's devices."""
@@ -186,7 +230,8 @@ class Core(metaclass=_TensorType):
         return id(self)
 
     def _sharding(self) -> Sharding:
-        return sharding_of(on_default_device(self._stored)).without_partial()
+        sharding = sharding_of(on_default_device(self._stored)).without_partial()
+        return sharding if self._mesh is None else sharding.named_as(self._mesh)
 
     def __repr__(self) -> str:
         where = f"device={self.device!r}, placement=({self._sharding()})"
@@ -238,7 +283,7 @@ class Core(metaclass=_TensorType):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
-            raise ShapeError("a tensor cannot be viewed as an array without a copy")
+            raise CopyError("a tensor cannot be viewed as an array without a copy")
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
     def tolist(self) -> Any:
@@ -262,6 +307,14 @@ class Core(metaclass=_TensorType):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __index__(self) -> int:
+        # With one element but some axes, NumPy would take it for an integer in `array[x]`.
+        if self.shape or not dtypes.is_int(self.dtype):
+            raise DTypeError(
+                f"an index must be an integer with no axes, not {self.dtype} of shape {self.shape}"
+            )
+        return int(self.item())
 
     # Writing.
 
@@ -306,6 +359,7 @@ class Core(metaclass=_TensorType):
             self._write_back(self._result(value))
         self._keep_requires_grad()
         self._cell.write(value)
+        _set(self, "_eval_op", None)
         return self
 
     def replace(self, x: Core) -> Self:
@@ -319,7 +373,9 @@ class Core(metaclass=_TensorType):
             value = self._placed_like_self(value)
         self._keep_requires_grad()
         self._cell.write(value)
-        self._write_back = None
+        self._write_back = self._eval_op = None
+        if (mesh := getattr(x, "_mesh", None)) is not None:
+            self._mesh = mesh
         return self
 
     def _write_in_place(self, value: UOp, operand: Any) -> None:
@@ -329,6 +385,8 @@ class Core(metaclass=_TensorType):
             value = tensors.with_gradient(value, [self._stored], _same_gradient)
         elif isinstance(operand, Core):
             history = max(history, operand._own.history)
+            if operand._eval_op and not self._own.is_leaf:
+                self._eval_op = operand._eval_op
         self._own.write(value, history)
         self._write_back = None
 
@@ -352,7 +410,9 @@ class Core(metaclass=_TensorType):
                 snapshot.realize_soon()  # so that it does not keep the history alive
             else:
                 snapshot.set_storage(storage, self.uop)
-        return self._from_cell(snapshot)
+        tensor = self._from_cell(snapshot)
+        _set(tensor, "_mesh", self._mesh)
+        return tensor
 
     def clone(self, device: DeviceLike = None) -> Self:
         """The same value in a tensor that can be written on its own. Gradients flow back."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import reprlib
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 from minitensor.base.settings import this_thread
 from minitensor.errors import DeviceError, DTypeError, IndexingError, ShapeError, ShardingError
 from minitensor.tensor.autocast import call_casting
+from minitensor.tensor.blame import mistake
 
 _OURS = (DeviceError, DTypeError, IndexingError, ShapeError, ShardingError)
 # What Python raises for an argument that no check foresaw, such as a string for a number.
@@ -24,9 +24,6 @@ _PYTHONS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 _CALL_BACK = ("backward", "gradient", "custom_kernel", "sequential")
 _UNCHANGED = "_arrives_unchanged"  # marks such an error in any other op
 _OPERATORS = {f"__{name}__" for name in ("add", "sub", "mul", "truediv", "mod", "pow", "matmul")}
-
-_short = reprlib.Repr()
-_short.maxother = 100
 
 
 @contextlib.contextmanager
@@ -47,16 +44,15 @@ def _dispatching(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
                 return op(*args, **kwargs)
             return call_casting(name, op, *args, **kwargs)
         except _OURS as error:
-            if _UNCHANGED not in vars(error) and not str(error).startswith(f"{name}:"):
-                error.args = (f"{name}: {error}",)
+            message = str(error.args[0]) if error.args else ""
+            if _UNCHANGED not in vars(error) and not message.startswith(f"{name}:"):
+                error.args = (f"{name}: {message}",)
             raise
         except _PYTHONS as error:
-            if _UNCHANGED in vars(error):
+            if _UNCHANGED in vars(error) or (wrong := mistake(op, args, kwargs, error)) is None:
                 raise
-            given = [_short.repr(x) for x in args if not isinstance(x, type)]
-            given += [f"{key}={_short.repr(x)}" for key, x in kwargs.items()]
             kind = DTypeError if isinstance(error, TypeError | AttributeError) else ShapeError
-            raise kind(f"{name}: cannot take the arguments {', '.join(given)} ({error})") from error
+            raise kind(f"{name}: {wrong}") from error
 
     return named
 

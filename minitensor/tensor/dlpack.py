@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.dtype import dtypes, to_numpy
-from minitensor.errors import DTypeError
+from minitensor.errors import DTypeError, MinitensorError
 
 HOST = (1, 0)  # the type of device, and its number
 _UINT, _BFLOAT = 1, 4
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # by the capsule's name
+_FLAGS_OFFSET, _IS_COPIED = 24, 2  # in a versioned capsule
 
 
 class _Header(ctypes.Structure):
@@ -33,11 +34,16 @@ class _Header(ctypes.Structure):
     )
 
 
-def _header(capsule: object) -> _Header:
+def _opened(capsule: object) -> tuple[bytes, int]:
+    """Its name, and the address of what it holds."""
     api = ctypes.pythonapi
     name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = signature(("PyCapsule_GetPointer", api))(capsule, name)
+    return name, signature(("PyCapsule_GetPointer", api))(capsule, name)
+
+
+def _header(capsule: object) -> _Header:
+    name, address = _opened(capsule)
     return _Header.from_address(address + _TENSOR_OFFSETS[name])
 
 
@@ -69,7 +75,11 @@ def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def capsule_of(values: NDArray[Any] | Layout, device: tuple[int, int], **options: Any) -> Any:
+    """For values that are a copy, which the consumer may keep and change."""
     capsule = np.asarray(values).view(plain := _plain(values.dtype)).__dlpack__(**options)
+    name, address = _opened(capsule)
+    if name == b"dltensor_versioned":
+        ctypes.c_uint64.from_address(address + _FLAGS_OFFSET).value |= _IS_COPIED
     header = _header(capsule)
     header.device[:] = device
     if plain != values.dtype:
@@ -81,6 +91,9 @@ class _Relabelled:
     """With a stream, the source is on a GPU, and is to be ready for that stream."""
 
     def __init__(self, source: Any, stream: int | None) -> None:
+        # PyTorch exports no tensor that has a history, and leaves out a negation that it put off.
+        if hasattr(source, "resolve_neg"):
+            source = source.detach().resolve_neg()
         self._source, self._stream, self._is_bfloat = source, stream, False
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -99,6 +112,8 @@ class _Relabelled:
     def array(self) -> NDArray[Any]:
         try:
             array: NDArray[Any] = np.from_dlpack(self)
+        except MinitensorError:  # the source is a tensor of ours, and computing it failed
+            raise
         except (BufferError, RuntimeError) as error:
             raise DTypeError(f"from_dlpack: {error}") from error
         return array.view(to_numpy(dtypes.bfloat16)) if self._is_bfloat else array

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Self
 
-from minitensor.errors import DTypeError
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.special import expm1, log1p, with_derivative
+from minitensor.tensor.options import require_choice
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -85,8 +85,7 @@ class Activations(OpsMixin):
 
     def gelu(self, approximate: str = "tanh") -> Self:
         """The tanh form, or with `approximate="none"` the exact one."""
-        if approximate not in ("tanh", "none"):
-            raise DTypeError(f"gelu: approximate is 'tanh' or 'none', not {approximate!r}")
+        require_choice("gelu", ("tanh", "none"), approximate=approximate)
         if approximate == "none":
             return self._function(lambda x: x * 0.5 * ((x * math.sqrt(0.5)).alu(Ops.ERF) + 1.0))
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and loses no digits below zero.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from minitensor.autodiff.rules import sum_to
+from minitensor.base.origins import warn_user
 from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes, promote
 from minitensor.errors import ShapeError
@@ -16,6 +17,7 @@ from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import softmax_parts, wide_float
+from minitensor.tensor.options import FLAG, FRACTION, require
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Attention, Callee
@@ -98,8 +100,8 @@ class FusedAttention(OpsMixin):
             raise ShapeError(f"{asked}: the widths or the lengths differ")
         if is_causal and attn_mask is not None:
             raise ShapeError(f"{asked}: give attn_mask or is_causal, not both")
-        if not 0 <= dropout_p <= 1:
-            raise ShapeError(f"dropout_p={dropout_p} is no probability")
+        require("scaled_dot_product_attention", FRACTION, dropout_p=dropout_p)
+        require("scaled_dot_product_attention", FLAG, is_causal=is_causal, enable_gqa=enable_gqa)
         if enable_gqa:
             heads = static_size(asked, self.shape[-3])
             if any(heads % static_size(asked, x.shape[-3]) for x in (key, value)):
@@ -118,6 +120,11 @@ class FusedAttention(OpsMixin):
             key.shape[-2],
         )
         if attn_mask is not None:
+            if dtypes.is_int(attn_mask.dtype):
+                warn_user(
+                    f"scaled_dot_product_attention: a mask of {attn_mask.dtype} is added to the "
+                    "scores. Pass mask.bool() if its zeros are to hide keys, or else mask.float()."
+                )
             is_bool = attn_mask.dtype is dtypes.bool
             scores = broadcast_shape(asked, scores, attn_mask.shape)
             named["mask"] = tensors.broadcast(
@@ -139,4 +146,5 @@ class FusedAttention(OpsMixin):
             narrow=dtype if dtype is not wide and self.dtype is key.dtype is value.dtype else None,
         )
         named = {name: tensors.broadcast(x, (*batch, *x.shape[-2:])) for name, x in named.items()}
-        return self._result(_attend(form, named).cast(dtype), key, value, attn_mask)
+        result = self._result(_attend(form, named).cast(dtype), key, value, attn_mask)
+        return result._in_eval_mode("attention's dropout") if dropout_p and not TRAINING else result

@@ -120,6 +120,8 @@ class Autograd(OpsMixin):
                     total = leaf._placed_like_self(earlier) + total
                 leaf.grad = self._from_cell(Cell(total, False))
                 cell.grad._own.realize_soon()
+                if self._eval_op:
+                    cell.grad._eval_op = self._eval_op
         self._own.release_history()
         return self
 
@@ -160,5 +162,5 @@ class Autograd(OpsMixin):
     ) -> Self:
         storage = Storage.from_array(values, dtype, sharding or Sharding.replicated(to_mesh(None)))
         tensor = cls(node_for(storage, anywhere=sharding is None), requires_grad=requires_grad)
-        tensor.grad = grad
+        tensor.grad, tensor._mesh = grad, None if sharding is None else sharding.mesh
         return tensor

@@ -11,7 +11,7 @@ from typing import Any, Self
 from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import DType, DTypeLike, Scalar, dtypes, scalar_dtype, to_dtype
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.arguments import as_shape, as_size, from_numpy_scalar
+from minitensor.tensor.arguments import as_number, as_shape, as_size, from_numpy_scalar
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp
@@ -104,7 +104,7 @@ class Creation(OpsMixin):
         [5, 3, 1]
         """
         start, stop = (0, start) if stop is None else (start, stop)
-        start, stop, step = map(from_numpy_scalar, (start, stop, step))
+        start, stop, step = (as_number("arange", x) for x in (start, stop, step))
         fractional = any(isinstance(x, float) for x in (start, stop, step))
         if step == 0 or (fractional and not math.isfinite((stop - start) / step)):
             raise ShapeError(f"arange: cannot count from {start} to {stop} in steps of {step}")

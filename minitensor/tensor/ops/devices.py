@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from minitensor.base.mesh import DeviceLike, Placement, Replicate, Shard, Sharding, to_mesh
+from minitensor.base.mesh import DeviceLike, Mesh, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.base.settings import this_thread
 from minitensor.dtype import DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import node_for
-from minitensor.errors import DTypeError, JitError, ShapeError, ShardingError
+from minitensor.errors import (
+    AxisError,
+    DTypeError,
+    JitError,
+    ShapeError,
+    ShardAxisError,
+    ShardingError,
+)
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.arguments import as_axis, as_shape, static_size
 from minitensor.tensor.cell import with_sharding
@@ -23,6 +30,8 @@ from minitensor.uop.records import PartArg
 
 
 class Devices(OpsMixin):
+    _placed_by_user = False  # an optimizer leaves such state where it is
+
     def _split(
         self, devices: DeviceLike, axis: int | None, named: dict[str, int | None]
     ) -> Sharding:
@@ -39,14 +48,21 @@ class Devices(OpsMixin):
             try:
                 dim = as_axis("shard", dim, self.shape)
             except ShapeError as error:
-                raise ShardingError(str(error)) from None
+                kind = ShardAxisError if isinstance(error, AxisError) else ShardingError
+                raise kind(*error.args) from None
             if not self.shape or not isinstance(self.shape[dim], int):
                 raise ShardingError(f"shard: axis {dim} of shape {self.shape} has no known size")
             placements.append(Shard(dim) if mesh.shape != (1,) else Replicate())
         return Sharding.even(mesh, placements, self.shape)
 
     def _moved(self, sharding: Sharding) -> Self:
-        return self._result(with_sharding(self._stored, sharding))
+        return self._result(with_sharding(self._stored, sharding))._keeping(sharding.mesh)
+
+    def _keeping(self, mesh: Mesh) -> Self:
+        """Notes the names of the mesh's axes. The same devices as a plain list change nothing."""
+        if mesh.names:
+            self._mesh = mesh
+        return self
 
     def _move(self, sharding: Sharding) -> Self:
         if self._cell.gathered is not None and self._sharding() != sharding:
@@ -56,7 +72,7 @@ class Devices(OpsMixin):
             if self.grad is not None:
                 self.grad = self.grad._moved(sharding)
         self._write_back = None
-        return self
+        return self._keeping(sharding.mesh)
 
     def shard(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:
         """The tensor split along `axis` over the devices, or copied to each if that is None.
@@ -70,6 +86,7 @@ class Devices(OpsMixin):
         ([[1.0, 2.0], [9.0]], 4.0)
         """
         result = self._moved(self._split(devices, axis, axes))
+        result._placed_by_user = True
         return result.requires_grad_() if self._own.is_leaf and result.uop.needs_grad else result
 
     @classmethod
@@ -98,11 +115,12 @@ class Devices(OpsMixin):
         if not callable(load):
             raise DTypeError(f"from_shards: load must be a function, got {load!r:.60}")
         with user_callback():
-            return cls(node_for(load_shards(load, sizes, sharding, wanted)))
+            return cls(node_for(load_shards(load, sizes, sharding, wanted)))._keeping(sharding.mesh)
 
     def shard_(self, devices: DeviceLike, axis: int | None = None, **axes: int | None) -> Self:
         """`shard`, in place. This is the one for parameters."""
-        return self._move(self._split(devices, axis, axes))
+        self._move(self._split(devices, axis, axes))._placed_by_user = True
+        return self
 
     def to(self, device: DeviceLike) -> Self:
         """The whole tensor on a device, or a copy on each of several."""

@@ -15,6 +15,7 @@ from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.arguments import broadcast_shape, from_numpy_scalar, static_size
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.options import require_choice
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -298,10 +299,7 @@ class Elementwise(OpsMixin):
         """
         if rounding_mode is None:
             return self._binary("div", Ops.DIV, x, reverse)
-        if rounding_mode not in ("floor", "trunc"):
-            raise DTypeError(
-                f"div: rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}"
-            )
+        require_choice("div", (None, "floor", "trunc"), rounding_mode=rounding_mode)
         floored = self._binary("div", Ops.FLOORDIV, x, reverse)
         if rounding_mode == "floor":
             return floored

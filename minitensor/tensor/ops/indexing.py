@@ -99,6 +99,10 @@ class _AdvancedIndex:
         return tensors.permute(box, self.order).reshape(self.table)
 
 
+def _is_integer_tensor(value: Any) -> bool:
+    return isinstance(value, OpsMixin) and not value.shape and dtypes.is_int(value.dtype)
+
+
 def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     """The lowest position, the count and the step."""
     bounds = (item.start, item.stop, item.step)
@@ -106,6 +110,8 @@ def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
         not all(n is None or isinstance(n, int | np.integer | UOp) for n in bounds)
         or item.step == 0
     ):
+        if any(map(_is_integer_tensor, bounds)):  # it decides the shape, so it is read
+            return _slice(slice(*(int(n) if _is_integer_tensor(n) else n for n in bounds)), size)
         raise IndexingError(f"index: {item} needs integers, and a step that is not zero")
     if isinstance(size, int) and not any(isinstance(n, UOp) for n in bounds):
         taken = range(*item.indices(size))

@@ -10,12 +10,12 @@ from minitensor.base.download import fetch
 from minitensor.base.mesh import Sharding, device_name, device_ordinal, to_mesh
 from minitensor.dtype import dtypes, from_numpy, to_numpy
 from minitensor.engine.values import node_for
-from minitensor.errors import DTypeError
+from minitensor.errors import CopyError, DTypeError
 from minitensor.registry import KINDS
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.backend import DLPackMemory, backend_of
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
-from minitensor.tensor import dlpack
+from minitensor.tensor import dlpack, numpy_calls
 from minitensor.tensor.ops.mixin import OpsMixin
 
 
@@ -27,6 +27,12 @@ def _device_of(source: Any) -> tuple[str, DLPackMemory] | None:
         if (memory := backend_of(kind).dlpack()) and memory.device_type == device_type:
             return device_name(f"{kind}:{ordinal}"), memory
     return None
+
+
+def _allow_copy(name: str, copy: bool | None) -> None:
+    """A write by the other library would change results that are still to be computed."""
+    if copy is not None and not copy:
+        raise CopyError(f"{name}: copy=False cannot be met, because a tensor never shares memory")
 
 
 class Interop(OpsMixin):
@@ -43,8 +49,15 @@ class Interop(OpsMixin):
             return None
         return (device, memory) if (memory := backend_of(device).dlpack()) else None
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return numpy_calls.call_function(function, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return numpy_calls.call_ufunc(ufunc, method, inputs, kwargs)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """A copy of the values for `torch.from_dlpack` and its like."""
+        _allow_copy("__dlpack__", copy)
         lender, own = self._dlpack_device(), self.__dlpack_device__()
         wanted = tuple(options.get("dl_device") or own)
         if lender is None or wanted == dlpack.HOST:
@@ -65,8 +78,12 @@ class Interop(OpsMixin):
         return (lender[1].device_type, device_ordinal(lender[0])) if lender else dlpack.HOST
 
     @classmethod
-    def from_dlpack(cls, source: Any, **kwargs: Any) -> Self:
-        """A copy of another library's array. One on a GPU stays there, unless `device` is given."""
+    def from_dlpack(cls, source: Any, *, copy: bool | None = None, **kwargs: Any) -> Self:
+        """A copy of another library's array. One on a GPU stays there, unless `device` is given.
+
+        A tensor never shares memory, so `copy=False` raises `BufferError`.
+        """
+        _allow_copy("from_dlpack", copy)
         if not hasattr(source, "__dlpack__"):
             raise DTypeError(f"from_dlpack: {type(source).__name__} has no __dlpack__ method")
         if (home := _device_of(source)) is None:

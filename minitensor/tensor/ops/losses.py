@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Self
 
 from minitensor.dtype import dtypes
-from minitensor.errors import DTypeError, ShapeError
+from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.elementwise import floating
@@ -13,6 +13,7 @@ from minitensor.tensor.ops.indexing import bounds_checked
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.tensor.ops.special import with_derivative
+from minitensor.tensor.options import FRACTION, require, require_choice
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
@@ -23,8 +24,7 @@ def _bounded_log(p: UOp) -> UOp:
 
 class Losses(OpsMixin):
     def _reduced(self, name: str, reduction: str, weights: Self | None = None) -> Self:
-        if reduction not in ("mean", "sum", "none"):
-            raise DTypeError(f"{name}: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
+        require_choice(name, ("mean", "sum", "none"), reduction=reduction)
         if reduction != "mean":
             return self.sum() if reduction == "sum" else self
         if weights is None:
@@ -52,8 +52,7 @@ class Losses(OpsMixin):
         labels = self._as_tensor(name, labels)
         if labels.shape != self.shape[:axis] + self.shape[axis + 1 :]:
             raise ShapeError(f"{name}: labels of shape {labels.shape} do not fit {self.shape}")
-        if not 0 <= smoothing <= 1:
-            raise ShapeError(f"{name}: label_smoothing={smoothing} is not from 0 to 1")
+        require(name, FRACTION, label_smoothing=smoothing)
         check_devices(name, self.uop, labels.uop)
         counts = (
             labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels.ne(ignore_index)
@@ -99,7 +98,8 @@ class Losses(OpsMixin):
         logs = self.log_softmax(axis)
         if Y.shape != self.shape:
             return logs._label_loss(name, Y, axis, ignore_index, reduction, label_smoothing)
-        wanted = Y * (1.0 - label_smoothing) + label_smoothing / self.shape[axis]
+        require(name, FRACTION, label_smoothing=label_smoothing)
+        wanted = Y * (1.0 - label_smoothing) + label_smoothing / (self.shape[axis] or 1)
         return (-(logs * wanted).sum(axis))._reduced(name, reduction)
 
     def sparse_categorical_crossentropy(

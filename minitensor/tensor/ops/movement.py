@@ -11,6 +11,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from minitensor.dtype import Scalar, dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.helpers import ceildiv
@@ -29,6 +31,8 @@ from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.records import Window
+
+_PLAIN_SIZES = (int, np.integer, type(None))  # comparing these gives a bool
 
 
 class Movement(OpsMixin):
@@ -51,7 +55,9 @@ class Movement(OpsMixin):
         """Sizes, in which those in `keep` stand for this tensor's, after `new` leading axes."""
         own = dict(enumerate(self.shape, new))
         return tuple(
-            own[axis] if size in keep and axis in own else as_size(name, size)
+            own[axis]
+            if isinstance(size, _PLAIN_SIZES) and size in keep and axis in own
+            else as_size(name, size)
             for axis, size in enumerate(sizes)
         )
 
@@ -119,8 +125,8 @@ class Movement(OpsMixin):
 
     def shrink(self, arg: Sequence[tuple[Dim, Dim] | None]) -> Self:
         """The box from `start` to `end` along each axis. None keeps an axis whole."""
-        if len(arg) != self.ndim:
-            raise ShapeError(f"shrink: {len(arg)} ranges for shape {self.shape}")
+        if len(arg) != self.ndim or any(bounds is not None and len(bounds) != 2 for bounds in arg):
+            raise ShapeError(f"shrink: {arg} is no (start, end) for each axis of {self.shape}")
         starts, sizes = [], []
         for bounds, size in zip(arg, self.shape, strict=True):
             start, end = (0, size) if bounds is None else (as_size("shrink", n) for n in bounds)
@@ -285,7 +291,7 @@ class Movement(OpsMixin):
             raise ShapeError(f"roll: {len(amounts)} shifts for {len(axes)} axes")
         rolled = self.clone()
         for amount, axis in zip(amounts, axes, strict=True):
-            size = static_size("roll", self.shape[axis])
+            size = static_size("roll", (*self.shape, 1)[axis])
             if size and amount % size:
                 head, tail = rolled.split([size - amount % size, amount % size], axis)
                 rolled = tail.cat(head, dim=axis)

@@ -7,14 +7,15 @@ from typing import Self
 
 from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes
-from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_axes
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.options import FRACTION, FROM_ZERO, require
 
 
 class Normalization(OpsMixin):
     def layernorm(self, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> Self:
         """Zero mean and unit variance along the axes."""
+        require("layernorm", FROM_ZERO, eps=eps)
         return self._standardize(axis, eps)[0]
 
     def batchnorm(
@@ -36,9 +37,10 @@ class Normalization(OpsMixin):
 
     def dropout(self, p: float = 0.5) -> Self:
         """In training mode, zeroes each element with probability `p` and scales up the rest."""
-        if not 0 <= p <= 1:
-            raise ShapeError(f"dropout: p={p} is no probability")
-        if not TRAINING or p == 0:
+        require("dropout", FRACTION, p=p)
+        if p == 0:
             return self.clone()
+        if not TRAINING:
+            return self.clone()._in_eval_mode("dropout")
         kept = self.rand(self.shape, dtype=dtypes.float32, requires_grad=False) >= p
         return kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)

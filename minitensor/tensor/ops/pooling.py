@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from minitensor.dtype import dtypes
-from minitensor.errors import DTypeError, ShapeError
+from minitensor.errors import OptionError, ShapeError
 from minitensor.tensor.arguments import as_shape, per_axis, static_size
 from minitensor.tensor.ops.conv import Sizes, require_fit, windows_over
 from minitensor.tensor.ops.elementwise import floating
@@ -118,7 +118,10 @@ class Pooling(OpsMixin):
         """Resizes the last axes. The modes are "linear", "nearest" and "nearest-exact"."""
         sizes, linear = as_shape("interpolate", [size]), mode in ("linear", "bilinear", "trilinear")
         if not linear and (align_corners or mode not in ("nearest", "nearest-exact")):
-            raise DTypeError(f"interpolate: no mode {mode!r} with align_corners={align_corners}")
+            raise OptionError(
+                f"interpolate: no mode {mode!r} with align_corners={align_corners}; there are "
+                "'linear', and without align_corners 'nearest' and 'nearest-exact'"
+            )
         if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
             raise ShapeError(f"interpolate: cannot resize shape {self.shape} to {sizes}")
         x = self.cast(wide_float(self.dtype)) if linear else self

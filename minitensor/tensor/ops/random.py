@@ -19,6 +19,7 @@ from minitensor.tensor.arguments import as_shape
 from minitensor.tensor.core import Core
 from minitensor.tensor.ops.creation import float_or
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.options import FROM_ZERO, require
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, capacity, volume
 from minitensor.uop.opcodes import Ops
@@ -143,6 +144,7 @@ class Random(OpsMixin):
         **kwargs: Any,
     ) -> Self:
         """Normal with this mean and standard deviation."""
+        require("normal", FROM_ZERO, std=std)
         sizes, wanted = as_shape("normal", shape), float_or(dtype)
         wide = wanted if wanted is dtypes.float64 else dtypes.float32
         # Box and Muller's transform.

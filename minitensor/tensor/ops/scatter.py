@@ -8,11 +8,12 @@ from __future__ import annotations
 from typing import Any, Self
 
 from minitensor.dtype import accumulator_dtype, dtypes
-from minitensor.errors import DTypeError, ShapeError
+from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_axis, at_most
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.indexing import bounds_checked
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.options import require_choice
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -64,16 +65,12 @@ class Scatter(OpsMixin):
         [7, 0, 5]
         """
         names = {None: None, "add": "sum", "multiply": "prod"}
-        if reduce not in names:
-            raise DTypeError(f"scatter: reduce is None, 'add' or 'multiply', not {reduce!r}")
+        require_choice("scatter", list(names), reduce=reduce)
         return self._scatter("scatter", dim, index, src, names[reduce], include_self=True)
 
     def scatter_reduce(
         self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True
     ) -> Self:
         """Like `scatter`, but combines values by "sum", "prod", "mean", "amax" or "amin"."""
-        if reduce not in _REDUCTIONS:
-            raise DTypeError(
-                f"scatter_reduce: reduce is one of {list(_REDUCTIONS)}, not {reduce!r}"
-            )
+        require_choice("scatter_reduce", list(_REDUCTIONS), reduce=reduce)
         return self._scatter("scatter_reduce", dim, index, src, reduce, include_self)
