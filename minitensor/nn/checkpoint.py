@@ -14,12 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.base.folders import atomic_write
-from minitensor.base.mesh import to_mesh
+from minitensor.base.formats import Format
 from minitensor.dtype import DType, dtypes, to_numpy
 from minitensor.errors import CheckpointError
-from minitensor.nn.readers import File, checking_file, lazy_tensor
+from minitensor.nn.readers import File, checking_file, lazy_tensor, unreadable
 from minitensor.nn.sharded_save import save_parts
-from minitensor.runtime.backend import remote_of
 from minitensor.tensor import Tensor
 
 FORMAT_KEY, FORMAT_VERSION = "minitensor_format", 1
@@ -37,8 +36,7 @@ def safe_save(
 
     Sharded tensors are saved whole. Metadata values that are not strings are stored as JSON.
     """
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
+    from safetensors import SafetensorError, safe_open
 
     if not isinstance(tensors, Mapping):
         raise CheckpointError(
@@ -47,23 +45,21 @@ def safe_save(
     for key, tensor in tensors.items():
         if not isinstance(key, str) or key == "__metadata__" or not isinstance(tensor, Tensor):
             raise CheckpointError(f"safe_save: cannot save {tensor!r:.60} under the key {key!r}")
-    is_spread = any(remote_of(to_mesh(x.uop.device).devices[0]) for x in tensors.values())
-    # Each array is a fresh row-major copy. safetensors would save any other layout wrongly.
-    arrays = {} if is_spread else {key: tensor._array() for key, tensor in tensors.items()}
-    if is_spread:
-        next(iter(tensors.values()))._realize_for_read(*tensors.values())
+    if not all(isinstance(key, str) for key in metadata or {}):
+        raise CheckpointError(f"safe_save: metadata needs strings as keys, got {metadata!r:.60}")
+    for tensor in tensors.values():  # one by one, so that tensors of one shape share a plan
+        tensor._realize_for_read()
     try:
         notes = {
             key: x if isinstance(x, str) else json.dumps(x) for key, x in (metadata or {}).items()
         }
         notes[FORMAT_KEY] = str(FORMAT_VERSION)
         with atomic_write(Path(fn)) as temporary:
-            if is_spread:
-                save_parts(tensors, temporary, notes, _NAMES)
-            else:
-                save_file(arrays, temporary, notes)
+            save_parts(tensors, temporary, notes, _NAMES)
+            safe_open(temporary, framework="numpy")  # what it refuses must not replace a good file
     except (OSError, TypeError, SafetensorError) as error:
-        raise CheckpointError(f"cannot save {fn}: {error}") from error
+        cause = getattr(error, "strerror", None) or error  # without the temporary file's name
+        raise CheckpointError(f"cannot save {fn}: {cause}") from error
 
 
 class _Reader:
@@ -73,7 +69,7 @@ class _Reader:
         from safetensors import SafetensorError, safe_open
 
         self.path = path
-        with checking_file(path, SafetensorError):
+        with checking_file(path, SafetensorError, expected=[Format.SAFETENSORS]):
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
             self._stamp, self._location = stamp or self._now(), os.path.abspath(path)
@@ -94,11 +90,11 @@ class _Reader:
     def tensor(self, key: str) -> Tensor:
         part = self.file.get_slice(key)
         shape, dtype = tuple(part.get_shape()), _DTYPES.get(part.get_dtype())
-        if dtype is None:
-            raise CheckpointError(
-                f"{self.path}: {key!r} has the unsupported dtype {part.get_dtype()}"
-            )
-        with checking_file(self.path):  # the file's size does not limit an empty tensor's shape
+        # The file's size does not limit the shape of an empty tensor.
+        with checking_file(self.path, expected=[Format.SAFETENSORS]):
+            if dtype is None:
+                cause = f"it has the unsupported dtype {part.get_dtype()}"
+                return unreadable(self.path, key, shape, cause)
             np.broadcast_to(np.empty((), f"u{dtype.itemsize}"), shape)
         return lazy_tensor(
             shape, dtype, functools.partial(self._read, key, dtype), is_portable=True
@@ -113,6 +109,8 @@ class _Reader:
 
 def safe_load(fn: File) -> dict[str, Tensor]:
     """A checkpoint's tensors. Each is read when it is first used, and by each device only its part.
+
+    One of a dtype that minitensor lacks raises only then.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.base.download import cached_path, fetch
+from minitensor.base.formats import Format
 from minitensor.errors import CheckpointError, MinitensorError, ShapeError
 from minitensor.nn.readers import File, checking_file
 from minitensor.tensor import Tensor
@@ -120,7 +121,7 @@ def _load(name: str, file: str, root: File | None, read: Callable[[Path], T]) ->
     if (path := _existing(folders, file)) is not None:
         return read(path)
     try:
-        return read(fetch(url, cached.name, name))
+        return read(fetch(url, cached.name, name, allow_caching=False))
     except MinitensorError as error:
         cached.unlink(missing_ok=True)  # a proxy's error page must not stay in the cache
         package = ", or install Debian's dataset-fashion-mnist" if name == "fashion-mnist" else ""
@@ -135,7 +136,7 @@ def _opened(path: Path) -> Any:
 
 def _read_idx(path: Path, axes: int) -> NDArray[Any]:
     """An IDX file: the bytes 0, 0, 8 and `axes`, each size in 32 big-endian bits, the data."""
-    with checking_file(path), _opened(path) as file:
+    with checking_file(path, expected=[Format.GZIP]), _opened(path) as file:
         header = file.read(4 + 4 * axes)
         if len(header) < 4 + 4 * axes or header[:4] != bytes([0, 0, 8, axes]):
             raise ValueError(f"it is not an IDX file of bytes with {axes} axes")
@@ -157,14 +158,18 @@ def _cifar_records(file: Any) -> NDArray[Any]:
 
 
 def _read_cifar_part(path: Path) -> NDArray[Any]:
-    with checking_file(path), _opened(path) as file:
+    with checking_file(path, expected=[Format.GZIP]), _opened(path) as file:
         return _cifar_records(file)
 
 
 def _read_cifar_archive(path: Path) -> list[NDArray[Any]]:
     import tarfile  # slow to import
 
-    with checking_file(path, tarfile.TarError, OverflowError), _opened(path) as file:
+    expected = Format.GZIP, Format.TAR
+    with (
+        checking_file(path, tarfile.TarError, OverflowError, expected=expected),
+        _opened(path) as file,
+    ):
         # All of it, since gzip's checksum comes last. Nor can a header then ask for more memory.
         contents, parts = file.read(), {}
         with tarfile.open(fileobj=io.BytesIO(contents), mode="r:") as archive:

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import zlib
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Collection, Iterator
+from typing import NoReturn, TypeAlias
 
+import numpy as np
+
+from minitensor.base.formats import Format, identify
 from minitensor.base.mesh import Sharding, to_mesh
-from minitensor.dtype import DType
+from minitensor.dtype import DType, dtypes
 from minitensor.engine.values import node_for
 from minitensor.errors import CheckpointError
 from minitensor.runtime.backend import remote_of
-from minitensor.runtime.storage import LazyStorage, Reader, TensorSpec
+from minitensor.runtime.storage import LazyStorage, Reader, Slices, TensorSpec
 from minitensor.tensor import Tensor
 
 File: TypeAlias = str | os.PathLike[str]
-
-_WRONG_CONTENTS = {
-    b"version https://git-lfs": "it is a Git LFS pointer; fetch the real file with `git lfs pull`",
-    b"<!doctype": "it is an HTML page, which a server may have sent in place of the file",
-    b"<html": "it is an HTML page, which a server may have sent in place of the file",
-}
 
 
 def lazy_tensor(
@@ -38,11 +36,28 @@ def lazy_tensor(
     return Tensor(node, home)
 
 
+def unreadable(path: File, key: str, shape: tuple[int, ...], cause: str) -> Tensor:
+    """Stands for a stored tensor of a kind that we lack, so that the rest of its file opens.
+
+    It has the right shape and counts as float32. Whatever needs its values raises.
+    """
+    np.broadcast_to(np.float32(0), shape)  # raises for a shape that no array can have
+    message = f"cannot read {repr(key) if key else 'the tensor'} from {os.fspath(path)}: {cause}"
+    return lazy_tensor(shape, dtypes.float32, functools.partial(_refuse, message), is_portable=True)
+
+
+def _refuse(message: str, where: Slices) -> NoReturn:
+    raise CheckpointError(message)
+
+
 @contextlib.contextmanager
-def checking_file(path: File, *damage: type[Exception]) -> Iterator[None]:
+def checking_file(
+    path: File, *damage: type[Exception], expected: Collection[Format] = ()
+) -> Iterator[None]:
     """Turns what goes wrong while a file is read into a CheckpointError with the cause.
 
-    A reader states a cause of its own as a ValueError. `damage` is what its library raises.
+    A reader states a cause of its own as a ValueError. `damage` is what its library raises. If the
+    file has a known format other than the `expected` ones, that is the cause.
     """
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"needs the path of a file, got {path!r:.60}")
@@ -50,15 +65,10 @@ def checking_file(path: File, *damage: type[Exception]) -> Iterator[None]:
     try:
         yield
     except failures as error:
-        start = b""
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            start = file.read(200).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-        cause = (
-            str(error)
-            if isinstance(error, OSError | ValueError)
-            else f"it is cut off or damaged ({error})"
-        )
-        cause = next(
-            (text for mark, text in _WRONG_CONTENTS.items() if start.startswith(mark)), cause
-        )
+        if (found := identify(path)) is not None and found not in expected:
+            cause = f"it is {found.value}"
+        elif isinstance(error, OSError | ValueError):
+            cause = str(error)
+        else:
+            cause = f"it is cut off or damaged ({error})"
         raise CheckpointError(f"cannot read {os.fspath(path)}: {cause}") from error

@@ -1,7 +1,7 @@
-"""Saves sharded tensors to one safetensors file without gathering them.
+"""Writes a safetensors file: the header, then one tensor at a time. Workers write their own shards.
 
-The safetensors library needs whole arrays. So this writes the header itself, and then each process
-writes its own shards at their offsets.
+The library's writer needs the whole state in one process's memory, and uses a temporary file of
+its own, which stays for ever if the process is killed.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def _opened(path: Path) -> Any:
         return open(path, "r+b")
     except FileNotFoundError:
         raise CheckpointError(
-            f"this worker cannot see {path}; save to a shared file system"
+            f"cannot find {path} to write to; workers must save to a shared file system"
         ) from None
 
 
@@ -80,9 +80,10 @@ def save_parts(
         write = functools.partial(
             _write, path, 8 + len(text) + header[key]["data_offsets"][0], tuple(shape)
         )
-        if storage is not None and storage.spec.shape == tuple(shape):
+        is_remote = remote_of(to_mesh(tensor._stored.device).devices[0])
+        if is_remote and storage is not None and storage.spec.shape == tuple(shape):
             storage.visit(write)
-        else:  # only some of its memory is in use
+        else:  # it is in this process, or only some of its memory is in use
             write(tuple(slice(0, size) for size in shape), tensor._array())
     for mesh in {to_mesh(tensor._stored.device) for tensor in tensors.values()}:
         if remote_of(mesh.devices[0]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,9 +54,10 @@ def load_state_dict(
 ) -> list[Tensor]:
     """Writes tensors or arrays into the model's tensors, which keep their dtype and placement.
 
-    With `strict`, each of them needs a value; extra values are ignored. After an error the model
-    is as it was. `consume` removes what was loaded from `state_dict`. Nothing is printed,
-    whatever `verbose` is. Returns the tensors that were written.
+    With `strict`, each of them needs a value; extra values are ignored. Without it, there is a
+    warning if no key matches. After an error the model is as it was. `consume` removes what was
+    loaded from `state_dict`. Nothing is printed, whatever `verbose` is. Returns the tensors that
+    were written.
     """
     if not isinstance(state_dict, Mapping):
         raise CheckpointError(f"load_state_dict: needs a dict of tensors, got {state_dict!r:.60}")
@@ -71,6 +73,12 @@ def load_state_dict(
     if strict and missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise CheckpointError(f"load_state_dict: no value for {missing[0]!r}{more}")
+    if targets and not any(key in state_dict for key in targets):
+        warnings.warn(
+            "load_state_dict: nothing is loaded, because no key matches. The model's keys start "
+            f"with {list(targets)[:3]}, and the given ones with {list(state_dict)[:3]}",
+            stacklevel=2,
+        )
     values = {}
     for key in (key for key in targets if key in state_dict):
         value, target = state_dict[key], targets[key]

@@ -4,6 +4,8 @@ import os
 import pickle
 import random
 import resource
+import signal
+import time
 import zipfile
 
 import numpy as np
@@ -12,6 +14,7 @@ import safetensors.torch
 import torch
 
 from minitensor import GlobalCounters, Tensor, TinyJit, dtypes, nn
+from minitensor.base.folders import atomic_write
 from minitensor.errors import CheckpointError
 from minitensor.nn.state import (
     get_state_dict,
@@ -168,6 +171,90 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file(path):
         == -9
     )
     assert safe_load(path)["a"].tolist() == [1]
+
+
+def save_and_die(path):
+    """In a process that the system ends in the middle of writing the tensor."""
+    script = """if True:
+        import resource, signal, sys
+        from minitensor import Tensor, nn
+        state = {"a": Tensor(bytes(500_000)).realize()}
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        nn.state.safe_save(state, sys.argv[1])"""
+    assert run_python("-c", script, path).returncode == -signal.SIGXFSZ
+
+
+def test_the_next_save_in_the_folder_removes_what_a_killed_one_left(path):
+    save_and_die(path.with_name("step_100.safetensors"))
+    assert len(os.listdir(path.parent)) == 1
+    safe_save({"a": Tensor([1])}, path)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_save_leaves_other_writers_and_the_users_files_alone(path):
+    old = [".model.safetensors.0123456789ab.partial", ".b.00000000-999999999.0123456789ab.partial"]
+    kept = [".c.00000000-999999999.0123456789ab.partial", "mine.partial", ".mine.partial"]
+    for name in old + kept:
+        path.with_name(name).write_text("some")
+        if name != kept[0]:  # which another machine has just written to
+            os.utime(path.with_name(name), (time.time() - 7200,) * 2)
+    with atomic_write(path.with_name("slow")) as unfinished:
+        safe_save({"a": Tensor([1])}, path)
+        assert unfinished.exists()
+    assert set(os.listdir(path.parent)) == {*kept, path.name, "slow"}
+
+
+@pytest.mark.parametrize("name", ["w" * 255, "é" * 127, "a" + "\N{SNAKE}" * 63, "two\nlines"])
+def test_any_name_that_the_file_system_takes(tmp_path, name):
+    safe_save({"a": Tensor([4, 5])}, tmp_path / name)
+    assert os.listdir(tmp_path) == [name] and safe_load(tmp_path / name)["a"].tolist() == [4, 5]
+
+
+def test_a_failed_save_names_the_path_and_keeps_the_old_file(path):
+    with pytest.raises(CheckpointError, match=r"absent/a: No such file or directory$"):
+        safe_save({}, path.parent / "absent" / "a")
+    safe_save({}, path)
+    with pytest.raises(CheckpointError, match="cannot save"):
+        safe_save({"half a character: \ud800": Tensor([1])}, path)
+    with pytest.raises(CheckpointError, match="strings as keys"):
+        safe_save({"a": Tensor([1])}, path, {1: "one"})
+    assert safetensors.torch.load_file(path) == {}
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2fnuz", "float8_e8m0fnu", "complex64"])
+@pytest.mark.parametrize("form", ["safetensors", "zip", "legacy"])
+def test_a_dtype_that_we_lack_fails_only_where_it_is_used(path, form, dtype):
+    state = {"weight": torch.ones(2, 3).to(getattr(torch, dtype)), "bias": torch.tensor([4.0, 5.0])}
+    if form == "safetensors":
+        safetensors.torch.save_file(state, path)
+    else:
+        torch.save(state, path, _use_new_zipfile_serialization=form == "zip")
+    loaded = (safe_load if form == "safetensors" else torch_load)(path)
+    layer, weight = nn.Linear(3, 2), loaded["weight"]
+    before = layer.bias.tolist()
+    assert weight.shape == (2, 3)
+    for use in (
+        weight.tolist,
+        lambda: (weight.sum(1) + loaded["bias"]).tolist(),
+        lambda: weight.shard(devices(2), 0).realize(),
+        lambda: load_state_dict(layer, loaded),
+        lambda: safe_save(loaded, path.with_name("copy")),
+    ):
+        with pytest.raises(CheckpointError, match=f"'weight' from .*{path.name}.*dtype (?i:[cf])"):
+            use()
+    assert (layer.bias.tolist(), loaded["bias"].tolist()) == (before, [4, 5])
+
+
+def test_loading_warns_if_no_key_matches():
+    layer = nn.Linear(1, 1)
+    for state in ({"net.bias": Tensor([3.0])}, {"state_dict": {"bias": Tensor([3.0])}}, {}):
+        with pytest.warns(UserWarning, match=r"no key matches.*\['weight', 'bias'\]") as caught:
+            assert load_state_dict(layer, state, strict=False) == []
+        assert caught[0].filename == __file__ and str(list(state)) in str(caught[0].message)
+    load_state_dict(layer, {"bias": Tensor([3.0])}, strict=False)  # a warning would be an error
+    assert layer.bias.tolist() == [3]
 
 
 @pytest.mark.parametrize("load", [safe_load, safe_load_metadata, torch_load])

@@ -3,6 +3,7 @@
 `PROGRAMS` is the number of copies of each kind of file.
 """
 
+import collections
 import contextlib
 import gzip
 import io
@@ -104,7 +105,7 @@ def fuzz(path, valid, read, damage=None, has_checksum=False, refusal=CheckpointE
 
 @pytest.fixture(autouse=True)
 def no_download(monkeypatch):
-    monkeypatch.setattr(datasets, "fetch", lambda *args: pytest.fail("it tried to download"))
+    monkeypatch.setattr(datasets, "fetch", lambda *_, **__: pytest.fail("it tried to download"))
 
 
 @pytest.mark.parametrize("load", [safe_load, safe_load_metadata])
@@ -123,6 +124,7 @@ def test_safetensors(tmp_path, part, load):
 def pytorch_file(zipped=True, protocol=2):
     view, file = TENSORS["matrix"][1:, ::2].T, io.BytesIO()
     contents = {**TENSORS, "more": [torch.nn.Parameter(view), ("text", 2.5, view.shape)]}
+    contents["data"] = [np.arange(3), {b"\xff"}, range(9), collections.deque([torch.device("cpu")])]
     torch.save(contents, file, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     return file.getvalue()
 
@@ -293,6 +295,25 @@ def test_strides_may_not_wrap_round_into_the_storage(tmp_path):
     huge = pickle.LONG1 + b"\x08" + (1 << 60).to_bytes(8, "little") + pickle.TUPLE1
     contents = rezipped(valid.getvalue(), "data.pkl", lambda data: data.replace(one, huge))
     refused(tmp_path / "model", contents, torch_load, "outside its storage")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        (bytes, (1 << 28,)),
+        (bytearray, (1 << 28,)),
+        *((kind, (range(1 << 24),)) for kind in (set, frozenset, torch.Size, collections.deque)),
+        (collections.Counter, (range(1 << 24),)),
+    ],
+    ids=lambda call: call[0].__name__,
+)
+def test_a_small_pickle_cannot_ask_for_a_large_container(tmp_path, call):
+    class Asks:
+        def __reduce__(self):
+            return call
+
+    torch.save(Asks(), file := io.BytesIO())
+    refused(tmp_path / "model", file.getvalue(), torch_load, "damaged")
 
 
 def test_a_storage_without_a_tensor_is_refused(tmp_path):
