@@ -115,6 +115,7 @@ def test_each_method_of_tensor_is_defined_once():
 
 def test_importing_loads_no_other_package_than_numpy():
     lazy = {
+        "httpx2",
         "llvmlite",
         "ml_dtypes",
         "tqdm",

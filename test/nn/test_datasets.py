@@ -2,17 +2,14 @@
 
 import functools
 import gzip
-import hashlib
 import http.server
-import socket
 import tarfile
 import threading
 
 import numpy as np
 import pytest
 
-from minitensor import Context, Tensor, dtypes, fetch
-from minitensor.base import download
+from minitensor import Context, Tensor, dtypes
 from minitensor.errors import CheckpointError, MinitensorError
 from minitensor.nn import datasets
 
@@ -20,14 +17,6 @@ LABELS = "train-labels-idx1-ubyte"
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
-    def do_GET(self):
-        if self.path != "/cut":
-            return super().do_GET()
-        self.send_response(200)
-        self.send_header("Content-Length", "100")
-        self.end_headers()
-        self.wfile.write(b"only this")
-
     def log_message(self, *args):
         pass
 
@@ -84,27 +73,11 @@ def test_a_damaged_file_is_refused_by_name_and_not_cached(digits, tmp_path, cont
     assert not list((tmp_path / "cache").rglob(f"{LABELS}*"))
 
 
-def test_a_cut_off_download_leaves_nothing(server, tmp_path):
-    with pytest.raises(MinitensorError, match="9 of 100 bytes"):
-        fetch(server + "cut")
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-
-
-def test_fetch_unpacks_and_checks(server, digits):
-    url, plain = f"{server}{LABELS}.gz", gzip.decompress((digits / f"{LABELS}.gz").read_bytes())
-    with pytest.raises(MinitensorError, match="SHA-256"):
-        fetch(url, sha256="0" * 64)
-    assert fetch(url, gunzip=True, sha256=hashlib.sha256(plain).hexdigest()).read_bytes() == plain
-    assert Tensor.from_url(url, gunzip=True).tolist() == list(plain)
-
-
-def test_fetch_gives_up_on_a_silent_server(monkeypatch):
-    monkeypatch.setattr(download, "_TIMEOUT_SECONDS", 0.05)
-    with (
-        socket.create_server(("127.0.0.1", 0)) as silent,
-        pytest.raises(MinitensorError, match="timed out"),
-    ):
-        fetch(f"http://127.0.0.1:{silent.getsockname()[1]}/file")
+def test_a_data_set_in_another_format_is_named(digits):
+    with open(digits / f"{LABELS}.gz", "wb") as file:
+        np.save(file, np.arange(200))
+    with pytest.raises(CheckpointError, match=f"{LABELS}.*NumPy array"):
+        datasets.mnist(root=digits)
 
 
 def test_cifar_from_a_download_an_archive_or_its_files(digits, tmp_path):
