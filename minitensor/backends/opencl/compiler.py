@@ -13,7 +13,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from minitensor.backends.opencl.driver import HOW_TO_INSTALL, api, cuts_loops, driver, is_gpu, label
+from minitensor.backends.opencl.driver import (
+    HOW_TO_INSTALL,
+    api,
+    cuts_loops,
+    driver,
+    is_gpu,
+    is_llvmpipe,
+    label,
+)
 from minitensor.base.target import Target
 from minitensor.codegen.render.opencl import Dialect, render
 from minitensor.errors import CompileError, DeviceError
@@ -75,7 +83,8 @@ class Compiler:
         self.target = target_of(device, schedules)
         floats = api().device_fp_config
         has_fma = bool(is_gpu(device) and device.single_fp_config & floats.FMA)
-        self.render = functools.partial(render, dialect=Dialect(has_fma, cuts_loops(device)))
+        dialect = Dialect(has_fma, cuts_loops(device), selects_bytes=not is_llvmpipe(device))
+        self.render = functools.partial(render, dialect=dialect)
         exact = device.single_fp_config & floats.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         versions = (device.platform.version, device.driver_version, device.version)

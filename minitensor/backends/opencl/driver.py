@@ -89,9 +89,14 @@ def is_gpu(device: Any) -> bool:
     return bool(device.type & api().device_type.GPU)
 
 
-def cuts_loops(device: Any) -> bool:
-    """Mesa's llvmpipe gives a work-item 65,535 rounds for all its loops, and reports nothing."""
+def is_llvmpipe(device: Any) -> bool:
+    """Whether it is Mesa's GPU in software, which rusticl offers for the processor."""
     return "llvmpipe" in device.name
+
+
+def cuts_loops(device: Any) -> bool:
+    """llvmpipe gives a work-item 65,535 rounds for all its loops, and reports nothing."""
+    return is_llvmpipe(device)
 
 
 def real_devices() -> list[Any]:

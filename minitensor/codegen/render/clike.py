@@ -132,6 +132,10 @@ class Printer(abc.ABC):
         is_promoted = not kind.lanes and kind.dtype.itemsize < 4 and kind.dtype is not dtypes.bool
         return f"(({kind.element}){text})" if is_promoted and op not in COMPARISONS else text
 
+    def chosen(self, kind: Kind, condition: str, yes: str, no: str) -> str:
+        """One of two values, by a scalar condition."""
+        return f"({condition} ? {yes} : {no})"
+
     def masked_access(self, kind: Kind, stores: bool) -> list[str]:
         """Lines that may do better than a branch for each lane of `p`, `mask` and `value`."""
         return []
@@ -247,7 +251,7 @@ class Printer(abc.ABC):
             return self.selected(kind, mask, yes, no)
         if node.dtype is dtypes.index and (yes, no) == ("1", "0"):
             return condition
-        return f"({condition} ? {yes} : {no})"
+        return self.chosen(kind, condition, yes, no)
 
     def _convert(self, text: str, old: Kind, new: Kind) -> str:
         if new.dtype is dtypes.bool:

@@ -39,6 +39,7 @@ class Dialect(NamedTuple):
 
     has_fma: bool = False  # whether fma() is one instruction
     cuts_loops: bool = False  # whether the driver silently ends long loops
+    selects_bytes: bool = True  # whether its compiler survives ?: on 8-bit integers
 
 
 _PLAIN = Dialect()
@@ -128,6 +129,13 @@ class _OpenCL(Printer):
             return f"({mask} ? {yes} : {no})"
         # Mesa 22 takes a mask that was widened to 64 bits for false, in ?: and in select().
         return call("bitselect", no, yes, self.reinterpreted(mask, kind.mask, kind))
+
+    def chosen(self, kind: Kind, condition: str, yes: str, no: str) -> str:
+        if self._dialect.selects_bytes or kind.lanes or kind.element not in ("char", "uchar"):
+            return super().chosen(kind, condition, yes, no)
+        # The id is 0, which the compiler cannot know, so it cannot make a select of this again.
+        mask = f"(int)get_global_id(1) - {condition}"
+        return f"(({kind.element}){call('bitselect', f'(int){no}', f'(int){yes}', mask)})"
 
     def function(self, op: Ops, kind: Kind, operands: Sequence[str]) -> str:
         name = self.type(kind)
