@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from minitensor.autodiff.accumulate import accumulate
 from minitensor.autodiff.rematerialize import Rematerializer
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
 from minitensor.base.origins import NOWHERE, origin_scope
@@ -55,7 +56,7 @@ def _flow_back(
         if is_target or not wanted.isdisjoint(node.src):
             wanted.add(node)
 
-    gradients, remat = {root: seed}, Rematerializer()
+    arrived, remat = {root: [seed]}, Rematerializer()
     by_kernel: dict[UOp, dict[int, UOp]] = {}
     by_leaf: dict[UOp, UOp] = {}
     for node in reversed(order):
@@ -64,13 +65,13 @@ def _flow_back(
         if node in by_kernel:
             seen = remat.seen_by_rule(node, next(iter(by_kernel[node].values())))
             flows = custom_kernel_gradients(seen, by_kernel[node])
-        elif node not in gradients:
+        elif node not in arrived:
             continue
         elif node.op is Ops.RESULT:
-            by_kernel.setdefault(node.src[0], {})[node.arg.position] = gradients[node]
+            by_kernel.setdefault(node.src[0], {})[node.arg.position] = accumulate(arrived[node])
             continue
         else:
-            gradient = gradients[node]
+            gradient = accumulate(arrived[node])
             if node.op is Ops.LEAF:
                 by_leaf[node] = gradient
                 if outermost:
@@ -80,5 +81,5 @@ def _flow_back(
             if flow is not None and source in wanted:
                 # Undoing broadcasts and casts here keeps that out of every rule.
                 flow = sum_to(flow, source.shape).cast(source.dtype)
-                gradients[source] = gradients[source] + flow if source in gradients else flow
+                arrived.setdefault(source, []).append(flow)
     return by_leaf

@@ -20,7 +20,7 @@ from minitensor.uop.records import Remat
 from minitensor.uop.rewrite import toposort
 
 # If a value is not kept, neither are these forms of it.
-_CONVERSIONS = VIEWS | {Ops.CAST, Ops.DETACH}
+_CONVERSIONS = VIEWS | {Ops.CAST, Ops.DETACH, Ops.UNMARKED}
 # Their gradient rules read no forward value.
 _READS_NOTHING = _CONVERSIONS | {Ops.ADD, Ops.SUB, Ops.LEAF, Ops.RESHARD}
 

@@ -299,6 +299,7 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.SCAN: _scan,
     Ops.SCATTER: _scatter,
     Ops.LEAF: _same,
+    Ops.UNMARKED: _same,
     Ops.CONTIGUOUS: _same,
     Ops.CALL: _call,
     Ops.DELAY: _to_first,

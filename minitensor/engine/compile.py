@@ -7,8 +7,10 @@ import hashlib
 import io
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from numpy.typing import NDArray
 
 from minitensor.base.counters import GlobalCounters, log
 from minitensor.base.mesh import Mesh
@@ -119,20 +121,29 @@ def _watched(graph: Graph, inputs: Sequence[TensorSpec]) -> Executable:
     return Executable(linked, libraries, guard)
 
 
+def asking(questions: UOp, inputs: Sequence[TensorSpec]) -> Callable[..., list[NDArray[Any]]]:
+    """Compiles a graph aside from the user's work, over the inputs of another.
+
+    The function takes the memory and the variables of a run of that other, and gives the values.
+    """
+    with without_observers():
+        executable = Executable(*_make(questions, inputs))
+
+    def ask(memory: Sequence[Blocks], variables: Sequence[int]) -> list[NDArray[Any]]:
+        answers = [Storage(spec, allocate(parts_of(spec))) for spec in executable.outputs]
+        own = [*memory[: len(inputs)], *(x.blocks for x in answers), executable.arenas()]
+        with without_observers():
+            executable.whole.run(own, variables)
+        return [answer.numpy() for answer in answers]
+
+    return ask
+
+
 def _nan_guard(check: NanCheck, inputs: Sequence[TensorSpec]) -> Guard | None:
     if not check.questions.src:
         return None
-    with without_observers():
-        plan = Executable(*_make(check.questions, inputs))
-
-    def guard(memory: Sequence[Blocks], variables: Sequence[int]) -> None:
-        answers = [Storage(spec, allocate(parts_of(spec))) for spec in plan.outputs]
-        own = [*memory[: len(inputs)], *(answer.blocks for answer in answers), plan.arenas()]
-        with without_observers():
-            plan.whole.run(own, variables)
-        check.judge([bool(answer.numpy().any()) for answer in answers])
-
-    return guard
+    ask = asking(check.questions, inputs)
+    return lambda *run: check.judge([bool(answer.any()) for answer in ask(*run)])
 
 
 def _source(schedule: Schedule, position: int) -> str:

@@ -14,7 +14,7 @@ from minitensor.engine.link import Launch, Linked
 from minitensor.errors import IndexingError
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.block import Block
-from minitensor.runtime.commands import Batch, Library, Parts, RemoteBatch
+from minitensor.runtime.commands import Batch, Library, Parts, Reserving
 from minitensor.runtime.storage import allocate
 
 Blocks = tuple[Block, ...]
@@ -35,7 +35,7 @@ class Span:
     ) -> None:
         self._launches, self._libraries, self._layout = launches, libraries, layout
         self._guard = guard
-        self._on_workers: list[RemoteBatch] = []
+        self._reserving: list[Reserving] = []
         counts = ((x.kernels, x.operations, x.memory, x.sent) for x in launches)
         self._counts = [sum(column) for column in zip((0,) * 4, *counts, strict=True)]
 
@@ -47,13 +47,13 @@ class Span:
     def prepared(self) -> Span:
         """Does now what may fail, such as compiling on the workers."""
         for span in self._one_by_one if Switch.on else [self]:
-            self._on_workers += (x for x in span._batches if isinstance(x, RemoteBatch))
+            self._reserving += (x for x in span._batches if isinstance(x, Reserving))
         return self
 
     def reserve(self, memory: Sequence[Blocks]) -> None:
-        """Has workers take their part of `memory` now, so that `run` cannot fail for lack of it."""
-        for batch in self._on_workers:
-            batch.reserve([0, *[block.address for blocks in memory for block in blocks]])
+        """Takes all else that `run` needs, so that only a device can make it fail."""
+        for batch in self._reserving:
+            batch.reserve(block.address for blocks in memory for block in blocks)
 
     def run(self, memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         """`memory` is the inputs, the outputs and the arenas."""
@@ -91,10 +91,7 @@ class Span:
         GlobalCounters.bytes_moved += sent
         GlobalCounters.time_sum_s += seconds
         if status:
-            raise IndexingError(
-                f"an index or a label in a tensor is out of range for size {status} "
-                "(`multinomial` makes such an index from bad weights)"
-            )
+            raise IndexingError(f"an index in a kernel is out of range for size {status}")
 
 
 class Executable:

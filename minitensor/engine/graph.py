@@ -18,7 +18,7 @@ from minitensor.uop.rewrite import map_symbols, substitute, toposort
 from minitensor.uop.tensors import is_annotation
 
 _SCALARS = frozenset({Ops.CONST, Ops.BIND, Ops.VAR})
-# Their args may hold bound variables or functions, which differ from step to step.
+# Their args may hold bound variables or functions, which differ from step to step; a CHECK's line.
 _WITH_IDENTITY = {
     Ops.CUSTOM_KERNEL,
     Ops.RESHAPE,
@@ -30,6 +30,7 @@ _WITH_IDENTITY = {
     Ops.IOTA,
     Ops.EMPTY,
     Ops.PART,
+    Ops.CHECK,
 }
 
 # A node without its identity: op, dtype, arg, and the positions of its sources. A scalar stands
@@ -54,6 +55,7 @@ class Graph:
     def __init__(self, roots: Sequence[UOp]) -> None:
         self.inputs: list[UOp] = []  # computed nodes
         self.variables: dict[UOp, UOp] = {}  # for each BIND, the numbered VAR that replaces it
+        self.checks: dict[int, Origin | None] = {}  # by entry, where each CHECK was made
         self._entries: list[Entry] = []
         self._slots: dict[int, int] = {}
         positions: dict[UOp, int] = {}
@@ -111,6 +113,8 @@ class Graph:
         return self._add((Ops.SHRINK, dtype, in_use, (position,)))
 
     def _arg(self, node: UOp) -> Any:
+        if node.op is Ops.CHECK:
+            self.checks[len(self._entries)] = node.origin
         if node.op is Ops.CUSTOM_KERNEL:
             return dataclasses.replace(node.arg, gradient=None, remake=None)
         return map_symbols(node.arg, self._unbound)

@@ -10,36 +10,48 @@ from types import SimpleNamespace
 from minitensor.engine.compile import executable_for
 from minitensor.engine.donation import donatable
 from minitensor.engine.graph import Graph
+from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.values import bare
+from minitensor.errors import IndexingError
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage, allocate, parts_of
 from minitensor.uop.node import UOp
 
+# Those by which a user, a timer or a job's scheduler ends a script.
+_HELD_SIGNALS = (
+    *(_signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _signal.SIGUSR2),
+    *(_signal.SIGALRM, _signal.SIGINT),
+)
+
+_Holder = weakref.ref[UOp] | None
+
 
 class uninterrupted:
-    """Holds Ctrl-C back, so that it finds the state from before a step or from after it.
+    """Holds back Ctrl-C and its like, so that a handler finds the state before a step or after it.
 
     It uses the C module behind `signal`, whose wrappers alone take longer than a small replay.
     """
 
-    __slots__ = ("_handler", "_received")
+    __slots__ = ("_handlers", "_received")
 
     def __enter__(self) -> None:
-        self._received, self._handler = False, _signal.getsignal(_signal.SIGINT)
-        if callable(self._handler):
-            try:
-                _signal.signal(_signal.SIGINT, self._receive)
-            except ValueError:  # not the main thread, which alone gets signals
-                self._handler = None
+        self._received: list[int] = []
+        self._handlers: list[tuple[int, object]] = []
+        for number in _HELD_SIGNALS:
+            if callable(_signal.getsignal(number)):
+                try:
+                    self._handlers.append((number, _signal.signal(number, self._receive)))
+                except ValueError:  # not the main thread, which alone runs handlers
+                    return
 
-    def _receive(self, *details: object) -> None:
-        self._received = True
+    def _receive(self, number: int, frame: object) -> None:
+        self._received.append(number)
 
     def __exit__(self, *error: object) -> None:
-        if callable(self._handler):
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._received:
-                _signal.raise_signal(_signal.SIGINT)
+        for number, handler in self._handlers:
+            _signal.signal(number, handler)
+        for number in self._received:
+            _signal.raise_signal(number)
 
 
 def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
@@ -63,44 +75,45 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
         arenas, given = plan.arenas(), [storage.blocks for storage in inputs]
         checks, rest = plan.halves
         memory = [*given, *(storage.blocks for storage in outputs), arenas]
-        checks.run(memory, variables)
+        try:
+            checks.run(memory, variables)
+        except IndexingError as error:
+            raise IndexChecks(graph).explained(error, memory, variables) from None
         rest.reserve(memory)
 
         with uninterrupted():
             owners = [SimpleNamespace(storage=storage) for storage in inputs]
             values = [(inputs if is_input else outputs)[at] for is_input, at in results]
-            remembered = _remember(roots, values)
-            commit(values)
-            del graph, inputs, memory, roots[:]
-            for position, donor in plan.donors.items():
-                output = outputs[position]
-                if donatable(owners[donor], ("storage",)) is not None:
-                    output.blocks = given[donor]
-                else:
-                    devices = output.spec.sharding.mesh.devices
-                    for block, device in zip(output.blocks, devices, strict=True):
-                        block.count_on(device)
+            # A root without devices may be a constant that every graph shares.
+            holders = [None if x.device is None else weakref.ref(bare(x)) for x in roots]
             try:
+                _remember(holders, values)
+                commit(values)
+                del graph, inputs, memory, roots[:]
+                for position, donor in plan.donors.items():
+                    output = outputs[position]
+                    if donatable(owners[donor], ("storage",)) is not None:
+                        output.blocks = given[donor]
+                    else:
+                        devices = output.spec.sharding.mesh.devices
+                        for block, device in zip(output.blocks, devices, strict=True):
+                            block.count_on(device)
                 rest.run([*given, *(storage.blocks for storage in outputs), arenas], variables)
-            except Exception as error:
-                _forget(remembered, outputs, str(error))
+            except BaseException as error:
+                _forget(holders, outputs, str(error) or type(error).__name__)
                 raise
 
 
-def _remember(roots: list[UOp], values: list[Storage]) -> list[weakref.ref[UOp]]:
-    """Lets other graphs that contain a root use its value. Gives the nodes that now hold one."""
-    holders = []
-    for root, storage in zip(roots, values, strict=True):
-        # A node without devices may be a constant that every graph shares.
-        if root.device is not None:
-            (node := bare(root)).memory = storage
-            holders.append(weakref.ref(node))
-    return holders
+def _remember(holders: list[_Holder], values: list[Storage]) -> None:
+    """Lets other graphs that contain a root use its value."""
+    for reference, storage in zip(holders, values, strict=True):
+        if reference is not None and (node := reference()) is not None:
+            node.memory = storage
 
 
-def _forget(holders: list[weakref.ref[UOp]], outputs: list[Storage], reason: str) -> None:
+def _forget(holders: list[_Holder], outputs: list[Storage], reason: str) -> None:
     for storage in outputs:
         storage.invalidate(reason)
-    for reference in holders:
+    for reference in filter(None, holders):
         if (node := reference()) is not None and node.memory in outputs:
             node.memory = None

@@ -8,6 +8,7 @@ from typing import Any
 from minitensor.base.origins import user_line
 from minitensor.engine.compile import executable_for
 from minitensor.engine.graph import Graph
+from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.values import node_for
 from minitensor.errors import JitError
 from minitensor.jit.keys import StaticArgument, static_unless_batch, without_state
@@ -27,7 +28,7 @@ def renamed(variable: UOp, name: str | int) -> UOp:
     return variable.rebuilt((), variable.arg._replace(name=name))
 
 
-def _refuse_write_back(value: Any, keep_history: bool = False) -> None:
+def _refuse_write_back(*details: object) -> None:
     raise JitError(
         f"{user_line()}: a jitted function assigns to an argument of the form x[i], which a replay "
         "could not write back. Pass x itself, and index it inside."
@@ -131,9 +132,11 @@ class Capture(Tracer):
         return Recording(
             sources,
             executable_for(graph),
+            IndexChecks(graph),
             [buffers.get(node, node.memory) for node in graph.inputs],
             list(graph.variables),
             list(self._renamed.values()),
+            self.decisions,
             self.draws,
             structure,
             [output(x) for x in results],

@@ -16,8 +16,10 @@ from minitensor.base.settings import TRAINING
 from minitensor.engine.donation import donatable
 from minitensor.engine.executable import Blocks, Executable
 from minitensor.engine.graph import Result
+from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.realize import uninterrupted
 from minitensor.engine.values import node_for, storage_of
+from minitensor.errors import IndexingError
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, realize_only
@@ -121,9 +123,11 @@ class Recording:
 
     sources: list[Source]
     executable: Executable
+    checks: IndexChecks
     inputs: list[int | Storage]  # a source, or data that the function made itself
     variables: list[UOp]  # as they were bound when it was recorded
     given: list[UOp]  # the bound variables among the arguments, likewise
+    decisions: dict[UOp, bool]  # conditions on those, as the function found them
     draws: list[UOp | int]  # the random keys drawn and the seeds set, in order
     structure: Any
     returned: list[Output | UOp]
@@ -186,6 +190,10 @@ class Recording:
 
     def match(self, arguments: Sequence[Tensor], given: Sequence[UOp]) -> Match | None:
         """The sources as they are now; None if the function might act differently on them."""
+        if self.decisions:
+            values = {old: new.arg for old, new in zip(self.given, given, strict=True)}
+            if any(x.at_values(values).arg != answer for x, answer in self.decisions.items()):
+                return None
         cells: list[Cell] = []
         memory: list[Blocks] = []
         for source, path, has_more_paths, plain_spec in self._guards:
@@ -237,8 +245,17 @@ class Recording:
             free[at].blocks if at in free else allocate(parts) for parts, at in self._outputs
         ]
         inputs = [held[at] if type(at) is int else at.blocks for at in self.inputs]  # type: ignore[union-attr]
+        span, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
+        span.reserve(memory)
         with uninterrupted():
-            self.executable.whole.run([*inputs, *outputs, self.executable.arenas()], variables)
+            try:
+                span.run(memory, variables)
+            except IndexingError as error:  # checks come before anything is overwritten
+                raise self.checks.explained(error, memory, variables) from None
+            except BaseException as error:
+                for donor in free.keys() & {at for _, at in self._outputs}:
+                    free[donor].invalidate(str(error) or type(error).__name__)
+                raise
             return self._commit(cells, free, outputs, storages, bound)
 
     def _variables(self, bound: dict[UOp, UOp]) -> list[int]:

@@ -9,7 +9,7 @@ from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
 from minitensor.tensor import Tensor
-from minitensor.tensor.arguments import as_shape
+from minitensor.tensor.arguments import as_shape, has_value
 from minitensor.tensor.autocast import call_casting
 from minitensor.tensor.ops.conv import Sizes
 from minitensor.tensor.ops.reduce import wide_float
@@ -77,12 +77,12 @@ class BatchNorm:
             y = x.batchnorm(self.weight, self.bias, self.running_mean, scale)
             return y._in_eval_mode("BatchNorm")
         count = x.numel() // self.sz
-        if count == 1:
+        if has_value(count, 1):
             raise ShapeError(f"BatchNorm: shape {x.shape} has only one value per channel")
         y, mean, variance = call_casting(
             "batchnorm", Tensor._standardize, x, [0, *range(2, x.ndim)], self.eps
         )
-        if self.track_running_stats and count != 0:
+        if self.track_running_stats and count > 0:
             unbiased = variance.flatten() * (count / (count - 1))
             self.num_batches_tracked += 1
             share = (

@@ -12,7 +12,7 @@ from typing import Any
 
 from minitensor.base.mesh import Partial, Placement, Shard, Sharding, to_mesh
 from minitensor.errors import ShardingError
-from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
+from minitensor.sharding.rules import SUM, R, Row, rows_of
 from minitensor.tensor import Tensor
 from minitensor.trace.tracer import Tracer
 from minitensor.trace.tree import tensors_in
@@ -21,6 +21,7 @@ from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ANNOTATIONS
 from minitensor.uop.rewrite import toposort
+from minitensor.uop.tensors import is_zero
 
 
 @dataclass(frozen=True)

@@ -64,9 +64,9 @@ class Batch(Protocol):
         """Runs, waits, and also gives the seconds that each device took."""
 
 
-class RemoteBatch(abc.ABC):
-    """A batch for other processes, which take their memory only when they are told to."""
+class Reserving(abc.ABC):
+    """A batch that needs more than its arguments, such as threads, or other processes' memory."""
 
     @abc.abstractmethod
-    def reserve(self, table: Sequence[int]) -> None:
-        """Has each process take the memory for a run now. Otherwise the run does, and may fail."""
+    def reserve(self, addresses: Iterable[int]) -> None:
+        """Takes that now, while a failure loses nothing. The run's table is 0, then `addresses`."""

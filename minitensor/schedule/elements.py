@@ -13,13 +13,11 @@ import itertools
 from collections.abc import Callable, Container
 
 from minitensor.dtype import dtypes
-from minitensor.helpers import ceildiv
 from minitensor.uop import tensors
 from minitensor.uop.index import FALSE, TRUE, ZERO, both, flatten, unflatten
 from minitensor.uop.node import Shape, UOp, as_index, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ELEMENTWISE
-from minitensor.uop.records import Window
 
 Index = tuple[UOp, ...]
 # Gives the element of a stored value at an index. Where the gate is false, the index may be out
@@ -92,9 +90,23 @@ def _pad(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
 
 
 def _fold(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
-    source, taps = node.src[0], _folded(node, index)
-    terms = [elements.or_zero(source, at, _inside(at, source.shape, on), gate) for at, on in taps]
+    choices = itertools.product(*(map(as_index, range(x.overlaps)) for x in node.arg.windows))
+    terms = (fold_term(elements, node, index, choice, gate) for choice in choices)
     return functools.reduce(UOp.__add__, terms)
+
+
+def fold_term(elements: Elements, fold: UOp, index: Index, choice: Index, gate: UOp = TRUE) -> UOp:
+    """One of the terms that add into a FOLD at `index`: `choice` picks one along each axis."""
+    source, at, valid = fold.src[0], list(index), TRUE
+    for window, nth in zip(fold.arg.windows, choice, strict=True):
+        padded, stride = index[window.axis] + window.before, window.stride
+        if window.dilation == 1:
+            at[window.axis], tap = padded // stride - nth, padded % stride + nth * stride
+        else:
+            start, tap = padded - nth * window.dilation, nth
+            at[window.axis], valid = start // stride, both(valid, (start % stride).eq(0))
+        at.append(tap)
+    return elements.or_zero(source, tuple(at), _inside(tuple(at), source.shape, valid), gate)
 
 
 def _view(moved: Callable[[UOp, Index], Index]) -> Lowering:
@@ -144,30 +156,6 @@ def _reshaped(index: Index, shape: Shape, old: Shape) -> Index:
         for axis, at in zip(targets, unflatten(flat, [old[axis] for axis in targets]), strict=True):
             moved[axis] = at
     return tuple(moved)
-
-
-def _folded(node: UOp, index: Index) -> list[tuple[Index, UOp]]:
-    """The elements of a FOLD's source that may add into `index`, each with its condition."""
-    windows = node.arg.windows
-    taps = []
-    for choice in itertools.product(*(_taps(window, index[window.axis]) for window in windows)):
-        moved, valid = list(index), TRUE
-        for window, (position, tap, hits) in zip(windows, choice, strict=True):
-            moved[window.axis] = position
-            moved.append(tap)
-            valid = both(valid, hits)
-        taps.append((tuple(moved), valid))
-    return taps
-
-
-def _taps(window: Window, at: UOp) -> list[tuple[UOp, UOp, UOp]]:
-    """Along one axis: which window, which element of it, and whether that lands on `at`."""
-    at, stride = at + window.before, window.stride
-    if window.dilation == 1:
-        overlaps = range(ceildiv(window.size, stride))
-        return [(at // stride - back, at % stride + back * stride, TRUE) for back in overlaps]
-    starts = [at - tap * window.dilation for tap in range(window.size)]
-    return [(s // stride, as_index(tap), (s % stride).eq(0)) for tap, s in enumerate(starts)]
 
 
 # The ops that need loops of their own are in `stages.py`.

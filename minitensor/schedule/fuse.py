@@ -20,7 +20,7 @@ from minitensor.base.settings import NOOPT
 from minitensor.base.target import TargetOf
 from minitensor.schedule.elements import Index
 from minitensor.schedule.layout import Layouts
-from minitensor.schedule.materialize import IN_ORDER, SEEDED
+from minitensor.schedule.materialize import IN_ORDER, SEEDED, seed_of
 from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.schedule.steps import devices_of
 from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
@@ -87,7 +87,7 @@ class _Fuser:
             self._insert(work, Group(KernelKind.CUSTOM, call=work), work.src, position)
             return
         group = Group(work.kind, work.rows, work.columns, {work: work.counters})
-        seed = work.node.src[:1] if work.node.op in SEEDED else ()
+        seed = [seed_of(work.node)] if work.node.op in SEEDED else ()
         triggers = work.node.src[1:] if work.node.op is Ops.DELAY else ()
         sources = (*(read.source for read in work.reads), *seed, *triggers)
         self._insert(work.node, group, sources, position)

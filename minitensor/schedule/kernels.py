@@ -18,7 +18,7 @@ from minitensor.schedule.canonicalize import is_unset
 from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.fuse import Fusion, Group
 from minitensor.schedule.layout import Layouts
-from minitensor.schedule.materialize import SEEDED
+from minitensor.schedule.materialize import SEEDED, seed_of
 from minitensor.schedule.names import kernel_name
 from minitensor.schedule.stages import Stage, attention_index
 from minitensor.schedule.steps import Step
@@ -38,7 +38,7 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
         needed.update(group.call.src if group.call is not None else ())
         for stage in group.members:
             needed.update(read.source for read in stage.reads if read.source not in inside)
-            needed.update(stage.node.src[:1] if stage.node.op in SEEDED else ())
+            needed.update([seed_of(stage.node)] if stage.node.op in SEEDED else ())
 
     results = {
         (value.src[0], value.arg.position): value
@@ -164,7 +164,7 @@ class _KernelWriter:
             gates = (index[node.arg.axis] >= 0,) if tensors.is_distinct(node) else ()
             stores.append(UOp(Ops.STORE, dtypes.void, (pointer, offset, value, *gates)))
 
-        seeds = {node: node.src[0] for node in writes if node.op in SEEDED}
+        seeds = {node: seed_of(node) for node in writes if node.op in SEEDED}
         may_overwrite = {}
         if not seeds and _stores_last(group):
             for node, store in zip(writes, stores, strict=True):

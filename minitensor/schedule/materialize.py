@@ -11,6 +11,7 @@ A stored value that only its own kernel reads, after `fuse.py`, never reaches me
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,6 +28,7 @@ SEEDED = (Ops.UPDATE, Ops.SCATTER)  # the result starts as a copy of the first s
 IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
 
 _MOST_NODES = 64  # per definition; this also bounds a kernel's arguments and our recursion
+_MOST_TAPS = 32
 _CHEAP_OPS = 8
 _CHEAP_NODES = 32
 
@@ -50,7 +52,9 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
         if node.op in OPAQUE:
             stored.update(node.src)
         elif node.op in SEEDED:
-            stored.add(node.src[0])
+            stored.add(seed_of(node))
+        elif is_long_fold(node):
+            stored.add(node)
         elif unwidened(node) is not node and node.shape:  # rather than what it was rounded from
             if (narrow := _behind_strides(node)).op in ELEMENTWISE:
                 stored.add(narrow)
@@ -75,6 +79,19 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
         if node.op is Ops.UPDATE and node.src[0] in toposort(node.src[1:], stored.__contains__):
             stored.add(node.src[1])
     return stored
+
+
+def seed_of(write: UOp) -> UOp:
+    """What an UPDATE or a SCATTER starts from. Row-major memory is the same in any shape."""
+    seed = write.src[0]
+    while seed.op is Ops.RESHAPE and isinstance(seed.size, int):
+        seed = seed.src[0]
+    return seed
+
+
+def is_long_fold(node: UOp) -> bool:
+    """Whether so many windows overlap that their sum is a loop, and is not written out."""
+    return node.op is Ops.FOLD and math.prod(x.overlaps for x in node.arg.windows) > _MOST_TAPS
 
 
 def unwidened(node: UOp) -> UOp:

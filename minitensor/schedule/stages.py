@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from minitensor.dtype import dtypes
 from minitensor.schedule.canonicalize import is_unset
-from minitensor.schedule.elements import Elements, Index
-from minitensor.schedule.materialize import OPAQUE, SEEDED, choose_stored
+from minitensor.schedule.elements import Elements, Index, fold_term
+from minitensor.schedule.materialize import OPAQUE, SEEDED, choose_stored, is_long_fold, seed_of
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, ZERO, position_of
 from minitensor.uop.kernel import KernelKind
@@ -71,6 +71,8 @@ class Stage:
 
     @property
     def kind(self) -> KernelKind:
+        if is_long_fold(self.node):
+            return KernelKind.ROW
         is_map = tensors.is_distinct(self.node)
         return KernelKind.MAP if is_map else KERNEL_KINDS.get(self.node.op, KernelKind.MAP)
 
@@ -99,6 +101,10 @@ class Stage:
         if node.op is Ops.REDUCE:
             term = elements.at(node.src[0], counters)
             value = UOp(Ops.ACCUMULATE, node.dtype, (term,), node.arg.op)
+        elif is_long_fold(node):
+            rank = len(node.shape)
+            term = fold_term(elements, node, counters[:rank], counters[rank:])
+            value = UOp(Ops.ACCUMULATE, node.dtype, (term,), Ops.ADD)
         elif node.op is Ops.SORT:
             sources = tuple(elements.at(source, counters) for source in node.src)
             value = UOp(Ops.ACCUMULATE, node.dtype, sources, Ops.SORT)
@@ -135,6 +141,9 @@ def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
     """The extent of each counter, and which of them are columns."""
     if node.op is Ops.REDUCE:
         return node.src[0].shape, node.arg.axes
+    if is_long_fold(node):
+        extents = (*node.shape, *(window.overlaps for window in node.arg.windows))
+        return extents, range(len(node.shape), len(extents))
     if node.op in SEEDED:
         in_order = node.op is Ops.SCATTER and not tensors.is_distinct(node)
         return node.src[1].shape, [node.arg.axis] if in_order else []
@@ -178,7 +187,7 @@ def find_stages(roots: Sequence[UOp]) -> Stages:
             work.append(node)
             row_major.update(node.src)
         elif node.op in SEEDED:
-            row_major.update((node, node.src[0]))
+            row_major.update((node, seed_of(node)))
         elif node.op is Ops.CONTIGUOUS:
             row_major.add(node)
         given = node.op in (Ops.PARAM, Ops.RESULT) or is_unset(node) or 0 in node.shape

@@ -13,11 +13,12 @@ from typing import NamedTuple
 from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
 from minitensor.helpers import LruCache
 from minitensor.sharding.costs import bytes_sent
-from minitensor.sharding.rules import SUM, R, Row, is_zero, rows_of
+from minitensor.sharding.rules import SUM, R, Row, rows_of
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ANNOTATIONS
 from minitensor.uop.rewrite import toposort
+from minitensor.uop.tensors import is_zero
 
 
 class Choice(NamedTuple):

@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from minitensor.base.mesh import Partial, Placement, Replicate, Shard
-from minitensor.uop.node import UOp, volume
+from minitensor.uop.node import UOp, capacity, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ELEMENTWISE
+from minitensor.uop.tensors import is_zero
+
+_FEW_ELEMENTS = 1024
 
 R = Replicate()
 SUM = Partial("sum")
@@ -67,8 +70,12 @@ def _scaling(node: UOp, sides: Iterable[int]) -> Iterator[Row]:
 
 def _elementwise(node: UOp) -> Iterator[Row]:
     yield from _along(node, range(len(node.shape)))
-    if node.op in (Ops.ADD, Ops.SUB, Ops.NEG):
+    if node.op is Ops.NEG:
         yield from _linear(node, [SUM])
+    elif node.op in (Ops.ADD, Ops.SUB):
+        # Parts of two sums may overflow when they are added. Small ones cost nothing to finish.
+        is_safe = node.dtype.kind != "float" or any(map(is_zero, node.src))
+        yield Row((SUM, SUM), SUM, exact=is_safe or capacity(node.shape) > _FEW_ELEMENTS)
     elif node.op in (Ops.MAX, Ops.MIN):
         yield from _linear(node, [PARTIALS[node.op]])
     elif node.op in (Ops.MUL, Ops.DIV):
@@ -132,6 +139,9 @@ def _gather(node: UOp) -> Iterator[Row]:
     yield Row((R, Shard(node.arg)), Shard(node.arg))
     yield from _untouched(node, [node.arg])
     yield Row((SUM, R), SUM)
+    # Each device gives zeros for what it lacks. That pays if the result is the smaller to send.
+    if 2 * capacity(node.shape) < capacity(node.src[0].shape):
+        yield Row((Shard(node.arg), R), SUM)
 
 
 def _scatter(node: UOp) -> Iterator[Row]:
@@ -169,12 +179,6 @@ ROWS: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
     Ops.SORT: lambda node: _untouched(node, [node.arg]),
     Ops.SCATTER: _scatter,
 }
-
-
-def is_zero(node: UOp) -> bool:
-    """Zeros are a partial sum of themselves, so they fit any row that needs one."""
-    value = node.src[0] if node.op is Ops.EXPAND else node
-    return value.op is Ops.CONST and value.arg == 0
 
 
 def rows_of(node: UOp) -> list[Row]:

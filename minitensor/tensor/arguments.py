@@ -72,6 +72,8 @@ def as_number(name: str, value: Any) -> Any:
 
 def as_size(name: str, size: Any) -> Dim:
     if isinstance(size, UOp) and size.dtype is dtypes.index:
+        if size.vmax >= 1 << 62:
+            raise ShapeError(f"{name}: no greatest value is known for the size {size!r}")
         return as_dim(size)
     try:
         return operator.index(size)
@@ -88,7 +90,7 @@ def unpack_varargs(arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 def as_shape(name: str, arguments: Sequence[Any]) -> Shape:
     shape = tuple(as_size(name, size) for size in unpack_varargs(arguments))
-    if any(isinstance(size, int) and size < 0 for size in shape):
+    if any(size < 0 for size in shape):
         raise ShapeError(f"{name}: the shape {shape} has a negative size")
     return shape
 
@@ -130,13 +132,17 @@ def static_size(name: str, size: Dim) -> int:
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b`. If the bounds leave that open the values decide, which a replay cannot."""
-    gap = as_index(b - a)
-    return upper(a) <= upper(b) and (gap.vmin >= 0 or (gap.vmax >= 0 and gap.val >= 0))
+    """Whether `a <= b`, both now and for the room that is kept for their greatest values."""
+    return upper(a) <= upper(b) and bool(a <= b)
+
+
+def has_value(size: Dim, value: int) -> bool:
+    """Whether a size, symbolic or not, is now this number."""
+    return size == value if isinstance(size, int) else bool(size.eq(value))
 
 
 def require_within(name: str, start: Dim, stop: Dim, size: Dim) -> None:
-    """A replay cannot test a variable's value again, so its bounds must prove a slice safe."""
+    """A slice must fit for all values within the variables' bounds, so one kernel serves them."""
     first, count = as_index(start), as_index(stop - start)
     if first.vmin < 0 or count.vmin < 0 or not at_most(stop, size):
         raise IndexingError(f"{name}: {start!r}:{stop!r} does not stay within a size of {size!r}")

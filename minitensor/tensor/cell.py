@@ -7,7 +7,6 @@ has read, whose graphs would otherwise keep old weights in memory.
 
 from __future__ import annotations
 
-import enum
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -21,6 +20,7 @@ from minitensor.errors import DTypeError, IndexingError
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.gathered_param import GatheredParam
+from minitensor.tensor.history import NO_LEAVES, History, Unmarked, UsedHistories
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -32,14 +32,6 @@ _OLDEST_UNREAD = 3
 _MOST_UNREAD_WRITES = 8
 # A loss remembers this many of the scalars that it was made of.
 _MOST_TERMS = 16
-
-
-class History(enum.IntEnum):
-    """A result's is the greatest of its operands'."""
-
-    KEPT = 0
-    RELEASED = 1  # backward() has run from here, so the history goes when the value is computed
-    FREED = 2  # it has gone, and another backward() through here would be wrong
 
 
 class _Writes(NamedTuple):
@@ -54,6 +46,8 @@ class _Pending(threading.local):
 
 
 _pending = _Pending()
+_used: UsedHistories[Cell] = UsedHistories()
+_USED = History.USED  # every op needs it, and looking up an enum's member is slow
 # Parameters whose first value has not been computed yet.
 _uninitialized: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
 
@@ -67,7 +61,9 @@ class Cell:
         "grad",
         "history",
         "requires_grad",
+        "serial",
         "terms",
+        "unmarked",
         "uop",
     )
 
@@ -79,6 +75,9 @@ class Cell:
         self.gathered: GatheredParam | None = None
         self.history = History.KEPT
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
+        # A leaf has a serial number, and a result has those of the leaves that it comes from.
+        self.serial = uop.serial
+        self.unmarked: Unmarked | None = None
         # The count of reads when it was made, or -1 once its value has been computed.
         self.created_at, self.age = _pending.reads, 0
         if this_thread.recorder is not None:
@@ -86,9 +85,8 @@ class Cell:
 
     def inherit_from(self, parents: Sequence[Cell]) -> None:
         """Takes note of the cells that this one's value is computed from."""
+        self._inherit(parents)
         for parent in parents:
-            if parent.history > self.history:
-                self.history = parent.history
             if parent.created_at >= 0 and parent.age >= self.age:
                 self.age = parent.age + (parent.created_at != self.created_at)
         if self.uop.needs_grad and not self.uop.shape:
@@ -100,16 +98,34 @@ class Cell:
         if self.age >= _OLDEST_UNREAD:  # as in `average = 0.9 * average + ...`, never read
             self.realize_soon()
 
+    def _inherit(self, parents: Sequence[Cell]) -> None:
+        """Takes over what the parents know of their histories."""
+        unmarked = NO_LEAVES
+        for parent in parents:
+            if parent.history > self.history:
+                self.history = parent.history
+            if (theirs := parent.unmarked) is None:
+                is_unmarked = not parent.requires_grad and parent.uop.dtype.kind == "float"
+                theirs = Unmarked(parent.serial, parent.serial) if is_unmarked else NO_LEAVES
+            if theirs is not unmarked and theirs is not NO_LEAVES:
+                unmarked = theirs if unmarked is NO_LEAVES else unmarked.joined(theirs)
+        self.unmarked = unmarked
+        if self.history is _USED:
+            _used.inherit(self, parents)
+
     def realize_soon(self) -> None:
         if this_thread.recorder is None:
             _pending.cells.setdefault(self, _Writes())
 
-    def release_history(self) -> None:
-        """After backward(): a loss, and the terms that it was summed from, need no more history."""
-        for cell in (self, *(term() for term in self.terms)):
-            if cell is not None and cell.keeps_history and not cell.requires_grad:
-                cell.history = History.RELEASED
-                cell.realize_soon()
+    def differentiated(self, leaves: Iterable[object]) -> None:
+        """After backward(): the history of a loss, and of the terms that it sums, will end."""
+        cells = (self, *(term() for term in self.terms))
+        scalars = [x for x in cells if x is not None and x.keeps_history and not x.requires_grad]
+        for cell in scalars:
+            cell.history = _USED
+            cell.realize_soon()
+        if this_thread.recorder is None:
+            _end_histories(_used.backward(scalars, leaves))
 
     @property
     def state(self) -> tuple[Any, ...]:
@@ -132,12 +148,14 @@ class Cell:
 
     @property
     def keeps_history(self) -> bool:
-        return self.uop.needs_grad and self.history is History.KEPT and not self.is_leaf
+        return self.uop.needs_grad and self.history <= _USED and not self.is_leaf
 
     def set_requires_grad(self, wanted: bool | None) -> None:
         if wanted and self.uop.dtype.kind != "float":
             raise DTypeError(f"requires_grad: only floats have gradients, not {self.uop.dtype}")
-        if not wanted or self.history is not History.KEPT:
+        if not wanted and not self.uop.needs_grad:
+            self.requires_grad, self.history = wanted, History.KEPT
+        elif not wanted or self.history is not History.KEPT:
             self.requires_grad = wanted
             self.set_detached(self.uop)
         elif not self.requires_grad:
@@ -154,13 +172,33 @@ class Cell:
         self.uop = self._leaf(value) if self.requires_grad else value
         self.history, self.terms = History.KEPT, ()
 
-    def write(self, value: UOp, history: History | None = None) -> None:
-        """Takes a value, with its history if one is given and this is no leaf."""
-        before = self.uop
-        if history is not None and not self.is_leaf:
-            self.uop, self.history = self._leaf(value) if self.requires_grad else value, history
+    def as_leaf(self) -> None:
+        """Gives a float a node of its own, since equal values are otherwise the same node."""
+        if self.uop.dtype.kind == "float":
+            self.uop = UOp(Ops.UNMARKED, self.uop.dtype, (self.uop,), weakref.ref(self))
+        self.serial, self.unmarked = self.uop.serial, None
+
+    def cut(self, value: UOp) -> None:
+        """Like `set_detached`, for a value that others have too. No gradient flows on to them."""
+        if this_thread.recorder is None and (storage := storage_of(value)) is not None:
+            self.set_detached(node_for(storage, value.shape, anywhere=value.device is None))
+            self.serial, self.unmarked = self.uop.serial, None
         else:
-            self.set_detached(value)
+            value = tensors.stop_gradient(bare(value))
+            self.uop = self._leaf(value) if self.requires_grad else value
+            self.history, self.terms = History.KEPT, ()
+            if not self.requires_grad:
+                self.as_leaf()
+
+    def write(self, value: UOp, parents: Sequence[Cell] | None = None) -> None:
+        """Takes a value; with its history, if its `parents` are given and this is no leaf."""
+        before = self.uop
+        if parents is not None and not self.is_leaf:
+            self.uop = self._leaf(value) if self.requires_grad else value
+            self._inherit(parents)
+        else:
+            self.cut(value)
+            _leaves_change([self])
         _uninitialized.pop(self, None)
         if this_thread.recorder is None and storage_of(self.uop) is None:
             so_far, first = _pending.cells.get(self, _Writes())
@@ -174,6 +212,22 @@ class Cell:
         lost = self.history is not History.KEPT
         self.set_detached(node_for(storage, like.shape, anywhere=like.device is None))
         self.history = History.FREED if lost else History.KEPT
+        if self.unmarked is NO_LEAVES:
+            self.serial, self.unmarked = self.uop.serial, None
+        elif self.unmarked is not None:
+            self.unmarked = self.unmarked.dropped()
+
+
+def _leaves_change(cells: Iterable[Cell]) -> None:
+    if _used.uses and this_thread.recorder is None:
+        _end_histories(_used.written(map(weakref.ref, cells)))
+
+
+def _end_histories(cells: Iterable[Cell]) -> None:
+    for cell in cells:
+        if cell.history is _USED:
+            cell.history = History.RELEASED
+            cell.realize_soon()
 
 
 def on_default_device(value: UOp) -> UOp:
@@ -211,6 +265,7 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
         while writes:
             Cell.write(*writes.popitem())
         return
+    _leaves_change(writes)
     wanted = dict.fromkeys((*cells, *_pending.cells))
     _pending.reads += 1
     try:

@@ -14,22 +14,22 @@ from minitensor.base.mesh import DeviceLike, Mesh, Sharding, describe, to_mesh
 from minitensor.base.origins import user_line
 from minitensor.base.settings import NO_GRAD, TRAINING, Context, this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
-from minitensor.engine.values import bare, moved, node_for, storage_of
+from minitensor.engine.values import moved, node_for, storage_of
 from minitensor.errors import CopyError, DeviceError, DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
-from minitensor.tensor.arguments import as_array, as_axis, broadcast_shape, from_numpy_scalar
-from minitensor.tensor.cell import (
-    Cell,
-    History,
-    all_realized,
-    on_default_device,
-    realize,
-    with_sharding,
+from minitensor.tensor.arguments import (
+    as_array,
+    as_axis,
+    broadcast_shape,
+    from_numpy_scalar,
+    has_value,
 )
+from minitensor.tensor.cell import Cell, all_realized, on_default_device, realize, with_sharding
 from minitensor.tensor.dispatch import wrap_ops
 from minitensor.tensor.gathered_param import from_stored
+from minitensor.tensor.history import NO_LEAVES, History
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 
@@ -80,7 +80,7 @@ class Core(metaclass=_TensorType):
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, Core | UOp):
-            uop = data._stored.detach() if isinstance(data, Core) else data
+            uop = tensors.stop_gradient(data._stored) if isinstance(data, Core) else data
             uop = uop.cast(
                 wanted or (dtypes.default_int if uop.dtype is dtypes.index else uop.dtype)
             )
@@ -97,6 +97,8 @@ class Core(metaclass=_TensorType):
         _set(self, "_own", Cell(uop))
         if isinstance(device, Mesh):
             self._mesh = device
+        if isinstance(data, Core | UOp) and not (requires_grad or uop.needs_grad):
+            self._own.as_leaf()
         if requires_grad is not None:
             self._own.set_requires_grad(bool(requires_grad))
 
@@ -141,8 +143,14 @@ class Core(metaclass=_TensorType):
         no_grad = NO_GRAD.value
         cell = Cell(uop.detach() if no_grad else uop, False if frozen else None)
         cell.inherit_from(parents)
-        if no_grad or uop.dtype.kind != "float":
-            cell.history = _KEPT
+        if uop.dtype.kind != "float":
+            cell.history, cell.unmarked = _KEPT, NO_LEAVES
+        elif no_grad:
+            if cell.unmarked is not NO_LEAVES:
+                cell.uop = tensors.stop_gradient(cell.uop)
+            cell.history, cell.unmarked = _KEPT, NO_LEAVES
+        elif cell.unmarked is NO_LEAVES and not uop.needs_grad:
+            cell.as_leaf()
         tensor = object.__new__(type(self))
         _set(tensor, "_own", cell)
         if mesh is not None:
@@ -292,7 +300,7 @@ class Core(metaclass=_TensorType):
 
     def item(self) -> Any:
         """The value of a tensor with one element, as a Python scalar."""
-        if self.numel() != 1 and this_thread.recorder is None:
+        if this_thread.recorder is None and not has_value(self.numel(), 1):
             raise ShapeError(f"item: needs one element, but the shape is {self.shape}")
         return self.numpy().item()
 
@@ -344,7 +352,8 @@ class Core(metaclass=_TensorType):
 
     def _keep_requires_grad(self) -> None:
         """A tensor that has a gradient through its history keeps one when the history goes."""
-        if self._cell.keeps_history and self._own.requires_grad is None:
+        cell = self._cell
+        if cell.keeps_history and cell.history is _KEPT and cell.requires_grad is None:
             self._own.set_requires_grad(True)
 
     def assign(self, x: Any) -> Self:
@@ -356,7 +365,7 @@ class Core(metaclass=_TensorType):
         """
         value = self._placed_like_self(self._conformed("assign", x, self.shape).detach())
         if self._write_back is not None:
-            self._write_back(self._result(value))
+            self._write_back(self._result(value).detach())
         self._keep_requires_grad()
         self._cell.write(value)
         _set(self, "_eval_op", None)
@@ -380,14 +389,14 @@ class Core(metaclass=_TensorType):
 
     def _write_in_place(self, value: UOp, operand: Any) -> None:
         """`+=` and slice writes, which are differentiable unless this is a leaf."""
-        value, history = self._placed_like_self(value), self._own.history
+        value, parents = self._placed_like_self(value), [self._own]
         if NO_GRAD:  # the history stays as it was
             value = tensors.with_gradient(value, [self._stored], _same_gradient)
         elif isinstance(operand, Core):
-            history = max(history, operand._own.history)
+            parents.append(operand._own)
             if operand._eval_op and not self._own.is_leaf:
                 self._eval_op = operand._eval_op
-        self._own.write(value, history)
+        self._own.write(value, parents)
         self._write_back = None
 
     # Control.
@@ -402,14 +411,11 @@ class Core(metaclass=_TensorType):
 
     def detach(self) -> Self:
         """The present value without its history. Later writes to this tensor do not reach it."""
-        snapshot = Cell(bare(self._stored).detach(), False)
+        snapshot = Cell(self._stored, False)
         snapshot.inherit_from([self._own])
-        snapshot.history = History.KEPT
-        if self.uop.needs_grad and not self._own.is_leaf:
-            if (storage := storage_of(self._stored)) is None:
-                snapshot.realize_soon()  # so that it does not keep the history alive
-            else:
-                snapshot.set_storage(storage, self.uop)
+        snapshot.cut(self._stored)
+        if self.uop.needs_grad and not self._own.is_leaf and storage_of(self._stored) is None:
+            snapshot.realize_soon()  # so that it does not keep the history alive
         tensor = self._from_cell(snapshot)
         _set(tensor, "_mesh", self._mesh)
         return tensor

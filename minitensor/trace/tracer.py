@@ -76,6 +76,7 @@ class Tracer:
     def __init__(self) -> None:
         self.externals: dict[Cell, External] = {}
         self.draws: list[UOp | int] = []  # the random keys drawn and the seeds set, in order
+        self.decisions: dict[UOp, bool] = {}  # conditions on variables that the code acted on
         self.training = TRAINING.value  # as the code left it
         self._made: weakref.WeakSet[Cell] = weakref.WeakSet()
         # The code gets a tensor object of its own for each argument. Any other object with the
@@ -159,6 +160,9 @@ class Tracer:
 
     def drew(self, key: UOp | int) -> None:
         self.draws.append(key)
+
+    def decided(self, condition: UOp, answer: bool) -> None:
+        self.decisions[condition] = answer
 
     def _is_local(self, tensor: Tensor) -> bool:
         if tensor._own in self._made:

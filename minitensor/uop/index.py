@@ -155,6 +155,8 @@ def _product(*terms: UOp) -> UOp:
 def _divide(op: Ops, x: UOp, divisor: UOp) -> UOp:
     if divisor.op is Ops.CONST and divisor.arg > 0:
         return (_floordiv if op is Ops.FLOORDIV else _mod)(x, divisor.arg)
+    if divisor.op is Ops.CONST and divisor.arg < 0:
+        return _floordiv(-x, -divisor.arg) if op is Ops.FLOORDIV else -_mod(-x, -divisor.arg)
     if (parts := _split_symbolic(x, divisor)) is not None:
         return parts[op is Ops.MOD]
     return UOp(op, dtypes.index, (x, divisor))

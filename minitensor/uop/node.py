@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, TypeAlias, Union
 
@@ -72,7 +73,11 @@ def _operator(op: Ops, reverse: bool = False) -> Callable[[UOp, Operand], UOp]:
 
 
 class UOp:
-    """An immutable node. Equal nodes are the same object, so `==` compares graphs in O(1)."""
+    """An immutable node. Equal nodes are the same object, so `is` compares graphs in O(1).
+
+    In a user's code, `==` and `!=` of sizes and of a kernel's values compare values, as `<` does.
+    Inside this package they compare nodes, so that shapes and sources can be plain tuples.
+    """
 
     __slots__ = (
         *("op", "dtype", "src", "arg", "shape", "device", "needs_grad"),
@@ -133,11 +138,42 @@ class UOp:
         return f"UOp({self.op!r}, {self.dtype!r}, <{len(self.src)} sources>{arg})"
 
     def __bool__(self) -> bool:
+        """What the bounds prove, or else what the variables' present values give.
+
+        A jitted function then notes the answer, and is traced again for values that give another.
+        """
         if self.op is Ops.CONST:
             return bool(self.arg)
-        if self.op is Ops.CMPNE:  # `!=` agrees with `==`, which compares expressions
-            return self.src[0] is not self.src[1]
-        raise ShapeError(f"the bounds of its variables do not decide whether {self!r} is true")
+        if self.op in (Ops.CMPEQ, Ops.CMPNE) and not any(map(_is_symbolic, self.src)):
+            return (self.src[0] is self.src[1]) == (self.op is Ops.CMPEQ)
+        if (answer := self.at_values({})).op is not Ops.CONST:
+            raise ShapeError(
+                f"whether {self!r} is true is not known here. Give each Variable a value with "
+                "bind(); in a custom kernel, use where() in place of `if`."
+            )
+        if this_thread.recorder is not None:
+            this_thread.recorder.decided(self, bool(answer.arg))
+        return bool(answer.arg)
+
+    def __eq__(self, other: object) -> Any:
+        if self is other and (self.device is not None or self.dtype.kind != "float"):
+            return True
+        if self.shape or self.device is not None or _caller_is_ours():
+            return self is other or NotImplemented
+        return self.eq(other)  # type: ignore[arg-type]
+
+    def __ne__(self, other: object) -> Any:
+        return self is not other if _caller_is_ours() else self.ne(other)  # type: ignore[arg-type]
+
+    __hash__ = object.__hash__
+
+    def at_values(self, values: Mapping[UOp, int]) -> UOp:
+        """An index expression with each bound variable's value put in, or that in `values`."""
+        if self.op is Ops.BIND:
+            return as_index(values.get(self, self.arg))
+        if not self.src or self.op not in SIMPLIFYING:
+            return self
+        return self.with_src(*(source.at_values(values) for source in self.src))
 
     def rebuilt(self, src: tuple[UOp, ...], arg: Any) -> UOp:
         """This node with other sources and arg. Index arithmetic simplifies again."""
@@ -180,16 +216,14 @@ class UOp:
     @property
     def val(self) -> int:
         """The value of an expression of bound variables."""
-        if self.op is Ops.BIND and this_thread.recorder is not None:
+        if this_thread.recorder is not None and _is_symbolic(self):
             raise JitError(
                 f"the value of {self!r} is read inside a jitted function, so a replay would keep "
                 "it. Use the Variable itself, not its val, with bounds that make each slice fit."
             )
-        if self.op in (Ops.CONST, Ops.BIND):
-            return int(self.arg)
-        if not self.src or self.op not in SIMPLIFYING:
+        if (value := self.at_values({})).op is not Ops.CONST:
             raise ShapeError(f"{self!r} has no value; give it one with bind()")
-        return self.with_src(*(UOp.const(node.val, node.dtype) for node in self.src)).val
+        return int(value.arg)
 
     def simplify(self) -> UOp:
         """The node itself: index arithmetic is simplified as it is built."""
@@ -218,7 +252,6 @@ class UOp:
     __lt__, __gt__ = _operator(Ops.CMPLT), _operator(Ops.CMPLT, True)
     __le__, __ge__ = _operator(Ops.CMPLE), _operator(Ops.CMPLE, True)
     eq, ne = _operator(Ops.CMPEQ), _operator(Ops.CMPNE)
-    __ne__ = ne  # type: ignore[assignment]
     maximum, minimum = _operator(Ops.MAX), _operator(Ops.MIN)
 
     def __truediv__(self, other: Operand) -> UOp:
@@ -423,6 +456,8 @@ class UOp:
         for counter in reversed(ranges):
             if not isinstance(counter, UOp) or counter.op is not Ops.RANGE:
                 raise DTypeError(f"end: {counter!r} was not made by UOp.range")
+            if ranges.count(counter) > 1:
+                raise DTypeError(f"end: two of the loops have the id {counter.arg.id}")
             effect = UOp(Ops.END, dtypes.void, (effect, counter))
         return effect
 
@@ -433,6 +468,23 @@ class UOp:
     def sink(*roots: UOp, arg: KernelInfo | None = None) -> UOp:
         """The root of a kernel, or of several tensors that are computed together."""
         return UOp(Ops.SINK, dtypes.void, roots, arg)
+
+
+def _caller_is_ours() -> bool:
+    """Whether the code that called the calling method is part of this package."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("minitensor.")  # type: ignore[no-any-return]
+
+
+def _is_symbolic(node: UOp) -> bool:
+    """Whether it is a scalar that depends on a variable, or on a kernel's loops or memory."""
+    pending, seen = [node], {node}
+    while pending:
+        if (node := pending.pop()).op in (Ops.VAR, Ops.RANGE, Ops.LOAD):
+            return True
+        sources = set() if node.shape or node.device is not None else set(node.src) - seen
+        seen |= sources
+        pending += sources
+    return False
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

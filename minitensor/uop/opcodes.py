@@ -90,6 +90,7 @@ class Ops(enum.IntEnum):
 
     # The value of the first source, with something that a pass should know.
     LEAF = auto()  # x; the tensor's token. Gradients are collected here
+    UNMARKED = auto()  # x; the tensor's token. A leaf that asks for no gradient
     DETACH = auto()
     CALL = auto()  # body, *operands; Callee. The body is the graph from the operands up to it
     DELAY = auto()  # x, *triggers; whether x is a weight. A copy, made once they are computed

@@ -209,6 +209,7 @@ INFO: dict[Ops, OpInfo] = {
     ),
     # The value of the first source.
     Ops.LEAF: OpInfo(Kind.ANNOTATION, IR.NONE, _like_first, object),
+    Ops.UNMARKED: OpInfo(Kind.ANNOTATION, IR.NONE, _like_first, object),
     Ops.DETACH: OpInfo(Kind.ANNOTATION, IR.NONE, _like_first, differentiable=_no_source),
     Ops.CALL: _other(IR.TENSORS, _like_first, records.Callee, differentiable=_body_or_operands),
     Ops.DELAY: _other(

@@ -68,6 +68,11 @@ class Window(NamedTuple):
     after: int = 0
 
     @property
+    def overlaps(self) -> int:
+        """The most windows that may hold one element."""
+        return -(-self.size // self.stride) if self.dilation == 1 else self.size
+
+    @property
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
 

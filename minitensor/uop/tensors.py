@@ -65,6 +65,8 @@ def anywhere(x: UOp) -> UOp:
 
 
 def reshard(x: UOp, sharding: Sharding) -> UOp:
+    if x.op in (Ops.UNMARKED, Ops.DETACH):
+        return x.with_src(reshard(x.src[0], sharding))
     # What needs no data is made where it is wanted, not moved there.
     if x.op is Ops.ANYWHERE or (x.op is Ops.RESHARD and x.src[0].device is None):
         x = x.src[0]
@@ -219,15 +221,26 @@ def call(body: UOp, operands: Sequence[UOp], callee: Callee) -> UOp:
 
 def with_gradient(value: UOp, inputs: Sequence[UOp], rule: Callable[..., Any]) -> UOp:
     """`value`, whose gradient is `rule(gradient, node)`: one UOp or None per input."""
-    if not any(node.needs_grad for node in inputs):
-        return value.detach()
-    return call(value, inputs, Callee(gradient=rule))
+    return call(value, inputs, Callee(gradient=rule)) if value.dtype.kind == "float" else value
+
+
+def stop_gradient(x: UOp) -> UOp:
+    """Unlike `x.detach()`, this also stops a gradient for a leaf that has not asked for one yet."""
+    is_needed = x.dtype.kind == "float" and x.op is not Ops.DETACH
+    return UOp(Ops.DETACH, x.dtype, (x,)) if is_needed else x
 
 
 def is_annotation(node: UOp) -> bool:
     """Whether only autodiff can tell the node from its first source."""
     op = node.op
     return op in ANNOTATIONS or (op is _CALL and node.arg.fused is None)
+
+
+def is_zero(node: UOp) -> bool:
+    """Whether it is known to be all zeros, without computing anything."""
+    while node.op is Ops.EXPAND or is_annotation(node):
+        node = node.src[0]
+    return node.op is Ops.CONST and node.arg == 0
 
 
 def behind_strides(x: UOp) -> UOp:

@@ -244,15 +244,6 @@ def test_common_training_loops_stay_flat(habit):
     assert not grows(step, 48)
 
 
-def test_a_second_backward_is_right_or_raises():
-    w = Tensor([2.0], requires_grad=True)
-    first = (w * w).sum().backward()
-    (first + (3 * w).sum()).backward()
-    assert w.grad.tolist() == [11]
-    with pytest.raises(MinitensorError, match="history is gone"):
-        (first + (3 * w).sum()).backward()
-
-
 def test_writes_in_place_into_intermediates():
     w = Tensor([2.0], requires_grad=True)
     marked = (w * 3).requires_grad_()

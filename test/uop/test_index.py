@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from minitensor import Tensor, TinyJit, UOp, Variable
-from minitensor.errors import IndexingError, JitError, ShapeError
+from minitensor.errors import IndexingError, ShapeError
 from minitensor.uop.index import flatten, unflatten
 from minitensor.uop.node import as_index
 from minitensor.uop.rewrite import substitute
@@ -67,8 +67,9 @@ def test_bounds_decide_comparisons():
     position = Variable("position", 0, 1023).bind(5)
     assert (position + 1).val == 6
     assert position < 1024 and not position < 0
-    with pytest.raises(ShapeError, match="do not decide"):
-        bool(position < 7)
+    assert position < 7 and not position < 5
+    with pytest.raises(ShapeError, match="is not known here"):
+        bool(Variable("position", 0, 1023) < 7)
     with pytest.raises(IndexingError, match="does not stay within"):
         Tensor.ones(100)[position]
 
@@ -95,5 +96,7 @@ def test_an_index_must_fit_a_symbolic_size_not_just_its_bound():
     for mistake in (lambda: x[n:][2], lambda: x[:n][6], lambda: x[:n].shrink([(0, 7)])):
         with pytest.raises(IndexingError):
             mistake()
-    with pytest.raises(JitError):
-        TinyJit(lambda n: x[n:][1])(n)
+    second = TinyJit(lambda n: x[n:][1])
+    assert [second(Variable("n", 1, 7).bind(n)).item() for n in (1, 2, 6)] == [2, 3, 7]
+    with pytest.raises(IndexingError):
+        second(Variable("n", 1, 7).bind(7))

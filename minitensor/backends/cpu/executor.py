@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
 
 from minitensor.backends.cpu import pool
 from minitensor.helpers import round_up
-from minitensor.runtime.commands import Command, KernelCall, Library, Word, devices_in
+from minitensor.runtime.commands import Command, KernelCall, Library, Reserving, Word, devices_in
 
 _COPY_BYTES_PER_PART = 1 << 17
 
@@ -23,7 +23,7 @@ def _address(array: bytearray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
-class HostBatch:
+class HostBatch(Reserving):
     """Commands as the tables that `pool.ll` walks in one native call."""
 
     def __init__(self, commands: Sequence[Command], libraries: Mapping[str, Library]) -> None:
@@ -52,6 +52,9 @@ class HostBatch:
             command.program.scratch_bytes for command in commands if isinstance(command, KernelCall)
         )
         self._scratch_bytes = round_up(max(needs, default=0), 4096)
+
+    def reserve(self, addresses: Iterable[int]) -> None:
+        pool.current().fit_scratch(self._scratch_bytes)
 
     def run(self, table: Sequence[int]) -> int:
         packed = struct.pack(f"{len(table)}q", *table)

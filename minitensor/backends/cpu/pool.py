@@ -102,14 +102,19 @@ class Pool:
                 raise DeviceError(f"the system refused thread {number + 1}; set THREADS lower")
             self._workers += [handle] if number else []
 
-    def run(self, batch: int, table: bytes, scratch_bytes: int) -> int:
-        """See `@run`. The interpreter lock is released meanwhile."""
+    def fit_scratch(self, scratch_bytes: int) -> None:
+        """Gives each thread so much scratch memory."""
         held = self._scratch_bytes
         if scratch_bytes > held or (held > _MOST_IDLE_SCRATCH and held > scratch_bytes):
             self._scratch = Block(None, scratch_bytes * self.count)
             self._scratch_bytes = scratch_bytes
             for number, thread in enumerate(self._threads):
                 thread.scratch = self._scratch.address + number * scratch_bytes
+
+    def run(self, batch: int, table: bytes, scratch_bytes: int) -> int:
+        """See `@run`. The interpreter lock is released meanwhile."""
+        if scratch_bytes != self._scratch_bytes:
+            self.fit_scratch(scratch_bytes)
         return self._run(self._address, batch, table)  # type: ignore[no-any-return]
 
     def stop(self) -> None:

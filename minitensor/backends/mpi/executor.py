@@ -31,7 +31,7 @@ from minitensor.runtime.commands import (
     KernelCall,
     Library,
     Parts,
-    RemoteBatch,
+    Reserving,
     Word,
     devices_in,
 )
@@ -54,7 +54,7 @@ def _crosses(command: Command) -> bool:
     return any(_rank(move.to_device) != _rank(move.from_device) for move in moves)
 
 
-class WorkerBatch(RemoteBatch):
+class WorkerBatch(Reserving):
     """The script's side. `layout` has the parts of each group of slots in the table."""
 
     def __init__(
@@ -71,7 +71,8 @@ class WorkerBatch(RemoteBatch):
         remote.command(self._chosen, _load, self._lease.number, commands, layout, ranks, settings)
         remote.command(self._chosen, _connect, self._lease.number)
 
-    def reserve(self, table: Sequence[int]) -> None:
+    def reserve(self, addresses: Iterable[int]) -> None:
+        table = [0, *addresses]
         words = [table[slot] for slot in self._sent]
         remote.command(self._chosen, _reserve, self._lease.number, words)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Sequence
 from typing import Any, Self
 
 from minitensor.autodiff.backward import leaf_gradients
@@ -14,15 +15,59 @@ from minitensor.dtype import DType
 from minitensor.engine.values import node_for
 from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
 from minitensor.runtime.storage import Storage
-from minitensor.tensor.cell import Cell, History
+from minitensor.tensor.cell import Cell
 from minitensor.tensor.core import Core
+from minitensor.tensor.history import NO_LEAVES, History
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
+from minitensor.uop.rewrite import map_graph
 
 
 def history_outside_jit() -> None:
     """The token of a LEAF that stands for a history which a recording cannot see."""
+
+
+def _needs_marking(reason: str) -> MinitensorError:
+    return MinitensorError(f"gradient: {reason}. Mark it with requires_grad_() before using it.")
+
+
+def _marked(result: Cell, root: UOp, leaves: Sequence[Cell]) -> UOp:
+    """The graph under `root` as it would be if these leaves had asked for a gradient."""
+    _, _, first, last = result.unmarked or NO_LEAVES
+    if any(leaf.unmarked is not None for leaf in leaves):
+        raise _needs_marking("a target is no leaf, since it was computed from other floats")
+    if any(first <= leaf.serial <= last for leaf in leaves):
+        raise _needs_marking("a value between a target and this tensor has been read and dropped")
+    tokens = {weakref.ref(leaf) for leaf in leaves}
+    # A leaf that is in memory has no UNMARKED node, and is known by its buffer.
+    held = {
+        x.uop.src[0] if x.uop.op in (Ops.ANYWHERE, Ops.RESHARD) else x.uop: weakref.ref(x)
+        for x in leaves
+    }
+
+    def mark(node: UOp, sources: tuple[UOp, ...]) -> UOp:
+        if node.op is Ops.UNMARKED and node.arg in tokens:
+            return UOp(Ops.LEAF, node.dtype, sources, node.arg)
+        copy = node.with_src(*sources)
+        return UOp(Ops.LEAF, node.dtype, (copy,), held[node]) if node in held else copy
+
+    return map_graph([root], mark, lambda node: False)[root]
+
+
+def _unmarked_again(flows: dict[Any, UOp], leaves: Sequence[Cell]) -> dict[Any, UOp]:
+    """So that the results do not require a gradient, and can still be differentiated again."""
+    tokens = {weakref.ref(leaf) for leaf in leaves}
+
+    def unmark(node: UOp, sources: tuple[UOp, ...]) -> UOp:
+        if node.op is not Ops.LEAF or node.arg not in tokens:
+            return node.with_src(*sources)
+        is_held = sources[0].op is Ops.BUFFER
+        return sources[0] if is_held else UOp(Ops.UNMARKED, node.dtype, sources, node.arg)
+
+    new = map_graph(flows.values(), unmark, lambda node: not node.needs_grad)
+    return {token: new[flow] for token, flow in flows.items()}
 
 
 class Autograd(OpsMixin):
@@ -77,15 +122,17 @@ class Autograd(OpsMixin):
             this_thread.recorder.grad_touched(cell, writing=True)
         cell.grad = value
 
-    def _gradients(self, name: str, gradient: Any, tokens: Any = None) -> dict[Any, UOp]:
-        if self._cell.history is History.FREED:
+    def _gradients(self, name: str, root: UOp, gradient: Any, tokens: Any = None) -> dict[Any, UOp]:
+        """`root` is this tensor's node, or the same with more leaves marked."""
+        if self._cell.history >= History.RELEASED:
             raise MinitensorError(
-                f"{name}: this tensor is, or depends on, a loss whose backward() has run and been "
-                "computed, so its history is gone. Compute it again, or detach() that loss."
+                f"{name}: this tensor is, or depends on, a loss whose backward() has run and whose "
+                "history is gone, because its weights have changed or many other losses have "
+                "followed. Compute it again, or detach() that loss."
             )
-        if not self.uop.needs_grad and tokens is not None:
+        if not root.needs_grad and tokens is not None:
             return {}
-        if not self.uop.needs_grad:
+        if not root.needs_grad:
             raise MinitensorError(
                 f"{name}: nothing that this tensor was computed from requires a gradient. Make the "
                 "inputs with requires_grad=True or give them to an optimizer first. History is "
@@ -95,7 +142,7 @@ class Autograd(OpsMixin):
             raise ShapeError(f"{name}: the shape is {self.shape}; reduce it or pass gradient=")
         seed = tensors.full(self.shape, 1, self.dtype)
         seed = seed if gradient is None else self._conformed(name, gradient, self.shape)
-        found = leaf_gradients(self.uop, seed, tokens)
+        found = leaf_gradients(root, seed, tokens)
         if history_outside_jit in found:
             raise JitError(
                 f"{user_line()}: {name} reaches a tensor whose history lies outside the jitted "
@@ -110,7 +157,8 @@ class Autograd(OpsMixin):
         >>> (x * x).sum().backward().item(), x.grad.tolist()
         (5.0, [2.0, 4.0])
         """
-        for token, flow in self._gradients("backward", gradient).items():
+        flows = self._gradients("backward", self.uop, gradient)
+        for token, flow in flows.items():
             cell = token()
             if cell is not None and cell.requires_grad and cell.uop.shape == flow.shape:
                 leaf = self._from_cell(cell)
@@ -122,24 +170,34 @@ class Autograd(OpsMixin):
                 cell.grad._own.realize_soon()
                 if self._eval_op:
                     cell.grad._eval_op = self._eval_op
-        self._own.release_history()
+        self._own.differentiated(flows)
         return self
 
     def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
         """The gradient for each target, with a history, so that it can be differentiated again.
 
+        A target is a tensor that requires a gradient, or any leaf of floats. An unmarked leaf keeps
+        no history alive, so ask before anything between it and this tensor is read.
+
         >>> x = Tensor(3.0, requires_grad=True)
         >>> (x * x * x).gradient(x)[0].gradient(x)[0].item()
         18.0
         """
-        if not all(isinstance(target, Core) and target._cell.requires_grad for target in targets):
-            raise MinitensorError(
-                "gradient: mark each target with requires_grad_() before using it"
+        if not all(isinstance(target, Core) and target.is_floating_point() for target in targets):
+            raise DTypeError(
+                f"gradient: each target must be a tensor of floats, got {targets!r:.80}"
             )
         tokens = [weakref.ref(target._own) for target in targets]
-        found = self._gradients("gradient", gradient, {*tokens, history_outside_jit})
+        unmarked = [target._cell for target in targets if not target._own.requires_grad]
+        root = _marked(self._cell, self.uop, unmarked) if unmarked else self.uop
+        found = self._gradients("gradient", root, gradient, {*tokens, history_outside_jit})
+        if any(weakref.ref(cell) not in found for cell in unmarked):
+            raise _needs_marking("no way from a target to this tensor is known")
+        found = _unmarked_again(found, unmarked) if unmarked else found
         return [
-            self._result(target._placed_like_self(found.get(token, tensors.zeros_like(target.uop))))
+            self._result(
+                target._placed_like_self(found.get(token, tensors.zeros_like(target.uop))), target
+            )
             for target, token in zip(targets, tokens, strict=True)
         ]
 

@@ -4,130 +4,36 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from minitensor.dtype import dtypes
-from minitensor.errors import DTypeError, IndexingError, ShapeError
+from minitensor.errors import IndexingError, ShapeError
 from minitensor.tensor.arguments import (
     as_axis,
     at_most,
-    broadcast_shape,
     require_within,
     static_size,
 )
 from minitensor.tensor.chained_assignment import CallStack, call_stack, is_chained
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.subscripts import AdvancedIndex, ParsedIndex, bounds_checked, slice_of
 from minitensor.uop import tensors
-from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper, volume
-from minitensor.uop.opcodes import Ops
+from minitensor.uop.node import Shape, UOp, upper
 
 _PLAIN_ITEMS = (int, np.integer, slice, UOp, type(None), type(...))
 
 
-def bounds_checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
-    """An index that the kernel tests against `size`. With `wraps`, -1 is the last position."""
-    if index.op is Ops.EXPAND:  # test each value once
-        return bounds_checked(name, index.src[0], size, wraps).expand(index.shape)
-    if not dtypes.is_int(index.dtype):
-        raise DTypeError(f"{name}: positions must be integers, got {index.dtype}")
-    if size == 0 and index.size != 0:
-        raise IndexingError(f"{name}: an axis of size 0 has no position to take")
-    index = index.cast(tensors.position_dtype(max(upper(size), int(index.dtype.max))))
-    limit = size.cast(index.dtype) if isinstance(size, UOp) else UOp.const(size, index.dtype)
-    return ((index < 0).where(index + limit, index) if wraps else index).alu(Ops.CHECK, limit)
+def _with_integers(item: slice) -> slice:
+    """A bound that is a tensor decides the shape, so it is read."""
 
+    def plain(n: Any) -> Any:
+        is_integer = isinstance(n, OpsMixin) and not n.shape and dtypes.is_int(n.dtype)
+        return int(n) if is_integer else n
 
-@dataclass
-class _ParsedIndex:
-    """An index, taken apart: first a strided box, then tensors of positions within that."""
-
-    starts: list[Dim] = field(default_factory=list)
-    steps: list[int] = field(default_factory=list)
-    sizes: list[Dim] = field(default_factory=list)
-    flipped: list[int] = field(default_factory=list)
-    shape: list[Dim] = field(default_factory=list)  # of the box, with axes added and dropped
-    picks: dict[int, UOp] = field(default_factory=dict)  # by axis of that shape
-    picked_at: int = 0  # where the axes of the positions go in the result
-
-    def take(self, start: Dim, size: Dim, step: int = 1) -> None:
-        self.starts.append(start)
-        self.sizes.append(size)
-        self.steps.append(step)
-
-    def box(self, x: UOp) -> UOp:
-        box = tensors.strided(x, self.starts, self.steps, tuple(self.sizes))
-        return tensors.flip(box, self.flipped).reshape(tuple(self.shape))
-
-    def with_box(self, x: UOp, box: UOp) -> UOp:
-        box = tensors.flip(box.reshape(tuple(self.sizes)), self.flipped)
-        return box if box.shape == x.shape else tensors.update(x, box, self.starts, self.steps)
-
-
-class _AdvancedIndex:
-    """A box as a table with a row per combination of picked positions, and the rows to take."""
-
-    def __init__(self, parsed: _ParsedIndex) -> None:
-        picks, shape = parsed.picks, parsed.shape
-        self.order = [*picks, *(axis for axis in range(len(shape)) if axis not in picks)]
-        self.permuted = tuple(shape[axis] for axis in self.order)
-        rest = self.permuted[len(picks) :]
-        self.table = (volume(self.permuted[: len(picks)]), *rest)
-        try:
-            lead = broadcast_shape("index", *(index.shape for index in picks.values()))
-        except ShapeError as error:
-            raise IndexingError(str(error)) from None
-        wide = tensors.position_dtype(self.table[0])
-        row, *inner = (
-            tensors.broadcast(
-                bounds_checked("index", index, shape[axis], wraps=True).cast(wide), lead
-            )
-            for axis, index in picks.items()
-        )
-        for position, size in zip(inner, self.permuted[1:], strict=False):
-            row = row * (size.cast(wide) if isinstance(size, UOp) else size) + position
-        count = volume(lead)
-        self.rows = row.reshape((count,) + (1,) * len(rest)).expand((count, *rest))
-        self.taken = (*lead, *rest)
-        others, at = list(range(len(lead), len(self.taken))), parsed.picked_at
-        self.result_order = [*others[:at], *range(len(lead)), *others[at:]]
-
-    def as_table(self, box: UOp) -> UOp:
-        return tensors.permute(box, self.order).reshape(self.table)
-
-
-def _is_integer_tensor(value: Any) -> bool:
-    return isinstance(value, OpsMixin) and not value.shape and dtypes.is_int(value.dtype)
-
-
-def _slice(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
-    """The lowest position, the count and the step."""
-    bounds = (item.start, item.stop, item.step)
-    if (
-        not all(n is None or isinstance(n, int | np.integer | UOp) for n in bounds)
-        or item.step == 0
-    ):
-        if any(map(_is_integer_tensor, bounds)):  # it decides the shape, so it is read
-            return _slice(slice(*(int(n) if _is_integer_tensor(n) else n for n in bounds)), size)
-        raise IndexingError(f"index: {item} needs integers, and a step that is not zero")
-    if isinstance(size, int) and not any(isinstance(n, UOp) for n in bounds):
-        taken = range(*item.indices(size))
-        return (min(taken[0], taken[-1]) if taken else 0), len(taken), taken.step
-    if item.step not in (None, 1):
-        raise IndexingError(f"index: the symbolic slice {item} must have a step of 1")
-    start, stop = (
-        default if n is None else size + n if not isinstance(n, UOp) and n < 0 else n
-        for n, default in ((item.start, 0), (item.stop, size))
-    )
-    if not isinstance(stop, UOp):
-        stop = as_index(size).minimum(stop)
-    if not isinstance(start, UOp):
-        start = as_index(stop).minimum(start)
-    require_within("index", start, stop, size)
-    return as_dim(start), as_dim(stop - start), 1
+    return slice(plain(item.start), plain(item.stop), plain(item.step))
 
 
 class Indexing(OpsMixin):
@@ -168,24 +74,24 @@ class Indexing(OpsMixin):
                 )
         return [*items[:at], *[slice(None)] * (self.ndim - used), *items[at + 1 :]]
 
-    def _select(self, key: Any) -> _ParsedIndex:
-        parsed, sizes, pickers = _ParsedIndex(), iter(self.shape), []
+    def _select(self, key: Any) -> ParsedIndex:
+        parsed, sizes, pickers = ParsedIndex(), iter(self.shape), []
         for at, item in enumerate(self._index_items(key)):
             if item is None:
-                parsed.shape.append(1)
+                parsed.keep(1, is_new=True)
                 continue
             size = next(sizes)
             if isinstance(item, slice):
-                start, count, step = _slice(item, size)
+                start, count, step = slice_of(_with_integers(item), size)
                 parsed.flipped += [len(parsed.starts)] if step < 0 else []
                 parsed.take(start, count, abs(step))
-                parsed.shape.append(count)
+                parsed.keep(count)
                 continue
             pickers.append((at, len(parsed.shape)))
             if isinstance(item, UOp) and item.dtype is not dtypes.index:
                 parsed.take(0, size)
                 parsed.picks[len(parsed.shape)] = item
-                parsed.shape.append(size)
+                parsed.keep(size)
                 continue
             position = item if isinstance(item, UOp) else int(item) + (size if item < 0 else 0)
             if isinstance(position, int) and not 0 <= position < upper(size):
@@ -204,52 +110,50 @@ class Indexing(OpsMixin):
         [[11, 9], [3, 1]]
         """
         parsed = self._select(key)
-        value = parsed.box(self.uop)
-        if parsed.picks:
-            advanced = _AdvancedIndex(parsed)
-            taken = tensors.gather(advanced.as_table(value), advanced.rows, 0)
-            value = tensors.permute(taken.reshape(advanced.taken), advanced.result_order)
+        value = AdvancedIndex(parsed).read(self.uop) if parsed.picks else parsed.box(self.uop)
         view = self._result(value)
-        view._write_back = functools.partial(self._assign_at, key)
+        view._write_back = functools.partial(self._write_view, parsed)
         view._made_at = call_stack(type(self).__getitem__)
         return view
 
-    def _written(self, key: Any, value: Any) -> UOp:
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Writes into this tensor. Tensors that were made from it before keep their values."""
+        if self._write_back and not is_chained(self._made_at, type(self).__setitem__):
+            self._write_back = None
         is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
         is_mask = isinstance(key, OpsMixin) and key.dtype is dtypes.bool
         if is_mask and key.shape == self.shape[: key.ndim] and is_scalar:
             # How many elements the mask picks does not matter, so this works under TinyJit.
             mask: OpsMixin = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
-            return mask.where(self._conformed("index", value, self.shape), self.uop).uop
-        parsed = self._select(key)
-        if not parsed.picks:
-            return parsed.with_box(self.uop, self._conformed("index", value, tuple(parsed.shape)))
-        advanced = _AdvancedIndex(parsed)
-        given = self._conformed(
-            "index", value, tuple(advanced.taken[a] for a in advanced.result_order)
-        )
-        given = tensors.permute(given, tensors.inverse(advanced.result_order))
-        rows = given.reshape(advanced.rows.shape)
-        table = tensors.scatter(
-            advanced.as_table(parsed.box(self.uop)), advanced.rows, rows, 0, None
-        )
-        box = tensors.permute(table.reshape(advanced.permuted), tensors.inverse(advanced.order))
-        return parsed.with_box(self.uop, box)
+            filled = mask.where(self._conformed("index", value, self.shape), self.uop)
+            self._write_through(filled.uop, value, None)
+        else:
+            self._write_at(self._select(key), value)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        """Writes into this tensor. Tensors that were made from it before keep their values."""
-        write_back = self._write_back
-        if write_back is not None and not is_chained(self._made_at, type(self).__setitem__):
-            write_back = None
-        self._write_in_place(self._written(key, value), value)
-        if write_back is not None:  # as in x[i][j] = v, which would otherwise be lost
-            write_back(self, keep_history=True)
+    def _write_at(self, parsed: ParsedIndex, value: Any) -> None:
+        if parsed.picks:
+            advanced = AdvancedIndex(parsed)
+            written = advanced.write(self.uop, self._conformed("index", value, advanced.shape))
+        else:
+            given = self._conformed("index", value, tuple(parsed.shape))
+            written = parsed.with_box(self.uop, given)
+        self._write_through(written, value, parsed)
 
-    def _assign_at(self, key: Any, value: Self, keep_history: bool = False) -> None:
+    def _write_through(self, written: UOp, value: Any, at: ParsedIndex | None) -> None:
+        """Takes `written`, which has `value` at a place. As in `x[i][j] = v`, so does `x`."""
         write_back = self._write_back
-        self._write_in_place(self._written(key, value if keep_history else value.detach()), value)
+        self._write_in_place(written, value)
         if write_back is not None:
-            write_back(self, keep_history=True)
+            write_back(self, at, value)
+
+    def _write_view(
+        self, parsed: ParsedIndex, view: Self, at: ParsedIndex | None = None, value: Any = None
+    ) -> None:
+        """The view `self[parsed]` has changed: all of it, or just where `value` was written."""
+        if at is not None and (inner := at.inside(parsed)) is not None:
+            self._write_at(inner, value)
+        else:
+            self._write_at(parsed, view)
 
     def __iter__(self) -> Iterator[Self]:
         return (self[at] for at in range(len(self)))

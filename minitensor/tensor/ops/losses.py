@@ -9,11 +9,11 @@ from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.elementwise import floating
-from minitensor.tensor.ops.indexing import bounds_checked
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.tensor.ops.special import with_derivative
 from minitensor.tensor.options import FRACTION, require, require_choice
+from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 

@@ -45,6 +45,7 @@ class Movement(OpsMixin):
         sizes = self._sizes("reshape", unpack_varargs([shape, *args]), keep=(None,))
         if sizes.count(-1) > 1:
             raise ShapeError(f"reshape: only one size of {sizes} can be -1")
+        as_shape("reshape", [[size for size in sizes if size != -1]])
         return self._result(self.uop.reshape(sizes))
 
     view = reshape

@@ -82,7 +82,7 @@ class Reductions(OpsMixin):
 
     def _reduce(self, name: str, op: Ops, axis: Axes, keepdim: bool) -> Self:
         axes = as_axes(name, axis, self.shape)
-        if op in (Ops.MAX, Ops.MIN) and any(self.shape[a] == 0 for a in axes):
+        if op in (Ops.MAX, Ops.MIN) and any(self.shape[a] < 1 for a in axes):
             raise ShapeError(f"{name}: shape {self.shape} has no elements along the axes {axes}")
         return self._dropped(tensors.reduce(self.uop, op, axes), axes, keepdim)
 

@@ -11,9 +11,9 @@ from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_axis, at_most
 from minitensor.tensor.core import check_devices
-from minitensor.tensor.ops.indexing import bounds_checked
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import require_choice
+from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
