@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import io
+import operator
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -39,12 +40,13 @@ from minitensor.uop.verify import verify
 _WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
 
 _executables: LruCache[object, Executable] = LruCache(64)
+_value_of = operator.attrgetter("value")
 
 
 def settings() -> tuple[Any, ...]:
     """The settings that a plan depends on. Those that inspect want to see it being made."""
     watchers = (DEBUG.value, CHECK_NAN.value, observer_for(VIZ)) if Switch.on else DEBUG.value
-    return *[setting.value for setting in CodeSetting.all], watchers
+    return *map(_value_of, CodeSetting.all), watchers
 
 
 def executable_for(graph: Graph) -> Executable:

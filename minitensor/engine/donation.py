@@ -11,6 +11,7 @@ from sys import getrefcount
 from typing import Any
 
 from minitensor.runtime.storage import Storage
+from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
 _WRAPPERS = frozenset({Ops.LEAF, Ops.ANYWHERE})
@@ -34,12 +35,15 @@ def donatable(owner: Any, path: tuple[str, ...]) -> Storage | None:
     value = owner
     for name in path:
         value = getattr(value, name)
-        if value is None or getrefcount(value) != _ALONE:
+        if getrefcount(value) != _ALONE:  # which also stops at None, since everyone shares that
             return None
-    while not isinstance(value, Storage):
-        if value.src and value.op not in _WRAPPERS:
+    while type(value) is UOp:
+        if not value.src:
+            value = value.memory
+        elif value.op in _WRAPPERS:
+            value = value.src[0]
+        else:
             return None
-        value = value.src[0] if value.src else value.memory
-        if value is None or getrefcount(value) != _ALONE:
+        if getrefcount(value) != _ALONE:
             return None
-    return value
+    return value  # type: ignore[no-any-return]

@@ -88,8 +88,9 @@ class Span:
         GlobalCounters.kernel_count += kernels
         GlobalCounters.global_ops += operations
         GlobalCounters.global_mem += memory
-        GlobalCounters.bytes_moved += sent
         GlobalCounters.time_sum_s += seconds
+        if sent:  # setting an attribute of a class is slow
+            GlobalCounters.bytes_moved += sent
         if status:
             raise IndexingError(f"an index in a kernel is out of range for size {status}")
 
@@ -112,9 +113,11 @@ class Executable:
         return self._span(self._linked.launches, self._guard)
 
     @functools.cached_property
-    def halves(self) -> tuple[Span, Span]:
-        """The checks and the rest. Checks overwrite no input, so a caller can still turn back."""
+    def checks_and_rest(self) -> tuple[Span | None, Span]:
+        """The checks, if there are any, overwrite no input. So a caller can still turn back."""
         launches, middle = self._linked.launches, self._linked.checking
+        if not middle and self._guard is None:
+            return None, self.whole
         return self._span(launches[:middle], self._guard), self._span(launches[middle:])
 
     def _span(self, launches: Sequence[Launch], guard: Guard | None = None) -> Span:

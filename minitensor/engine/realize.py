@@ -73,16 +73,18 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
             for position, spec in enumerate(plan.outputs)
         ]
         arenas, given = plan.arenas(), [storage.blocks for storage in inputs]
-        checks, rest = plan.halves
+        checks, rest = plan.checks_and_rest
         memory = [*given, *(storage.blocks for storage in outputs), arenas]
         try:
-            checks.run(memory, variables)
+            if checks is not None:
+                checks.run(memory, variables)
         except IndexingError as error:
             raise IndexChecks(graph).explained(error, memory, variables) from None
         rest.reserve(memory)
 
         with uninterrupted():
-            owners = [SimpleNamespace(storage=storage) for storage in inputs]
+            # An owner for each input, so that memory which is read as two inputs has two.
+            owners = [SimpleNamespace(storage=x) for x in inputs] if plan.donors else []
             values = [(inputs if is_input else outputs)[at] for is_input, at in results]
             # A root without devices may be a constant that every graph shares.
             holders = [None if x.device is None else weakref.ref(bare(x)) for x in roots]

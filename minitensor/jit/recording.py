@@ -7,6 +7,8 @@ function's effects: its writes, its gradients, its random draws and its result.
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -116,6 +118,23 @@ class Source:
     sets_grad: bool
     new_grad: Output | int | None
 
+    def is_reached_as_before(
+        self, cell: Cell, arguments: Sequence[Tensor], earlier: list[Cell]
+    ) -> bool:
+        if self.had_no_grad and cell.grad is not None:
+            return False
+        return all(_resolve(path, arguments, earlier) is cell for path in self.paths[1:])
+
+
+def _guard(source: Source) -> tuple[Any, ...]:
+    """What `match` reads of a source, as a plain tuple, which is the quickest to unpack.
+
+    A plain tensor needs no whole signature: its memory's spec says the rest.
+    """
+    (path, *others), was = source.paths, source.signature
+    is_captured, needs_more = isinstance(path, weakref.ref), bool(others) or source.had_no_grad
+    return source, is_captured, path, needs_more, was.plain_spec, was.requires_grad, was.gathered
+
 
 @dataclass
 class Recording:
@@ -165,11 +184,7 @@ class Recording:
                     self._successors[at] = out
             if not isinstance(grad, Output) or (out := alone(grad)) is None:
                 continue
-            if (grad.shape, grad.anywhere, grad.requires_grad) == (
-                specs[out].shape,
-                False,
-                False,
-            ):
+            if grad.shape == specs[out].shape and not grad.anywhere and grad.requires_grad is False:
                 self._grads.append((at, specs[out]))
                 self._successors[~at] = out
                 if out not in self.executable.early:  # a failed step must leave the old one whole
@@ -182,11 +197,15 @@ class Recording:
             or source.sets_grad
             or source.requires_grad is not source.signature.requires_grad
         ]
-        # A plain tensor needs no whole signature: its memory's spec says the rest.
-        self._guards = [
-            (source, source.paths[0], len(source.paths) > 1, source.signature.plain_spec)
-            for source in sources
-        ]
+        # How many slots must keep their nodes for that to be all of the changes.
+        flags_stay = all(x.requires_grad is x.signature.requires_grad for x in sources)
+        slots = len(self._written) + sum(source.sets_grad for source in sources)
+        self._kept_when_done = slots if flags_stay else -1
+        self._guards = list(map(_guard, sources))
+        # A replay lists the memory of the sources, then that of the function's own data.
+        self._constants = [x for x in self.inputs if not isinstance(x, int)]
+        later = itertools.count(len(sources))
+        self._input_positions = [x if isinstance(x, int) else next(later) for x in self.inputs]
 
     def match(self, arguments: Sequence[Tensor], given: Sequence[UOp]) -> Match | None:
         """The sources as they are now; None if the function might act differently on them."""
@@ -196,23 +215,22 @@ class Recording:
                 return None
         cells: list[Cell] = []
         memory: list[Blocks] = []
-        for source, path, has_more_paths, plain_spec in self._guards:
-            cell = _resolve(path, arguments, cells)
-            if cell is None or (source.had_no_grad and cell.grad is not None):
+        for source, is_captured, path, needs_more, spec, requires_grad, gathered in self._guards:
+            cell = path() if is_captured else _resolve(path, arguments, cells)
+            if cell is None:
                 return None
-            if has_more_paths and any(
-                _resolve(x, arguments, cells) is not cell for x in source.paths
-            ):
+            if needs_more and not source.is_reached_as_before(cell, arguments, cells):
                 return None
             node = cell.uop
-            node = node.src[0] if node.op is _LEAF else node
+            if node.op is _LEAF:
+                node = node.src[0]
             storage = node.memory
-            plain = storage is not None and not node.src and storage.spec == plain_spec
-            was = source.signature
             if (
-                not plain
-                or cell.requires_grad is not was.requires_grad
-                or cell.gathered is not was.gathered
+                storage is None
+                or node.src
+                or storage.spec != spec
+                or cell.requires_grad is not requires_grad
+                or cell.gathered is not gathered
             ):
                 signature, storage = Signature.of(cell)
                 if given and isinstance(path, int):
@@ -244,7 +262,9 @@ class Recording:
         outputs = [
             free[at].blocks if at in free else allocate(parts) for parts, at in self._outputs
         ]
-        inputs = [held[at] if type(at) is int else at.blocks for at in self.inputs]  # type: ignore[union-attr]
+        if self._constants:
+            held = held + [constant.blocks for constant in self._constants]
+        inputs = map(held.__getitem__, self._input_positions)
         span, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
         span.reserve(memory)
         with uninterrupted():
@@ -285,15 +305,18 @@ class Recording:
             shape = rebound(value.shape, bound) if bound else value.shape
             return node_for(storage, shape, value.anywhere)
 
-        def tensor(value: Output) -> Tensor:
+        def leaf(value: Output | UOp) -> Any:
+            if isinstance(value, UOp):
+                return substitute([value], bound)[0]
             cell = Cell(node(value), False if value.requires_grad is False else None)
             cell.created_at = -1
             return Tensor._from_cell(cell)
 
-        kept = free.keys() & self._successors.keys()
+        kept = free.keys() & self._successors.keys() if free else ()
         for slot in kept:
             free[slot].blocks = outputs[self._successors[slot]]
-        for at, source in self._changes:
+        # Mostly every tensor has kept its node, and then nothing else is left to do for any.
+        for at, source in self._changes if len(kept) != self._kept_when_done else ():
             cell, value, grad = cells[at], source.new_value, source.new_grad
             if value is not None and at not in kept:
                 cell.requires_grad = value.requires_grad
@@ -302,14 +325,11 @@ class Recording:
                 cell.set_requires_grad(source.requires_grad)
             if source.sets_grad and ~at not in kept:
                 cell.grad = (
-                    Tensor._from_cell(cells[grad])
-                    if isinstance(grad, int)
-                    else grad and tensor(grad)
+                    Tensor._from_cell(cells[grad]) if isinstance(grad, int) else grad and leaf(grad)
                 )
         for cell, value in self.escaped:
             cell.set_detached(node(value))
         TRAINING.value = self.training
-        leaves = [
-            substitute([x], bound)[0] if isinstance(x, UOp) else tensor(x) for x in self.returned
-        ]
-        return leaves[0] if self.structure is None else unflatten(self.structure, iter(leaves))
+        if self.structure is None:
+            return leaf(self.returned[0])
+        return unflatten(self.structure, map(leaf, self.returned))
