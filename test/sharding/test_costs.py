@@ -1,11 +1,15 @@
 """Sharding saves what it should, by the counters."""
 
 import gc
+import math
 
 import pytest
 
-from minitensor import Context, GlobalCounters, Mesh, Shard, Tensor, nn
+from minitensor import Context, GlobalCounters, Mesh, Partial, Replicate, Shard, Tensor, nn
+from minitensor.base.mesh import to_mesh
 from minitensor.errors import DeviceError
+from minitensor.sharding.costs import CostModel, Link, bytes_sent
+from minitensor.sharding.placement import sharding_of
 from test.common import close, counted, devices, forgetting_everything, normal
 
 
@@ -107,3 +111,18 @@ def test_null_devices_count_and_run_nothing():
     assert product.placement == (Shard(0), Shard(1))
     with pytest.raises(DeviceError, match="holds no values"):
         product.sum().item()
+
+
+@pytest.mark.parametrize("before", [Replicate(), Shard(0), Partial("sum")], ids=str)
+@pytest.mark.parametrize("after", [Replicate(), Shard(1)], ids=str)
+def test_the_cost_model_counts_the_bytes_that_a_resharding_sends(before, after):
+    if isinstance(before, Partial):
+        x = on(4, 1, 16, 8) @ on(4, 0, 8, 16)
+    else:
+        x = on(4, getattr(before, "dim", None), 16, 16)
+    assert sharding_of(x.uop).placements == (before,)
+    moved = counted("bytes_moved", x.shard(devices(4), getattr(after, "dim", None)))
+    assert moved == bytes_sent(before, after, 4) * 16 * 16 * 4
+    # With links of a byte a second and nothing else to wait for, seconds are one device's bytes.
+    costs = CostModel(to_mesh(devices(4)), math.inf, math.inf, [Link(1, 0)])
+    assert costs.reshard((16, 16), 4, (before,), (after,)) == moved / 4

@@ -330,3 +330,39 @@ def test_the_llama_example_beats_the_plans_by_hand():
     done = run_python("examples/plan_llama.py", *options)
     planned, *by_hand = map(float, re.findall(r"predicted: (\S+) ms", done.stdout))
     assert "by the solver" in done.stdout and planned <= min(by_hand)
+
+
+def knapsack():
+    """Its relaxation takes a part of an item, so that it needs every call that `solve` makes."""
+    worth, weights = (60, 100, 120, 1), (10, 20, 30, 45)
+    program = ilp.IntegerProgram()
+    items = [program.variable(-x, integer=True) for x in worth]
+    program.at_most(dict(zip(items, weights, strict=True)), 50)
+    return program
+
+
+def test_the_integer_program_finds_the_optimum_or_that_there_is_none():
+    program = knapsack()
+    assert program.solve(1e-6, 60).round().tolist() == [0, 1, 1, 0]
+    program.equal({0: 1, 3: 1}, 2)
+    assert program.solve(1e-6, 60) is None
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "setOptionValue",
+        "addCols",
+        "addRows",
+        "run",
+        "changeColsIntegrality",
+        "changeColsBounds",
+        "setSolution",
+    ],
+)
+def test_a_failed_call_to_highs_is_reported(method):
+    import highspy
+
+    failing = mock.patch.object(highspy.Highs, method, lambda *_: highspy.HighsStatus.kError)
+    with failing, pytest.raises(ShardingError, match=rf"HiGHS failed in {method}\(\)"):
+        knapsack().solve(1e-6, 60)
