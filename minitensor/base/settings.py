@@ -145,8 +145,8 @@ def Context(**settings: Any) -> Iterator[None]:
 
 class _ThreadState(threading.local):
     # While a function is traced, nothing is computed and tensors report to this object: see
-    # `created`, `touched`, `grad_touched` and `drew` in jit/trace.py.
-    recorder: Any = None
+    # `created`, `touched`, `grad_touched` and `drew` in trace/tracer.py.
+    tracer: Any = None
     origin: Any = None  # of new nodes, where they do not come straight from the user's line
     autocast: Any = None  # the 16-bit dtype, inside an `autocast` block
 

@@ -1,4 +1,10 @@
-"""Cuts a plan's commands into batches, by the back end that carries them out."""
+"""Splits a list of commands into batches: runs of commands that one back end's executor takes.
+
+    CPU kernel, CPU kernel, copy from CPU to GPU, GPU kernel
+    becomes    [CPU kernel, CPU kernel]  [copy from CPU to GPU, GPU kernel]
+
+A copy between two back ends that cannot reach each other's memory is staged in the host's.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +25,15 @@ def batches(
     if remote := next(filter(None, map(remote_of, names)), None):
         return [remote.executor(commands, libraries, layout)]
     found: list[Batch] = []
-    for backend, run in itertools.groupby(commands, _carrier):
+    for backend, run in itertools.groupby(commands, _backend_for):
         if backend is None:
-            found += (_ThroughHost(moves) for moves in run if not isinstance(moves, KernelCall))
+            found += (_StagedCopy(moves) for moves in run if not isinstance(moves, KernelCall))
         else:
             found.append(backend.executor(list(run), libraries, layout))
     return found
 
 
-def _carrier(command: Command) -> Backend | None:
+def _backend_for(command: Command) -> Backend | None:
     """A copy is made by the end that is not the host. None if those are two back ends."""
     devices = command.devices[:1] if isinstance(command, KernelCall) else command[0][:2]
     ends = list(dict.fromkeys(map(backend_of, devices)))
@@ -35,7 +41,7 @@ def _carrier(command: Command) -> Backend | None:
     return None if len(apart) > 1 else (apart or ends)[0]
 
 
-class _ThroughHost:
+class _StagedCopy:
     """Copies between two back ends that cannot reach each other's memory."""
 
     def __init__(self, moves: Sequence[Copy]) -> None:

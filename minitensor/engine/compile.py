@@ -1,4 +1,9 @@
-"""Gets the plan for a graph: from memory, from the disk cache, or through the whole pipeline."""
+"""The compiler driver: gives a graph's executable, from memory, from disk, or by compiling it.
+
+    graph of whole tensors -> partition -> schedule -> compile kernels and link -> Executable
+
+The cache key is the graph's structure (`graph.py`) with the settings that change generated code.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ from minitensor.base.observers import brief_names, observer_for, observers, with
 from minitensor.base.origins import NOWHERE, origin_scope, user_line
 from minitensor.base.settings import CHECK_NAN, DEBUG, VIZ, CodeSetting, Switch
 from minitensor.engine import programs
-from minitensor.engine.executable import Blocks, Executable, Guard
+from minitensor.engine.executable import Blocks, Executable, PreRunHook
 from minitensor.engine.graph import Graph, Structure, build
 from minitensor.engine.link import Linked, link
 from minitensor.engine.nans import NanCheck
@@ -37,24 +42,24 @@ from minitensor.uop.printer import fingerprint
 from minitensor.uop.records import Exchange
 from minitensor.uop.verify import verify
 
-_WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
+_WORTH_STORING = 32  # nodes; a smaller graph is schedule_graph about as fast as a file is written
 
 _executables: LruCache[object, Executable] = LruCache(64)
 _value_of = operator.attrgetter("value")
 
 
 def settings() -> tuple[Any, ...]:
-    """The settings that a plan depends on. Those that inspect want to see it being made."""
+    """The settings that an executable depends on. Those that inspect want to see it being made."""
     watchers = (DEBUG.value, CHECK_NAN.value, observer_for(VIZ)) if Switch.on else DEBUG.value
     return *map(_value_of, CodeSetting.all), watchers
 
 
 def executable_for(graph: Graph) -> Executable:
-    key = _Key((graph.structure, settings(), *graph.origins.items()))
-    return _executables.get(key, lambda: _find_or_make(graph))
+    key = _HashedKey((graph.structure, settings(), *graph.origins.items()))
+    return _executables.get(key, lambda: _load_or_compile(graph))
 
 
-class _Key:
+class _HashedKey:
     """A key that is hashed once, however large."""
 
     def __init__(self, value: object) -> None:
@@ -64,10 +69,10 @@ class _Key:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self._value == other._value
+        return isinstance(other, _HashedKey) and self._value == other._value
 
 
-class _Describer(pickle.Pickler):
+class _CanonicalPickler(pickle.Pickler):
     """Writes a structure as bytes that are the same in every process, and notes its devices."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -83,9 +88,9 @@ class _Describer(pickle.Pickler):
 
 
 def _disk_key(structure: Structure) -> str:
-    describer = _Describer(file := io.BytesIO())
-    describer.dump(structure)
-    devices = sorted(describer.devices)
+    pickler = _CanonicalPickler(file := io.BytesIO())
+    pickler.dump(structure)
+    devices = sorted(pickler.devices)
     compilers = [
         toolchain_of(x).compiler.identity if backend_of(x).runs_here else target_of(x)
         for x in devices
@@ -93,59 +98,59 @@ def _disk_key(structure: Structure) -> str:
     return hashlib.sha256(file.getvalue() + repr((compilers, settings())).encode()).hexdigest()
 
 
-def _find_or_make(graph: Graph) -> Executable:
+def _load_or_compile(graph: Graph) -> Executable:
     inputs = [node.memory.spec for node in graph.inputs]
     if Switch.on:
-        return _watched(graph, inputs)
+        return _compile_observed(graph, inputs)
     if DEBUG or len(graph.structure[0]) < _WORTH_STORING:
-        return Executable(*_make(build(graph.structure, {}), inputs))
+        return Executable(*_compile(build(graph.structure, {}), inputs))
     key = _disk_key(graph.structure)
     if (entry := cache.get(key)) is not None:
         linked = pickle.loads(entry)
         if (libraries := _libraries_of(linked)) is not None:
             return Executable(linked, libraries)
-    linked, libraries = _make(build(graph.structure, {}), inputs)
+    linked, libraries = _compile(build(graph.structure, {}), inputs)
     cache.put(key, pickle.dumps(linked))
     return Executable(linked, libraries)
 
 
-def _watched(graph: Graph, inputs: Sequence[TensorSpec]) -> Executable:
+def _compile_observed(graph: Graph, inputs: Sequence[TensorSpec]) -> Executable:
     line = user_line()
     with origin_scope(NOWHERE):
-        sink, guard = build(graph.structure, graph.origins), None
+        sink, hook = build(graph.structure, graph.origins), None
         if CHECK_NAN:
-            guard = _nan_guard(NanCheck(sink), inputs)
+            hook = _nan_hook(NanCheck(sink), inputs)
         for observer in observers():
             observer.on_pass("as written", sink, {})
-        linked, libraries = _make(sink, inputs)
+        linked, libraries = _compile(sink, inputs)
     for launch in linked.launches:
         launch.place = launch.place or line
-    return Executable(linked, libraries, guard)
+    return Executable(linked, libraries, hook)
 
 
-def asking(questions: UOp, inputs: Sequence[TensorSpec]) -> Callable[..., list[NDArray[Any]]]:
+def compile_probe(sink: UOp, inputs: Sequence[TensorSpec]) -> Callable[..., list[NDArray[Any]]]:
     """Compiles a graph aside from the user's work, over the inputs of another.
 
     The function takes the memory and the variables of a run of that other, and gives the values.
     """
     with without_observers():
-        executable = Executable(*_make(questions, inputs))
+        executable = Executable(*_compile(sink, inputs))
 
-    def ask(memory: Sequence[Blocks], variables: Sequence[int]) -> list[NDArray[Any]]:
-        answers = [Storage(spec, allocate(parts_of(spec))) for spec in executable.outputs]
-        own = [*memory[: len(inputs)], *(x.blocks for x in answers), executable.arenas()]
+    def probe(memory: Sequence[Blocks], variables: Sequence[int]) -> list[NDArray[Any]]:
+        values = [Storage(spec, allocate(parts_of(spec))) for spec in executable.outputs]
+        own = [*memory[: len(inputs)], *(x.blocks for x in values), executable.arenas()]
         with without_observers():
             executable.whole.run(own, variables)
-        return [answer.numpy() for answer in answers]
+        return [value.numpy() for value in values]
 
-    return ask
+    return probe
 
 
-def _nan_guard(check: NanCheck, inputs: Sequence[TensorSpec]) -> Guard | None:
-    if not check.questions.src:
+def _nan_hook(check: NanCheck, inputs: Sequence[TensorSpec]) -> PreRunHook | None:
+    if not check.flags.src:
         return None
-    ask = asking(check.questions, inputs)
-    return lambda *run: check.judge([bool(answer.any()) for answer in ask(*run)])
+    probe = compile_probe(check.flags, inputs)
+    return lambda *run: check.raise_first([bool(value.any()) for value in probe(*run)])
 
 
 def _source(schedule: Schedule, position: int) -> str:
@@ -165,7 +170,7 @@ def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     return found
 
 
-def scheduled(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
+def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
     verify([sink], "global")
     local = partition(sink)
@@ -174,9 +179,9 @@ def scheduled(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     return create_schedule(local, target_of), outputs
 
 
-def _make(sink: UOp, inputs: Sequence[TensorSpec]) -> tuple[Linked, dict[str, Library]]:
+def _compile(sink: UOp, inputs: Sequence[TensorSpec]) -> tuple[Linked, dict[str, Library]]:
     started, compiled = time.perf_counter(), GlobalCounters.compile_count
-    schedule, outputs = scheduled(sink)
+    schedule, outputs = schedule_graph(sink)
     ordered = time.perf_counter()
     linked, libraries = link(schedule, inputs, outputs)
     for observer in observers() if Switch.on else ():

@@ -1,4 +1,8 @@
-"""A plan is a graph's structure, compiled: it runs on any inputs of the right shapes."""
+"""`Executable`: a compiled graph, which runs on any inputs of the right shapes and shardings.
+
+A run fills a table with the addresses of the inputs, outputs and arenas, hands it to the back ends'
+executors, and adds to `GlobalCounters`. It is the same for eager code and for a JIT's replay.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +22,13 @@ from minitensor.runtime.commands import Batch, Library, Parts, Reserving
 from minitensor.runtime.storage import allocate
 
 Blocks = tuple[Block, ...]
-Guard = Callable[[Sequence[Blocks], Sequence[int]], None]  # gets what a run gets, and may raise
+# It gets what a run gets, and may raise.
+PreRunHook = Callable[[Sequence[Blocks], Sequence[int]], None]
 
-_KEPT_BYTES = 4096  # a plan this small would spend much of its time allocating
+_KEPT_BYTES = 4096  # an executable this small would spend much of its time allocating
 
 
-class Span:
+class LaunchSequence:
     """Launches that follow each other, and are given to the devices together."""
 
     def __init__(
@@ -31,10 +36,10 @@ class Span:
         launches: Sequence[Launch],
         libraries: Mapping[str, Library],
         layout: Sequence[Parts],
-        guard: Guard | None = None,
+        hook: PreRunHook | None = None,
     ) -> None:
         self._launches, self._libraries, self._layout = launches, libraries, layout
-        self._guard = guard
+        self._hook = hook
         self._reserving: list[Reserving] = []
         counts = ((x.kernels, x.operations, x.memory, x.sent) for x in launches)
         self._counts = [sum(column) for column in zip((0,) * 4, *counts, strict=True)]
@@ -44,10 +49,10 @@ class Span:
         commands = [command for launch in self._launches for command in launch.commands]
         return batches(commands, self._libraries, self._layout)
 
-    def prepared(self) -> Span:
+    def prepared(self) -> LaunchSequence:
         """Does now what may fail, such as compiling on the workers."""
-        for span in self._one_by_one if Switch.on else [self]:
-            self._reserving += (x for x in span._batches if isinstance(x, Reserving))
+        for sequence in self._one_by_one if Switch.on else [self]:
+            self._reserving += (x for x in sequence._batches if isinstance(x, Reserving))
         return self
 
     def reserve(self, memory: Sequence[Blocks]) -> None:
@@ -65,12 +70,12 @@ class Span:
                     break
             self._count(status, perf_counter() - started)
             return
-        if self._guard is not None:
-            self._guard(memory, variables)
+        if self._hook is not None:
+            self._hook(memory, variables)
         for launch, alone in zip(self._launches, self._one_by_one, strict=True):
-            alone._run_watched(launch, table)
+            alone._run_observed(launch, table)
 
-    def _run_watched(self, launch: Launch, table: Sequence[int]) -> None:
+    def _run_observed(self, launch: Launch, table: Sequence[int]) -> None:
         status, start, seconds = 0, perf_counter(), dict.fromkeys(launch.devices, 1e-9)
         for batch in self._batches:
             status, took = batch.timed(table)
@@ -80,8 +85,10 @@ class Span:
         self._count(status, max(seconds.values()))
 
     @functools.cached_property
-    def _one_by_one(self) -> list[Span]:
-        return [Span([launch], self._libraries, self._layout) for launch in self._launches]
+    def _one_by_one(self) -> list[LaunchSequence]:
+        return [
+            LaunchSequence([launch], self._libraries, self._layout) for launch in self._launches
+        ]
 
     def _count(self, status: int, seconds: float) -> None:
         kernels, operations, memory, sent = self._counts
@@ -97,28 +104,30 @@ class Span:
 
 class Executable:
     def __init__(
-        self, linked: Linked, libraries: Mapping[str, Library], guard: Guard | None = None
+        self, linked: Linked, libraries: Mapping[str, Library], hook: PreRunHook | None = None
     ) -> None:
         self.outputs, self.donors, self.early = linked.outputs, linked.donors, linked.early
-        self._linked, self._libraries, self._guard = linked, libraries, guard
+        self._linked, self._libraries, self._hook = linked, libraries, hook
         is_small = sum(size for _, size in linked.arenas) <= _KEPT_BYTES
         self._kept = allocate(linked.arenas, counted=False) if is_small else None
 
     def arenas(self) -> Blocks:
-        """Memory for the temporaries. It is taken for each run: an idle plan holds little."""
+        """Memory for the temporaries. It is taken for each run: an idle one holds little."""
         return allocate(self._linked.arenas) if self._kept is None else self._kept
 
     @functools.cached_property
-    def whole(self) -> Span:
-        return self._span(self._linked.launches, self._guard)
+    def whole(self) -> LaunchSequence:
+        return self._sequence(self._linked.launches, self._hook)
 
     @functools.cached_property
-    def checks_and_rest(self) -> tuple[Span | None, Span]:
+    def checks_and_rest(self) -> tuple[LaunchSequence | None, LaunchSequence]:
         """The checks, if there are any, overwrite no input. So a caller can still turn back."""
         launches, middle = self._linked.launches, self._linked.checking
-        if not middle and self._guard is None:
+        if not middle and self._hook is None:
             return None, self.whole
-        return self._span(launches[:middle], self._guard), self._span(launches[middle:])
+        return self._sequence(launches[:middle], self._hook), self._sequence(launches[middle:])
 
-    def _span(self, launches: Sequence[Launch], guard: Guard | None = None) -> Span:
-        return Span(launches, self._libraries, self._linked.layout, guard).prepared()
+    def _sequence(
+        self, launches: Sequence[Launch], hook: PreRunHook | None = None
+    ) -> LaunchSequence:
+        return LaunchSequence(launches, self._libraries, self._linked.layout, hook).prepared()

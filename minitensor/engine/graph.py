@@ -1,4 +1,11 @@
-"""Separates a graph's structure from its data, so that one plan serves every step of a run."""
+"""Separates a graph's structure from its data, so that one executable serves every step of a run.
+
+Computed nodes become numbered inputs, bound variables become numbered variables, and annotations
+for autodiff are dropped. What is left is a hashable list, from which `build` makes a graph again:
+
+    before:  ADD(LEAF(w), SHRINK(x, n bound to 3)), where w and x hold memory
+    after:   ADD(input 0, SHRINK(input 1, variable 0)), with inputs [w, x] and variables [n = 3]
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,7 @@ from typing import Any, NamedTuple
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.origins import Origin
 from minitensor.base.settings import Switch
-from minitensor.engine.values import bare
+from minitensor.engine.values import unannotated
 from minitensor.errors import ShapeError
 from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.opcodes import Ops
@@ -87,7 +94,7 @@ class Graph:
         outputs: dict[int, int] = {}
         self.results = []
         for root in roots:
-            value = bare(root)
+            value = unannotated(root)
             position = positions[value.src[0] if value.op is Ops.ANYWHERE else root]
             if root.device is None and value.op is not Ops.ANYWHERE:
                 home = Sharding.replicated(to_mesh(None))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.origins import NOWHERE
-from minitensor.engine.compile import asking
+from minitensor.engine.compile import compile_probe
 from minitensor.engine.executable import Blocks
 from minitensor.engine.graph import Graph, build
 from minitensor.errors import IndexingError
@@ -39,7 +39,9 @@ class IndexChecks:
             bad = is_bad.where(position.src[2] if wraps else position, position.dtype.min)
             roots = (_greatest(x, check) for x in (is_bad, bad, size))
             try:
-                found, index, limit = asking(UOp.sink(*roots), self._inputs)(memory, variables)
+                found, index, limit = compile_probe(UOp.sink(*roots), self._inputs)(
+                    memory, variables
+                )
             except IndexingError:
                 break
             if found.item():

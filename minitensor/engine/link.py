@@ -1,6 +1,11 @@
-"""Links a schedule into commands. They name no address, so they can be stored and used again.
+"""Linking: turns a schedule's steps into commands, which are kernel calls and copies.
 
-A run's table holds zero, the addresses of the inputs, outputs and arenas, and the variables.
+An argument is a slot of the run's table plus an offset, never an address, so that commands can be
+stored and used again. The table holds zero, then the addresses of the inputs, outputs and arenas,
+then the variables. With two inputs and one output on one device:
+
+    before:  t = kernel(input 0, input 1), with t at byte 64 of the arena
+    after:   KernelCall(program, [(slot 4, 64), (slot 1, 0), (slot 2, 0)])
 """
 
 from __future__ import annotations

@@ -1,6 +1,10 @@
-"""`CHECK_NAN=1`: asks of each op's result whether it has a NaN, before the real work begins.
+"""`CHECK_NAN=1`: finds the op that first makes a NaN, by a second graph that runs before the first.
 
-Values inside an op are not asked. They may be NaN on a branch that is not taken.
+    before:  y = log(x) * 2
+    after:   any(x != x), any(log(x) != log(x)), any(y != y)
+
+An op is reported if its result has a NaN and its operands have none. Values inside a composite op
+are not tested, since they may be NaN on a branch that is not taken.
 """
 
 from __future__ import annotations
@@ -21,7 +25,7 @@ _MOVES = VIEWS | {Ops.RESHARD, Ops.CONTIGUOUS, Ops.DELAY, Ops.ANYWHERE, Ops.PART
 _GIVEN = (Ops.BUFFER, Ops.CONST, Ops.EMPTY)
 
 
-def _unmoved(node: UOp) -> UOp:
+def _behind_moves(node: UOp) -> UOp:
     while node.op in _MOVES:
         node = node.src[0]
     return node
@@ -40,24 +44,28 @@ def _holds_values(node: UOp) -> bool:
 class NanCheck:
     def __init__(self, sink: UOp) -> None:
         order = toposort(sink.src)
-        asked = {x for x in order if x.op in (Ops.BUFFER, Ops.CONST)} | set(map(_unmoved, sink.src))
+        tested = {x for x in order if x.op in (Ops.BUFFER, Ops.CONST)} | set(
+            map(_behind_moves, sink.src)
+        )
         for node in (x for x in order if x.op not in _MOVES):
-            asked.update(x for x in map(_unmoved, node.src) if _is_result(x, node))
-        asked = {x for x in asked if _holds_values(x) and (x.op is not Ops.CONST or x.arg != x.arg)}
+            tested.update(x for x in map(_behind_moves, node.src) if _is_result(x, node))
+        tested = {
+            x for x in tested if _holds_values(x) and (x.op is not Ops.CONST or x.arg != x.arg)
+        }
 
         # For each, the nearest that it is computed from.
-        self._suspects: list[tuple[UOp, frozenset[int]]] = []
+        self._tested: list[tuple[UOp, frozenset[int]]] = []
         nearest: dict[UOp, frozenset[int]] = {}
         for node in order:
             nearest[node] = frozenset().union(*(nearest[source] for source in node.src))
-            if node in asked and node.op is not Ops.EMPTY:
-                self._suspects.append((node, nearest[node]))
-                nearest[node] = frozenset([len(self._suspects) - 1])
-        self.questions = UOp.sink(*(_has_nan(node) for node, _ in self._suspects))
+            if node in tested and node.op is not Ops.EMPTY:
+                self._tested.append((node, nearest[node]))
+                nearest[node] = frozenset([len(self._tested) - 1])
+        self.flags = UOp.sink(*(_has_nan(node) for node, _ in self._tested))
 
-    def judge(self, answers: Sequence[bool]) -> None:
-        for (node, sources), has_nan in zip(self._suspects, answers, strict=True):
-            if has_nan and node.op not in _GIVEN and not any(answers[at] for at in sources):
+    def raise_first(self, flags: Sequence[bool]) -> None:
+        for (node, sources), has_nan in zip(self._tested, flags, strict=True):
+            if has_nan and node.op not in _GIVEN and not any(flags[at] for at in sources):
                 op, place, is_backward = node.origin or NOWHERE
                 what = f"{'the gradient of ' * is_backward}{op or node.op.name.lower()}"
                 where = place or "a line that ran before CHECK_NAN was set"

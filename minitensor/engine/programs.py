@@ -1,4 +1,7 @@
-"""Gets machine code for kernels: from memory, from the disk cache, or from the compiler."""
+"""Gets machine code for kernels: from memory, from the disk cache, or from the compiler.
+
+Kernel -> choose a config -> lower to loops -> linearize -> render -> compile and load
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Computes graphs eagerly, reusing the memory of inputs that the results replace."""
+"""Eager execution: computes the graph under some nodes now, and gives them their memory.
+
+After `w.assign(w - g)` nothing may need the old `w`, and the new one then takes its memory. That
+shows only once the graph is dropped, so `compute` drops it before the kernels run.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from minitensor.engine.compile import executable_for
 from minitensor.engine.donation import donatable
 from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import IndexChecks
-from minitensor.engine.values import bare
+from minitensor.engine.values import unannotated
 from minitensor.errors import IndexingError
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage, allocate, parts_of
@@ -64,16 +68,16 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
     """
     with LOCK:
         graph = Graph(roots)
-        plan, results = executable_for(graph), graph.results
+        executable, results = executable_for(graph), graph.results
         variables = [bound.arg for bound in graph.variables]
         inputs = [node.memory for node in graph.inputs]
         # An output that may get an input's memory has some in reserve, in case that input lives.
         outputs = [
-            Storage(spec, allocate(parts_of(spec), counted=position not in plan.donors))
-            for position, spec in enumerate(plan.outputs)
+            Storage(spec, allocate(parts_of(spec), counted=position not in executable.donors))
+            for position, spec in enumerate(executable.outputs)
         ]
-        arenas, given = plan.arenas(), [storage.blocks for storage in inputs]
-        checks, rest = plan.checks_and_rest
+        arenas, given = executable.arenas(), [storage.blocks for storage in inputs]
+        checks, rest = executable.checks_and_rest
         memory = [*given, *(storage.blocks for storage in outputs), arenas]
         try:
             if checks is not None:
@@ -84,15 +88,15 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
 
         with uninterrupted():
             # An owner for each input, so that memory which is read as two inputs has two.
-            owners = [SimpleNamespace(storage=x) for x in inputs] if plan.donors else []
+            owners = [SimpleNamespace(storage=x) for x in inputs] if executable.donors else []
             values = [(inputs if is_input else outputs)[at] for is_input, at in results]
             # A root without devices may be a constant that every graph shares.
-            holders = [None if x.device is None else weakref.ref(bare(x)) for x in roots]
+            holders = [None if x.device is None else weakref.ref(unannotated(x)) for x in roots]
             try:
                 _remember(holders, values)
                 commit(values)
                 del graph, inputs, memory, roots[:]
-                for position, donor in plan.donors.items():
+                for position, donor in executable.donors.items():
                     output = outputs[position]
                     if donatable(owners[donor], ("storage",)) is not None:
                         output.blocks = given[donor]

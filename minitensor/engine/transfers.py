@@ -1,4 +1,10 @@
-"""Expands an exchange into the copies that a transport has to make."""
+"""Expands an exchange, which says who holds and who wants which boxes of a tensor, into copies.
+
+    before:  A holds [0:2], B holds [2:4]; both want [0:4]
+    after:   A -> A [0:2], B -> A [2:4], A -> B [0:2], B -> B [2:4]
+
+`copies` then cuts each of those boxes into strided rows of bytes.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""`BEAM=n`: climbs from a kernel's default config to faster neighbours, by timing them.
+"""Autotuning, for `BEAM=n`: hill-climbs from a kernel's default config by timing its neighbours.
 
-A neighbour is taken only if it gives the default's results, and wins clearly twice in a row.
+A neighbour is taken only if it gives the default's results, and is clearly faster twice in a row.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ from minitensor.uop.rewrite import toposort
 
 _TRIALS_PER_BEAM = 8
 _CLEAR_WIN = 0.97
-_SECONDS_PER_RACE = 0.03
-_FEWEST_LAPS = 5
+_SECONDS_PER_COMPARISON = 0.03
+_FEWEST_RUNS = 5
 _TOO_SHORT = 10e-6  # seconds: the clock would decide, not the kernel
 
 
@@ -43,7 +43,7 @@ def _can_be_timed(kernel: Kernel) -> bool:
     return is_whole and not any(node.op in (Ops.VAR, Ops.LOAD) for node in nodes)
 
 
-class _Track:
+class _Benchmark:
     """Made-up operands for a kernel, and a way to run any program for it on them."""
 
     def __init__(self, kernel: Kernel, device: str) -> None:
@@ -67,17 +67,17 @@ class _Track:
         call = KernelCall(program, (self._device,), [[(slot, 0) for slot in range(slots)]])
         (batch,) = batches([call], {program.module: loaded.library})
 
-        def lap() -> float:
+        def run() -> float:
             table = [storage.blocks[0].address for storage in self._memory.values()]
             _, seconds = batch.timed(table + [variable.low for variable in self._variables])
             return seconds[self._device] + 1e-9
 
-        return lap
+        return run
 
-    def results(self, lap: Callable[[], float]) -> list[NDArray[Any]]:
+    def results(self, run: Callable[[], float]) -> list[NDArray[Any]]:
         for pointer, values in self._first.items():
             self._fill(pointer, values)
-        lap()
+        run()
         return [self._memory[pointer].numpy() for pointer in self._first]
 
     def agree(self, these: list[NDArray[Any]], those: list[NDArray[Any]]) -> bool:
@@ -93,12 +93,12 @@ class _Track:
         return True
 
 
-def _ratio(challenger: Callable[[], float], holder: Callable[[], float]) -> float:
+def _time_ratio(candidate: Callable[[], float], baseline: Callable[[], float]) -> float:
     """The median of their times' ratio. They take turns, so that noise hits both."""
     ratios: list[float] = []
-    end = time.perf_counter() + _SECONDS_PER_RACE
-    while len(ratios) < _FEWEST_LAPS or time.perf_counter() < end:
-        ratios.append(challenger() / holder())
+    end = time.perf_counter() + _SECONDS_PER_COMPARISON
+    while len(ratios) < _FEWEST_RUNS or time.perf_counter() < end:
+        ratios.append(candidate() / baseline())
     return statistics.median(ratios)
 
 
@@ -109,20 +109,20 @@ def search(
     pending, tried = list(default.neighbours(kernel, target)), {default}
     if not pending or not _can_be_timed(kernel):
         return default
-    track = _Track(kernel, device)
-    holder, gain = track.runner(build(default)), 1.0
-    expected = track.results(holder)
-    if min(holder() for _ in range(_FEWEST_LAPS)) < _TOO_SHORT:
+    benchmark = _Benchmark(kernel, device)
+    baseline, gain = benchmark.runner(build(default)), 1.0
+    expected = benchmark.results(baseline)
+    if min(baseline() for _ in range(_FEWEST_RUNS)) < _TOO_SHORT:
         return default
     while pending and len(tried) <= BEAM.value * _TRIALS_PER_BEAM:
         if (config := pending.pop(0)) in tried:
             continue
         tried.add(config)
-        challenger = track.runner(build(config))
-        right = track.agree(track.results(challenger), expected)
-        wins = right and _ratio(challenger, holder) < _CLEAR_WIN
-        if wins and (ratio := _ratio(challenger, holder)) < _CLEAR_WIN:
-            best, holder, gain = config, challenger, gain / ratio
+        candidate = benchmark.runner(build(config))
+        right = benchmark.agree(benchmark.results(candidate), expected)
+        wins = right and _time_ratio(candidate, baseline) < _CLEAR_WIN
+        if wins and (ratio := _time_ratio(candidate, baseline)) < _CLEAR_WIN:
+            best, baseline, gain = config, candidate, gain / ratio
             pending = list(best.neighbours(kernel, target))
     if DEBUG >= 1:
         log(f"beam: {kernel.name}: {gain:.2f} times as fast after {len(tried)} schedules: {best}")

@@ -1,4 +1,7 @@
-"""A node that has been computed holds its memory. These make such nodes, and find that memory."""
+"""Computed values: a node that has been computed holds its `Storage` as `node.memory`.
+
+These functions make such a node for some memory, and find the memory behind a node.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,8 @@ def is_computed(node: UOp) -> bool:
     return node.memory is not None
 
 
-def bare(node: UOp) -> UOp:
+def unannotated(node: UOp) -> UOp:
+    """The node under those that only tell autodiff something, such as LEAF and DETACH."""
     while is_annotation(node):
         node = node.src[0]
     return node
@@ -37,13 +41,13 @@ def storage_of(node: UOp) -> Storage | None:
         node = node.src[0]
     if node.memory is None:
         node = node.src[0] if node.op is Ops.SHRINK and _is_in_use_part(node) else node
-        node = bare(node.src[0]) if node.op is Ops.ANYWHERE else node
+        node = unannotated(node.src[0]) if node.op is Ops.ANYWHERE else node
     return node.memory  # type: ignore[no-any-return]
 
 
 def moved(value: UOp, sharding: Sharding) -> UOp:
     """A value with another sharding. If it is still in a file, each device will read its part."""
-    storage = None if value.needs_grad else bare(value).memory
+    storage = None if value.needs_grad else unannotated(value).memory
     if remote := remote_of(sharding.mesh.devices[0]):
         remote.check(max(sharding.mesh.devices, key=device_ordinal))
     if isinstance(storage, LazyStorage) and storage.read and (storage.is_portable or not remote):

@@ -88,7 +88,7 @@ class TinyJit(Wrapper, Generic[T]):
         return types.MethodType(self._by_instance.get(id(instance), self), instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> T:
-        if not JIT.value or this_thread.recorder is not None:
+        if not JIT.value or this_thread.tracer is not None:
             return self.fxn(*args, **kwargs)
         leaves: list[Any] = []
         structure = tuple([flatten(x, leaves, static_unless_batch) for x in args])

@@ -1,4 +1,10 @@
-"""Graph capture: traces one call of a jitted function, and compiles it into a `Recording`."""
+"""Graph capture: traces one call of a jitted function, and compiles it into a `Recording`.
+
+    before:  def step(x): w.assign(w - x); return w.sum()
+    after:   inputs: argument 0, captured w;  outputs: the sum (returned), w - x (written to w)
+
+Nothing is computed or written here. The first replay does that, like every later one.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +18,7 @@ from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.values import node_for
 from minitensor.errors import JitError
 from minitensor.jit.keys import StaticArgument, static_unless_batch, without_state
-from minitensor.jit.recording import Match, Output, Recording, Signature, Source, rebound
+from minitensor.jit.recording import Match, Output, RecordedExternal, Recording, Signature, rebound
 from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
@@ -117,7 +123,7 @@ class Capture(Tracer):
             return Output(places[x.node], x.node.shape, x.node.device is None, x.requires_grad)
 
         sources = [
-            Source(
+            RecordedExternal(
                 x.paths,
                 signature,
                 x.had_no_grad,

@@ -107,8 +107,8 @@ class Output(NamedTuple):
 
 
 @dataclass
-class Source:
-    """What a replay needs of the tracer's `External`. It keeps no tensor and no graph alive."""
+class RecordedExternal:
+    """A source: what a replay needs of an `External`. It keeps no tensor and no graph alive."""
 
     paths: list[Path]  # all must lead to the same cell
     signature: Signature
@@ -126,7 +126,7 @@ class Source:
         return all(_resolve(path, arguments, earlier) is cell for path in self.paths[1:])
 
 
-def _guard(source: Source) -> tuple[Any, ...]:
+def _guard(source: RecordedExternal) -> tuple[Any, ...]:
     """What `match` reads of a source, as a plain tuple, which is the quickest to unpack.
 
     A plain tensor needs no whole signature: its memory's spec says the rest.
@@ -140,7 +140,7 @@ def _guard(source: Source) -> tuple[Any, ...]:
 class Recording:
     """One captured call: an executable, where its inputs are found, and where its results go."""
 
-    sources: list[Source]
+    sources: list[RecordedExternal]
     executable: Executable
     checks: IndexChecks
     inputs: list[int | Storage]  # a source, or data that the function made itself
@@ -265,11 +265,11 @@ class Recording:
         if self._constants:
             held = held + [constant.blocks for constant in self._constants]
         inputs = map(held.__getitem__, self._input_positions)
-        span, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
-        span.reserve(memory)
+        launches, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
+        launches.reserve(memory)
         with uninterrupted():
             try:
-                span.run(memory, variables)
+                launches.run(memory, variables)
             except IndexingError as error:  # checks come before anything is overwritten
                 raise self.checks.explained(error, memory, variables) from None
             except BaseException as error:

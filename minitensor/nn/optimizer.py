@@ -140,7 +140,7 @@ class Optimizer:
         active = [at for at, p in enumerate(self.params) if p.requires_grad and p.grad is not None]
         self._check_mode(self.params[at].grad for at in active)
         self._follow_parameters(active)
-        if this_thread.recorder is None:
+        if this_thread.tracer is None:
             # With the state's first zeros in memory, the first step's plan is every step's.
             realize_only(kind[at]._own for kind in self._state_by_parameter() for at in active)
         with Tensor.no_grad():

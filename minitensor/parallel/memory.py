@@ -1,7 +1,10 @@
 """`fully_shard` and `recompute`: FSDP and activation checkpointing, which trade time for memory.
 
-Both only mark values with RECOMPUTE. The backward pass then rematerializes those: it gathers a
+Both only wrap values in a CALL that asks for rematerialization. The backward pass then gathers a
 weight again, or computes an activation again, instead of keeping it from the forward pass.
+
+    fully_shard:  x @ w   becomes   x @ CALL(RESHARD(w: S(0), R), w)
+    recompute:    f(x)    becomes   CALL(f(x), x)
 """
 
 from __future__ import annotations

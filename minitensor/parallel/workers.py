@@ -23,7 +23,7 @@ def cast(chosen: Selection | Mesh, fn: Callable[..., T], *args: Any) -> dict[int
     parts = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
     if not callable(fn) or not all(isinstance(part, Selection | Mesh) for part in parts):
         raise DTypeError("cast: needs a mesh or its slices, as in mesh.slice(dp=0), and a function")
-    if this_thread.recorder is not None:
+    if this_thread.tracer is not None:
         raise JitError("cast: a replay could not repeat this; call it outside the jitted function")
     boxes = (box for x in parts for box in (x.slice() if isinstance(x, Mesh) else x)._boxes)
     return workers().cast(Selection._of(*boxes), fn, *args)

@@ -2,7 +2,8 @@
 
 A decision is the placements that a node's operands are brought to. With S(0), R for a product:
 
-    DOT(x, w)      becomes      DOT(RESHARD(x, S(0)), w), if w is replicated already
+    before:  DOT(x: R, w: R)
+    after:   DOT(RESHARD(x, S(0)), w)
 """
 
 from __future__ import annotations

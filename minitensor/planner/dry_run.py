@@ -1,4 +1,7 @@
-"""Traces a training step on tensors that have a shape and a sharding, but no memory."""
+"""Traces a training step on tensors that have a shape and a sharding, but no memory.
+
+So a model that is too large for this machine can be sharded, run and put back as it was.
+"""
 
 from __future__ import annotations
 

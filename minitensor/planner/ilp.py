@@ -93,10 +93,7 @@ class IntegerProgram:
         integers, highspy = np.array(self._integers, np.int32), _highspy()
 
         relaxed = solver.run(deadline)  # which is often integral already
-        if (
-            relaxed is None
-            or np.abs(relaxed - relaxed.round())[integers].max(initial=0) < _INTEGRAL
-        ):
+        if relaxed is None or np.all(np.abs(relaxed - relaxed.round())[integers] < _INTEGRAL):
             return relaxed
         kinds = np.full(len(integers), int(highspy.HighsVarType.kInteger), np.uint8)
         solver.call("changeColsIntegrality", len(integers), integers, kinds)
@@ -104,9 +101,8 @@ class IntegerProgram:
         unused = integers[relaxed[integers] < _INTEGRAL]
         zeros = np.zeros(len(unused))
         solver.call("changeColsBounds", len(unused), unused, zeros, zeros)
-        if (near := solver.run(deadline)) is not None and costs @ near <= (1 + gap) * (
-            costs @ relaxed
-        ):
+        near = solver.run(deadline)
+        if near is not None and costs @ near <= (1 + gap) * (costs @ relaxed):
             return near
         solver.call("changeColsBounds", len(unused), unused, zeros, zeros + 1)
         if near is not None:

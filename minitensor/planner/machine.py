@@ -14,7 +14,7 @@ from minitensor.runtime.device import Device
 from minitensor.sharding.costs import CostModel, Link
 from minitensor.tensor import Tensor
 
-_LAPS = 5
+_TIMED_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Machine:
 
         def seconds(function: Callable[[Tensor], Tensor], x: Tensor) -> float:
             jitted, times = TinyJit(function), []
-            for _ in range(2 + _LAPS):
+            for _ in range(2 + _TIMED_RUNS):
                 start = time.perf_counter()
                 jitted(x)
                 for name in mesh.devices:

@@ -3,6 +3,9 @@
 Each call runs the user's code with every tensor seemingly on its first device, its "home". That
 graph only shows what to compute. It is stripped of placements (`step_graph.py`) and given the
 planned ones (`apply.py`). A custom gradient does the same for the backward pass.
+
+    as traced:   DOT(RESHARD(x, home), RESHARD(w, home))
+    as planned:  DOT(x: S(0), w: R)
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from typing import Any, NamedTuple
 
 from minitensor.autodiff.backward import gradients_at_leaves
 from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
-from minitensor.engine.values import bare
+from minitensor.engine.values import unannotated
 from minitensor.errors import MinitensorError
 from minitensor.nn.state import get_parameters
 from minitensor.planner.apply import Decisions, apply_decisions
@@ -51,21 +54,21 @@ def _resharded(x: Tensor, sharding: Sharding) -> Tensor:
     return x._result(UOp(Ops.RESHARD, x.dtype, (x.uop,), sharding))
 
 
-def scatterer(mesh: Mesh, placed: Sequence[Placements]) -> Callable[[Tensor], Tensor]:
+def input_sharder(mesh: Mesh, placed: Sequence[Placements]) -> Callable[[Tensor], Tensor]:
     """Puts one input after another on the mesh. One that its placements do not fit is copied."""
     each = itertools.chain(placed, itertools.repeat(()))
 
-    def scatter(x: Tensor) -> Tensor:
+    def shard_input(x: Tensor) -> Tensor:
         wanted = next(each)
         dims = [p.dim for p in wanted if isinstance(p, Shard)]
         fits = all(dim < x.ndim and isinstance(x.shape[dim], int) for dim in dims)
         return _resharded(x, Sharding.even(mesh, wanted if fits else (), x.shape))
 
-    return scatter
+    return shard_input
 
 
 @contextlib.contextmanager
-def converted(
+def converted_inputs(
     arguments: Any, weights: Collection[Tensor], convert: Callable[[Tensor], Tensor]
 ) -> Iterator[Any]:
     """The arguments with each tensor converted, but for the weights. Writes reach the originals."""
@@ -80,11 +83,11 @@ def converted(
     with contextlib.ExitStack() as undo:
         yield map_tensors(change, arguments, undo)
     for original, copy, node in copies:
-        if bare(copy._stored) is not node:
+        if unannotated(copy._stored) is not node:
             original._cell.write(copy.shard_like(original)._stored)
 
 
-class Objective(NamedTuple):
+class Workload(NamedTuple):
     """What is planned."""
 
     model: Any
@@ -99,18 +102,18 @@ class LossCall:
     This keeps nodes, not tensors, because the engine would compute a tensor that stayed alive.
     """
 
-    def __init__(self, objective: Objective, arguments: Any, placed: Sequence[Placements]) -> None:
-        model, loss_fn, home, self.mesh = objective
+    def __init__(self, workload: Workload, arguments: Any, placed: Sequence[Placements]) -> None:
+        model, loss_fn, home, self.mesh = workload
         self.weights = {weight: weight._stored for weight in get_parameters(model)}
         self.inputs: list[UOp] = []
-        scatter = scatterer(self.mesh, placed)
+        shard_input = input_sharder(self.mesh, placed)
 
         def on_default_device(x: Tensor) -> Tensor:
-            self.inputs.append((x := scatter(x)).uop)
+            self.inputs.append((x := shard_input(x)).uop)
             return _resharded(x, home)
 
         with (
-            converted(arguments, self.weights, on_default_device) as (args, kwargs),
+            converted_inputs(arguments, self.weights, on_default_device) as (args, kwargs),
             _read_as(list(self.weights), GatheredParam(home)),
         ):
             self.loss = checked_loss("auto_shard", loss_fn(*args, **kwargs)).uop

@@ -16,7 +16,7 @@ from typing import Any
 from minitensor.base.mesh import DeviceLike, Mesh, to_mesh
 from minitensor.base.observers import without_observers
 from minitensor.codegen.loops.axes import operations
-from minitensor.engine.compile import scheduled
+from minitensor.engine.compile import schedule_graph
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
 from minitensor.engine.transfers import elements_sent, transfers
@@ -108,7 +108,7 @@ def predict_step(
     resident = {storage_of(x.stand_in) for x in externals}
 
     with LOCK, without_observers():
-        schedule, outputs = scheduled(build(graph.structure, {}))
+        schedule, outputs = schedule_graph(build(graph.structure, {}))
     storages = [node.memory for node in graph.inputs]
     donors = usable_donors(schedule, [storage.spec for storage in storages], outputs)
     specs = [storage.spec for storage in {*storages, *resident} if storage is not None]

@@ -21,10 +21,10 @@ from minitensor.planner.machine import Machine
 from minitensor.planner.planned_loss import (
     LossCall,
     LossFunction,
-    Objective,
-    converted,
+    Workload,
+    converted_inputs,
+    input_sharder,
     planned_loss,
-    scatterer,
 )
 from minitensor.planner.prediction import Prediction, predict_step
 from minitensor.planner.solver import Solution, Solver
@@ -113,11 +113,11 @@ class Planner:
         self._optimizer, self._machine = optimizer, machine
         homes = (x.uop.device for x in get_parameters([model, inputs]))
         home = Sharding.replicated(to_mesh(next(filter(None, homes), None)))
-        self._objective = Objective(model, loss_fn, home, mesh)
+        self._workload = Workload(model, loss_fn, home, mesh)
         with dry_run(model, inputs) as tracer:
             _place(model, mesh, {})
             tracer.start_step()
-            self._call = call = LossCall(self._objective, (inputs, {}), ())
+            self._call = call = LossCall(self._workload, (inputs, {}), ())
             step, leaves = call.step(tensors.full(call.loss.shape, 1, call.loss.dtype))
             gradients = dict.fromkeys(leaves)
             states = {} if optimizer is None else optimizer._states_of()
@@ -156,14 +156,14 @@ class Planner:
 
         weights = {tensor: placed(node) for tensor, node in self._call.weights.items()}
         inputs = list(map(placed, self._call.inputs))
-        decisions, objective = self._clusters.decisions(solution.chosen), self._objective
+        decisions, workload = self._clusters.decisions(solution.chosen), self._workload
 
-        @functools.wraps(objective.loss_fn, updated=())
+        @functools.wraps(workload.loss_fn, updated=())
         def planned(*args: Any, **kwargs: Any) -> Tensor:
-            return planned_loss(LossCall(objective, (args, kwargs), inputs), decisions)
+            return planned_loss(LossCall(workload, (args, kwargs), inputs), decisions)
 
         def apply() -> LossFunction:
-            _place(objective.model, objective.mesh, weights)
+            _place(workload.model, workload.mesh, weights)
             return planned
 
         return self._plan("solver", apply, inputs)
@@ -188,7 +188,7 @@ class Planner:
         self, method: str, shard_model: Callable[[Any, Mesh], object] | None = None
     ) -> ShardingPlan:
         """A plan without the solver: the model is replicated, and then given to `shard_model`."""
-        model, loss_fn, _, mesh = self._objective
+        model, loss_fn, _, mesh = self._workload
         inputs = [
             (Shard(0) if x.shape and len(mesh) > 1 else R,) * len(mesh.shape)
             for x in self._call.inputs
@@ -196,7 +196,10 @@ class Planner:
 
         def by_batch(*args: Any, **kwargs: Any) -> Tensor:
             weights = set(get_parameters(model))
-            with converted((args, kwargs), weights, scatterer(mesh, inputs)) as (args, kwargs):
+            with converted_inputs((args, kwargs), weights, input_sharder(mesh, inputs)) as (
+                args,
+                kwargs,
+            ):
                 return loss_fn(*args, **kwargs)
 
         def apply() -> LossFunction:

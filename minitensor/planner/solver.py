@@ -74,10 +74,8 @@ def _pair_count(
 
 def _classes(clusters: Sequence[Cluster], axes: int) -> dict[Cluster, int]:
     """Colour refinement: tells clusters apart by wider surroundings while the program has room."""
-    if (
-        _pair_count(clusters, apart := {u: at for at, u in enumerate(clusters)}, axes)
-        <= _MOST_PAIRS
-    ):
+    apart = {cluster: at for at, cluster in enumerate(clusters)}
+    if _pair_count(clusters, apart, axes) <= _MOST_PAIRS:
         return apart
     colours = {cluster: cluster.kind for cluster in clusters}
     for turn in itertools.count():

@@ -1,6 +1,7 @@
 """A training step as the planner sees it: the forward and backward graph, with no placements.
 
-    DOT(RESHARD(x), LEAF(w))      becomes      DOT(x, LEAF(w)), with x and w on the planned mesh
+    before:  DOT(RESHARD(x, home), DETACH(RESHARD(w, home)))
+    after:   DOT(x, w), with x and w on the planned mesh
 
 Its nodes are numbered in an order that depends only on the program, so that what was planned for
 one call fits the next. `rows` gives the ways to shard each node.
@@ -68,7 +69,7 @@ def _unplaced(node: UOp, sources: tuple[UOp, ...], mesh: Mesh) -> UOp:
 
 
 class StepGraph:
-    """`roots` without notes and placements, and on the mesh wherever they were written for.
+    """`roots` without annotations and placements, and on the mesh wherever they were written for.
 
     It reaches down to `given`, and to whatever else holds a value.
     """

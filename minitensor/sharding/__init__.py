@@ -1,6 +1,14 @@
-"""From one graph of whole tensors to the work of each device and the collectives between them."""
+"""SPMD partitioning: from a graph of whole tensors to each device's work and the collectives.
 
-from minitensor.sharding.buckets import share_all_reduces
+`placement` picks a row of the table in `rules` for each node, by the `costs` of getting there.
+`reshard` writes those choices into the graph, and `buckets` merges small all-reduces. `lower` then
+makes the graph local, once for each of the `groups` of alike devices, with `collectives` between.
+
+A placement along a mesh axis is written R (replicated), S(n) (split along axis n) or P (partial:
+the devices' parts have yet to be reduced).
+"""
+
+from minitensor.sharding.buckets import bucket_all_reduces
 from minitensor.sharding.lower import lower_to_devices
 from minitensor.sharding.reshard import insert_reshards
 from minitensor.sharding.shared_sums import finish_shared_sums
@@ -9,4 +17,4 @@ from minitensor.uop.node import UOp
 
 def partition(sink: UOp) -> UOp:
     """The SINK with a MULTI for each root. Below those, every node is one group's local work."""
-    return lower_to_devices(share_all_reduces(insert_reshards(finish_shared_sums(sink))))
+    return lower_to_devices(bucket_all_reduces(insert_reshards(finish_shared_sums(sink))))

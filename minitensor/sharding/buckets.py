@@ -1,4 +1,8 @@
-"""Lets small all-reduces that do not depend on each other travel as one."""
+"""Bucketing: merges small all-reduces that do not depend on each other, to pay one latency for all.
+
+before:  RESHARD(a: P, R), RESHARD(b: P, R)
+after:   c[:n], c[n:]      where c = RESHARD(CAT(a, b): P, R), and a has n elements
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ def _is_small_all_reduce(node: UOp) -> bool:
     )
 
 
-def share_all_reduces(sink: UOp) -> UOp:
+def bucket_all_reduces(sink: UOp) -> UOp:
     # Two all-reduces with equally many others between them and the roots are independent.
     # Counting from the roots puts all of a step's gradients on one level.
     levels: dict[UOp, int] = defaultdict(int)

@@ -1,6 +1,10 @@
-"""Collectives. Each is an exchange of bytes, then at most a generated reduction in rank order.
+"""Builds each collective from EXCHANGE nodes, which only move bytes, and ordinary reductions.
 
-A transport therefore only moves bytes, and every replica gets the same bits.
+    all-gather, all-to-all, copy:  EXCHANGE(parts)
+    reduce-scatter:                REDUCE(EXCHANGE(parts)), over everyone's values for one's own box
+    all-reduce:                    EXCHANGE(REDUCE(EXCHANGE(parts)))
+
+So a back end needs no arithmetic in its transport, and every replica gets the same bits.
 """
 
 from __future__ import annotations

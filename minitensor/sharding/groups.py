@@ -1,6 +1,7 @@
 """Groups of devices that hold parts of the same shapes, and so run the same kernels.
 
-Even shards make one group however many devices there are, which keeps compile time flat.
+Ten rows over four devices are parts of 3, 3, 3 and 1, so there are two groups. Even shards make
+one group however many devices there are, which keeps compile time flat.
 """
 
 from __future__ import annotations

@@ -1,11 +1,18 @@
-"""Moves MULTI outwards until only per-device work and collectives remain."""
+"""Lowers a graph of whole tensors to each device's work, by moving MULTI from inputs to outputs.
+
+A MULTI is a whole tensor given by its parts, one for each group of devices. An op on it becomes
+that op on the parts, and a RESHARD becomes a collective or a local slice. Over two devices:
+
+    before:  RESHARD(NEG(x: (8,) S(0)), R)
+    after:   MULTI(RESULT(EXCHANGE(NEG(PARAM: (4,)))))
+"""
 
 from __future__ import annotations
 
 import dataclasses
 
 from minitensor.base.mesh import Partial, Shard, Sharding
-from minitensor.sharding import collectives
+from minitensor.sharding.collectives import fetch, redistribute, reduce_parts
 from minitensor.sharding.groups import Group, Groups, coordinate
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R
@@ -89,7 +96,7 @@ def finish_reduction(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
     held, wanted = multi.arg.sharding, node.arg
     for axis, placement in enumerate(held.placements):
         if isinstance(placement, Partial) and wanted.placements[axis] != placement:
-            return collectives.reduce_parts(ctx, multi, wanted, axis)
+            return reduce_parts(ctx, multi, wanted, axis)
     return None
 
 
@@ -128,11 +135,11 @@ def slice_locally(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
 
 
 def move_between_devices(ctx: Groups, node: UOp, multi: UOp) -> UOp:
-    return collectives.redistribute(ctx, multi, node.arg)
+    return redistribute(ctx, multi, node.arg)
 
 
 def take_part(ctx: Groups, node: UOp, multi: UOp) -> UOp:
-    return collectives.fetch(ctx, multi, node)
+    return fetch(ctx, multi, node)
 
 
 _reshard = UPat(Ops.RESHARD, src=(UPat(Ops.MULTI, name="multi"),), name="node")

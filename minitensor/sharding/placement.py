@@ -1,6 +1,11 @@
-"""The placement pass: picks a row of the rule table for each node, and so its sharding.
+"""Sharding propagation: picks a row of the rule table for each node, and so its sharding.
 
-A node's choice depends only on the node, so it is remembered for as long as the node lives.
+Of a node's rows it takes the one that its sources reach with the fewest bytes sent:
+
+    DOT(x: S(0), w: R)      takes the row  S(0), R -> S(0)
+    DOT(x: S(1), w: R)      takes the row  S(1), S(0) -> P, since slicing w sends nothing
+
+The graph is not changed. A choice depends only on the node, and is kept while the node lives.
 """
 
 from __future__ import annotations
@@ -36,14 +41,14 @@ _SOURCES = (Ops.BUFFER, Ops.RESHARD, Ops.MULTI)
 _LOCAL = 1e-6  # what a conversion costs that sends nothing: only enough to break ties
 
 _choices: weakref.WeakKeyDictionary[UOp, Choice] = weakref.WeakKeyDictionary()
-_by_form: LruCache[object, Choice] = LruCache(4096)  # layers and steps repeat
+_by_signature: LruCache[object, Choice] = LruCache(4096)  # layers and steps repeat
 
 
 def sharding_of(node: UOp) -> Sharding:
     """How a node that has devices is laid out on them."""
     if node.op in _SOURCES:
         return node.arg if node.op is Ops.RESHARD else node.arg.sharding  # type: ignore[no-any-return]
-    if node.device is not None and _is_alone(node.device):
+    if node.device is not None and _is_one_device(node.device):
         return Sharding.replicated(node.device)
     return choice_of(node).output
 
@@ -58,10 +63,10 @@ def choice_of(node: UOp) -> Choice:
 
 def _is_given(node: UOp) -> bool:
     """Whether the node's sharding is known without looking at its sources."""
-    return node.op in _SOURCES or node.device is None or _is_alone(node.device)
+    return node.op in _SOURCES or node.device is None or _is_one_device(node.device)
 
 
-def _is_alone(mesh: Mesh) -> bool:
+def _is_one_device(mesh: Mesh) -> bool:
     return mesh.shape == (1,)
 
 
@@ -84,7 +89,7 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
         return choice._replace(restored=_restored(node, held, choice))
 
     sources = ((x.shape, x.dtype, x if x.op is Ops.CONST else is_zero(x)) for x in node.src)
-    return _by_form.get((node.op, node.dtype, node.arg, held, *sources), choose)
+    return _by_signature.get((node.op, node.dtype, node.arg, held, *sources), choose)
 
 
 def _restored(node: UOp, held: Sequence[Sharding], choice: Choice) -> Sharding | None:

@@ -1,7 +1,10 @@
-"""Makes the placement pass explicit in the graph.
+"""Inserts a RESHARD wherever a source does not lie as the row chosen for its consumer needs.
 
-Afterwards every tensor has devices, every source is laid out as its consumer's row needs, and
-every RESHARD is one elementary step.
+    before:  EXP(DOT(x: S(1), w: R))
+    after:   EXP(RESHARD(DOT(x, RESHARD(w, S(0))): P, R))
+
+Afterwards every tensor has devices, no result is partial, and every RESHARD is one elementary
+step: it finishes a reduction, moves data, or begins a sum.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS, ELEMENTWISE, PRIMITIVES
 from minitensor.uop.pattern import PatternMatcher, UPat
-from minitensor.uop.rewrite import graph_rewrite, toposort
+from minitensor.uop.rewrite import graph_rewrite, map_graph
 
 # For each mesh, what the nodes that had no device became there.
 Pinned = dict[Mesh, dict[UOp, UOp]]
@@ -33,18 +36,20 @@ def is_immediate(node: UOp) -> bool:
 
 def _pin(ctx: Pinned, root: UOp, mesh: Mesh) -> UOp:
     """A value that has no device, computed by each device of `mesh` for itself."""
-    done = ctx.setdefault(mesh, {})
-    copied = Sharding.replicated(mesh)
-    for node in toposort([root], lambda n: n in done or is_immediate(n) or n.op is Ops.ANYWHERE):
-        if node in done:
-            continue
-        if is_immediate(node) or node.op is Ops.ANYWHERE or not node.src:
-            done[node] = tensors.reshard(node, copied)
-        else:
-            keeps_scalars = node.op in ELEMENTWISE and not all(map(is_immediate, node.src))
-            sources = (x if keeps_scalars and is_immediate(x) else done[x] for x in node.src)
-            done[node] = UOp(node.op, node.dtype, tuple(sources), node.arg)
-    return done[root]
+    done, copied = ctx.setdefault(mesh, {}), Sharding.replicated(mesh)
+
+    def is_leaf(node: UOp) -> bool:
+        return node in done or is_immediate(node) or node.op is Ops.ANYWHERE or not node.src
+
+    def pinned(node: UOp, sources: tuple[UOp, ...]) -> UOp:
+        if is_leaf(node):
+            return done[node] if node in done else tensors.reshard(node, copied)
+        if node.op in ELEMENTWISE and not all(map(is_immediate, node.src)):
+            pairs = zip(node.src, sources, strict=True)
+            sources = tuple(old if is_immediate(old) else new for old, new in pairs)
+        return UOp(node.op, node.dtype, sources, node.arg)
+
+    return map_graph([root], pinned, is_leaf, done)[root]
 
 
 def _resharded(node: UOp, sharding: Sharding) -> UOp:
@@ -122,7 +127,7 @@ def split_reshard(ctx: Pinned, node: UOp, source: UOp) -> UOp | None:
     return None if step == node.arg else node.with_src(node.rebuilt(node.src, step))
 
 
-def settle_sources(node: UOp) -> UOp:
+def reduce_partial_results(node: UOp) -> UOp:
     """What the user gets is never partial."""
     return node.with_src(*map(_settled, node.src))
 
@@ -138,7 +143,7 @@ _insert = PatternMatcher(
         (UPat((*PRIMITIVES, Ops.CUSTOM_KERNEL), name="node"), fit_sources),
         (UPat(Ops.CALL, name="node"), follow_body),
         (UPat(Ops.RESHARD, src=(UPat(name="source"),), name="node"), split_reshard),
-        (UPat((Ops.SINK, Ops.PART), name="node"), settle_sources),
+        (UPat((Ops.SINK, Ops.PART), name="node"), reduce_partial_results),
     ]
 )
 

@@ -1,4 +1,8 @@
-"""The rule table: for each primitive, the placements under which it needs no communication.
+"""The sharding rules: for each primitive, the placements under which it needs no communication.
+
+A row gives the placements of the sources and of the result. A matrix product has, among others:
+
+    S(0), R -> S(0)        R, S(1) -> S(1)        S(1), S(0) -> P
 
 Rows are written for a single mesh axis; several axes are the product of that. The row in which
 everything is replicated is always valid and is not listed.

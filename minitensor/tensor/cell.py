@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.settings import this_thread
 from minitensor.engine.realize import compute
-from minitensor.engine.values import bare, is_computed, moved, node_for, storage_of
+from minitensor.engine.values import is_computed, moved, node_for, storage_of, unannotated
 from minitensor.errors import DTypeError, IndexingError
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
@@ -80,8 +80,8 @@ class Cell:
         self.unmarked: Unmarked | None = None
         # The count of reads when it was made, or -1 once its value has been computed.
         self.created_at, self.age = _pending.reads, 0
-        if this_thread.recorder is not None:
-            this_thread.recorder.created(self)
+        if this_thread.tracer is not None:
+            this_thread.tracer.created(self)
 
     def inherit_from(self, parents: Sequence[Cell]) -> None:
         """Takes note of the cells that this one's value is computed from."""
@@ -114,7 +114,7 @@ class Cell:
             _used.inherit(self, parents)
 
     def realize_soon(self) -> None:
-        if this_thread.recorder is None:
+        if this_thread.tracer is None:
             _pending.cells.setdefault(self, _Writes())
 
     def differentiated(self, leaves: Iterable[object]) -> None:
@@ -124,7 +124,7 @@ class Cell:
         for cell in scalars:
             cell.history = _USED
             cell.realize_soon()
-        if this_thread.recorder is None:
+        if this_thread.tracer is None:
             _end_histories(_used.backward(scalars, leaves))
 
     @property
@@ -160,7 +160,7 @@ class Cell:
             self.set_detached(self.uop)
         elif not self.requires_grad:
             self.uop, self.requires_grad = self._leaf(self.uop), True
-        if this_thread.recorder is None and self.is_leaf and storage_of(self.uop) is None:
+        if this_thread.tracer is None and self.is_leaf and storage_of(self.uop) is None:
             _uninitialized[self] = None
 
     def _leaf(self, value: UOp) -> UOp:
@@ -168,7 +168,7 @@ class Cell:
 
     def set_detached(self, value: UOp) -> None:
         """Takes a value without its history."""
-        value = bare(value).detach()
+        value = unannotated(value).detach()
         self.uop = self._leaf(value) if self.requires_grad else value
         self.history, self.terms = History.KEPT, ()
 
@@ -180,11 +180,11 @@ class Cell:
 
     def cut(self, value: UOp) -> None:
         """Like `set_detached`, for a value that others have too. No gradient flows on to them."""
-        if this_thread.recorder is None and (storage := storage_of(value)) is not None:
+        if this_thread.tracer is None and (storage := storage_of(value)) is not None:
             self.set_detached(node_for(storage, value.shape, anywhere=value.device is None))
             self.serial, self.unmarked = self.uop.serial, None
         else:
-            value = tensors.stop_gradient(bare(value))
+            value = tensors.stop_gradient(unannotated(value))
             self.uop = self._leaf(value) if self.requires_grad else value
             self.history, self.terms = History.KEPT, ()
             if not self.requires_grad:
@@ -200,7 +200,7 @@ class Cell:
             self.cut(value)
             _leaves_change([self])
         _uninitialized.pop(self, None)
-        if this_thread.recorder is None and storage_of(self.uop) is None:
+        if this_thread.tracer is None and storage_of(self.uop) is None:
             so_far, first = _pending.cells.get(self, _Writes())
             _pending.cells[self] = _Writes(so_far + 1, before if first is None else first)
             if so_far + 1 >= _MOST_UNREAD_WRITES and not self.keeps_history:
@@ -219,7 +219,7 @@ class Cell:
 
 
 def _leaves_change(cells: Iterable[Cell]) -> None:
-    if _used.uses and this_thread.recorder is None:
+    if _used.uses and this_thread.tracer is None:
         _end_histories(_used.written(map(weakref.ref, cells)))
 
 
@@ -261,7 +261,7 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
     `writes` are made too, all of them or, if the computation fails, none. The dict is emptied.
     """
     writes = {} if writes is None else writes
-    if this_thread.recorder is not None:
+    if this_thread.tracer is not None:
         while writes:
             Cell.write(*writes.popitem())
         return
@@ -306,7 +306,11 @@ def realize_only(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -
         storage = storage_of(cell.uop)
         if storage is None or not storage.is_loaded or cell.history is History.RELEASED:
             values[cell] = cell.uop
-        elif not cell.keeps_history and is_computed(bare(cell.uop)) and bare(cell.uop).src:
+        elif (
+            not cell.keeps_history
+            and is_computed(unannotated(cell.uop))
+            and unannotated(cell.uop).src
+        ):
             values[cell] = cell.uop  # it was computed for another tensor, and still has its graph
         del storage
 

@@ -121,8 +121,8 @@ class Core(metaclass=_TensorType):
 
     @property
     def _cell(self) -> Cell:
-        if this_thread.recorder is not None:
-            this_thread.recorder.touched(self, self._own)
+        if this_thread.tracer is not None:
+            this_thread.tracer.touched(self, self._own)
         return self._own
 
     @classmethod
@@ -180,13 +180,13 @@ class Core(metaclass=_TensorType):
     @property
     def uop(self) -> UOp:
         """The node that stands for this tensor's present value."""
-        cell = self._own if this_thread.recorder is None else self._cell
+        cell = self._own if this_thread.tracer is None else self._cell
         return cell.uop if cell.gathered is None else cell.gathered.of(cell.uop)
 
     @property
     def _stored(self) -> UOp:
         """The same, except that a fully sharded parameter is not gathered."""
-        return (self._own if this_thread.recorder is None else self._cell).uop
+        return (self._own if this_thread.tracer is None else self._cell).uop
 
     @property
     def shape(self) -> Shape:
@@ -268,7 +268,7 @@ class Core(metaclass=_TensorType):
         return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
 
     def _realize_for_read(self, *others: Core) -> None:
-        if this_thread.recorder is not None:
+        if this_thread.tracer is not None:
             raise JitError(
                 f"{user_line()}: a tensor's value is read inside a function that is jitted or "
                 "planned, which has no values yet. Return the tensor and read it outside."
@@ -300,7 +300,7 @@ class Core(metaclass=_TensorType):
 
     def item(self) -> Any:
         """The value of a tensor with one element, as a Python scalar."""
-        if this_thread.recorder is None and not has_value(self.numel(), 1):
+        if this_thread.tracer is None and not has_value(self.numel(), 1):
             raise ShapeError(f"item: needs one element, but the shape is {self.shape}")
         return self.numpy().item()
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from minitensor.autodiff.rematerialize import remat_of
 from minitensor.base.mesh import Sharding
 from minitensor.dtype import DType
-from minitensor.engine.values import bare
+from minitensor.engine.values import unannotated
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -49,7 +49,7 @@ def from_stored(value: UOp, stored: UOp) -> UOp:
     new: dict[UOp, UOp] = {}
     for node in toposort([value], lambda node: not passes(node)):
         if remat_of(node) is Remat.RESULT and node.src[1] is stored:
-            new[node] = bare(stored).detach()
+            new[node] = unannotated(stored).detach()
         else:
             new[node] = node.with_src(*(new[x] for x in node.src)) if passes(node) else node
     return new[value]

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from minitensor.base.settings import TRAINING, this_thread
-from minitensor.engine.values import bare
+from minitensor.engine.values import unannotated
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
 from minitensor.tensor.ops.random import generator
@@ -45,7 +45,7 @@ class Traced(NamedTuple):
 
     @staticmethod
     def of(cell: Cell) -> Traced:
-        return Traced(bare(cell.uop), cell.requires_grad)
+        return Traced(unannotated(cell.uop), cell.requires_grad)
 
 
 @dataclass
@@ -71,7 +71,7 @@ class External:
 
 
 class Tracer:
-    """A context manager for one trace. Tensors find it as `this_thread.recorder`."""
+    """A context manager for one trace. Tensors find it as `this_thread.tracer`."""
 
     def __init__(self) -> None:
         self.externals: dict[Cell, External] = {}
@@ -84,16 +84,16 @@ class Tracer:
         self._handles: dict[int, weakref.ref[Any]] = {}
 
     def __enter__(self) -> Self:
-        self._before = this_thread.recorder, generator.state, TRAINING.value
-        this_thread.recorder = self
+        self._before = this_thread.tracer, generator.state, TRAINING.value
+        this_thread.tracer = self
         return self
 
     def __exit__(self, *error: object) -> None:
         self.training = TRAINING.value
-        this_thread.recorder, generator.state, TRAINING.value = self._before
+        this_thread.tracer, generator.state, TRAINING.value = self._before
         for cell, external in self.externals.items():
             external.requires_grad = cell.requires_grad
-            if bare(cell.uop) is not external.stand_in:
+            if unannotated(cell.uop) is not external.stand_in:
                 external.new_value = Traced.of(cell)
             if external.sets_grad and cell.grad is not None:
                 other = self.externals.get(cell.grad._own)
@@ -172,12 +172,14 @@ class Tracer:
 
     def _reach(self, cell: Cell, path: Path) -> None:
         if (external := self.externals.get(cell)) is None:
-            external = External(cell, len(self.externals), [path], cell.state, bare(cell.uop))
-            this_thread.recorder = None  # a stand-in may need the value computed
+            external = External(
+                cell, len(self.externals), [path], cell.state, unannotated(cell.uop)
+            )
+            this_thread.tracer = None  # a stand-in may need the value computed
             try:
                 self.stand_in(external)
             finally:
-                this_thread.recorder = self
+                this_thread.tracer = self
             self.externals[cell] = external
         elif path not in external.paths:
             external.paths.append(path)

@@ -151,8 +151,8 @@ class UOp:
                 f"whether {self!r} is true is not known here. Give each Variable a value with "
                 "bind(); in a custom kernel, use where() in place of `if`."
             )
-        if this_thread.recorder is not None:
-            this_thread.recorder.decided(self, bool(answer.arg))
+        if this_thread.tracer is not None:
+            this_thread.tracer.decided(self, bool(answer.arg))
         return bool(answer.arg)
 
     def __eq__(self, other: object) -> Any:
@@ -216,7 +216,7 @@ class UOp:
     @property
     def val(self) -> int:
         """The value of an expression of bound variables."""
-        if this_thread.recorder is not None and _is_symbolic(self):
+        if this_thread.tracer is not None and _is_symbolic(self):
             raise JitError(
                 f"the value of {self!r} is read inside a jitted function, so a replay would keep "
                 "it. Use the Variable itself, not its val, with bounds that make each slice fit."

@@ -106,8 +106,8 @@ class Autograd(OpsMixin):
     def grad(self) -> Self | None:
         """What `backward()` has added up so far. It can be assigned."""
         cell = self._cell
-        if this_thread.recorder is not None:
-            this_thread.recorder.grad_touched(cell, writing=False)
+        if this_thread.tracer is not None:
+            this_thread.tracer.grad_touched(cell, writing=False)
         grad: Self | None = cell.grad
         return grad
 
@@ -118,8 +118,8 @@ class Autograd(OpsMixin):
         if value is not None and value.shape != self.shape:
             raise ShapeError(f"grad: shape {value.shape} for a tensor of shape {self.shape}")
         cell = self._cell
-        if this_thread.recorder is not None:
-            this_thread.recorder.grad_touched(cell, writing=True)
+        if this_thread.tracer is not None:
+            this_thread.tracer.grad_touched(cell, writing=True)
         cell.grad = value
 
     def _gradients(self, name: str, root: UOp, gradient: Any, tokens: Any = None) -> dict[Any, UOp]:

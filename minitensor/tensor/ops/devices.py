@@ -109,7 +109,7 @@ class Devices(OpsMixin):
         >>> Tensor.from_shards(lambda index: data[index[0]], (3,), devices, axis=0).tolist()
         [10, 20, 30]
         """
-        if this_thread.recorder is not None:
+        if this_thread.tracer is not None:
             raise JitError("from_shards: a replay would not load again; pass the tensor in instead")
         sizes = tuple(static_size("from_shards", size) for size in as_shape("from_shards", [shape]))
         sharding = cls(tensors.empty(sizes, dtypes.bool))._split(devices, axis, axes)

@@ -58,8 +58,8 @@ generator = Generator()
 
 def _bits(shape: Shape) -> UOp:
     key = _KEY.bind(generator.key())
-    if this_thread.recorder is not None:
-        this_thread.recorder.drew(key)
+    if this_thread.tracer is not None:
+        this_thread.tracer.drew(key)
     return UOp(
         Ops.THREEFRY,
         dtypes.uint32,
@@ -90,13 +90,13 @@ class Random(OpsMixin):
     def manual_seed(seed: int = 0) -> None:
         """Starts the random numbers afresh."""
         generator.seed(int(seed))
-        if this_thread.recorder is not None:
-            this_thread.recorder.drew(int(seed))
+        if this_thread.tracer is not None:
+            this_thread.tracer.drew(int(seed))
 
     @classmethod
     def get_rng_state(cls) -> Self:
         """The state of the random numbers, as a tensor that can go into a checkpoint."""
-        if this_thread.recorder is not None:
+        if this_thread.tracer is not None:
             raise JitError(f"{user_line()}: get_rng_state is called inside a jitted function")
         return cls(generator.state.to_bytes(8, "little"), requires_grad=False)
 
