@@ -121,6 +121,8 @@ class TinyJit(Wrapper, Generic[T]):
             key = (structure, keywords, *kinds, forms, mode)
             recordings = self._recordings.get(key, _Recordings)
             for recording in recordings.kept:
+                if recording.holder and not recording.holder.is_unchanged((args, kwargs)):
+                    continue
                 if (match := recording.match(tensors, given)) is not None:
                     self._traces = 0
                     return recording.replay(match, given)  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ Nothing is computed or written here. The first replay does that, like every late
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.values import node_for
 from minitensor.errors import JitError
+from minitensor.jit.holders import Holder, tensors_in_objects
 from minitensor.jit.keys import StaticArgument, static_unless_batch, without_state
 from minitensor.jit.recording import Match, Output, RecordedExternal, Recording, Signature, rebound
 from minitensor.runtime.storage import Storage
@@ -74,9 +76,14 @@ class Capture(Tracer):
 
     def record(self, function: Callable[..., Any], arguments: Any) -> tuple[Recording, Match]:
         """The recording of a call with `(args, kwargs)`, and the inputs to replay it on."""
+        found = tensors_in_objects(arguments)
         with self:
             structure, results = self._call(function, arguments)
-        recording = self._compile(structure, results)
+        captured = {cell for cell, x in self.externals.items() if weakref.ref(cell) in x.paths}
+        holder = Holder(found, captured)
+        self.changed_object |= not holder.is_unchanged(arguments)
+        del found
+        recording = self._compile(structure, results, holder if holder.inside else None)
         return recording, (list(self.externals), [storage.blocks for _, storage in self._seen])
 
     def _call(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Any]]:
@@ -103,7 +110,9 @@ class Capture(Tracer):
             )
         return returned
 
-    def _compile(self, structure: Any, results: list[Traced | UOp]) -> Recording:
+    def _compile(
+        self, structure: Any, results: list[Traced | UOp], holder: Holder | None
+    ) -> Recording:
         externals = list(zip(self.externals.values(), self._seen, strict=True))
         if any(x.new_value and signature.has_history for x, (signature, _) in externals):
             raise JitError(
@@ -137,6 +146,7 @@ class Capture(Tracer):
         buffers = {toposort([x.stand_in])[0]: x.position for x, _ in externals}
         return Recording(
             sources,
+            holder,
             executable_for(graph),
             IndexChecks(graph),
             [buffers.get(node, node.memory) for node in graph.inputs],

@@ -6,7 +6,9 @@ value. An object such as a model counts by identity, and a function captures the
 
 from __future__ import annotations
 
+import io
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ import numpy as np
 from minitensor.errors import JitError
 from minitensor.tensor import Tensor
 from minitensor.trace.tree import TreeDef, children
+from minitensor.uop.node import UOp
 
 _SCALARS = (int, float, str, type(None))
 
@@ -29,6 +32,8 @@ class StaticArgument:
             self.key = (type(value), repr(value))  # tells 0.0 from -0.0, and NaN equals NaN
         elif isinstance(value, set):
             self.key = frozenset(value)
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            raise JitError("a replay would not advance an iterator; pass next(iterator) instead")
         elif _hashes_by_value(value):
             self.key = (type(value), value)
         elif isinstance(value, (np.ndarray, bytearray)):
@@ -61,19 +66,23 @@ def _hashes_by_value(value: Any) -> bool:
 
 
 def _state_of(value: Any) -> tuple[Any, ...]:
-    """What may change in an object: which tensors it holds, and a record's plain fields.
+    """What may change in an object: its tensors and variables, and a record's plain fields.
 
-    Looking deeper would have every replay walk a whole model.
+    The tensors that lie deeper are left to `holders.py`, which looks only at those that were used.
     """
     kind = type(value)
     is_record = hasattr(kind, "__dataclass_fields__") or kind.__name__.endswith("Namespace")
     return tuple(
         [
-            (name, repr(x) if isinstance(x, _SCALARS) else id(x))
+            (name, id(x) if isinstance(x, Tensor) else _described(x))
             for name, x in children(value).items()
-            if isinstance(x, Tensor) or (is_record and isinstance(x, _SCALARS))
+            if isinstance(x, Tensor | UOp) or (is_record and isinstance(x, _SCALARS))
         ]
     )
+
+
+def _described(value: Any) -> object:
+    return value if isinstance(value, UOp) else repr(value)
 
 
 def static_unless_batch(value: Any) -> StaticArgument | None:

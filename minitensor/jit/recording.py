@@ -22,6 +22,7 @@ from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.realize import uninterrupted
 from minitensor.engine.values import node_for, storage_of
 from minitensor.errors import IndexingError
+from minitensor.jit.holders import Holder
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, realize_only
@@ -141,6 +142,7 @@ class Recording:
     """One captured call: an executable, where its inputs are found, and where its results go."""
 
     sources: list[RecordedExternal]
+    holder: Holder | None  # of the sources that lie inside objects among the arguments
     executable: Executable
     checks: IndexChecks
     inputs: list[int | Storage]  # a source, or data that the function made itself

@@ -196,6 +196,14 @@ class OptimizerGroup(Optimizer):
         if len(dedup(self.params)) != len(self.params):
             raise MinitensorError("OptimizerGroup: a parameter belongs to two of the optimizers")
 
+    def __eq__(self, other: Any) -> bool:
+        """A group has no state of its own, so a jitted function may get a new one each time."""
+        is_plain = type(other) is type(self) is OptimizerGroup
+        return other.optimizers == self.optimizers if is_plain else other is self
+
+    def __hash__(self) -> int:
+        return hash(self.optimizers)
+
     def __getitem__(self, position: int) -> Optimizer:
         return self.optimizers[position]
 

@@ -64,7 +64,7 @@ def _put(container: Any, key: Any, child: Any) -> None:
         (setattr if isinstance(container, type) else object.__setattr__)(container, key, child)
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     while isinstance(value, Wrapper) or "__wrapped__" in getattr(type(value), "__slots__", ()):
         value = value.__wrapped__
     return value
@@ -84,7 +84,7 @@ def walk(
 def _walk(
     value: Any, path: tuple[Link, ...], seen: dict[int, Any], objects: bool, aliases: bool
 ) -> Iterator[tuple[tuple[Link, ...], Tensor]]:
-    value = _unwrapped(value)
+    value = unwrapped(value)
     if isinstance(value, Tensor):
         yield path, value
     elif id(value) not in seen and not (path and isinstance(value, _OPAQUE)):

@@ -456,10 +456,14 @@ class UOp:
         for counter in reversed(ranges):
             if not isinstance(counter, UOp) or counter.op is not Ops.RANGE:
                 raise DTypeError(f"end: {counter!r} was not made by UOp.range")
-            if ranges.count(counter) > 1:
+            if counter in effect._closed():
                 raise DTypeError(f"end: two of the loops have the id {counter.arg.id}")
             effect = UOp(Ops.END, dtypes.void, (effect, counter))
         return effect
+
+    def _closed(self) -> list[UOp]:
+        """The loops that end directly around this effect."""
+        return [self.src[1], *self.src[0]._closed()] if self.op is Ops.END else []
 
     def group(*effects: UOp) -> UOp:
         """All of the effects."""

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import gc
 import signal
+import types
 import weakref
 
 import numpy as np
@@ -430,3 +431,66 @@ def test_a_failed_replay_leaves_the_last_gradient_whole():
     with pytest.raises(IndexError):
         step(Tensor([5.0, 6.0]), Tensor([0, 2]))
     assert w.grad.tolist() == [3, 4]
+
+
+class Holding:
+    pass
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda x: [x], lambda held: held[0]),
+        (lambda x: {"a": (0, x)}, lambda held: held["a"][1]),
+        (lambda x: types.SimpleNamespace(x=[x]), lambda held: held.x[0]),
+        (lambda x: collections.deque([x]), lambda held: held[0]),
+    ],
+)
+def test_a_tensor_deep_inside_an_object_is_never_an_old_one(wrap, unwrap):
+    box, batches = Holding(), [Tensor([n]) for n in range(5)]
+    double = TinyJit(lambda box: unwrap(box.held) * 2)
+    for n in (0, 0, 0, 1, 2, 2, 3, 0, 4):
+        box.held = wrap(batches[n])
+        assert double(box).item() == 2 * n
+
+
+def test_lists_aliases_and_variables_inside_an_object_may_change():
+    box, traces = Holding(), []
+    box.items, box.log, box.layers = [Tensor([1])], [], [Holding(), Holding()]
+    box.layers[0].w, box.layers[1].w = Tensor([10]), Tensor([20])
+    box.current, box.at = box.layers[0], Variable("at", 0, 9).bind(0)
+
+    @TinyJit
+    def total(box):
+        traces.append(None)
+        return box.items[-1] + box.current.w + box.at * 100
+
+    for _ in range(5):
+        box.log.append(total(box))
+    assert box.log[-1].item() == 11 and len(traces) == 2
+    box.items.append(Tensor([2]))
+    assert total(box).item() == 12
+    box.current = box.layers[1]
+    assert total(box).item() == 22
+    box.at = Variable("at", 0, 9).bind(3)
+    assert total(box).item() == 322
+
+
+def test_an_iterator_is_refused_as_an_argument():
+    with pytest.raises(JitError, match="iterator"):
+        TinyJit(lambda batches: next(batches) * 2)(iter([Tensor([1])]))
+
+
+def test_a_new_group_of_the_same_optimizers_replays():
+    weights, traces = [Tensor([8.0]), Tensor([8.0])], []
+    optimizers = [nn.optim.SGD([w], lr=n + 1) for n, w in enumerate(weights)]
+
+    @TinyJit
+    def step(group):
+        traces.append(group.zero_grad())
+        sum(weights).sum().backward()
+        group.step()
+
+    for _ in range(6):
+        step(nn.optim.OptimizerGroup(*optimizers))
+    assert [w.item() for w in weights] == [2, -4] and len(traces) <= 3

@@ -122,3 +122,15 @@ def test_ordinary_uses_are_not_refused():
     assert x[0:4:2].shape == (2,) and x[3::-1].tolist() == [3, 2, 1, 0]
     assert Tensor.arange(size(5), 0, -2).tolist() == [5, 3, 1]
     assert Tensor.ones(size(5) - 2).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "close_loops", [lambda x, i, j: x.end(i, j), lambda x, i, j: x.end(j).end(i)]
+)
+def test_two_open_loops_cannot_share_an_id(close_loops):
+    def fill(out):
+        i, j = UOp.range(3, 0), UOp.range(3, 0)
+        return close_loops(out[i, j].store(1.0), i, j).sink()
+
+    with pytest.raises(MinitensorError, match="have the id 0"):
+        Tensor.empty(3, 3).custom_kernel(fxn=fill)

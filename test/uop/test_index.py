@@ -1,15 +1,17 @@
 """The index algebra against Python's own integers."""
 
+import itertools
 import operator
 import random
 
 import numpy as np
 import pytest
 
-from minitensor import Tensor, TinyJit, UOp, Variable
+from minitensor import Tensor, TinyJit, UOp, Variable, dtypes
 from minitensor.errors import IndexingError, ShapeError
 from minitensor.uop.index import flatten, unflatten
 from minitensor.uop.node import as_index
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute
 from test.common import close, normal
 
@@ -100,3 +102,21 @@ def test_an_index_must_fit_a_symbolic_size_not_just_its_bound():
     assert [second(Variable("n", 1, 7).bind(n)).item() for n in (1, 2, 6)] == [2, 3, 7]
     with pytest.raises(IndexingError):
         second(Variable("n", 1, 7).bind(7))
+
+
+@pytest.mark.parametrize(
+    ("op", "exact"),
+    [
+        (Ops.XOR, lambda a, b: a ^ b),
+        (Ops.MUL, lambda a, b: a * b),
+        (Ops.MOD, lambda a, b: a % b),
+        (Ops.REM, lambda a, b: int(np.fmod(a, b))),
+        (Ops.FLOORDIV, lambda a, b: a // b),
+        (Ops.TRUNCDIV, lambda a, b: int(a / b)),
+    ],
+)
+def test_bounds_hold_every_value(op, exact):
+    for first, second in itertools.product([(0, 5), (-7, 4), (2, 9)], [(1, 2), (3, 6), (-4, -1)]):
+        node = UOp(op, dtypes.index, (Variable("a", *first), Variable("b", *second)))
+        values = itertools.product(*(range(low, high + 1) for low, high in (first, second)))
+        assert all(node.vmin <= exact(a, b) <= node.vmax for a, b in values)
