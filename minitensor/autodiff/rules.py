@@ -40,6 +40,18 @@ def sum_to(gradient: UOp, shape: Shape) -> UOp:
     return tensors.reduce(wide, Ops.ADD, axes).cast(gradient.dtype).reshape(shape)
 
 
+def _in_float32(rule: Callable[[UOp, UOp], Gradients]) -> Callable[[UOp, UOp], Gradients]:
+    """For a derivative that may not fit 16 bits, though its product with the gradient does."""
+
+    def widened(g: UOp, y: UOp) -> Gradients:
+        if y.dtype.itemsize >= 4:
+            return rule(g, y)
+        wide = UOp(y.op, dtypes.float32, tuple(x.cast(dtypes.float32) for x in y.src))
+        return [x if x is None else x.cast(y.dtype) for x in rule(g.cast(dtypes.float32), wide)]
+
+    return widened
+
+
 def _divide(g: UOp, y: UOp) -> Gradients:
     divisor = y.src[1]
     if divisor.op is Ops.CONST and divisor.arg != 0:
@@ -264,21 +276,21 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.SQRT: lambda g, y: (chain(g, 0.5 / y),),
     Ops.EXP: lambda g, y: (chain(g, y),),
     Ops.EXP2: lambda g, y: (chain(g, y * math.log(2)),),
-    Ops.LOG: lambda g, y: (chain(g, 1.0 / y.src[0]),),
-    Ops.LOG2: lambda g, y: (chain(g, math.log2(math.e) / y.src[0]),),
+    Ops.LOG: _in_float32(lambda g, y: (chain(g, 1.0 / y.src[0]),)),
+    Ops.LOG2: _in_float32(lambda g, y: (chain(g, math.log2(math.e) / y.src[0]),)),
     Ops.SIN: lambda g, y: (g * y.src[0].alu(Ops.COS),),
     Ops.COS: lambda g, y: (-g * y.src[0].alu(Ops.SIN),),
     Ops.TANH: lambda g, y: (g * (1.0 - y * y),),
-    Ops.ATAN: lambda g, y: (g / (1.0 + y.src[0] * y.src[0]),),
+    Ops.ATAN: _in_float32(lambda g, y: (g / (1.0 + y.src[0] * y.src[0]),)),
     Ops.ERF: lambda g, y: (g * (2 / math.sqrt(math.pi)) * (-y.src[0] * y.src[0]).exp(),),
     Ops.ADD: lambda g, y: (g, g),
     Ops.SUB: lambda g, y: (g, -g),
     Ops.MUL: lambda g, y: (g * y.src[1], g * y.src[0]),
     Ops.FMA: lambda g, y: (g * y.src[1], g * y.src[0], g),
-    Ops.DIV: _divide,
+    Ops.DIV: _in_float32(_divide),
     Ops.MOD: _remainder,
     Ops.REM: _remainder,
-    Ops.POW: _power,
+    Ops.POW: _in_float32(_power),
     Ops.MAX: _extreme,
     Ops.MIN: _extreme,
     Ops.WHERE: lambda g, y: (None, y.src[0].where(g, 0.0), y.src[0].where(0.0, g)),

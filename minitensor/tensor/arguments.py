@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from minitensor.dtype import DType, dtypes, from_numpy, scalar_dtype, to_numpy
 from minitensor.errors import AxisError, DTypeError, IndexingError, ShapeError
 from minitensor.tensor.dlpack import host_values
+from minitensor.tensor.scalars import require_held
 from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper
 
 
@@ -52,6 +53,9 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
         has_integers = dtype is None and dtypes.is_int(own) and array.size
         if has_integers and not own.min <= array.min() <= array.max() <= own.max:
             raise DTypeError(f"Tensor: the values do not fit {own}; pass dtype=dtypes.int64")
+        if dtype is not None and array.size and array.dtype.kind in "iu":
+            for end in (array.min(), array.max()):
+                require_held("Tensor", int(end), dtype)
     return array, dtype or own
 
 

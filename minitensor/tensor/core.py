@@ -30,6 +30,7 @@ from minitensor.tensor.cell import Cell, all_realized, on_default_device, realiz
 from minitensor.tensor.dispatch import wrap_ops
 from minitensor.tensor.gathered_param import from_stored
 from minitensor.tensor.history import NO_LEAVES, History
+from minitensor.tensor.scalars import converted, is_number
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
 
@@ -81,9 +82,8 @@ class Core(metaclass=_TensorType):
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, Core | UOp):
             uop = tensors.stop_gradient(data._stored) if isinstance(data, Core) else data
-            uop = uop.cast(
-                wanted or (dtypes.default_int if uop.dtype is dtypes.index else uop.dtype)
-            )
+            own = dtypes.default_int if uop.dtype is dtypes.index else uop.dtype
+            uop = converted("Tensor", uop, wanted or own)
             if device is not None and (
                 uop.device is None or uop.device.devices != to_mesh(device).devices
             ):
@@ -329,7 +329,9 @@ class Core(metaclass=_TensorType):
     def _conformed(self, name: str, value: Any, shape: Shape) -> UOp:
         """`value` with this tensor's dtype and devices, broadcast to `shape`."""
         if isinstance(value, int | float | np.generic) and shape not in ((), (1,)):
-            return tensors.full(shape, from_numpy_scalar(value), self.dtype)
+            return converted(name, from_numpy_scalar(value), self.dtype).expand(shape)
+        if isinstance(value, UOp) and is_number(value):
+            return converted(name, value, self.dtype).expand(shape)
         if isinstance(value, Core | UOp):
             tensor = self._as_tensor(name, value)
         else:

@@ -23,6 +23,7 @@ def bounds_checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp
         raise DTypeError(f"{name}: positions must be integers, got {index.dtype}")
     if size < 1 and index.size > 0:
         raise IndexingError(f"{name}: an axis of size 0 has no position to take")
+    wraps = wraps and index.dtype.kind == "int"  # the top half of uint64 is not negative
     index = index.cast(tensors.position_dtype(max(upper(size), int(index.dtype.max))))
     limit = _scalar(size, index)
     check = ((index < 0).where(index + limit, index) if wraps else index).alu(Ops.CHECK, limit)

@@ -170,6 +170,12 @@ def dot(a: UOp, b: UOp, *labels: Iterable[int]) -> UOp:
     return UOp(Ops.DOT, a.dtype, (a, b), Labels(*map(tuple, labels)))
 
 
+def batched_dot(a: UOp, b: UOp, formula: str) -> UOp:
+    """A DOT of the last two axes, which the formula names, for each index of the others."""
+    batch = range(len(a.shape) - 2)
+    return dot(a, b, *([*batch, *map(ord, term)] for term in formula.split()))
+
+
 def gather(x: UOp, index: UOp, axis: int) -> UOp:
     return UOp(Ops.GATHER, x.dtype, (x, index), axis)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitensor import Context, Tensor, TinyJit, dtypes, nn
+from minitensor import Context, Tensor, TinyJit, Variable, dtypes, nn
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from test.common import close, normal
 
@@ -255,3 +255,181 @@ def test_multinomial_never_draws_a_weight_of_zero():
         assert sorted(draw(Tensor([1.0, 0.0, 3.0])).tolist()) == [0, 2]
     with pytest.raises(IndexingError):
         draw(Tensor([1.0, 0.0, 0.0])).tolist()
+
+
+def half(values):
+    return Tensor(values, dtype="float16")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda x: x.normalize(), F.normalize),
+        (lambda x: x.normalize(p=12), lambda x: F.normalize(x / x.max(), p=12)),
+        (lambda x: x.std(1), lambda x: x.std(1)),
+        (lambda x: x[0].lerp(-x[0], 0.25), lambda x: x[0] / 2),
+        (lambda x: x.abs().hardswish(), torch.abs),
+        (lambda x: x.abs().softplus(4), torch.abs),
+        (lambda x: x.newton_schulz(1, [1.0]), lambda x: x / x.norm()),
+    ],
+    ids=["normalize", "normalize12", "std", "lerp", "hardswish", "softplus", "newton_schulz"],
+)
+def test_composites_at_the_top_of_a_dtype(dtype, ours, theirs):
+    x = (torch.tensor([[0.75, -0.5], [-0.25, 0.5]]) * torch.finfo(dtype).max).to(dtype)
+    result = ours(Tensor(x.float().numpy()).cast(str(dtype).removeprefix("torch.")))
+    assert f"torch.{result.dtype.name}" == str(dtype)
+    np.testing.assert_allclose(result.numpy(), theirs(x.double()), rtol=4 * torch.finfo(dtype).eps)
+
+
+def test_norms_of_values_whose_squares_vanish():
+    x = Tensor([[3e-30, -4e-30]])
+    np.testing.assert_allclose(x.normalize(eps=0).numpy(), [[0.6, -0.8]], rtol=1e-6)
+    np.testing.assert_allclose(x.normalize().numpy(), [[3e-18, -4e-18]], rtol=1e-6)
+    assert x.std(correction=0).item() == pytest.approx(3.5e-30, rel=1e-6, abs=0)
+
+
+WIDE_TERMS = {
+    "batchnorm": (lambda: half([[6e4]]).batchnorm(None, None, half([-6e4]), half([0.25])), 3e4),
+    "linear": (lambda: half([[300.0]]).linear(half([[300.0]]), half([-6e4])), 3e4),
+    "scaling": (lambda: half([[300.0]]).linear(half([300.0]), half([-6e4])), 3e4),
+    "conv": (lambda: half([[[300.0]]]).conv2d(half([[[300.0]]]), half([-6e4])), 3e4),
+    "adjoint": (lambda: half([[[300.0]]]).conv_transpose2d(half([[[300.0]]]), half([-6e4])), 3e4),
+    "labels": (lambda: half([[6e4, -6e4]] * 4).cross_entropy(Tensor([1, 0, 0, 0])), 3e4),
+    "chances": (lambda: half([[6e4, -6e4]]).cross_entropy(half([[0.75, 0.25]])), 3e4),
+    "class_weights": (lambda: half([[-3e4]]).nll_loss(Tensor([0]), half([100.0])), 3e4),
+    "pos_weight": (
+        lambda: half([-6e4, 99, 99, 99]).binary_crossentropy_logits(half(1.0), "mean", half(2.0)),
+        3e4,
+    ),
+    "integer_tensor": (lambda: half([0.25]) * Tensor([120_000]), 3e4),
+    "layernorm": (lambda: half([6e4, -6e4]).layernorm()[0], 1),
+    "rms": (lambda: nn.RMSNorm(2, elementwise_affine=False)(half([6e4, -6e4]))[0], 1),
+}
+
+
+@pytest.mark.parametrize("name", WIDE_TERMS)
+def test_float16_results_whose_terms_do_not_fit(name):
+    compute, expected = WIDE_TERMS[name]
+    result = compute()
+    assert (result.dtype, result.item()) == (dtypes.float16, pytest.approx(expected, rel=1e-3))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.log(), lambda x: x.log2(), lambda x: x**-0.25, lambda x: x[0] / x[1]]
+)
+def test_float16_gradients_whose_derivatives_do_not_fit(function):
+    x = Tensor([2.0**-18, 2.0**-20], dtype="float16", requires_grad=True)
+    reference = torch.tensor(x.tolist(), dtype=torch.float64, requires_grad=True)
+    for leaf in (x, reference):
+        (function(leaf) * 2.0**-10).sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), reference.grad, rtol=1e-3)
+
+
+@pytest.mark.parametrize("function", [Tensor.asinh, Tensor.acosh])
+def test_inverse_hyperbolic_gradients_far_out(function):
+    x = Tensor([1e30], requires_grad=True)
+    np.testing.assert_allclose(function(x).sum().gradient(x)[0].numpy(), [1e-30], rtol=1e-6)
+
+
+def test_large_integers_are_not_rounded_on_the_way():
+    big = Tensor([2**60, -(2**63)], dtype="int64")
+    assert big.isclose(big + 2, rtol=0, atol=1).tolist() == [False, False]
+    mean = Tensor([2**31 - 1]).scatter_reduce(0, Tensor([0]), Tensor([2**31 - 3]), "mean")
+    assert (mean.dtype, mean.item()) == (dtypes.int32, 2**31 - 2)
+    assert Tensor.linspace(0, 98, 99, dtype="int32").tolist() == list(range(99))
+    assert Tensor.linspace(0, 2, 99, dtype="int32")[49].item() == 1
+    with Context(DEFAULT_FLOAT="float16"):
+        assert [(Tensor([90_000]) / 3).item(), Tensor([90_000]).sqrt().item()] == [30_000, 300]
+    with pytest.raises(IndexingError):
+        Tensor([1, 2])[Tensor([2**64 - 1], dtype="uint64")].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "int64"])
+def test_integer_powers_match_python(dtype):
+    limits = np.iinfo(dtype)
+    bases, exponents = [0, 1, 2, 3, 7, limits.max], [0, 1, 5, 16, 64, 65, 127, limits.max]
+
+    def expected(exponent):
+        powers = [pow(base, exponent, 1 << limits.bits) for base in bases]
+        return np.array(powers, np.uint64).astype(dtype).tolist()
+
+    x = Tensor(bases, dtype=dtype)
+    table = x ** Tensor(exponents, dtype=dtype).unsqueeze(1)
+    assert table.tolist() == [expected(exponent) for exponent in exponents]
+    assert (x ** (2**64 + 1)).tolist() == expected(2**64 + 1)
+    assert (x ** Variable("n", 0, 2**40).bind(2**32)).tolist() == expected(2**32)
+    assert (x**-255).tolist() == [0, 1, 0, 0, 0, 0]
+
+
+def test_negative_integer_powers_match_pytorch():
+    base, exponent = torch.tensor([-1, -1, 1, 2, -3]), torch.tensor([-3, -256, -5, -256, -1])
+    assert (Tensor(base.numpy()) ** Tensor(exponent.numpy())).tolist() == (base**exponent).tolist()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        ("bfloat16", 1, 2),
+        ("bfloat16", 0.999, 1.1),
+        ("float16", 100, 101),
+        ("float16", -6e4, 6e4),
+        ("float32", 2**23, 2**23 + 64),
+        ("float32", -3e38, 3e38),
+        ("float64", 2**52, 2**52 + 64),
+        ("float64", -1e308, 1e308),
+        ("int32", 2**30, 2**30 + 64),
+        ("int8", -128, 128),
+    ],
+)
+def test_uniform_fills_its_range_and_stays_within_it(dtype, low, high):
+    drawn = Tensor.uniform(20_000, low=low, high=high, dtype=dtype)
+    values = drawn.numpy().astype(np.float64)
+    assert drawn.dtype.name == dtype and low <= values.min() and values.max() < high
+    assert np.mean((values / 2 - low / 2) / (high / 2 - low / 2)) == pytest.approx(0.5, abs=0.04)
+
+
+def test_randint_takes_whole_numbers_of_any_type():
+    drawn = Tensor.randint(5000, low=np.int8(-100), high=100.0, dtype="int8").numpy()
+    assert (drawn.min(), drawn.max()) == (-100, 99)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: Tensor.randint(3, low=0.5, high=4),
+        lambda: Tensor.randint(3, high=2.5),
+        lambda: Tensor.randint(3, high=inf),
+        lambda: Tensor.uniform(3, high=1e5, dtype="float16"),
+        lambda: Tensor.uniform(3, low=1.001, high=1.002, dtype="bfloat16"),
+        lambda: Tensor.uniform(3, high=300, dtype="uint8"),
+        lambda: Tensor.randperm(257, dtype="uint8"),
+        lambda: Tensor.randperm(301, dtype="bfloat16"),
+    ],
+)
+def test_a_random_range_that_the_dtype_lacks_is_refused(draw):
+    with pytest.raises(DTypeError):
+        draw()
+
+
+@pytest.mark.parametrize(("dtype", "start"), [("uint8", 0), ("int16", -200), ("int32", 2**30)])
+def test_interpolated_integers_are_the_nearest(dtype, start):
+    image = np.random.default_rng(0).integers(start, start + 256, (1, 1, 3, 5))
+    exact = F.interpolate(torch.tensor(image).double(), (7, 9), mode="bilinear").numpy()
+    result = Tensor(image.astype(dtype)).interpolate((7, 9))
+    assert result.dtype.name == dtype and np.abs(result.numpy() - exact).max() <= 0.5001
+
+
+@pytest.mark.parametrize("amounts", [(-1, 2), (2, -1), (-2, 3), (-1, -1)])
+def test_circular_padding_wraps_round_what_is_left(amounts):
+    x = torch.arange(5.0).reshape(1, 1, 5)
+    close(Tensor(x.numpy()).pad(amounts, "circular"), F.pad(x, amounts, "circular"))
+
+
+@pytest.mark.parametrize("weights", [[5], [0, 2, 0, 0, 1, 7, 0], [1e308, 1e308, 0, 5e307]])
+def test_multinomial_draws_in_proportion_to_the_weights(weights):
+    rows = np.array([weights, weights[::-1]], np.float64)
+    drawn = Tensor(rows).multinomial(20_000, replacement=True).numpy()
+    for row, positions in zip(rows / rows.max(), drawn, strict=True):
+        shares = np.bincount(positions, minlength=len(row)) / len(positions)
+        np.testing.assert_allclose(shares, row / row.sum(), rtol=0.1)

@@ -51,7 +51,7 @@ class Activations(OpsMixin):
 
     def hardswish(self) -> Self:
         """`x * hardsigmoid(x)`."""
-        return self._function(lambda x: x * _between(x + 3.0, 0, 6) / 6.0)
+        return self._function(lambda x: x * (_between(x + 3.0, 0, 6) / 6.0))
 
     def leaky_relu(self, neg_slope: float = 0.01) -> Self:
         """`x` above zero, and `neg_slope * x` below."""
@@ -98,7 +98,11 @@ class Activations(OpsMixin):
 
     def softplus(self, beta: float = 1.0) -> Self:
         """`log(1 + exp(beta * x)) / beta`."""
-        return self._function(lambda x: _softplus(x * beta) / beta)
+        if abs(beta) <= 1:
+            return self._function(lambda x: _softplus(x * beta) / beta)
+        return self._function(
+            lambda x: (x * beta).eq(math.inf).where(x, _softplus(x * beta) / beta)
+        )
 
     def mish(self) -> Self:
         """`x * tanh(softplus(x))`."""

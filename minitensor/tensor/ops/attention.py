@@ -21,12 +21,7 @@ from minitensor.tensor.options import FLAG, FRACTION, require
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.records import Attention, Callee
-
-
-def _product(a: UOp, b: UOp, formula: str) -> UOp:
-    """A DOT of the last two axes, which the formula names, for each index of the others."""
-    batch = range(len(a.shape) - 2)
-    return tensors.dot(a, b, *([*batch, *map(ord, term)] for term in formula.split()))
+from minitensor.uop.tensors import batched_dot
 
 
 def _dropped(x: UOp, form: Attention, named: dict[str, UOp]) -> UOp:
@@ -42,7 +37,7 @@ def _marked(definitions: Sequence[UOp], form: Attention, named: dict[str, UOp]) 
 
 
 def _attend(form: Attention, named: dict[str, UOp]) -> UOp:
-    scores = _product(named["query"], named["key"], "id jd ij") * form.scale
+    scores = batched_dot(named["query"], named["key"], "id jd ij") * form.scale
     rank, mask = len(scores.shape), named.get("mask")
     if form.causal:
         query, key = (tensors.iota_along(scores.shape[-2:], n, dtypes.int32) for n in (0, 1))
@@ -50,7 +45,7 @@ def _attend(form: Attention, named: dict[str, UOp]) -> UOp:
     if mask is not None:
         scores = mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
     weights, top, inverse = softmax_parts(scores, [rank - 1], empty_rows=True)
-    out = _product(_dropped(weights, form, named), named["value"], "ij je ie")
+    out = batched_dot(_dropped(weights, form, named), named["value"], "ij je ie")
     out, top, inverse = _marked([out, top, inverse], form, named)
     operands = [named[name] for name in form.operands]
     return tensors.with_gradient(out, [*operands, weights, top, inverse], _gradients)
@@ -64,12 +59,12 @@ def _gradients(g: UOp, y: UOp) -> list[UOp | None]:
     # Where the result was rounded to 16 bits, that is kept anyway, and the wide one need not be.
     dtype = y.dtype if (given := tensors.before_cast(g)) is None else given.dtype
     mean = sum_to(g * (y.cast(dtype).cast(y.dtype) if dtype.itemsize == 2 else y), top.shape)
-    by_weights = _dropped(_product(g, named["value"], "ie je ij"), form, named)
+    by_weights = _dropped(batched_dot(g, named["value"], "ie je ij"), form, named)
     by_scores = weights * (by_weights - mean.expand(weights.shape))
     definitions = [
-        _product(by_scores, named["key"], "ij jd id") * form.scale,
-        _product(by_scores, named["query"], "ij id jd") * form.scale,
-        _product(_dropped(weights, form, named), g, "ij ie je"),
+        batched_dot(by_scores, named["key"], "ij jd id") * form.scale,
+        batched_dot(by_scores, named["query"], "ij id jd") * form.scale,
+        batched_dot(_dropped(weights, form, named), g, "ij ie je"),
     ]
     named |= {"gradient": g, "top": top, "inverse": inverse, "mean": mean}
     marked = _marked(definitions, dataclasses.replace(form, backward=True), named)

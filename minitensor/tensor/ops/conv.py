@@ -71,7 +71,7 @@ class Convolution(OpsMixin):
             )
             return product.reshape((batch, outputs, *product.shape[3:]))
 
-        return self._contract("conv2d", weight, dtype, build)._with_channel_bias(bias)
+        return self._contract("conv2d", weight, dtype, build, self._per_channel(bias))
 
     def conv_transpose2d(
         self,
@@ -106,7 +106,7 @@ class Convolution(OpsMixin):
             folded = tensors.fold(windows, slid, (batch, groups, outputs, *sizes))
             return folded.reshape((batch, groups * outputs, *sizes))
 
-        return self._contract(name, weight, None, build)._with_channel_bias(bias)
+        return self._contract(name, weight, None, build, self._per_channel(bias))
 
     def _convolution(
         self, name: str, weight: Self, bias: Self | None, groups: int, transposed: bool
@@ -127,7 +127,7 @@ class Convolution(OpsMixin):
         windows, result = (image, group, channel, *places, *taps), (image, group, output, *places)
         return weight, Labels(windows, (group, output, channel, *taps), result)
 
-    def _with_channel_bias(self, bias: Self | None) -> Self:
+    def _per_channel(self, bias: Self | None) -> Self | None:
         if bias is None:
-            return self
-        return self + self._as_tensor("bias", bias).reshape(-1, *[1] * (self.ndim - 2))
+            return None
+        return self._as_tensor("bias", bias).reshape(-1, *[1] * (self.ndim - 2))

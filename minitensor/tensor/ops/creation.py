@@ -13,8 +13,9 @@ from minitensor.dtype import DType, DTypeLike, Scalar, dtypes, scalar_dtype, to_
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.arguments import as_number, as_shape, as_size, from_numpy_scalar
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.scalars import holds, require_held
 from minitensor.uop import tensors
-from minitensor.uop.node import Dim, UOp
+from minitensor.uop.node import Dim, UOp, upper
 
 
 def float_or(dtype: DTypeLike | None) -> DType:
@@ -49,6 +50,7 @@ class Creation(OpsMixin):
         if not isinstance(value, int | float):
             raise DTypeError(f"full: the value must be a number, got {value!r:.60}")
         wanted = scalar_dtype(value) if dtype is None else to_dtype(dtype)
+        require_held("full", value, wanted)
         return cls(
             tensors.full(as_shape("full", [shape]), value, wanted), device, None, requires_grad
         )
@@ -112,19 +114,16 @@ class Creation(OpsMixin):
         length = as_size("arange", steps.maximum(0) if isinstance(steps, UOp) else max(steps, 0))
         wanted = to_dtype(dtype) if dtype is not None else scalar_dtype(0.0 if fractional else 0)
         # Counted in a wide type, so that each value is rounded once.
-        wide = dtypes.float64 if fractional else dtypes.int64
+        is_huge = wanted.kind == "float" and not all(holds(dtypes.int64, x) for x in (start, stop))
+        wide = dtypes.float64 if fractional or is_huge else dtypes.int64
         offset = start.cast(wide) if isinstance(start, UOp) else start
         plain = start == 0 and step == 1
         uop = tensors.iota(length, wanted) if plain else tensors.iota(length, wide) * step + offset
-        if (
-            dtypes.is_int(wanted)
-            and isinstance(length, int)
-            and length
-            and not isinstance(start, UOp)
-        ):
-            ends = (start, start + (length - 1) * step)
-            if not wanted.min <= min(ends) <= max(ends) <= wanted.max:
-                raise DTypeError(f"arange: the values from {start} to {stop} do not fit {wanted}")
+        if upper(length):
+            require_held("arange", start, wanted)
+            # Of a range that may be empty, the last value is taken to be its start.
+            last = (length - 1).maximum(0) if isinstance(length, UOp) else length - 1
+            require_held("arange", start + last * step, wanted)
         return cls(uop.cast(wanted), device, requires_grad=requires_grad)
 
     @classmethod
@@ -143,5 +142,9 @@ class Creation(OpsMixin):
         """`steps` evenly spaced values from `start` to `stop`, both included."""
         (count,) = as_shape("linspace", [steps])
         at, last = tensors.iota(count, dtypes.float64), max(steps - 1, 1)
-        values = at.eq(last).where(float(stop), at * ((stop - start) / last) + float(start))
-        return cls(values.cast(float_or(dtype)), **kwargs)
+        wanted, first, span = float_or(dtype), float(start), float(stop) - float(start)
+        for end in (start, stop):
+            require_held("linspace", end, wanted)
+        # An integer dtype drops fractions, so a whole value must not come out a little short.
+        values = at * span / last if dtypes.is_int(wanted) else at * (span / last)
+        return cls(at.eq(last).where(float(stop), values + first).cast(wanted), **kwargs)

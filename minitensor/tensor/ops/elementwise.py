@@ -10,22 +10,42 @@ from typing import Any, Self
 
 import numpy as np
 
-from minitensor.dtype import DType, DTypeLike, dtypes, integer_of, promote, scalar_dtype, to_dtype
+from minitensor.dtype import (
+    DType,
+    DTypeLike,
+    accumulator_dtype,
+    dtypes,
+    integer_of,
+    to_dtype,
+)
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.arguments import broadcast_shape, from_numpy_scalar, static_size
+from minitensor.tensor.arguments import broadcast_shape, static_size
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import require_choice
+from minitensor.tensor.scalars import (
+    RANK,
+    as_limit,
+    comparison_dtype,
+    converted,
+    extent,
+    holds,
+    is_number,
+    is_ordinary,
+    require_held,
+    result_dtype,
+    working_dtype,
+)
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp
+from minitensor.uop.node import Operand, UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS
 
-_RANK = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 # On bools, as in NumPy and PyTorch.
 _LOGICAL = {Ops.ADD: Ops.OR, Ops.MUL: Ops.AND, Ops.MAX: Ops.OR, Ops.MIN: Ops.AND}
-_ARITHMETIC = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.DIV, Ops.POW)
 _BITWISE = (Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR)
+# On integers, the low bits of their result depend only on the low bits of their operands.
+_MODULAR = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.AND, Ops.OR, Ops.XOR)
 
 
 def floating(dtype: DType) -> DType:
@@ -41,7 +61,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
         result = getattr(self, name)(x).uop
         if result.shape != self.shape:
             raise ShapeError(f"{name}: cannot write shape {result.shape} into shape {self.shape}")
-        if _RANK[result.dtype.kind] > _RANK[self.dtype.kind]:
+        if RANK[result.dtype.kind] > RANK[self.dtype.kind]:
             raise DTypeError(f"{name}: cannot write {result.dtype} into {self.dtype} in place")
         self._write_in_place(result.cast(self.dtype), x)
         return self
@@ -51,18 +71,14 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
 
 class Elementwise(OpsMixin):
     def _operands(
-        self, name: str, *values: Any, at_least: Callable[[DType], DType] | None = None
-    ) -> list[UOp]:
-        """The values as nodes of one dtype. A number takes the tensors', unless it outranks it."""
+        self, name: str, *values: Any, as_float: builtins.bool = False
+    ) -> tuple[DType, list[UOp]]:
+        """The dtype of the result, and the values as aligned nodes of the dtype to compute in."""
         operands = [self._operand(name, value) for value in values]
-        strong = [x.dtype for x in operands if isinstance(x, UOp) and x.dtype is not dtypes.index]
-        dtype = functools.reduce(promote, strong, dtypes.bool)
-        for x in operands:
-            if not isinstance(x, UOp) or x.dtype is dtypes.index:
-                weak = dtypes.default_int if isinstance(x, UOp) else scalar_dtype(x)
-                dtype = weak if _RANK[weak.kind] > _RANK[dtype.kind] else dtype
-        dtype = dtype if at_least is None else at_least(dtype)
-        return [x.cast(dtype) if isinstance(x, UOp) else UOp.const(x, dtype) for x in operands]
+        dtype = floating(result_dtype(operands)) if as_float else result_dtype(operands)
+        wide = working_dtype(dtype, operands)
+        wide = accumulator_dtype(wide) if as_float else wide
+        return dtype, aligned(name, *(converted(name, x, wide) for x in operands))
 
     def _operand(self, name: str, value: Any) -> Any:
         if isinstance(value, Core):
@@ -74,41 +90,23 @@ class Elementwise(OpsMixin):
 
     def _binary(self, name: str, op: Ops, x: Any, reverse: builtins.bool = False) -> Self:
         a = self.uop
-        if a.dtype is dtypes.float32 and op in _ARITHMETIC:  # most calls, with nothing to promote
-            b = (
-                UOp.const(x, a.dtype)
-                if type(x) is builtins.float
-                else type(x) is type(self) and x.uop
-            )
+        if a.dtype is dtypes.float32 and op not in _BITWISE:  # most calls, with nothing to promote
+            b = UOp.const(x, a.dtype) if is_ordinary(x) else type(x) is type(self) and x.uop
             if b is not False and b.dtype is a.dtype:
                 if b.shape not in ((), a.shape) or b.device not in (None, a.device):
                     a, b = aligned(name, a, b)
-                return self._result(UOp(op, a.dtype, (b, a) if reverse else (a, b)), x)
-        x = from_numpy_scalar(x)
-        is_number = isinstance(x, builtins.int | builtins.float)
-        if is_number and op in _ARITHMETIC and self.is_floating_point() and self.dtype.itemsize < 4:
-            # The number may not fit 16 bits, though the result does.
-            return self.float()._binary(name, op, x, reverse).cast(self.dtype)
-        if isinstance(x, builtins.int) and op in (Ops.MAX, Ops.MIN) and dtypes.is_int(self.dtype):
-            x = builtins.min(builtins.max(x, self.dtype.min), self.dtype.max)
-
-        def at_least(dtype: DType) -> DType:
-            if op in _BITWISE and dtype.kind == "float":
-                raise DTypeError(f"{name}: needs integers or bools, got {dtype}")
-            if op in (Ops.DIV, Ops.POW):
-                return floating(dtype)
-            if op in COMPARISONS:  # a number must not wrap round
-                fits = not isinstance(x, builtins.int) or dtype.min <= x <= dtype.max
-                return dtype if fits else dtypes.int64 if dtype.itemsize < 8 else dtypes.float64
-            logical = op in _LOGICAL or op in _BITWISE[:3]
-            return dtypes.default_int if dtype is dtypes.bool and not logical else dtype
-
-        a, b = aligned(name, *self._operands(name, self, x, at_least=at_least))
-        op = _LOGICAL.get(op, op) if a.dtype is dtypes.bool else op
-        return self._result(b.alu(op, a) if reverse else a.alu(op, b), x)
+                return self._result(b.alu(op, a) if reverse else a.alu(op, b), x)
+        other = self._operand(name, x)
+        if op in COMPARISONS:
+            return self._result(_compare(name, op, *((other, a) if reverse else (a, other))), x)
+        dtype, a, b = _arithmetic_operands(name, op, *((other, a) if reverse else (a, other)))
+        op = _LOGICAL.get(op, op) if dtype is dtypes.bool else op
+        return self._result(a.alu(op, b).cast(dtype), x)
 
     def _unary(self, op: Ops) -> Self:
-        return self._result(self.uop.cast(floating(self.dtype)).alu(op))
+        x, dtype = self.uop, floating(self.dtype)
+        x = x if x.dtype is dtype else x.cast(accumulator_dtype(dtype))
+        return self._result(x.alu(op).cast(dtype))
 
     # Casts.
 
@@ -213,7 +211,7 @@ class Elementwise(OpsMixin):
 
     def rsqrt(self) -> Self:
         """`1 / sqrt(self)`."""
-        return self.sqrt().reciprocal()
+        return self._function(lambda x: 1.0 / x.sqrt())
 
     def exp(self) -> Self:
         """`e ** self`."""
@@ -300,12 +298,15 @@ class Elementwise(OpsMixin):
         if rounding_mode is None:
             return self._binary("div", Ops.DIV, x, reverse)
         require_choice("div", (None, "floor", "trunc"), rounding_mode=rounding_mode)
-        floored = self._binary("div", Ops.FLOORDIV, x, reverse)
         if rounding_mode == "floor":
-            return floored
-        if floored.is_floating_point():
-            return self.div(x, reverse).trunc()
-        return floored + ((floored < 0) & self.mod(x, reverse).ne(0))
+            return self._binary("div", Ops.FLOORDIV, x, reverse)
+        pair = (self.uop, self._operand("div", x))
+        dtype, a, b = _arithmetic_operands("div", Ops.FLOORDIV, *(pair[::-1] if reverse else pair))
+        if dtype.kind == "float":
+            wide = accumulator_dtype(a.dtype)
+            return self._result(a.cast(wide) / b.cast(wide), x).trunc().cast(dtype)
+        floored = a // b
+        return self._result((floored + ((floored < 0) & (a % b).ne(0))).cast(dtype), x)
 
     def idiv(self, x: Any, reverse: builtins.bool = False) -> Self:
         """The quotient rounded towards zero."""
@@ -317,18 +318,20 @@ class Elementwise(OpsMixin):
 
     def pow(self, x: Any, reverse: builtins.bool = False) -> Self:
         """A power. Small whole exponents are multiplied out."""
-        is_number = isinstance(x, builtins.int | builtins.float) and not reverse
-        base = self._result(self._operands("pow", self, x)[0]) if is_number else self
-        if is_number and x == 0.5:
-            return base.sqrt()
-        if is_number and x in range(-8, 0) and base.is_floating_point():
-            return base.reciprocal().pow(-x)
-        if is_number and x in range(1, 9):
-            return functools.reduce(Elementwise.mul, [base] * builtins.int(x)).clone()
-        a, b = aligned("pow", *self._operands("pow", self, x))
-        if a.dtype.kind == "float":
+        other = self._operand("pow", x)
+        dtype = result_dtype([self.uop, other])
+        if not reverse and not isinstance(other, UOp):
+            if other == 0.5:
+                return self.sqrt()
+            if other in range(-8, 0) and dtype.kind == "float":
+                return self.reciprocal().pow(-other)
+            if other in range(1, 9):
+                factors = [self.cast(dtype)] * builtins.int(other)
+                return functools.reduce(Elementwise.mul, factors).clone()
+        if dtype.kind == "float":
             return self._binary("pow", Ops.POW, x, reverse)
-        return self._result(_integer_power(*((b, a) if reverse else (a, b))), x)
+        base, exponent = (other, self.uop) if reverse else (self.uop, other)
+        return self._result(_integer_power(converted("pow", base, dtype), exponent), x)
 
     def maximum(self, x: Any) -> Self:
         """The larger of each pair; NaN if either is."""
@@ -373,7 +376,10 @@ class Elementwise(OpsMixin):
 
     def where(self, x: Any, y: Any) -> Self:
         """`x` where this tensor is true, and `y` elsewhere."""
-        mask, yes, no = aligned("where", self.uop.cast(dtypes.bool), *self._operands("where", x, y))
+        choices = [self._operand("where", value) for value in (x, y)]
+        dtype = result_dtype(choices)
+        nodes = (converted("where", choice, dtype) for choice in choices)
+        mask, yes, no = aligned("where", self.uop.cast(dtypes.bool), *nodes)
         return self._result(mask.where(yes, no), x, y)
 
     def masked_fill(self, mask: Self, value: Any) -> Self:
@@ -384,17 +390,26 @@ class Elementwise(OpsMixin):
         """Limits the values. At a limit itself the gradient passes, and NaN stays NaN."""
         if min_ is None and max_ is None:
             raise ShapeError("clamp: needs min_ or max_")
-        raised = self if min_ is None else ((self >= min_) | self.isnan()).where(self, min_)
-        return raised if max_ is None else ((raised <= max_) | raised.isnan()).where(raised, max_)
+        limits = [None if x is None else self._operand("clamp", x) for x in (min_, max_)]
+        dtype = result_dtype([self.uop, *(x for x in limits if x is not None)])
+        value = self.uop.cast(dtype)
+        for limit, is_upper in zip(limits, (False, True), strict=True):
+            if limit is not None:
+                edge = converted("clamp", as_limit(limit, dtype, is_upper), dtype)
+                value, edge = aligned("clamp", value, edge)
+                is_within = value <= edge if is_upper else value >= edge
+                value = (is_within | value.ne(value)).where(value, edge)
+        return self._result(value, min_, max_)
 
     clip = clamp
 
     def lerp(self, end: Any, weight: Any) -> Self:
         """`self + (end - self) * weight`."""
-        a, b, w = aligned("lerp", *self._operands("lerp", self, end, weight, at_least=floating))
+        dtype, (a, b, w) = self._operands("lerp", self, end, weight, as_float=True)
+        half = b * 0.5 - a * 0.5  # the whole distance may overflow
         # From the nearer end, so that both ends come out exactly.
-        value = (w < 0.5).where(a + (b - a) * w, b - (b - a) * (1.0 - w))
-        return self._result(value, end, weight)
+        value = (w < 0.5).where(a + half * (w * 2.0), b - half * ((1.0 - w) * 2.0))
+        return self._result(value.cast(dtype), end, weight)
 
     # Operators.
 
@@ -452,13 +467,69 @@ def aligned(name: str, *nodes: UOp) -> list[UOp]:
     return [tensors.broadcast(node, shape) if node.shape else node for node in nodes]
 
 
-def _integer_power(base: UOp, exponent: UOp) -> UOp:
-    """By squaring. Past the dtype's width only 0, 1 and -1 have powers that fit."""
+def _arithmetic_operands(name: str, op: Ops, a: Operand, b: Operand) -> tuple[DType, UOp, UOp]:
+    """The dtype of `a op b`, and both as aligned nodes of the dtype to compute it in."""
+    dtype = result_dtype([a, b])
+    if op in _BITWISE and dtype.kind == "float":
+        raise DTypeError(f"{name}: needs integers or bools, got {dtype}")
+    if op in (Ops.DIV, Ops.POW):
+        dtype = floating(dtype)
+    elif dtype is dtypes.bool and op not in _LOGICAL and op not in _BITWISE[:3]:
+        dtype = dtypes.default_int
+    if op in (Ops.MAX, Ops.MIN):
+        wide, b = dtype, as_limit(b, dtype, is_upper=op is Ops.MIN)
+    elif op in _MODULAR and dtype.kind != "float":
+        wide = dtype
+        a, b = (x.cast(dtype) if isinstance(x, UOp) else UOp.const(x, dtype) for x in (a, b))
+    else:
+        # Refused: a number beyond an integer dtype that can carry the result beyond it too.
+        if op is not Ops.MOD:
+            require_held(name, a, dtype)
+        if op in (Ops.FLOORDIV, Ops.MOD) and (
+            extent(b)[0] < 0 if dtype.kind == "uint" else op is Ops.MOD
+        ):
+            require_held(name, b, dtype)
+        wide = working_dtype(dtype, [a, b])
+    a, b = aligned(name, converted(name, a, wide), converted(name, b, wide))
+    return dtype, a, b
+
+
+def _compare(name: str, op: Ops, a: Operand, b: Operand) -> UOp:
+    """Compares by value, also where no integer dtype holds both operands."""
+    dtype = comparison_dtype([a, b])
+    if not dtypes.is_int(dtype) or (holds(dtype, a) and holds(dtype, b)):
+        x, y = aligned(name, converted(name, a, dtype), converted(name, b, dtype))
+        return x.alu(op, y)
+    # One of them can be below or above the dtype's range, and where it is, that decides.
+    bits = (x.cast(dtype) if isinstance(x, UOp) else UOp.const(x, dtype) for x in (a, b))
+    x, y, side_x, side_y = aligned(name, *bits, _side_of(a, dtype), _side_of(b, dtype))
+    return side_x.eq(side_y).where(x.alu(op, y), side_x.alu(op, side_y))
+
+
+def _side_of(x: Operand, dtype: DType) -> UOp:
+    """-1 where `x` is below the range of a 64-bit dtype, 1 where it is above, and 0 within it."""
+    if not isinstance(x, UOp):
+        return UOp.const((x > dtype.max) - (x < dtype.min), dtypes.int32)
+    return UOp.const(0, dtypes.int32) if holds(dtype, x) else (x < 0).where(-1, 0)
+
+
+def _integer_power(base: UOp, exponent: Operand) -> UOp:
+    """By squaring, once for each bit that the exponent can have. It keeps its own dtype."""
+    low, high = map(int, extent(exponent))
+    places = range(max(high, 1).bit_length())
+    if isinstance(exponent, UOp):
+        is_plain = dtypes.is_int(exponent.dtype) and not is_number(exponent)
+        base, whole = aligned("pow", base, exponent if is_plain else exponent.cast(dtypes.int64))
+        bits, is_negative = [(whole >> at & 1).ne(0) for at in places], whole < 0
+    else:
+        bits, is_negative = [UOp.const(bool(high >> at & 1)) for at in places], UOp.const(high < 0)
     if base.dtype is dtypes.bool:
-        return base | ~exponent
+        return base | ~bits[0]
     result, factor = UOp.const(1, base.dtype), base
-    for bit in range((8 * base.dtype.itemsize).bit_length()):
-        result = (exponent >> bit & 1).ne(0).where(result * factor, result)
-        factor = factor * factor
-    vanishes = (exponent < 0) & base.ne(1) & base.ne(-1) | (exponent > 0) & base.eq(0)
-    return vanishes.where(0, result)
+    for bit in bits:
+        result, factor = bit.where(result * factor, result), factor * factor
+    if low >= 0:
+        return result
+    # As in PyTorch, a negative power drops its fraction, which leaves only those of 1 and -1.
+    is_unit = base.eq(1) | base.eq(-1) if base.dtype.kind == "int" else base.eq(1)
+    return (is_negative & ~is_unit).where(0, result)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Self
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, Self, TypeVar
 
-from minitensor.dtype import dtypes
+from minitensor.dtype import dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
-from minitensor.tensor.core import check_devices
+from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
@@ -17,9 +19,28 @@ from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
 
 def _bounded_log(p: UOp) -> UOp:
     return with_derivative(p, p.log().maximum(-100.0), 1.0 / p.maximum(1e-12))
+
+
+def _in_float32(loss: Callable[_P, _T]) -> Callable[_P, _T]:
+    """A loss of 16-bit floats is computed in float32: its terms may not fit where it does."""
+
+    @functools.wraps(loss)
+    def widened(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        x: Any = args[0]
+        if not x.is_floating_point() or x.dtype.itemsize >= 4:
+            return loss(*args, **kwargs)
+        given = (t.dtype for t in (*args, *kwargs.values()) if isinstance(t, Core))
+        call: Any = loss
+        result: _T = call(x.float(), *args[1:], **kwargs).cast(functools.reduce(promote, given))
+        return result
+
+    return widened
 
 
 class Losses(OpsMixin):
@@ -29,7 +50,7 @@ class Losses(OpsMixin):
             return self.sum() if reduction == "sum" else self
         if weights is None:
             return self.mean()
-        wide = wide_float(self.dtype)  # the sums may not fit 16 bits, though the mean does
+        wide = wide_float(self.dtype)
         total = weights.sum(dtype=wide if weights.is_floating_point() else None)
         return (self.sum(dtype=wide) / total).cast(floating(self.dtype))
 
@@ -70,6 +91,7 @@ class Losses(OpsMixin):
         weights = counts.where(weight[safe], 0)
         return counts.where(losses * weights, 0)._reduced(name, reduction, weights)
 
+    @_in_float32
     def nll_loss(
         self,
         Y: Self,
@@ -81,6 +103,7 @@ class Losses(OpsMixin):
         axis = self._class_axis("nll_loss")
         return self._label_loss("nll_loss", Y, axis, ignore_index, reduction, weight=weight)
 
+    @_in_float32
     def cross_entropy(
         self,
         Y: Self,
@@ -99,9 +122,11 @@ class Losses(OpsMixin):
         if Y.shape != self.shape:
             return logs._label_loss(name, Y, axis, ignore_index, reduction, label_smoothing)
         require(name, FRACTION, label_smoothing=label_smoothing)
+        Y = Y.cast(wide_float(Y.dtype))
         wanted = Y * (1.0 - label_smoothing) + label_smoothing / (self.shape[axis] or 1)
         return (-(logs * wanted).sum(axis))._reduced(name, reduction)
 
+    @_in_float32
     def sparse_categorical_crossentropy(
         self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Self:
@@ -116,14 +141,16 @@ class Losses(OpsMixin):
         Y = self._as_tensor(name, Y)
         if broadcast_shape(name, self.shape, Y.shape) != self.shape:
             raise ShapeError(f"{name}: targets of shape {Y.shape} do not fit {self.shape}")
-        return Y if Y.is_floating_point() else Y * 1.0
+        return Y.cast(wide_float(Y.dtype))
 
+    @_in_float32
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
         """Binary cross-entropy from probabilities. As in PyTorch, logarithms stop at -100."""
         Y = self._targets("binary_crossentropy", Y)
         yes, no = (p._function(_bounded_log) for p in (self, -self + 1))
         return (-Y * yes - (-Y + 1) * no)._reduced("binary_crossentropy", reduction)
 
+    @_in_float32
     def binary_crossentropy_logits(
         self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
     ) -> Self:

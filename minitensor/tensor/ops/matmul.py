@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
+from minitensor.dtype import DType, DTypeLike, accumulator_dtype, promote, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.scalars import result_dtype
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
 
 class Matmul(OpsMixin):
     def _contract(
-        self, name: str, other: Self, dtype: DTypeLike | None, build: Callable[[UOp, UOp], UOp]
+        self,
+        name: str,
+        other: Self,
+        dtype: DTypeLike | None,
+        build: Callable[[UOp, UOp], UOp],
+        bias: Self | None = None,
     ) -> Self:
-        """Products add up in at least 32 bits, and in `dtype` if that is given."""
+        """Products and the bias add up in at least 32 bits, and in `dtype` if that is given."""
         check_devices(name, self.uop, other.uop)
         wanted = promote(self.dtype, other.dtype) if dtype is None else to_dtype(dtype)
         wide = accumulator_dtype(wanted)
-        return self._result(build(self.uop.cast(wide), other.uop.cast(wide)).cast(wanted), other)
+        product = self._result(build(self.uop.cast(wide), other.uop.cast(wide)), other)
+        return product._plus_bias(bias, wanted)
+
+    def _plus_bias(self, bias: Any, dtype: DType) -> Self:
+        """Adds before rounding to `dtype`: the sum may fit where the product alone does not."""
+        if bias is None:
+            return self.cast(dtype)
+        wanted = result_dtype([UOp.const(0, dtype), self._operand("bias", bias)])
+        total: Self = self + bias
+        return total.cast(wanted)
 
     def matmul(self, x: Self, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
         """The matrix product, with NumPy's rules for vectors and for batches.
@@ -69,5 +84,9 @@ class Matmul(OpsMixin):
             return self.cast(dtype).linear(
                 weight.cast(dtype), None if bias is None else bias.cast(dtype)
             )
-        product = self * weight if weight.ndim == 1 else self @ weight
-        return product if bias is None else product + bias
+        if bias is None:
+            return self * weight if weight.ndim == 1 else self @ weight
+        weight = self._as_tensor("linear", weight)
+        own = promote(self.dtype, weight.dtype)
+        x = self.cast(accumulator_dtype(own))
+        return (x * weight if weight.ndim == 1 else x @ weight)._plus_bias(bias, own)

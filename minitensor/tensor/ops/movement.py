@@ -28,6 +28,7 @@ from minitensor.tensor.arguments import (
 )
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.scalars import converted
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.records import Window
@@ -164,7 +165,7 @@ class Movement(OpsMixin):
         whole = (
             value
             if self.is_floating_point() or not float(value).is_integer()
-            else UOp.const(value, self.dtype)
+            else converted("pad", value, self.dtype)
         )
         inside = padded(tensors.full(self.shape, True, dtypes.bool))
         return self._result(inside.where(padded(self.uop), whole))
@@ -205,7 +206,10 @@ class Movement(OpsMixin):
             raise ShapeError(f"pad: the modes are constant, {', '.join(most)}, not {mode!r}")
         if min(before, after) < 0:
             cut = tensors.replaced([None] * self.ndim, axis, (min(before, 0), min(after, 0)))
-            return self._pad_from_self(axis, max(before, 0), max(after, 0), mode).pad(cut)
+            amounts = (axis, max(before, 0), max(after, 0), mode)
+            if mode == "circular":  # as in PyTorch, what is cut off does not come round
+                return self.pad(cut)._pad_from_self(*amounts)
+            return self._pad_from_self(*amounts).pad(cut)
         if (before or after) and max(before, after) > most[mode]:
             raise ShapeError(f"pad: cannot pad size {size} by {(before, after)} in mode {mode!r}")
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Self
 
 from minitensor.base.settings import TRAINING
-from minitensor.dtype import dtypes
+from minitensor.dtype import accumulator_dtype, dtypes, promote
 from minitensor.tensor.arguments import as_axes
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import FRACTION, FROM_ZERO, require
@@ -29,11 +30,13 @@ class Normalization(OpsMixin):
         """`(self - mean) * invstd * weight + bias`, where those four run along `axis`."""
         axes = as_axes("batchnorm", axis, self.shape)
         shape = [size if at in axes else 1 for at, size in enumerate(self.shape)]
-        x = (self - mean.reshape(shape)) * (
+        given = (t.dtype for t in (self, weight, bias, mean, invstd) if t is not None)
+        dtype = functools.reduce(promote, given)
+        x = (self.cast(accumulator_dtype(dtype)) - mean.reshape(shape)) * (
             invstd if invstd.ndim == self.ndim else invstd.reshape(shape)
         )
         x = x if weight is None else x * weight.reshape(shape)
-        return x if bias is None else x + bias.reshape(shape)
+        return (x if bias is None else x + bias.reshape(shape)).cast(dtype)
 
     def dropout(self, p: float = 0.5) -> Self:
         """In training mode, zeroes each element with probability `p` and scales up the rest."""

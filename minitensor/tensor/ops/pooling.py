@@ -115,7 +115,10 @@ class Pooling(OpsMixin):
     def interpolate(
         self, size: Sequence[int], mode: str = "linear", align_corners: bool = False
     ) -> Self:
-        """Resizes the last axes. The modes are "linear", "nearest" and "nearest-exact"."""
+        """Resizes the last axes. The modes are "linear", "nearest" and "nearest-exact".
+
+        Integers stay integers, and are rounded to the nearest.
+        """
         sizes, linear = as_shape("interpolate", [size]), mode in ("linear", "bilinear", "trilinear")
         if not linear and (align_corners or mode not in ("nearest", "nearest-exact")):
             raise OptionError(
@@ -124,7 +127,8 @@ class Pooling(OpsMixin):
             )
         if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
             raise ShapeError(f"interpolate: cannot resize shape {self.shape} to {sizes}")
-        x = self.cast(wide_float(self.dtype)) if linear else self
+        is_long = dtypes.is_int(self.dtype) and self.dtype.itemsize >= 4
+        x = self.cast(dtypes.float64 if is_long else wide_float(self.dtype)) if linear else self
         for axis, wanted in enumerate(sizes, self.ndim - len(sizes)):
             old, new = static_size("interpolate", x.shape[axis]), static_size("interpolate", wanted)
             at = self.arange(new, dtype=dtypes.int64).reshape(new, *[1] * (self.ndim - 1 - axis))
@@ -137,6 +141,9 @@ class Pooling(OpsMixin):
             neighbours = ((top // bottom + n).minimum(old - 1).expand(shape) for n in (0, 1))
             low, high = (x._result(tensors.gather(x.uop, n.uop, axis)) for n in neighbours)
             x = low.lerp(high, (top % bottom).cast(x.dtype) / bottom) if linear else low
+        if linear and not self.is_floating_point():  # halves go up, as for PyTorch's uint8
+            whole = x.uop.alu(Ops.FLOOR)
+            x = x._result((x.uop - whole >= 0.5).where(whole + 1.0, whole))
         return x.cast(self.dtype)
 
     def avg_pool2d(

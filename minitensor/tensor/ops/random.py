@@ -10,12 +10,22 @@ import math
 import os
 from typing import Any, Self
 
+import numpy as np
+
 from minitensor.base.origins import user_line
 from minitensor.base.settings import this_thread
-from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
+from minitensor.dtype import (
+    DType,
+    DTypeLike,
+    accumulator_dtype,
+    as_scalar,
+    dtypes,
+    to_dtype,
+    to_numpy,
+)
 from minitensor.errors import DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
-from minitensor.tensor.arguments import as_shape
+from minitensor.tensor.arguments import as_shape, from_numpy_scalar
 from minitensor.tensor.core import Core
 from minitensor.tensor.ops.creation import float_or
 from minitensor.tensor.ops.mixin import OpsMixin
@@ -81,6 +91,29 @@ def _unit(name: str, shape: Shape, dtype: DType) -> UOp:
     return (whole.cast(dtypes.float32) * 2.0 ** -_PRECISION[dtype]).cast(dtype)
 
 
+def _next_float(x: float, dtype: DType, towards: float) -> float:
+    scalar = to_numpy(dtype).type
+    return float(np.nextafter(scalar(x), scalar(towards)))
+
+
+def _uniform(shape: Shape, low: float, high: float, dtype: DType) -> UOp:
+    """Floats in [low, high). Rounding may leave that range, so they are limited to it after."""
+    first, last = as_scalar(low, dtype), as_scalar(high, dtype)
+    if not (math.isfinite(first) and math.isfinite(last)):
+        raise DTypeError(f"uniform: low={low} and high={high} must be finite in {dtype}")
+    if low < high:
+        first = first if first >= low else _next_float(first, dtype, math.inf)
+        last = last if last < high else _next_float(last, dtype, -math.inf)
+    if first > last:
+        raise DTypeError(f"uniform: {dtype} has no value from low={low} up to high={high}")
+    unit = _unit("uniform", shape, dtype).cast(accumulator_dtype(dtype))
+    if high - low <= float(np.finfo(to_numpy(unit.dtype)).max):
+        value = unit * (high - low) + low
+    else:
+        value = unit * high + (1.0 - unit) * low
+    return value.maximum(first).minimum(last).cast(dtype)
+
+
 def _fan_in(shape: Shape) -> int:
     return max(capacity(shape[1:]), 1)
 
@@ -123,16 +156,15 @@ class Random(OpsMixin):
         dtype: DTypeLike | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Uniform from `low` up to `high`."""
+        """Uniform from `low` up to, and not including, `high`."""
         if low > high:
             raise ShapeError(f"uniform: low={low} is above high={high}")
-        wanted = float_or(dtype)
-        unit = _unit(
-            "uniform",
-            as_shape("uniform", shape),
-            wanted if wanted.kind == "float" else dtypes.float32,
-        )
-        return cls((unit * float(high - low) + float(low)).cast(wanted), **kwargs)
+        sizes, wanted = as_shape("uniform", shape), float_or(dtype)
+        if dtypes.is_int(wanted):
+            first, end = (math.ceil(from_numpy_scalar(n)) for n in (low, high))
+            return cls.randint(sizes, low=first, high=end + (low == high), dtype=wanted, **kwargs)
+        drawn_as = wanted if wanted.kind == "float" else dtypes.float32
+        return cls(_uniform(sizes, float(low), float(high), drawn_as).cast(wanted), **kwargs)
 
     @classmethod
     def normal(
@@ -168,13 +200,15 @@ class Random(OpsMixin):
         **kwargs: Any,
     ) -> Self:
         """Uniform integers from `low` up to, and not including, `high`."""
-        wanted = to_dtype(dtype)
+        if low % 1 or high % 1:
+            raise DTypeError(f"randint: low={low} and high={high} must be whole numbers")
+        wanted, low, high = to_dtype(dtype), int(low), int(high)
         if not dtypes.is_int(wanted) or not wanted.min <= low < high <= wanted.max + 1:
             raise DTypeError(f"randint: [{low}, {high}) is no range of integers in {wanted}")
         # With 64 bits, the bias of the remainder is far below what a sample can show.
         bits = _wide_bits(as_shape("randint", shape))
-        drawn = bits if high - low > _MASK else bits % int(high - low)
-        return cls((drawn + int(low)).cast(wanted), **kwargs)
+        drawn = bits if high - low > _MASK else bits % (high - low)
+        return cls((drawn + low).cast(wanted), **kwargs)
 
     def rand_like(self, **kwargs: Any) -> Self:
         """`rand` with this tensor's shape, dtype and placement."""

@@ -86,6 +86,13 @@ class Reductions(OpsMixin):
             raise ShapeError(f"{name}: shape {self.shape} has no elements along the axes {axes}")
         return self._dropped(tensors.reduce(self.uop, op, axes), axes, keepdim)
 
+    def _scaled(self, axes: Axes) -> tuple[Self, Self]:
+        """Over the largest magnitude along the axes, so that no power overflows; and that scale."""
+        x = self.cast(wide_float(self.dtype))
+        top = tensors.reduce(x.uop.detach().abs(), Ops.MAX, as_axes("max", axes, self.shape))
+        scale = x._result(((top > 0.0) & (top < math.inf)).where(top, 1.0))
+        return x / scale, scale
+
     def _count(self, name: str, axis: Axes) -> Dim:
         return volume(self.shape[a] for a in as_axes(name, axis, self.shape))
 
@@ -134,11 +141,17 @@ class Reductions(OpsMixin):
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
         """The variance, from deviations so that a large mean does no harm, and the mean."""
-        x = self.cast(wide_float(self.dtype))
-        squares = (x - x.mean(axis, keepdim=True)).square().sum(axis, keepdim)
-        free = self._count("var", axis) - correction
-        variance = squares / (free.maximum(0) if isinstance(free, UOp) else builtins.max(free, 0))
+        variance = self._deviations(axis)._mean_square(axis, keepdim, correction)
         return variance.cast(floating(self.dtype)), self.mean(axis, keepdim)
+
+    def _deviations(self, axis: Axes) -> Self:
+        x = self.cast(wide_float(self.dtype))
+        return x - x.mean(axis, keepdim=True)
+
+    def _mean_square(self, axis: Axes, keepdim: bool, correction: float) -> Self:
+        free = self._count("var", axis) - correction
+        free = free.maximum(0) if isinstance(free, UOp) else builtins.max(free, 0)
+        return self.square().sum(axis, keepdim) / free
 
     def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """The variance along the axes, divided by the count less `correction`."""
@@ -146,9 +159,10 @@ class Reductions(OpsMixin):
 
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """The standard deviation: the root of `var`."""
-        variance = self.cast(wide_float(self.dtype)).var(axis, keepdim, correction)
+        deviations, scale = self._deviations(axis)._scaled(axis)
+        variance = deviations._mean_square(axis, keepdim, correction)
         root = variance.eq(0).where(0, variance.sqrt())  # whose gradient at zero is not NaN
-        return root.cast(floating(self.dtype))
+        return (root * scale.reshape(root.shape)).cast(floating(self.dtype))
 
     def std_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
@@ -158,12 +172,16 @@ class Reductions(OpsMixin):
 
     def normalize(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Self:
         """Divided by the p-norm along an axis, or by `eps` if that is larger."""
-        sizes = self.cast(wide_float(self.dtype)).abs()
-        if p in (0, math.inf):
-            norm = sizes.max(dim, keepdim=True) if p else sizes.ne(0).sum(dim, keepdim=True)
+        x, least = self.cast(wide_float(self.dtype)), None
+        if p == math.inf:
+            norm = x.abs().max(dim, keepdim=True)
+        elif p == 0:
+            norm = x.ne(0).sum(dim, keepdim=True, dtype=x.dtype)
         else:
-            norm = sizes.pow(p).sum(dim, keepdim=True).pow(1 / p)
-        return (self / norm.clamp(eps)).cast(floating(self.dtype))
+            x, scale = self._scaled(dim)
+            norm = x.abs().pow(p).sum(dim, keepdim=True).pow(1 / p)
+            least = scale.div(eps, reverse=True)
+        return (x / norm.clamp(eps if least is None else least)).cast(floating(self.dtype))
 
     def allclose(
         self, other: Self, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False

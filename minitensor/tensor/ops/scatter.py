@@ -13,9 +13,9 @@ from minitensor.tensor.arguments import as_axis, at_most
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import require_choice
+from minitensor.tensor.scalars import converted, is_number
 from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
 _REDUCTIONS = {"sum": Ops.ADD, "mean": Ops.ADD, "prod": Ops.MUL, "amax": Ops.MAX, "amin": Ops.MIN}
@@ -26,8 +26,14 @@ class Scatter(OpsMixin):
         self, name: str, dim: int, index: Any, src: Any, how: str | None, include_self: bool
     ) -> Self:
         axis, picks = as_axis(name, dim, self.shape), self._as_tensor(name, index).uop
+        op = None if how is None else _REDUCTIONS[how]
+        wide = accumulator_dtype(self.dtype) if op in (Ops.ADD, Ops.MUL) else self.dtype
+        wide = dtypes.int64 if how == "mean" and dtypes.is_int(wide) and wide.itemsize < 8 else wide
         value = self._operand(name, src)
-        value = value if isinstance(value, UOp) else tensors.full(picks.shape, value, self.dtype)
+        if is_number(value):
+            value = converted(name, value, wide).expand(picks.shape)
+        else:
+            value = value.cast(self.dtype).cast(wide)
         box = tensors.replaced(picks.shape, axis, self.shape[axis]) if self.shape else ()
         fits = len(picks.shape) == len(value.shape) == self.ndim > 0 and all(
             at_most(a, b) for a, b in zip(box + picks.shape, self.shape + value.shape, strict=True)
@@ -38,8 +44,7 @@ class Scatter(OpsMixin):
                 f"{value.shape} and a tensor of shape {self.shape}"
             )
         check_devices(name, self.uop, picks, value)
-        corner, op = (0,) * self.ndim, None if how is None else _REDUCTIONS[how]
-        wide = accumulator_dtype(self.dtype) if op in (Ops.ADD, Ops.MUL) else self.dtype
+        corner = (0,) * self.ndim
         picks = bounds_checked(name, picks, self.shape[axis])
         value = tensors.shrink(value, corner, picks.shape)
         base = tensors.shrink(self.uop, corner, box).cast(wide)
@@ -47,7 +52,7 @@ class Scatter(OpsMixin):
         hits = tensors.scatter(tensors.full(box, 0, dtypes.int32), picks, ones, axis, Ops.ADD)
         if op is not None and not include_self:
             base = (hits > 0).where(tensors.identity_of(op, wide), base)
-        total = tensors.scatter(base, picks, value.cast(self.dtype).cast(wide), axis, op)
+        total = tensors.scatter(base, picks, value, axis, op)
         if how == "mean":
             count = (hits + int(include_self)).maximum(1).cast(wide)
             total = total / count if self.is_floating_point() else total // count

@@ -5,14 +5,16 @@ The latter read a count from the device, so under `TinyJit` they need `size=`.
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, Self
 
-from minitensor.dtype import DTypeLike, dtypes, integer_of
+from minitensor.dtype import DTypeLike, as_scalar, dtypes, integer_of, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.arguments import as_shape, broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.scalars import converted, require_held
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, upper, volume
 from minitensor.uop.opcodes import Ops
@@ -25,6 +27,18 @@ def _sort_keys(x: UOp) -> UOp:
     whole = integer_of(x.dtype.itemsize)
     bits = x.bitcast(whole)
     return x.ne(x).where(whole.max, (bits < 0).where(whole.min - bits, bits))
+
+
+def count_at_most(ascending: UOp, values: UOp) -> UOp:
+    """For each value, how many of its row of `ascending` are at most that, by binary search."""
+    axis, length = len(ascending.shape) - 1, upper(ascending.shape[-1])
+    count = tensors.full(values.shape, 0, tensors.position_dtype(length))
+    # The answer is from `count` to `count + length`, and that range halves whatever is found.
+    while length:
+        step = (length + 1) // 2
+        is_past = tensors.gather(ascending, count + (step - 1), axis) <= values
+        count, length = is_past.where(count + step, count), length - step
+    return count
 
 
 class Sorting(OpsMixin):
@@ -76,6 +90,7 @@ class Sorting(OpsMixin):
         [[0, 1], [1, 0]]
         """
         flat, exists = self._true_positions("nonzero", size)
+        require_held("nonzero", fill_value, flat.dtype)
         sizes = [static_size("nonzero", n) for n in self.shape]
         columns = [
             exists.where(
@@ -96,7 +111,9 @@ class Sorting(OpsMixin):
         shape = broadcast_shape("masked_select", self.shape, mask.shape)
         flat, exists = mask.expand(shape)._true_positions("masked_select", size)
         values = tensors.gather(self.expand(shape).flatten().uop, flat, 0)
-        return self._result(exists.where(values, UOp.const(fill_value, self.dtype)))
+        return self._result(
+            exists.where(values, converted("masked_select", fill_value, self.dtype))
+        )
 
     def unique(
         self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
@@ -124,7 +141,11 @@ class Sorting(OpsMixin):
         cls, n: int, device: Any = None, dtype: DTypeLike = dtypes.int32, **kwargs: Any
     ) -> Self:
         """The integers below `n` in a random order."""
-        keys = cls.randint(as_shape("randperm", [n]), high=1 << 62, dtype=dtypes.int64)
+        shape, wanted = as_shape("randperm", [n]), to_dtype(dtype)
+        ends = [max(upper(shape[0]) - back, 0) for back in (1, 2)]  # one of them is odd
+        if any(as_scalar(end, wanted) != end for end in ends):
+            raise DTypeError(f"randperm: {wanted} does not hold every integer below {n}")
+        keys = cls.randint(shape, high=1 << 62, dtype=dtypes.int64)
         return cls(keys.argsort().uop, device, dtype, **kwargs)
 
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
@@ -140,13 +161,17 @@ class Sorting(OpsMixin):
             raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
         weights = self.detach().double()
         if replacement or num_samples == 1:
-            totals = weights.cumsum(-1).unsqueeze(-2)
-            draws = self.rand(*self.shape[:-1], num_samples, 1, dtype=dtypes.float64)
-            drawn = (totals <= draws * totals.max(-1, keepdim=True)).sum(-1).minimum(choices - 1)
+            totals = (weights / weights.max(-1, keepdim=True)).cumsum(-1)
+            draws = self.rand(*self.shape[:-1], num_samples, dtype=dtypes.float64)
+            # Short of the whole even where float32 stands in, or a last weight of 0 could be drawn.
+            marks = draws * totals[..., -1:]
+            marks = (marks < totals[..., -1:]).where(marks, 0)
+            drawn = marks._result(count_at_most(totals.uop, marks.uop))
         else:
             # Each choice waits an exponential time at its own rate; the first to come are drawn.
             waits = -(-self.rand(self.shape, dtype=dtypes.float64) + 1).log()
-            drawn = (weights / waits).log().float().topk(num_samples)[1]
+            haste = (weights > 0).where(weights.log() - waits.log(), -math.inf)
+            drawn = haste.float().topk(num_samples)[1]
         are_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True)
         are_enough = (weights > 0).sum(-1, keepdim=True) >= (1 if replacement else num_samples)
         drawn = (are_valid & are_enough).where(drawn, choices)

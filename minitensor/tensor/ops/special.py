@@ -10,6 +10,7 @@ from minitensor.autodiff.rules import chain
 from minitensor.dtype import accumulator_dtype, dtypes, integer_of
 from minitensor.tensor.ops.elementwise import aligned, floating
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.scalars import comparison_dtype, converted
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -50,7 +51,8 @@ def _hyperbolic(x: UOp) -> tuple[UOp, UOp]:
 
 
 def _asinh(x: UOp) -> UOp:
-    size, hypotenuse = x.abs(), (x * x + 1.0).sqrt()
+    size = x.abs()
+    hypotenuse = (size > 1e9).where(size, (x * x + 1.0).sqrt())
     value = (size > 1e9).where(size.log() + math.log(2), log1p(size + x * x / (hypotenuse + 1.0)))
     return with_derivative(x, _is_negative(x).where(-value, value), 1.0 / hypotenuse)
 
@@ -58,7 +60,7 @@ def _asinh(x: UOp) -> UOp:
 def _acosh(x: UOp) -> UOp:
     root = (x - 1.0).sqrt() * (x + 1.0).sqrt()
     value = (x > 1e9).where(x.log() + math.log(2), log1p(x - 1.0 + root))
-    return with_derivative(x, value, 1.0 / (x * x - 1.0).sqrt())
+    return with_derivative(x, value, 1.0 / (x > 1e9).where(x, (x * x - 1.0).sqrt()))
 
 
 def _asin(x: UOp) -> UOp:
@@ -119,30 +121,38 @@ class Special(OpsMixin):
 
     def fmod(self, x: Any) -> Self:
         """The remainder, with the sign of the dividend as in C."""
-        a, b = aligned("fmod", *self._operands("fmod", self, x))
-        if a.dtype.kind == "float":
-            return self._result(a.alu(Ops.REM, b), x)
-        rest = self.mod(x)
-        return (rest.ne(0) & (rest < 0).ne(self < 0)).where(rest - x, rest)
+        dtype, (a, b) = self._operands("fmod", self, x)
+        if dtype.kind == "float":
+            return self._result(a.alu(Ops.REM, b).cast(dtype), x)
+        if dtype is dtypes.bool:
+            dtype, a, b = dtypes.default_int, a.cast(dtypes.default_int), b.cast(dtypes.default_int)
+        rest = a % b
+        return self._result(
+            (rest.ne(0) & (rest < 0).ne(a < 0)).where(rest - b, rest).cast(dtype), x
+        )
 
     def copysign(self, other: Any) -> Self:
         """These magnitudes with the signs of `other`."""
-        a, b = aligned("copysign", *self._operands("copysign", self, other, at_least=floating))
-        return self._result(_is_negative(b).where(-a.abs(), a.abs()), other)
+        dtype, (a, b) = self._operands("copysign", self, other, as_float=True)
+        return self._result(_is_negative(b).where(-a.abs(), a.abs()).cast(dtype), other)
 
     def logaddexp(self, other: Any) -> Self:
         """`log(exp(self) + exp(other))`, without overflow."""
-        a, b = aligned("logaddexp", *self._operands("logaddexp", self, other, at_least=floating))
+        dtype, (a, b) = self._operands("logaddexp", self, other, as_float=True)
         high, low = (a < b).where(b, a), (a < b).where(a, b)
         gap = (a.eq(b) & a.abs().eq(math.inf)).where(0.0, low - high)
-        return self._result(high + log1p(gap.exp()), other)
+        return self._result((high + log1p(gap.exp())).cast(dtype), other)
 
     def isclose(
         self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
     ) -> Self:
         """Whether `|self - other| <= atol + rtol * |other|`, or they are the same infinity."""
-        a, b = aligned("isclose", *self._operands("isclose", self, other))
+        pair = [self.uop, self._operand("isclose", other)]
+        a, b = aligned("isclose", *(converted("isclose", x, comparison_dtype(pair)) for x in pair))
         wide = accumulator_dtype(a.dtype) if a.dtype.kind == "float" else dtypes.float64
-        gap = (a.cast(wide) - b.cast(wide)).abs()
+        if dtypes.is_int(a.dtype):  # a float64 cannot tell large neighbours apart
+            gap = (a.maximum(b) - a.minimum(b)).cast(integer_of(a.dtype.itemsize, False)).cast(wide)
+        else:
+            gap = (a.cast(wide) - b.cast(wide)).abs()
         near = a.eq(b) | ((gap <= b.cast(wide).abs() * rtol + atol) & (gap < math.inf))
         return self._result(near | (a.ne(a) & b.ne(b)) if equal_nan else near, other)
