@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any, Self
@@ -13,7 +14,7 @@ from minitensor.tensor.arguments import unpack_varargs
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
-from minitensor.uop.node import Dim, upper, volume
+from minitensor.uop.node import Dim, capacity, upper, volume
 
 
 def _expand_ellipsis(asked: str, names: Sequence[str], rank: int) -> list[str]:
@@ -27,10 +28,19 @@ def _expand_ellipsis(asked: str, names: Sequence[str], rank: int) -> list[str]:
     return [*names[:at], *(f".{n}" for n in reversed(range(extra))), *names[at + 1 :]]
 
 
+def _cheapest_pair(terms: Sequence[list[str]], sizes: dict[str, Dim]) -> tuple[int, int]:
+    """The two operands whose product takes the fewest multiplications; of equals, the first."""
+
+    def multiplications(pair: tuple[int, int]) -> int:
+        return capacity([sizes[name] for name in {*terms[pair[0]], *terms[pair[1]]}])
+
+    return min(itertools.combinations(range(len(terms)), 2), key=multiplications)
+
+
 class Einsum(OpsMixin):
     @classmethod
     def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
-        """Sums of products in Einstein's notation. The operands are contracted from left to right.
+        """Sums of products in Einstein's notation. The cheapest pair is contracted first.
 
         >>> Tensor.einsum("ij,j->i", Tensor([[1, 2], [3, 4]]), Tensor([1, 10])).tolist()
         [21, 43]
@@ -70,9 +80,10 @@ class Einsum(OpsMixin):
         pending = [
             x.cast(wide)._distinct(term, sizes) for x, term in zip(given, terms, strict=True)
         ]
-        (result, held), number = pending.pop(0), list(sizes).index
-        while pending:
-            other, its = pending.pop(0)
+        number = list(sizes).index
+        while len(pending) > 1:
+            first, second = _cheapest_pair([term for _, term in pending], sizes)
+            (other, its), (result, held) = pending.pop(second), pending.pop(first)
             later = {*out, *(name for _, term in pending for name in term)}
             result, held = result._summed(held, later | set(its))
             other, its = other._summed(its, later | set(held))
@@ -80,7 +91,9 @@ class Einsum(OpsMixin):
                 name for name in dict.fromkeys([*out, *held, *its]) if name in later & {*held, *its}
             ]
             labels = ([number(name) for name in term] for term in (held, its, kept))
-            result, held = result._result(tensors.dot(result.uop, other.uop, *labels), other), kept
+            product = result._result(tensors.dot(result.uop, other.uop, *labels), other)
+            pending.insert(first, (product, kept))
+        result, held = pending[0]
         result, held = result._summed(held, set(out))
         return result.permute([held.index(name) for name in out]).cast(wanted)
 

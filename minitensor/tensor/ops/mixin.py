@@ -120,7 +120,12 @@ if TYPE_CHECKING:
 
         # matmul.py
         def _contract(
-            self, name: str, other: Self, dtype: DTypeLike | None, build: Callable[[UOp, UOp], UOp]
+            self,
+            name: str,
+            other: Self,
+            dtype: DTypeLike | None,
+            build: Callable[[UOp, UOp], UOp],
+            bias: Self | None = ...,
         ) -> Self: ...
 
         # Operators.
