@@ -45,17 +45,20 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
         raise ShapeError("Tensor: the rows of a nested list differ in length") from error
     if array.dtype.kind in "OSU":
         raise DTypeError(f"Tensor: needs numbers or bools of at most 64 bits, got {data!r:.60}")
+    is_python = isinstance(data, list | tuple | range) or type(data) in (bool, int, float)
+    if is_python and dtype is not None and dtypes.is_int(dtype) and array.size:
+        # As objects, large integers stay exact beside the floats that NumPy would make of them.
+        exact = np.asarray(data, object) if array.dtype.kind == "f" else array
+        for end in (exact.min(), exact.max()):
+            require_held("Tensor", from_numpy_scalar(end), dtype)
     if dtype is dtypes.uint64 and array.dtype.kind == "f" and isinstance(data, list | tuple):
         array = np.asarray(data, np.uint64)  # NumPy makes floats of large beside small integers
     own = from_numpy(array.dtype)
-    if isinstance(data, list | tuple | range) or type(data) in (bool, int, float):
+    if is_python:
         own = scalar_dtype({"bool": False, "float": 0.0}.get(own.kind, 0))
         has_integers = dtype is None and dtypes.is_int(own) and array.size
         if has_integers and not own.min <= array.min() <= array.max() <= own.max:
             raise DTypeError(f"Tensor: the values do not fit {own}; pass dtype=dtypes.int64")
-        if dtype is not None and array.size and array.dtype.kind in "iu":
-            for end in (array.min(), array.max()):
-                require_held("Tensor", int(end), dtype)
     return array, dtype or own
 
 

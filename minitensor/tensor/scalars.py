@@ -111,7 +111,7 @@ def converted(name: str, x: Operand, dtype: DType) -> UOp:
 
 def as_limit(x: Operand, dtype: DType, is_upper: bool) -> Operand:
     """A limit that no integer of `dtype` reaches, as the end of that dtype's range."""
-    if not dtypes.is_int(dtype) or not is_number(x):
+    if not dtypes.is_int(dtype):
         return x
     low, high = extent(x)
     if is_upper and high > dtype.max:

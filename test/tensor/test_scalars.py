@@ -75,6 +75,8 @@ def test_signed_and_unsigned_tensors_are_compared_by_value():
     a, b = [-1, -1, 7, 7], [2**64 - 1, 0, 7, 2**63]
     results = [f(Tensor(a, dtype="int64"), Tensor(b, dtype="uint64")) for f in COMPARISONS]
     assert Tensor.stack(results).tolist() == [list(map(f, a, b)) for f in COMPARISONS]
+    larger = Tensor(a, dtype="int64").maximum(Tensor(b, dtype="uint64"))
+    assert larger.tolist() == list(map(max, a, b))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +145,7 @@ STORING_A_CONSTANT = {
     "pad": lambda x, n: x.pad((1, 0), value=n),
     "full": lambda x, n: x.full_like(n),
     "list": lambda x, n: Tensor([1, n], dtype=x.dtype),
+    "floats": lambda x, n: Tensor([1.0, n + 0.5], dtype=x.dtype),
     "linspace": lambda x, n: Tensor.linspace(0, n, 3, dtype=x.dtype),
 }
 
@@ -162,6 +165,15 @@ def test_a_number_that_the_result_cannot_hold_is_refused(name, form):
 def test_a_negative_number_that_makes_unsigned_results_negative_is_refused(op):
     with pytest.raises(DTypeError, match="-3 does not fit"):
         op(Tensor([5], dtype="uint8"), -3)
+
+
+def test_a_mask_times_a_number_beyond_int32_is_refused():
+    with pytest.raises(DTypeError, match=r"does not fit dtypes\.int32"):
+        Tensor([True]) * 2**40
+
+
+def test_a_large_odd_exponent_keeps_the_sign():
+    assert (Tensor([-1.0]) ** (2**24 + 1)).tolist() == [-1]
 
 
 def test_a_large_variable_is_written_whole():

@@ -329,6 +329,9 @@ class Elementwise(OpsMixin):
                 factors = [self.cast(dtype)] * builtins.int(other)
                 return functools.reduce(Elementwise.mul, factors).clone()
         if dtype.kind == "float":
+            if not reverse and isinstance(other, builtins.int) and builtins.abs(other) > 1 << 24:
+                # In float32 it would be even, and a negative base would lose its sign.
+                return self.double()._binary("pow", Ops.POW, x).cast(dtype)
             return self._binary("pow", Ops.POW, x, reverse)
         base, exponent = (other, self.uop) if reverse else (self.uop, other)
         return self._result(_integer_power(converted("pow", base, dtype), exponent), x)
@@ -477,9 +480,12 @@ def _arithmetic_operands(name: str, op: Ops, a: Operand, b: Operand) -> tuple[DT
     elif dtype is dtypes.bool and op not in _LOGICAL and op not in _BITWISE[:3]:
         dtype = dtypes.default_int
     if op in (Ops.MAX, Ops.MIN):
-        wide, b = dtype, as_limit(b, dtype, is_upper=op is Ops.MIN)
+        wide, (a, b) = dtype, (as_limit(x, dtype, is_upper=op is Ops.MIN) for x in (a, b))
     elif op in _MODULAR and dtype.kind != "float":
         wide = dtype
+        if any(isinstance(x, UOp) and x.dtype is dtypes.bool for x in (a, b)):
+            for x in (a, b):  # as in `mask * n`, where it is the number that gives the dtype
+                require_held(name, x, dtype)
         a, b = (x.cast(dtype) if isinstance(x, UOp) else UOp.const(x, dtype) for x in (a, b))
     else:
         # Refused: a number beyond an integer dtype that can carry the result beyond it too.

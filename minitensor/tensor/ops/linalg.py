@@ -150,7 +150,7 @@ class Linalg(OpsMixin):
             v, values, u = self._swapped().svd(full_matrices)
             return u._swapped(), values, v._swapped()
         x = self.uop.cast(wide_float(self.dtype))
-        factors = [factor.uop for factor in self._result(x.detach())._thin_svd()]
+        factors = [factor.uop for factor in self._result(tensors.stop_gradient(x))._thin_svd()]
         # One node, since the gradient of each factor needs the others. The values also have a
         # node of their own, whose gradient exists even where they repeat.
         packed = tensors.with_gradient(tensors.cat(factors, self.ndim - 2), [x], _svd_gradient)

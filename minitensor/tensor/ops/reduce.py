@@ -89,7 +89,9 @@ class Reductions(OpsMixin):
     def _scaled(self, axes: Axes) -> tuple[Self, Self]:
         """Over the largest magnitude along the axes, so that no power overflows; and that scale."""
         x = self.cast(wide_float(self.dtype))
-        top = tensors.reduce(x.uop.detach().abs(), Ops.MAX, as_axes("max", axes, self.shape))
+        top = tensors.reduce(
+            tensors.stop_gradient(x.uop).abs(), Ops.MAX, as_axes("max", axes, self.shape)
+        )
         scale = x._result(((top > 0.0) & (top < math.inf)).where(top, 1.0))
         return x / scale, scale
 
