@@ -94,7 +94,7 @@ def require_held(name: str, x: Operand, dtype: DType) -> None:
     if not dtypes.is_int(dtype) or not is_number(x) or holds(dtype, x):
         return
     # A replay would not test a Variable's value again, so there its bounds must fit.
-    if isinstance(x, UOp) and this_thread.recorder is None and holds(dtype, x.val):
+    if isinstance(x, UOp) and this_thread.tracer is None and holds(dtype, x.val):
         return
     given = f"{x!r}, from {x.vmin} to {x.vmax}," if isinstance(x, UOp) else x
     raise DTypeError(
