@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from minitensor.base.settings import this_thread
 from minitensor.dtype import (
     DType,
     Scalar,
@@ -93,12 +92,11 @@ def require_held(name: str, x: Operand, dtype: DType) -> None:
     """Refuses a number that an integer dtype cannot hold. A float dtype rounds, to infinity too."""
     if not dtypes.is_int(dtype) or not is_number(x) or holds(dtype, x):
         return
-    # A replay would not test a Variable's value again, so there its bounds must fit.
-    if isinstance(x, UOp) and this_thread.tracer is None and holds(dtype, x.val):
+    # A Variable's present value decides, and a jitted function asks again at each call.
+    if isinstance(x, UOp) and x >= dtype.min and x <= min(dtype.max, x.vmax):
         return
-    given = f"{x!r}, from {x.vmin} to {x.vmax}," if isinstance(x, UOp) else x
     raise DTypeError(
-        f"{name}: {given} does not fit {dtype}, which holds {dtype.min} to {dtype.max}. "
+        f"{name}: {x} does not fit {dtype}, which holds {dtype.min} to {dtype.max}. "
         "Use a wider dtype."
     )
 

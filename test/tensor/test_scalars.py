@@ -182,8 +182,9 @@ def test_a_large_variable_is_written_whole():
     assert x.tolist() == [0, 2**40]
 
 
-def test_under_the_jit_the_bounds_of_a_stored_variable_must_fit():
-    x, n = Tensor([1, 2], dtype="int8"), Variable("n", 0, 1000).bind(7)
-    assert x.maximum(n).tolist() == [7, 7]
-    with pytest.raises(DTypeError, match="from 0 to 1000"):
-        TinyJit(lambda x, n: x.maximum(n))(x, n)
+def test_a_replay_refuses_a_variable_that_no_longer_fits():
+    x, n = Tensor([1, 2], dtype="int8"), Variable("n", 0, 1000)
+    raised = TinyJit(lambda x, n: x.maximum(n))
+    assert [raised(x, n.bind(v)).tolist() for v in (5, 6, 127)] == [[v, v] for v in (5, 6, 127)]
+    with pytest.raises(DTypeError, match="128 does not fit"):
+        raised(x, n.bind(128))
