@@ -9,6 +9,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import weakref
 from collections.abc import Callable
+from itertools import compress
 from types import SimpleNamespace
 
 from minitensor.engine.compile import executable_for
@@ -41,12 +42,11 @@ class uninterrupted:
     def __enter__(self) -> None:
         self._received: list[int] = []
         self._handlers: list[tuple[int, object]] = []
-        for number in _HELD_SIGNALS:
-            if callable(_signal.getsignal(number)):
-                try:
-                    self._handlers.append((number, _signal.signal(number, self._receive)))
-                except ValueError:  # not the main thread, which alone runs handlers
-                    return
+        for number in compress(_HELD_SIGNALS, map(callable, map(_signal.getsignal, _HELD_SIGNALS))):
+            try:
+                self._handlers.append((number, _signal.signal(number, self._receive)))
+            except ValueError:  # not the main thread, which alone runs handlers
+                return
 
     def _receive(self, number: int, frame: object) -> None:
         self._received.append(number)

@@ -21,7 +21,7 @@ from minitensor.engine.graph import Result
 from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.realize import uninterrupted
 from minitensor.engine.values import node_for, storage_of
-from minitensor.errors import IndexingError
+from minitensor.errors import IndexingError, NanError
 from minitensor.jit.holders import Holder
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.tensor import Tensor
@@ -274,6 +274,8 @@ class Recording:
                 launches.run(memory, variables)
             except IndexingError as error:  # checks come before anything is overwritten
                 raise self.checks.explained(error, memory, variables) from None
+            except NanError:  # so does CHECK_NAN's search
+                raise
             except BaseException as error:
                 for donor in free.keys() & {at for _, at in self._outputs}:
                     free[donor].invalidate(str(error) or type(error).__name__)

@@ -54,7 +54,8 @@ class HostBatch(Reserving):
         self._scratch_bytes = round_up(max(needs, default=0), 4096)
 
     def reserve(self, addresses: Iterable[int]) -> None:
-        pool.current().fit_scratch(self._scratch_bytes)
+        if self._scratch_bytes:
+            pool.current().fit_scratch(self._scratch_bytes)
 
     def run(self, table: Sequence[int]) -> int:
         packed = struct.pack(f"{len(table)}q", *table)
