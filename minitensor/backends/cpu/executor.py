@@ -54,8 +54,7 @@ class HostBatch(Reserving):
         self._scratch_bytes = round_up(max(needs, default=0), 4096)
 
     def reserve(self, addresses: Iterable[int]) -> None:
-        if self._scratch_bytes:
-            pool.current().fit_scratch(self._scratch_bytes)
+        pool.current().fit_scratch(self._scratch_bytes)  # which also starts the threads
 
     def run(self, table: Sequence[int]) -> int:
         packed = struct.pack(f"{len(table)}q", *table)
