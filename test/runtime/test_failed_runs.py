@@ -69,3 +69,12 @@ def test_a_bad_index_is_named_with_its_limit_and_line(message, wrap):
     line = f"{re.escape(__file__)}:{mistake.__code__.co_firstlineno}: .*{message}"
     with pytest.raises(IndexingError, match=line):
         wrap(mistake)(Tensor.arange(13.0).realize(), Tensor([0, 7])).tolist()
+
+
+def test_a_write_that_a_bad_index_comes_from_is_not_made():
+    position, table = Tensor([0]).realize(), Tensor.arange(4).realize()
+    advance = TinyJit(lambda: table[position.assign(position + 1)])
+    assert [advance().item() for _ in range(3)] == [1, 2, 3]
+    with pytest.raises(IndexingError):
+        advance()
+    assert position.item() == 3

@@ -79,3 +79,9 @@ def test_scans_gathers_and_their_gradients_do_work_in_proportion():
         return counted("global_ops", total.gradient(x)[0])
 
     assert work(10_000) <= 10.1 * work(1000)
+
+
+@pytest.mark.parametrize(("name", "sign"), [("max", -1), ("min", 1)])
+def test_a_long_reduction_of_prime_length_ignores_its_padding(name, sign):
+    values = sign * (1 + abs(normal(65_537)))
+    assert getattr(Tensor(values), name)().item() == getattr(values, name)()
