@@ -15,6 +15,7 @@ from minitensor.tensor.arguments import as_shape, broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import converted, require_held
+from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, upper, volume
 from minitensor.uop.opcodes import Ops
@@ -175,4 +176,5 @@ class Sorting(OpsMixin):
         are_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True)
         are_enough = (weights > 0).sum(-1, keepdim=True) >= (1 if replacement else num_samples)
         drawn = (are_valid & are_enough).where(drawn, choices)
-        return drawn._result(drawn.uop.alu(Ops.CHECK, UOp.const(choices, drawn.dtype)))
+        why = "multinomial: a weight is negative or not finite, or too few are positive"
+        return drawn._result(bounds_checked(why, drawn.uop, choices))
