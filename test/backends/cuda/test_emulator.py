@@ -160,6 +160,20 @@ def test_threads_work_together(body, expected):
     np.testing.assert_array_equal(results(body), expected)
 
 
+@pytest.mark.parametrize(
+    ("load", "size"),
+    [("b32 %r0", 4), ("v2.b32 {%r0, %r1}", 8), ("v4.b32 {%r0, %r1, %r2, %r3}", 16)],
+)
+def test_a_widened_load_needs_more_than_half_of_its_bytes_and_a_store_all(load, size):
+    memory, kind, registers = aligned(np.zeros(size, np.uint8)), *load.split(" ", 1)
+    loading = by_hand(f"ld.global.{kind} {registers}, [%a];")
+    run(loading, memory[: size // 2 + 1], threads=1)
+    with pytest.raises(Fault, match="out-of-range global"):
+        run(loading, memory[: size // 2], threads=1)
+    with pytest.raises(Fault, match="out-of-range global"):
+        run(by_hand(f"st.global.{kind} [%a], {registers};"), memory[:-1], threads=1)
+
+
 def test_each_block_starts_with_nan_in_shared_memory():
     assert np.isnan(results(f"ld.shared.b32 %r0, [%st]; {WRITE}", blocks=2).view(np.float32)).all()
 

@@ -94,8 +94,8 @@ INLINE void transfer(Block *block, Warp *warp, u32 mask, const s32 *operands, bo
         u64 address = addresses[lane];
         Place place = {space == SHARED ? shared + address : (u8 *)address, address, space};
         if (space > SHARED || address - start >= room || address & (size - 1)) {
-            /* LLVM reads the last three elements of an array as an aligned vector of four. */
-            u32 needed = space == GLOBAL && !stores && count > 2 ? size / 2 + 1 : size;
+            /* LLVM widens the loads of an array's last elements to an aligned power of two. */
+            u32 needed = space == GLOBAL && !stores ? size / 2 + 1 : size;
             place = locate(block, warp, lane, space, address, needed, size);
             if (space <= SHARED) {
                 Region region = block->launch->regions[space].items[0];
