@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-ptxas test-opencl lint bench docs
+.PHONY: demo test test-cuda test-opencl lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -17,12 +17,10 @@ ON_CUDA := -m pytest -q -n auto -m '' -k 'not test_conformance or CUDA' \
 # With no GPU: on emulated ones, and then through the real driver calls on a stand-in.
 test-cuda: .venv/installed-test
 	test/install_tools.sh $(BIN)/python
-	$(BIN)/python -m pytest -q -n auto -m '' test/codegen/test_gpu_families.py
+	$(BIN)/python -m pytest -q -n auto -m '' test/codegen/test_gpu_families.py \
+		test/backends/cuda/test_ptxas.py
 	DEV=CUDA CUDA_EMULATE=8 $(BIN)/python $(ON_CUDA)
 	$(BIN)/python -m test.backends.cuda.stand_in $(ON_CUDA)
-
-test-ptxas: .venv/installed-test
-	$(BIN)/python -m pytest -q -n auto -m '' test/backends/cuda/test_ptxas.py
 
 # OPENCL_ENV may name a conda environment with more drivers, such as Intel's for processors.
 test-opencl: .venv/installed-test

@@ -41,6 +41,18 @@ def test_on_the_stand_in(capability, tests):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_a_sample_of_the_other_suites_on_the_stand_in():
+    """`make test-cuda` runs them whole."""
+    sample = {
+        "test/tensor/test_ops.py": "indexing_reads or argmax_takes",
+        "test/jit": "decoding_with_a_variable or feeding_back or a_bad_label",
+        "test/sharding/test_any_program.py": "uneven_and_empty or a_partial_sum",
+        "test/sharding/test_custom_kernel.py": "write_a_softmax or index_from_data",
+    }
+    done = run_python(*PYTEST, *sample, "-k", " or ".join(sample.values()), **environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("pretended", "words"),
     [

@@ -6,7 +6,7 @@ import pytest
 
 from test.common import BACKENDS, close, run_python
 
-SIZES = "--steps 10 --batch 8 --context 32 --width 64 --heads 2 --layers 2 --sample 4 --lr 0.03"
+SIZES = "--steps 10 --batch 6 --context 24 --width 64 --heads 2 --layers 2 --sample 4 --lr 0.03"
 
 
 def losses(settings, *options):
