@@ -665,7 +665,10 @@ def test_dlpack_both_ways(dtype):
         str(dtype).removeprefix("torch."),
         original.tolist(),
     )
-    assert torch.equal(torch.from_dlpack(ours), original)
+    # A PyTorch that has no GPU cannot take a GPU's memory, so it asks for a copy on the host.
+    is_reachable = ours.__dlpack_device__() == (1, 0) or torch.cuda.is_available()
+    offered = ours if is_reachable else ours.__dlpack__(dl_device=(1, 0))
+    assert torch.equal(torch.from_dlpack(offered).cpu(), original)
     assert ours.data().nbytes == ours.nbytes()
 
 
