@@ -20,14 +20,17 @@ TESTS = [
     "test/codegen/test_gpu_families.py",
     "test/codegen/test_gpu_serial.py",
 ]
-ON_OPENCL = "test_opencl or (CL and not clang)"
+# A processor runs both sets of schedules. A GPU runs only its own: llvmpipe takes minutes to
+# compile the vector code of one attention kernel.
+ON_A_PROCESSOR = "test_opencl or (CL and not clang)"
+ON_A_GPU = "test_opencl or CL-gpu or (CL and test_gpu_families)"
 
 
 def drivers(environments):
     """Each driver's registration file, and the variables under which it alone is loaded."""
     for root in (Path("/"), *environments):
         for file in sorted(root.glob("etc/OpenCL/vendors/*.icd")):
-            variables = {"OCL_ICD_VENDORS": str(file), "CL_DEVICE": ""}
+            variables = {"OCL_ICD_VENDORS": str(file), "CL_DEVICE": "", "CL_SCHEDULES": ""}
             if "rusticl" in file.name:  # its device for processors is hidden; Mesa 22 reads LP_CL
                 variables |= {"RUSTICL_ENABLE": os.environ.get("RUSTICL_ENABLE", "llvmpipe")}
                 variables |= {"LP_CL": "1"}
@@ -40,7 +43,7 @@ def run_tests(variables, arguments):
     """Whether they passed, and their counts in words."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        options = ["-q", "-m", "", "-k", ON_OPENCL, f"--junitxml={report}", *arguments]
+        options = ["-q", "-m", "", f"--junitxml={report}", *arguments]
         command = [sys.executable, "-m", "pytest", *options, *TESTS]
         status = subprocess.run(command, env=os.environ | variables, cwd=ROOT).returncode
         if not report.exists():
@@ -65,14 +68,15 @@ def main():
             listed = run_python("-m", "minitensor", "CL", **variables).stdout
             in_use = re.search(r"\(in use\): (.*)", listed)
             print(f"{file.name}: {in_use[1] if in_use else 'no device'}", flush=True)
-            found += [(in_use[1], variables)] if in_use else []
+            wanted = ON_A_GPU if "opencl-gpu" in listed else ON_A_PROCESSOR
+            found += [(in_use[1], variables, wanted)] if in_use else []
     if not found:
         sys.exit("no OpenCL driver has a device")
 
     results = []
-    for device, variables in found:
+    for device, variables, wanted in found:
         print(f"\n{device}", flush=True)
-        results.append((device, *run_tests(variables, for_pytest)))
+        results.append((device, *run_tests(variables, ["-k", wanted, *for_pytest])))
     print("", *(f"{counts} on {device}" for device, _, counts in results), sep="\n")
     sys.exit(not all(passed for _, passed, _ in results))
 
