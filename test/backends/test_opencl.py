@@ -132,6 +132,17 @@ def test_float32_training_has_no_doubles_even_on_a_gpu_that_has_them():
     assert text.count("__kernel") > 5 and "double" not in text
 
 
+@pytest.mark.parametrize("backend", ["CL", "CL-gpu"])
+def test_an_int32_keeps_its_sign_as_an_int64_or_an_index(backend):
+    values, table = np.arange(-9, 10, dtype=np.int32), np.arange(100, 111)
+    with Context(**BACKENDS[backend]):
+        x = Tensor(values)
+        results = x.long() < 5, (x > 0).where(x.long(), -7), Tensor(table)[x]
+        Tensor.realize(*results)
+    expected = values < 5, np.where(values > 0, values, -7), table[values]
+    assert [x.tolist() for x in results] == [x.tolist() for x in expected]
+
+
 def counting(out, steps):
     """One work-item's loop, which no compiler can shorten."""
     i = UOp.range(steps.shape[0], 0)

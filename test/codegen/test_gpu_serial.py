@@ -11,7 +11,7 @@ from minitensor.dtype import to_numpy
 from minitensor.errors import IndexingError
 from minitensor.runtime.backend import target_of
 from minitensor.uop.kernel import KernelKind
-from test.common import BACKENDS, close, devices, kernels_of, normal
+from test.common import BACKENDS, close, devices, float64_inside, kernels_of, normal
 
 GPUS = {name: x for name, x in BACKENDS.items() if name == "CL-gpu" or x["DEV"] == "CUDA"}
 UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
@@ -29,7 +29,8 @@ def integers(shape, low, high, dtype=np.int32):
 
 def agree(pairs, tolerance=None):
     """Computes all the tensors together, because an OpenCL driver is slow to start a build."""
-    Tensor.realize(*(actual for actual, _ in pairs))
+    with float64_inside():
+        Tensor.realize(*(actual for actual, _ in pairs))
     for actual, expected in pairs:
         if tolerance is None:
             np.testing.assert_array_equal(actual.numpy(), expected)

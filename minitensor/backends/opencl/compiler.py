@@ -83,7 +83,12 @@ class Compiler:
         self.target = target_of(device, schedules)
         floats = api().device_fp_config
         has_fma = bool(is_gpu(device) and device.single_fp_config & floats.FMA)
-        dialect = Dialect(has_fma, cuts_loops(device), selects_bytes=not is_llvmpipe(device))
+        dialect = Dialect(
+            has_fma,
+            cuts_loops(device),
+            selects_bytes=not is_llvmpipe(device),
+            keeps_signs=device.platform.name != "rusticl",
+        )
         self.render = functools.partial(render, dialect=dialect)
         exact = device.single_fp_config & floats.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]

@@ -132,6 +132,9 @@ class Printer(abc.ABC):
         is_promoted = not kind.lanes and kind.dtype.itemsize < 4 and kind.dtype is not dtypes.bool
         return f"(({kind.element}){text})" if is_promoted and op not in COMPARISONS else text
 
+    def cast(self, scalar: str, new: Kind) -> str:
+        return f"(({new.element}){scalar})"
+
     def chosen(self, kind: Kind, condition: str, yes: str, no: str) -> str:
         """One of two values, by a scalar condition."""
         return f"({condition} ? {yes} : {no})"
@@ -257,7 +260,7 @@ class Printer(abc.ABC):
         if new.dtype is dtypes.bool:
             return self._is_nonzero(text, old)
         if not new.lanes:
-            return f"(({new.element}){text})"
+            return self.cast(text, new)
         return self._resized(f"(-{text})" if old.dtype is dtypes.bool else text, old, new)
 
     def _cast(self, node: UOp) -> str:

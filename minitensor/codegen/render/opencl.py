@@ -25,7 +25,10 @@ from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 
 _WRAPPING = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.SHL)
-# A work-item of such a driver has one budget for all its loops. Once that is spent, each loop ends
+# A compiler cannot know this value, so it cannot rewrite an expression that has it into a form
+# which it gets wrong.
+_HIDDEN_ZERO = "get_global_id(1)"
+# A work-item of llvmpipe has one budget for all its loops. Once that is spent, each loop ends
 # after its first round. This one takes two, which the compiler cannot know.
 _REPORT_CUT_LOOPS = (
     "int rounds = 0;",
@@ -40,6 +43,7 @@ class Dialect(NamedTuple):
     has_fma: bool = False  # whether fma() is one instruction
     cuts_loops: bool = False  # whether the driver silently ends long loops
     selects_bytes: bool = True  # whether its compiler survives ?: on 8-bit integers
+    keeps_signs: bool = True  # Mesa 22 compares `(long)an_int` with a constant as if unsigned
 
 
 _PLAIN = Dialect()
@@ -106,7 +110,14 @@ class _OpenCL(Printer):
         return self.vector(kind, [self.lane(b if at >= width else a, at % width) for at in order])
 
     def converted(self, vector: str, new: Kind) -> str:
-        return call(f"convert_{self.type(new)}", vector)
+        return self._widened(call(f"convert_{self.type(new)}", vector), new)
+
+    def cast(self, scalar: str, new: Kind) -> str:
+        return self._widened(super().cast(scalar, new), new)
+
+    def _widened(self, text: str, new: Kind) -> str:
+        is_at_risk = new.element == "long" and not self._dialect.keeps_signs
+        return f"({text} ^ (long){_HIDDEN_ZERO})" if is_at_risk else text
 
     def reinterpreted(self, text: str, old: Kind, new: Kind) -> str:
         # A scalar's text may have been promoted to int.
@@ -125,16 +136,12 @@ class _OpenCL(Printer):
         return self.reinterpreted(super().operation(op, unsigned, a, b), unsigned, kind)
 
     def selected(self, kind: Kind, mask: str, yes: str, no: str) -> str:
-        if kind.dtype.itemsize < 8:
-            return f"({mask} ? {yes} : {no})"
-        # Mesa 22 takes a mask that was widened to 64 bits for false, in ?: and in select().
-        return call("bitselect", no, yes, self.reinterpreted(mask, kind.mask, kind))
+        return f"({mask} ? {yes} : {no})"
 
     def chosen(self, kind: Kind, condition: str, yes: str, no: str) -> str:
         if self._dialect.selects_bytes or kind.lanes or kind.element not in ("char", "uchar"):
             return super().chosen(kind, condition, yes, no)
-        # The id is 0, which the compiler cannot know, so it cannot make a select of this again.
-        mask = f"(int)get_global_id(1) - {condition}"
+        mask = f"(int){_HIDDEN_ZERO} - {condition}"
         return f"(({kind.element}){call('bitselect', f'(int){no}', f'(int){yes}', mask)})"
 
     def function(self, op: Ops, kind: Kind, operands: Sequence[str]) -> str:
