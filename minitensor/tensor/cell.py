@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.mesh import Sharding, to_mesh
@@ -20,7 +20,7 @@ from minitensor.errors import DTypeError, IndexingError
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.gathered_param import GatheredParam
-from minitensor.tensor.history import NO_LEAVES, History, Unmarked, UsedHistories
+from minitensor.tensor.history import NO_LEAVES, History, Unmarked, UsedHistories, joined
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -106,9 +106,9 @@ class Cell:
                 self.history = parent.history
             if (theirs := parent.unmarked) is None:
                 is_unmarked = not parent.requires_grad and parent.uop.dtype.kind == "float"
-                theirs = Unmarked(parent.serial, parent.serial) if is_unmarked else NO_LEAVES
+                theirs = (parent.serial, parent.serial, 1 << 62, -1) if is_unmarked else NO_LEAVES
             if theirs is not unmarked and theirs is not NO_LEAVES:
-                unmarked = theirs if unmarked is NO_LEAVES else unmarked.joined(theirs)
+                unmarked = theirs if unmarked is NO_LEAVES else joined(unmarked, theirs)
         self.unmarked = unmarked
         if self.history is _USED:
             _used.inherit(self, parents)
@@ -215,11 +215,11 @@ class Cell:
         if self.unmarked is NO_LEAVES:
             self.serial, self.unmarked = self.uop.serial, None
         elif self.unmarked is not None:
-            self.unmarked = self.unmarked.dropped()
+            self.unmarked = (*self.unmarked[:2], *self.unmarked[:2])
 
 
-def _leaves_change(cells: Iterable[Cell]) -> None:
-    if _used.uses and this_thread.tracer is None:
+def _leaves_change(cells: Collection[Cell]) -> None:
+    if cells and _used.uses and this_thread.tracer is None:
         _end_histories(_used.written(map(weakref.ref, cells)))
 
 

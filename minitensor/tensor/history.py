@@ -65,25 +65,14 @@ class UsedHistories(threading.local, Generic[Owner]):
         return owners
 
 
-class Unmarked(NamedTuple):
-    """Ranges of serial numbers that hold the unmarked leaves which a value was computed from."""
+# The first and last serial number of the unmarked leaves that a value was computed from; then the
+# same for those of which a part of the way here has been computed, and its graph dropped.
+# Every op makes one, so it is a plain tuple.
+Unmarked = tuple[int, int, int, int]
 
-    first: int
-    last: int
-    # Those of which a part of the way here has been computed, and its graph dropped.
-    first_dropped: int = 1 << 62
-    last_dropped: int = -1
-
-    def joined(self, other: Unmarked) -> Unmarked:
-        return Unmarked(
-            min(self[0], other[0]),
-            max(self[1], other[1]),
-            min(self[2], other[2]),
-            max(self[3], other[3]),
-        )
-
-    def dropped(self) -> Unmarked:
-        return Unmarked(self.first, self.last, self.first, self.last)
+NO_LEAVES: Unmarked = (1 << 62, -1, 1 << 62, -1)
 
 
-NO_LEAVES = Unmarked(1 << 62, -1)
+def joined(ours: Unmarked, theirs: Unmarked) -> Unmarked:
+    (a, b, c, d), (e, f, g, h) = ours, theirs
+    return a if a < e else e, b if b > f else f, c if c < g else g, d if d > h else h

@@ -85,3 +85,17 @@ def test_scans_gathers_and_their_gradients_do_work_in_proportion():
 def test_a_long_reduction_of_prime_length_ignores_its_padding(name, sign):
     values = sign * (1 + abs(normal(65_537)))
     assert getattr(Tensor(values), name)().item() == getattr(values, name)()
+
+
+def test_lanes_past_the_end_of_a_vector_check_no_index():
+    picks = Tensor([5 + n % 3 for n in range(37)]).realize() - 5
+    assert Tensor([7, 8, 9]).gather(0, picks).tolist() == [7 + n % 3 for n in range(37)]
+
+
+def test_an_update_waits_for_the_other_readers_and_is_made_in_place():
+    w = Tensor.empty(512, 512, device="NULL").realize()
+    product = w[:8] @ w
+    before = GlobalCounters.mem_used_per_device["NULL"]
+    GlobalCounters.reset()
+    w.assign(w + 1).realize(product)
+    assert GlobalCounters.mem_peak_per_device["NULL"] - before < w.nbytes() / 2
