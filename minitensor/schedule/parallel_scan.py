@@ -1,4 +1,4 @@
-"""A pass for GPUs: cuts a few long scans into many short ones, which can run side by side.
+"""A rule for GPUs: cuts a few long scans into many short ones, which can run side by side.
 
 One work-group scans a row, so a `cumsum` of one long row would leave most of the GPU idle. Each
 chunk of the row is therefore scanned by itself. A scan of the chunks' last elements then gives the

@@ -1,4 +1,4 @@
-"""A pass for GPUs: rewrites a long scatter so that it writes no position twice.
+"""A rule for GPUs: rewrites a long scatter so that it writes no position twice.
 
 Writes to one position must be made in order, which would leave a scatter to one work-item. So the
 indices are sorted, stably, and a segmented scan combines the values of each run of equal indices.

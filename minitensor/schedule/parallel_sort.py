@@ -1,4 +1,4 @@
-"""A pass for GPUs: sorts a row that is too long for one work-group as runs, which it then merges.
+"""A rule for GPUs: sorts a row that is too long for one work-group as runs, which it then merges.
 
 One kernel sorts each run. Each further kernel merges several runs into one, until one is left:
 

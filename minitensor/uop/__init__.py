@@ -1,6 +1,6 @@
 """The intermediate representation: one graph of `UOp` nodes, and the tools that rewrite it.
 
-Every stage, from whole tensors down to loops, reads and writes this graph. They differ only in the
+Every pass, from whole tensors down to loops, reads and writes this graph. They differ only in the
 ops that may appear, which `opinfo.IR` lists.
 """
 

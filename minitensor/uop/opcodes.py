@@ -15,6 +15,7 @@ class Ops(enum.IntEnum):
     AFFINE = auto()  # *terms; AffineArg. The normal form of index arithmetic
 
     # Elementwise, at every level. Sources have one shape, or are scalars.
+    # Tests take those from NEG to ERF to be the unary ones.
     NEG = auto()
     ABS = auto()
     FLOOR = auto()

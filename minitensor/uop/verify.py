@@ -1,4 +1,4 @@
-"""The verifier: checks that a stage's output is well formed. `VERIFY=1` turns it on."""
+"""The verifier: checks that a pass's output is well formed. `VERIFY=1` turns it on."""
 
 from __future__ import annotations
 

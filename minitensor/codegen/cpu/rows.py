@@ -1,4 +1,4 @@
-"""The map, row and serial families, which share one shape of loop nest.
+"""The family for map, row and serial kernels, which share one shape of loop nest.
 
 Threads share the rows. Within a row, a pass over the columns computes every reduction whose
 inputs are ready, so a softmax makes three passes while its row stays in cache. A map is a row

@@ -1,4 +1,4 @@
-"""The row and serial families on a GPU.
+"""The family for row and serial kernels on a GPU.
 
 A work-group takes a few rows. The items that share a row take its columns in turn, and then combine
 their totals. Neighbouring items go to neighbouring vectors of memory, along rows or along columns.

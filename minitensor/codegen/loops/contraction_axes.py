@@ -1,4 +1,7 @@
-"""Sorts a contraction's counters into the batch, rows, columns and depth of a matrix product."""
+"""Sorts a contraction's counters into the axes of a matrix product, for a choice of vector axis.
+
+The kernel's rows become `batch`, `down` and `across`, and its columns are `summed`.
+"""
 
 from __future__ import annotations
 
