@@ -17,7 +17,7 @@ from bench import with_minitensor, with_torch
 from bench.gpu.workloads import TINY_BATCH, TINY_GPT, WORKLOADS, Op, Step, operations
 from examples import models
 from minitensor import Context, Device, GlobalCounters, Tensor, TinyJit, autocast, dtypes, nn
-from minitensor.base.observers import Observer, Run, watch
+from minitensor.base.observers import Observer, Run, register_observer
 from minitensor.base.settings import Switch
 from minitensor.runtime.backend import backend_of
 
@@ -99,7 +99,7 @@ _KERNEL_TIMES = Switch("BENCH_KERNEL_TIMES", 0)
 def kernel_times(call: Callable[[], Any], calls: int = 3) -> list[tuple[str, int, float]]:
     """Each kernel's name, with its launches and seconds in one call. The slowest comes first."""
     times = _KernelTimes()
-    watch(_KERNEL_TIMES, lambda _: times)
+    register_observer(_KERNEL_TIMES, lambda _: times)
     with Context(BENCH_KERNEL_TIMES=1):
         for _ in range(CALLS_TO_REPLAY - 1):
             call()
