@@ -18,7 +18,7 @@ from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.values import node_for
 from minitensor.errors import JitError
-from minitensor.jit.holders import Holder, tensors_in_objects
+from minitensor.jit.holders import Holder, snapshot
 from minitensor.jit.keys import StaticArgument, static_unless_batch, without_state
 from minitensor.jit.recording import Match, Output, RecordedExternal, Recording, Signature, rebound
 from minitensor.runtime.storage import Storage
@@ -76,14 +76,13 @@ class Capture(Tracer):
 
     def record(self, function: Callable[..., Any], arguments: Any) -> tuple[Recording, Match]:
         """The recording of a call with `(args, kwargs)`, and the inputs to replay it on."""
-        found = tensors_in_objects(arguments)
+        found = snapshot(arguments)
         with self:
             structure, results = self._call(function, arguments)
         captured = {cell for cell, x in self.externals.items() if weakref.ref(cell) in x.paths}
         holder = Holder(found, captured)
         self.changed_object |= not holder.is_unchanged(arguments)
-        del found
-        recording = self._compile(structure, results, holder if holder.inside else None)
+        recording = self._compile(structure, results, holder if holder.nodes else None)
         return recording, (list(self.externals), [storage.blocks for _, storage in self._seen])
 
     def _call(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Any]]:

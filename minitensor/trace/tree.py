@@ -70,6 +70,11 @@ def unwrapped(value: Any) -> Any:
     return value
 
 
+def is_searched(value: Any) -> bool:
+    """Whether tensors are looked for in it."""
+    return type(value) not in _SCALARS and not isinstance(value, _OPAQUE)
+
+
 def walk(
     root: Any, objects: bool = True, aliases: bool = False
 ) -> Iterator[tuple[tuple[Link, ...], Tensor]]:

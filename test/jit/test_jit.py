@@ -494,3 +494,35 @@ def test_a_new_group_of_the_same_optimizers_replays():
     for _ in range(6):
         step(nn.optim.OptimizerGroup(*optimizers))
     assert [w.item() for w in weights] == [2, -4] and len(traces) <= 3
+
+
+def test_objects_that_all_know_each_other_are_searched_once():
+    class Peer:
+        pass
+
+    peers = [Peer() for _ in range(40)]
+    for at, peer in enumerate(peers):
+        peer.others, peer.value = list(peers), Tensor([float(at)])
+    last = TinyJit(lambda peer: peer.others[1].others[-1].value * 2)
+    assert [last(peers[0]).item() for _ in range(3)] == [78] * 3
+    peers[1].others[-1] = peers[5]
+    assert last(peers[0]).item() == 10
+
+
+def test_a_tensor_that_appears_inside_an_argument_is_seen():
+    def program(jit):
+        inner = types.SimpleNamespace(x=Tensor([2.0]), mask=None)
+        batch, extras = types.SimpleNamespace(inner=inner), types.SimpleNamespace(terms=[])
+
+        @jit
+        def total(batch, extras):
+            mask = batch.inner.mask
+            return sum(extras.terms, batch.inner.x * (1 if mask is None else mask))
+
+        results = [total(batch, extras) for _ in range(3)]
+        inner.mask = Tensor([5.0])
+        results += [total(batch, extras) for _ in range(3)]
+        extras.terms.append(Tensor([7.0]))
+        return [*results, total(batch, extras)]
+
+    as_unjitted(program)
