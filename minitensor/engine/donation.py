@@ -14,7 +14,7 @@ from minitensor.runtime.storage import Storage
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
-_WRAPPERS = frozenset({Ops.LEAF, Ops.ANYWHERE})
+_WRAPPERS = frozenset({Ops.LEAF, Ops.UNMARKED, Ops.DETACH, Ops.ANYWHERE})
 
 
 def _count_when_alone() -> int:

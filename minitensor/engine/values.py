@@ -52,7 +52,8 @@ def moved(value: UOp, sharding: Sharding) -> UOp:
         remote.check(max(sharding.mesh.devices, key=device_ordinal))
     if isinstance(storage, LazyStorage) and storage.read and (storage.is_portable or not remote):
         spec = storage.spec._replace(sharding=sharding)
-        return node_for(LazyStorage(spec, storage.read, storage.is_portable))
+        node = node_for(LazyStorage(spec, storage.read, storage.is_portable))
+        return value.with_src(node) if value.op is Ops.UNMARKED else node
     return tensors.reshard(value, sharding)
 
 

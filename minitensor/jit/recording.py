@@ -314,6 +314,8 @@ class Recording:
                 return substitute([value], bound)[0]
             cell = Cell(node(value), False if value.requires_grad is False else None)
             cell.created_at = -1
+            if cell.uop.src:  # a bare buffer is a node of its own already
+                cell.as_leaf()
             return Tensor._from_cell(cell)
 
         kept = free.keys() & self._successors.keys() if free else ()

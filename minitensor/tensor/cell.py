@@ -20,7 +20,14 @@ from minitensor.errors import DTypeError, IndexingError
 from minitensor.runtime.storage import Storage
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.gathered_param import GatheredParam
-from minitensor.tensor.history import NO_LEAVES, History, Unmarked, UsedHistories, joined
+from minitensor.tensor.history import (
+    NO_LEAVES,
+    History,
+    UsedHistories,
+    all_dropped,
+    joined,
+    only_leaf,
+)
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -60,6 +67,7 @@ class Cell:
         "gathered",
         "grad",
         "history",
+        "is_operand",
         "requires_grad",
         "serial",
         "terms",
@@ -75,9 +83,9 @@ class Cell:
         self.gathered: GatheredParam | None = None
         self.history = History.KEPT
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
-        # A leaf has a serial number, and a result has those of the leaves that it comes from.
-        self.serial = uop.serial
-        self.unmarked: Unmarked | None = None
+        self.serial: int | None = uop.serial  # of a leaf: a tensor whose node no other has
+        self.unmarked = NO_LEAVES  # the unmarked leaves that it comes from
+        self.is_operand = False  # whether anything has been computed from its present value
         # The count of reads when it was made, or -1 once its value has been computed.
         self.created_at, self.age = _pending.reads, 0
         if this_thread.tracer is not None:
@@ -104,12 +112,12 @@ class Cell:
         for parent in parents:
             if parent.history > self.history:
                 self.history = parent.history
-            if (theirs := parent.unmarked) is None:
-                is_unmarked = not parent.requires_grad and parent.uop.dtype.kind == "float"
-                theirs = (parent.serial, parent.serial, 1 << 62, -1) if is_unmarked else NO_LEAVES
-            if theirs is not unmarked and theirs is not NO_LEAVES:
-                unmarked = theirs if unmarked is NO_LEAVES else joined(unmarked, theirs)
-        self.unmarked = unmarked
+            parent.is_operand, serial = True, parent.serial
+            if parent.unmarked is not NO_LEAVES:
+                unmarked = joined(unmarked, parent.unmarked)
+            if serial is not None and not parent.requires_grad and parent.uop.dtype.kind == "float":
+                unmarked = joined(unmarked, only_leaf(serial))
+        self.serial, self.unmarked, self.is_operand = None, unmarked, False
         if self.history is _USED:
             _used.inherit(self, parents)
 
@@ -120,6 +128,9 @@ class Cell:
     def differentiated(self, leaves: Iterable[object]) -> None:
         """After backward(): the history of a loss, and of the terms that it sums, will end."""
         cells = (self, *(term() for term in self.terms))
+        if self.history is _USED:  # an earlier loss's term that is still in use does not grow old
+            nodes = set(toposort([self.uop], lambda node: not node.needs_grad))
+            _used.renew([cell for cell in _used.uses if cell.uop in nodes])
         scalars = [x for x in cells if x is not None and x.keeps_history and not x.requires_grad]
         for cell in scalars:
             cell.history = _USED
@@ -168,27 +179,32 @@ class Cell:
 
     def set_detached(self, value: UOp) -> None:
         """Takes a value without its history."""
-        value = unannotated(value).detach()
-        self.uop = self._leaf(value) if self.requires_grad else value
+        value = unannotated(value)
+        if value.op is Ops.BUFFER and (value.memory is None or value.memory.is_loaded):
+            self.uop = self._leaf(value) if self.requires_grad else value
+        else:  # the node may be another's too, and gives way to a buffer when it is computed
+            value = tensors.stop_gradient(value)
+            self.uop = self._leaf(value) if self.requires_grad else self._unmarked(value)
         self.history, self.terms = History.KEPT, ()
+
+    def _unmarked(self, value: UOp) -> UOp:
+        is_float = value.dtype.kind == "float"
+        return UOp(Ops.UNMARKED, value.dtype, (value,), weakref.ref(self)) if is_float else value
 
     def as_leaf(self) -> None:
         """Gives a float a node of its own, since equal values are otherwise the same node."""
-        if self.uop.dtype.kind == "float":
-            self.uop = UOp(Ops.UNMARKED, self.uop.dtype, (self.uop,), weakref.ref(self))
-        self.serial, self.unmarked = self.uop.serial, None
+        self.uop = self._unmarked(self.uop)
+        self.serial = self.uop.serial
 
     def cut(self, value: UOp) -> None:
         """Like `set_detached`, for a value that others have too. No gradient flows on to them."""
         if this_thread.tracer is None and (storage := storage_of(value)) is not None:
             self.set_detached(node_for(storage, value.shape, anywhere=value.device is None))
-            self.serial, self.unmarked = self.uop.serial, None
         else:
             value = tensors.stop_gradient(unannotated(value))
-            self.uop = self._leaf(value) if self.requires_grad else value
+            self.uop = self._leaf(value) if self.requires_grad else self._unmarked(value)
             self.history, self.terms = History.KEPT, ()
-            if not self.requires_grad:
-                self.as_leaf()
+        self.serial, self.unmarked = self.uop.serial, NO_LEAVES
 
     def write(self, value: UOp, parents: Sequence[Cell] | None = None) -> None:
         """Takes a value; with its history, if its `parents` are given and this is no leaf."""
@@ -212,10 +228,9 @@ class Cell:
         lost = self.history is not History.KEPT
         self.set_detached(node_for(storage, like.shape, anywhere=like.device is None))
         self.history = History.FREED if lost else History.KEPT
-        if self.unmarked is NO_LEAVES:
-            self.serial, self.unmarked = self.uop.serial, None
-        elif self.unmarked is not None:
-            self.unmarked = (*self.unmarked[:2], *self.unmarked[:2])
+        self.unmarked = all_dropped(self.unmarked)
+        if self.serial is None and not self.is_operand:  # no graph holds the node that it had
+            self.serial = self.uop.serial
 
 
 def _leaves_change(cells: Collection[Cell]) -> None:

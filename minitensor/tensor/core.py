@@ -97,7 +97,7 @@ class Core(metaclass=_TensorType):
         _set(self, "_own", Cell(uop))
         if isinstance(device, Mesh):
             self._mesh = device
-        if isinstance(data, Core | UOp) and not (requires_grad or uop.needs_grad):
+        if (uop.src or isinstance(data, UOp)) and not (requires_grad or uop.needs_grad):
             self._own.as_leaf()
         if requires_grad is not None:
             self._own.set_requires_grad(bool(requires_grad))
@@ -392,6 +392,9 @@ class Core(metaclass=_TensorType):
     def _write_in_place(self, value: UOp, operand: Any) -> None:
         """`+=` and slice writes, which are differentiable unless this is a leaf."""
         value, parents = self._placed_like_self(value), [self._own]
+        if NO_GRAD and not self._stored.needs_grad and self._own.serial is not None:
+            self._write_back = None
+            return self._own.write(value)  # an unmarked leaf stays one
         if NO_GRAD:  # the history stays as it was
             value = tensors.with_gradient(value, [self._stored], _same_gradient)
         elif isinstance(operand, Core):

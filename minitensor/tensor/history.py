@@ -46,6 +46,10 @@ class UsedHistories(threading.local, Generic[Owner]):
         oldest = self._passes - _PASSES_KEPT
         return self._taken([owner for owner, use in self.uses.items() if use.number < oldest])
 
+    def renew(self, owners: Iterable[Owner]) -> None:
+        for owner in owners:
+            self.uses[owner] = self.uses[owner]._replace(number=self._passes)
+
     def inherit(self, owner: Owner, parents: Iterable[Owner]) -> None:
         """What is computed from a history ends with it."""
         if uses := [self.uses[x] for x in (owner, *parents) if x in self.uses]:
@@ -65,14 +69,32 @@ class UsedHistories(threading.local, Generic[Owner]):
         return owners
 
 
-# The first and last serial number of the unmarked leaves that a value was computed from; then the
-# same for those of which a part of the way here has been computed, and its graph dropped.
-# Every op makes one, so it is a plain tuple.
-Unmarked = tuple[int, int, int, int]
+# The unmarked leaves that a value was computed from, as a Bloom filter of their serial numbers with
+# the first and last of those; then the same for the leaves of which a part of the way here has been
+# computed, and its graph dropped. Every op makes one, so it is a plain tuple.
+Unmarked = tuple[int, int, int, int, int, int]
 
-NO_LEAVES: Unmarked = (1 << 62, -1, 1 << 62, -1)
+NO_LEAVES: Unmarked = (0, 1 << 62, -1) * 2
+_FILTER_BITS = 2039
+
+
+def only_leaf(serial: int) -> Unmarked:
+    return 1 << serial % _FILTER_BITS, serial, serial, 0, 1 << 62, -1
 
 
 def joined(ours: Unmarked, theirs: Unmarked) -> Unmarked:
-    (a, b, c, d), (e, f, g, h) = ours, theirs
-    return a if a < e else e, b if b > f else f, c if c < g else g, d if d > h else h
+    if theirs is NO_LEAVES or theirs is ours:
+        return ours
+    if ours is NO_LEAVES:
+        return theirs
+    (a, b, c, d, e, f), (g, h, i, j, k, m) = ours, theirs
+    return a | g, b if b < h else h, c if c > i else i, d | j, e if e < k else k, f if f > m else m
+
+
+def all_dropped(leaves: Unmarked) -> Unmarked:
+    return leaves if leaves is NO_LEAVES else leaves[:3] * 2
+
+
+def may_be_dropped(serial: int, leaves: Unmarked) -> bool:
+    bits, first, last = leaves[3:]
+    return first <= serial <= last and bits >> serial % _FILTER_BITS & 1 == 1

@@ -124,3 +124,70 @@ def test_the_gradient_of_a_broadcast_is_summed_in_float32(dtype):
     bias = Tensor.zeros(1, dtype=dtype, requires_grad=True)
     weights = Tensor(np.array([1024] + [0.25] * 4096, np.float32)).cast(dtype).realize()
     assert ((bias + weights) * weights).sum().gradient(bias)[0].tolist() == [2048]
+
+
+def test_a_term_that_is_still_in_use_keeps_its_history():
+    t, w = Tensor(2.0, requires_grad=True), Tensor([3.0], requires_grad=True)
+    scale = t * t
+    (w.sum() * scale).backward()
+    for _ in range(40):
+        (w * scale).sum().backward()
+    assert t.grad.item() == 41 * 12
+
+
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        lambda: Tensor(2.0),
+        lambda: Tensor(5.0).assign(2.0),
+        lambda: TinyJit(lambda x: x)(Tensor(2.0)),
+        lambda: (Tensor.ones(1) * 2).contiguous().realize(),
+    ],
+)
+def test_an_unmarked_leaf_is_the_same_before_and_after_it_is_realized(leaf):
+    x = leaf()
+    square = x * x
+    assert (square + x.realize()).sum().gradient(x)[0].item() == 5
+
+
+def test_a_leaf_that_was_marked_counts_once():
+    x = Tensor([2.0], requires_grad=True)
+    assert (x * x + x.requires_grad_(False)).sum().gradient(x)[0].item() == 5
+
+
+def test_a_copy_or_a_result_that_is_read_hides_no_part_of_a_gradient():
+    x = Tensor([1.0, 2.0])
+    copy = x.to("LLVM:1").realize().to(x.device)
+    with Tensor.no_grad():
+        frozen = x * 2
+    square = frozen * frozen
+    for y, target in ((copy * copy + x, x), (square + frozen.realize(), frozen)):
+        with pytest.raises(MinitensorError, match="requires_grad_"):
+            y.sum().gradient(target)
+
+
+def test_reading_what_comes_from_other_leaves_does_not_matter():
+    earlier, x, later = (Tensor([float(n)]) for n in (1, 2, 3))
+    assert ((earlier + later).realize() * x).sum().gradient(x)[0].item() == 4
+
+
+def test_an_unmarked_leaf_can_be_trained_by_hand():
+    w = Tensor([8.0])
+    for _ in range(3):
+        (slope,) = (w * w).sum().gradient(w)
+        with Tensor.no_grad():
+            w -= 0.25 * slope
+    assert w.item() == 1
+
+
+def test_a_grad_has_no_history_for_an_unmarked_leaf_either():
+    w, x = Tensor([1.0], requires_grad=True), Tensor([3.0])
+    (w * x).sum().backward()
+    assert (w.grad * x).sum().gradient(x)[0].item() == 3
+
+
+def test_an_op_that_detaches_inside_works_for_an_unmarked_leaf():
+    values = normal(5)
+    x, theirs = Tensor(values), torch.tensor(values, requires_grad=True)
+    theirs.logcumsumexp(0).sum().backward()
+    close(x.logcumsumexp(0).sum().gradient(x)[0], theirs.grad.numpy())

@@ -17,7 +17,7 @@ from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
 from minitensor.runtime.storage import Storage
 from minitensor.tensor.cell import Cell
 from minitensor.tensor.core import Core
-from minitensor.tensor.history import NO_LEAVES, History
+from minitensor.tensor.history import History, may_be_dropped
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -35,21 +35,21 @@ def _needs_marking(reason: str) -> MinitensorError:
 
 def _marked(result: Cell, root: UOp, leaves: Sequence[Cell]) -> UOp:
     """The graph under `root` as it would be if these leaves had asked for a gradient."""
-    _, _, first, last = result.unmarked or NO_LEAVES
-    if any(leaf.unmarked is not None for leaf in leaves):
-        raise _needs_marking("a target is no leaf, since it was computed from other floats")
-    if any(first <= leaf.serial <= last for leaf in leaves):
-        raise _needs_marking("a value between a target and this tensor has been read and dropped")
+    for leaf in leaves:
+        if leaf.serial is None:
+            raise _needs_marking("a target is no leaf, since it was computed from other floats")
+        if may_be_dropped(leaf.serial, result.unmarked):
+            raise _needs_marking(
+                "a value between a target and this tensor has been read and dropped"
+            )
     tokens = {weakref.ref(leaf) for leaf in leaves}
     # A leaf that is in memory has no UNMARKED node, and is known by its buffer.
-    held = {
-        x.uop.src[0] if x.uop.op in (Ops.ANYWHERE, Ops.RESHARD) else x.uop: weakref.ref(x)
-        for x in leaves
-    }
+    held = {x.uop: weakref.ref(x) for x in leaves}
 
     def mark(node: UOp, sources: tuple[UOp, ...]) -> UOp:
-        if node.op is Ops.UNMARKED and node.arg in tokens:
-            return UOp(Ops.LEAF, node.dtype, sources, node.arg)
+        if node.op in (Ops.UNMARKED, Ops.LEAF) and node.arg in tokens:
+            is_marked = sources[0].op is Ops.LEAF and sources[0].arg == node.arg
+            return sources[0] if is_marked else UOp(Ops.LEAF, node.dtype, sources, node.arg)
         copy = node.with_src(*sources)
         return UOp(Ops.LEAF, node.dtype, (copy,), held[node]) if node in held else copy
 
@@ -63,7 +63,7 @@ def _unmarked_again(flows: dict[Any, UOp], leaves: Sequence[Cell]) -> dict[Any, 
     def unmark(node: UOp, sources: tuple[UOp, ...]) -> UOp:
         if node.op is not Ops.LEAF or node.arg not in tokens:
             return node.with_src(*sources)
-        is_held = sources[0].op is Ops.BUFFER
+        is_held = sources[0] is node.arg().uop
         return sources[0] if is_held else UOp(Ops.UNMARKED, node.dtype, sources, node.arg)
 
     new = map_graph(flows.values(), unmark, lambda node: not node.needs_grad)
@@ -162,11 +162,12 @@ class Autograd(OpsMixin):
             cell = token()
             if cell is not None and cell.requires_grad and cell.uop.shape == flow.shape:
                 leaf = self._from_cell(cell)
-                total = leaf._placed_like_self(flow.detach().cast(leaf.dtype))
+                total = leaf._placed_like_self(tensors.stop_gradient(flow).cast(leaf.dtype))
                 if leaf.grad is not None:
-                    earlier = leaf._conformed("backward", leaf.grad, leaf.shape).detach()
-                    total = leaf._placed_like_self(earlier) + total
+                    earlier = leaf._conformed("backward", leaf.grad, leaf.shape)
+                    total = leaf._placed_like_self(tensors.stop_gradient(earlier)) + total
                 leaf.grad = self._from_cell(Cell(total, False))
+                cell.grad._own.as_leaf()
                 cell.grad._own.realize_soon()
                 if self._eval_op:
                     cell.grad._eval_op = self._eval_op

@@ -87,7 +87,7 @@ class Devices(OpsMixin):
         """
         result = self._moved(self._split(devices, axis, axes))
         result._placed_by_user = True
-        if self._own.unmarked is None and not result.uop.needs_grad:
+        if self._own.serial is not None and not result.uop.needs_grad:
             result._own.as_leaf()
         return result.requires_grad_() if self._own.is_leaf and result.uop.needs_grad else result
 

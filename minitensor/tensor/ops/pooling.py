@@ -77,7 +77,7 @@ class Pooling(OpsMixin):
         amounts = [None] * slid[0].axis + [(window.before, window.after) for window in slid]
         padded = self.pad(amounts, value=self.dtype.min).uop
         windows = tensors.window(padded, (w._replace(before=0, after=0) for w in slid))
-        inside, plain = range(self.ndim, len(windows.shape)), windows.detach()
+        inside, plain = range(self.ndim, len(windows.shape)), tensors.stop_gradient(windows)
         best = tensors.reduce(plain, Ops.MAX, inside)
         is_best = plain.eq(best.expand(plain.shape)) | plain.ne(plain)
         first = first_position(is_best, inside)

@@ -46,7 +46,7 @@ def _standardize_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
 
 def _exponentials(x: UOp, axes: Sequence[int], finite: bool) -> tuple[UOp, UOp, UOp]:
     """The maximum, `exp(x - maximum)` and their sum. With `finite`, an infinite maximum is zero."""
-    top = tensors.reduce(x.detach(), Ops.MAX, axes)
+    top = tensors.reduce(tensors.stop_gradient(x), Ops.MAX, axes)
     top = top.abs().eq(math.inf).where(0.0, top) if finite else top
     powers = (x - top.expand(x.shape)).exp()
     return top, powers, tensors.reduce(powers, Ops.ADD, axes)
@@ -60,7 +60,7 @@ def softmax_parts(x: UOp, axes: Sequence[int], empty_rows: bool) -> tuple[UOp, U
     top, powers, total = _exponentials(x, axes, finite=empty_rows)
     inverse = total.eq(0.0).where(0.0, 1.0 / total) if empty_rows else 1.0 / total
     value = tensors.with_gradient(powers * inverse.expand(x.shape), [x, top], _softmax_gradient)
-    return value, top, inverse.detach()
+    return value, top, tensors.stop_gradient(inverse)
 
 
 def first_position(hit: UOp, axes: Sequence[int]) -> UOp:

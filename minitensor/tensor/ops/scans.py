@@ -44,7 +44,7 @@ class Scans(OpsMixin):
 
     def _running(self, name: str, op: Ops, axis: int) -> tuple[Self, Self]:
         x, axis = self._along(name, axis)
-        plain = x.detach()
+        plain = tensors.stop_gradient(x)
         leads = plain.eq(tensors.scan(plain, op, axis)) | plain.ne(plain)
         latest = leads.where(positions(x, [axis]), 0)
         places = tensors.scan(latest, Ops.MAX, axis)
@@ -64,7 +64,8 @@ class Scans(OpsMixin):
         x, axis = self._along("logcumsumexp", axis)
         x = x.cast(accumulator_dtype(floating(x.dtype)))
         largest = float(np.finfo(to_numpy(x.dtype)).max)
-        top = tensors.scan(x.detach(), Ops.MAX, axis).maximum(-largest).minimum(largest)
+        top = tensors.scan(tensors.stop_gradient(x), Ops.MAX, axis)
+        top = top.maximum(-largest).minimum(largest)
         # The sum is kept relative to the running maximum, and rescaled when that rises. It does so
         # only in whole steps, or the roundings of many factors near 1 would add up.
         level = top.alu(Ops.FLOOR)
