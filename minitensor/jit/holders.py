@@ -21,7 +21,7 @@ from minitensor.trace.tree import children, is_searched, unwrapped
 class _Node(NamedTuple):
     """A container, as it was. Containers are numbered breadth first."""
 
-    kind: type
+    kind: Any
     length: int
     is_plain: bool  # an object whose `__dict__` has all of its children
     containers: list[tuple[Any, int]]  # by key
@@ -91,7 +91,7 @@ class Holder:
     def is_unchanged(self, arguments: Any) -> bool:
         found: dict[int, Any] = {0: arguments}
         for number, (kind, length, is_plain, containers, cells, blanks) in self.nodes.items():
-            value: Any = found[number]
+            value = found[number]
             if type(value) is not kind and type(value := unwrapped(value)) is not kind:
                 return False
             if length >= 0 and len(value) != length:
