@@ -64,6 +64,7 @@ class Cell:
         "__weakref__",
         "age",
         "created_at",
+        "former",
         "gathered",
         "grad",
         "history",
@@ -85,6 +86,7 @@ class Cell:
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
         self.serial: int | None = uop.serial  # of a leaf: a tensor whose node no other has
         self.unmarked = NO_LEAVES  # the unmarked leaves that it comes from
+        self.former: Sequence[weakref.ref[UOp]] = ()  # of a leaf: its buffers before writes
         self.is_operand = False  # whether anything has been computed from its present value
         # The count of reads when it was made, or -1 once its value has been computed.
         self.created_at, self.age = _pending.reads, 0
@@ -204,7 +206,7 @@ class Cell:
             value = tensors.stop_gradient(unannotated(value))
             self.uop = self._leaf(value) if self.requires_grad else self._unmarked(value)
             self.history, self.terms = History.KEPT, ()
-        self.serial, self.unmarked = self.uop.serial, NO_LEAVES
+        self.serial, self.unmarked = self.serial or self.uop.serial, NO_LEAVES
 
     def write(self, value: UOp, parents: Sequence[Cell] | None = None) -> None:
         """Takes a value; with its history, if its `parents` are given and this is no leaf."""
@@ -213,6 +215,8 @@ class Cell:
             self.uop = self._leaf(value) if self.requires_grad else value
             self._inherit(parents)
         else:
+            if self.is_operand and before.op is Ops.BUFFER and self.serial is not None:
+                self.former = [*(x for x in self.former if x() is not None), weakref.ref(before)]
             self.cut(value)
             _leaves_change([self])
         _uninitialized.pop(self, None)

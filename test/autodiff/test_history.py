@@ -101,8 +101,9 @@ def test_an_unmarked_argument_of_a_jitted_function(make):
     assert [slope(make([n, 1.0])).tolist() for n in range(4)] == [[n, 1] for n in range(4)]
 
 
-def test_a_leaf_that_is_written_between_two_uses_gets_the_sum():
-    w = Tensor([2.0], requires_grad=True)
+@pytest.mark.parametrize("marked", [True, None])
+def test_a_leaf_that_is_written_between_two_uses_gets_the_sum(marked):
+    w = Tensor([2.0], requires_grad=marked)
     early = w * w
     w.assign(Tensor([5.0]))
     assert (early + w * w).sum().gradient(w)[0].tolist() == [14]

@@ -213,7 +213,7 @@ def test_any_name_that_the_file_system_takes(tmp_path, name):
 
 
 def test_a_failed_save_names_the_path_and_keeps_the_old_file(path):
-    with pytest.raises(CheckpointError, match=r"absent/a: No such file or directory$"):
+    with pytest.raises(CheckpointError, match=r"absent/a: No such file or directory \(at [^ ]*\)$"):
         safe_save({}, path.parent / "absent" / "a")
     safe_save({}, path)
     with pytest.raises(CheckpointError, match="cannot save"):

@@ -44,7 +44,7 @@ def _marked(result: Cell, root: UOp, leaves: Sequence[Cell]) -> UOp:
             )
     tokens = {weakref.ref(leaf) for leaf in leaves}
     # A leaf that is in memory has no UNMARKED node, and is known by its buffer.
-    held = {x.uop: weakref.ref(x) for x in leaves}
+    held = {node: weakref.ref(x) for x in leaves for node in (x.uop, *(old() for old in x.former))}
 
     def mark(node: UOp, sources: tuple[UOp, ...]) -> UOp:
         if node.op in (Ops.UNMARKED, Ops.LEAF) and node.arg in tokens:

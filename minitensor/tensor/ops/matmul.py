@@ -33,11 +33,11 @@ class Matmul(OpsMixin):
 
     def _plus_bias(self, bias: Any, dtype: DType) -> Self:
         """Adds before rounding to `dtype`: the sum may fit where the product alone does not."""
-        if bias is None:
-            return self.cast(dtype)
-        wanted = result_dtype([UOp.const(0, dtype), self._operand("bias", bias)])
-        total: Self = self + bias
-        return total.cast(wanted)
+        total: Self = self if bias is None else self + bias
+        if dtype is self.dtype:
+            return total
+        operands = [] if bias is None else [self._operand("bias", bias)]
+        return total.cast(result_dtype([UOp.const(0, dtype), *operands]))
 
     def matmul(self, x: Self, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
         """The matrix product, with NumPy's rules for vectors and for batches.
@@ -88,5 +88,5 @@ class Matmul(OpsMixin):
             return self * weight if weight.ndim == 1 else self @ weight
         weight = self._as_tensor("linear", weight)
         own = promote(self.dtype, weight.dtype)
-        x = self.cast(accumulator_dtype(own))
+        x = self if (wide := accumulator_dtype(own)) is self.dtype else self.cast(wide)
         return (x * weight if weight.ndim == 1 else x @ weight)._plus_bias(bias, own)
