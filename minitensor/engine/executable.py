@@ -55,6 +55,11 @@ class LaunchSequence:
             self._reserving += (x for x in sequence._batches if isinstance(x, Reserving))
         return self
 
+    @functools.cached_property
+    def is_atomic(self) -> bool:
+        """Whether a run that raises has written nothing. Then `reserve` is a needless message."""
+        return [isinstance(x, Reserving) and x.is_atomic for x in self._batches] == [True]
+
     def reserve(self, memory: Sequence[Blocks]) -> None:
         """Takes all else that `run` needs, so that only a device can make it fail."""
         for batch in self._reserving:

@@ -268,7 +268,8 @@ class Recording:
             held = held + [constant.blocks for constant in self._constants]
         inputs = map(held.__getitem__, self._input_positions)
         launches, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
-        launches.reserve(memory)
+        if not launches.is_atomic:
+            launches.reserve(memory)
         with uninterrupted():
             try:
                 launches.run(memory, variables)
@@ -277,7 +278,8 @@ class Recording:
             except NanError:  # so does CHECK_NAN's search
                 raise
             except BaseException as error:
-                for donor in free.keys() & {at for _, at in self._outputs}:
+                written = () if launches.is_atomic else (at for _, at in self._outputs)
+                for donor in free.keys() & set(written):
                     free[donor].invalidate(str(error) or type(error).__name__)
                 raise
             return self._commit(cells, free, outputs, storages, bound)

@@ -73,7 +73,7 @@ def load_state_dict(
     if strict and missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise CheckpointError(f"load_state_dict: no value for {missing[0]!r}{more}")
-    if targets and not any(key in state_dict for key in targets):
+    if missing and not any(key in state_dict for key in targets):
         warnings.warn(
             "load_state_dict: nothing is loaded, because no key matches. The model's keys start "
             f"with {list(targets)[:3]}, and the given ones with {list(state_dict)[:3]}",

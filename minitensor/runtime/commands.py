@@ -67,6 +67,8 @@ class Batch(Protocol):
 class Reserving(abc.ABC):
     """A batch that needs more than its arguments, such as threads, or other processes' memory."""
 
+    is_atomic = False  # whether a run that raises has written nothing, even without `reserve`
+
     @abc.abstractmethod
     def reserve(self, addresses: Iterable[int]) -> None:
         """Takes that now, while a failure loses nothing. The run's table is 0, then `addresses`."""

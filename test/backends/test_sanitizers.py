@@ -45,7 +45,7 @@ def test_oclgrind_notices_a_missing_barrier():
     assert (
         "data race"
         in under_oclgrind(
-            f"import minitensor as m; m.config.MINITENSOR_CACHE.value = '/dev/null'\n{script}"
+            f"import minitensor as m; m.base.settings.MINITENSOR_CACHE.value = '/dev/null'\n{script}"
         ).stderr
     )
 

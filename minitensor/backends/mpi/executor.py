@@ -57,6 +57,8 @@ def _crosses(command: Command) -> bool:
 class WorkerBatch(Reserving):
     """The script's side. `layout` has the parts of each group of slots in the table."""
 
+    is_atomic = True  # the ranks agree that all have their memory; a later failure ends the job
+
     def __init__(
         self, commands: Sequence[Command], libraries: Mapping[str, Library], layout: Sequence[Parts]
     ) -> None:
