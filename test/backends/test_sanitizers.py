@@ -42,11 +42,10 @@ def test_the_gpu_schedules_under_oclgrind():
 def test_oclgrind_notices_a_missing_barrier():
     script = "from minitensor import Tensor\nfrom minitensor.codegen.loops.builder import Builder\n"
     script += "Builder.barrier = lambda *x, **y: None\nTensor.rand(317).sum().item()"
+    uncached = "settings.MINITENSOR_CACHE.value = '/dev/null'"
     assert (
         "data race"
-        in under_oclgrind(
-            f"import minitensor as m; m.base.settings.MINITENSOR_CACHE.value = '/dev/null'\n{script}"
-        ).stderr
+        in under_oclgrind(f"from minitensor.base import settings\n{uncached}\n{script}").stderr
     )
 
 
