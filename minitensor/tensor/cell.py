@@ -331,6 +331,8 @@ def realize_only(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -
             and unannotated(cell.uop).src
         ):
             values[cell] = cell.uop  # it was computed for another tensor, and still has its graph
+        elif not cell.uop.needs_grad and tensors.is_annotation(cell.uop):
+            cell.set_storage(storage, cell.uop)  # a bare buffer takes the short way in each replay
         del storage
 
     def commit(storages: list[Storage]) -> None:

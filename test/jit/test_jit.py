@@ -526,3 +526,10 @@ def test_a_tensor_that_appears_inside_an_argument_is_seen():
         return [*results, total(batch, extras)]
 
     as_unjitted(program)
+
+
+def test_a_copy_that_moves_nothing_becomes_a_plain_buffer():
+    x = Tensor([1.0, 2.0]).to(Device.DEFAULT)
+    before = x * x
+    assert not x.realize().uop.src  # which is what a replay finds fastest
+    assert (before + x).sum().gradient(x)[0].tolist() == [3, 5]
