@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.origins import NOWHERE
 from minitensor.engine.compile import compile_probe
 from minitensor.engine.executable import Blocks
@@ -37,7 +36,7 @@ class IndexChecks:
             # A negative index has had the size added, and the user knows it as it was.
             wraps = position.op is Ops.WHERE and position.src[1] is position.src[2] + size
             bad = is_bad.where(position.src[2] if wraps else position, position.dtype.min)
-            roots = (_greatest(x, check) for x in (is_bad, bad, size))
+            roots = (tensors.greatest(x, check.device) for x in (is_bad, bad, size))
             try:
                 found, index, limit = compile_probe(UOp.sink(*roots), self._inputs)(
                     memory, variables
@@ -49,8 +48,3 @@ class IndexChecks:
                 what = f"index {index.item()} is out of range for size {limit.item()}"
                 return IndexingError(": ".join(filter(None, (place, op, what))))
         return error
-
-
-def _greatest(x: UOp, beside: UOp) -> UOp:
-    total = tensors.reduce(x, Ops.MAX, range(len(x.shape)))
-    return UOp(Ops.RESHARD, x.dtype, (total,), Sharding.replicated(to_mesh(beside.device)))

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minitensor.base.mesh import Sharding, to_mesh
+from minitensor.base.mesh import to_mesh
 from minitensor.base.origins import NOWHERE
 from minitensor.errors import NanError
 from minitensor.runtime.backend import backend_of
@@ -73,5 +73,4 @@ class NanCheck:
 
 
 def _has_nan(node: UOp) -> UOp:
-    found = tensors.reduce(node.ne(node), Ops.MAX, range(len(node.shape)))
-    return UOp(Ops.RESHARD, found.dtype, (found,), Sharding.replicated(to_mesh(node.device)))
+    return tensors.greatest(node.ne(node), node.device)

@@ -184,9 +184,14 @@ class Cell:
         value = unannotated(value)
         if value.op is Ops.BUFFER and (value.memory is None or value.memory.is_loaded):
             self.uop = self._leaf(value) if self.requires_grad else value
-        else:  # the node may be another's too, and gives way to a buffer when it is computed
-            value = tensors.stop_gradient(value)
-            self.uop = self._leaf(value) if self.requires_grad else self._unmarked(value)
+            self.history, self.terms = History.KEPT, ()
+        else:
+            self._set_shared(value)
+
+    def _set_shared(self, value: UOp) -> None:
+        """Takes a node that may be another's too. It gives way to a buffer when it is computed."""
+        value = tensors.stop_gradient(value)
+        self.uop = self._leaf(value) if self.requires_grad else self._unmarked(value)
         self.history, self.terms = History.KEPT, ()
 
     def _unmarked(self, value: UOp) -> UOp:
@@ -203,9 +208,7 @@ class Cell:
         if this_thread.tracer is None and (storage := storage_of(value)) is not None:
             self.set_detached(node_for(storage, value.shape, anywhere=value.device is None))
         else:
-            value = tensors.stop_gradient(unannotated(value))
-            self.uop = self._leaf(value) if self.requires_grad else self._unmarked(value)
-            self.history, self.terms = History.KEPT, ()
+            self._set_shared(unannotated(value))
         self.serial, self.unmarked = self.serial or self.uop.serial, NO_LEAVES
 
     def write(self, value: UOp, parents: Sequence[Cell] | None = None) -> None:

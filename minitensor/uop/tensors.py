@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from minitensor.base.mesh import Mesh, Sharding
+from minitensor.base.mesh import Mesh, Sharding, to_mesh
 from minitensor.dtype import DType, Scalar, dtypes
 from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper
 from minitensor.uop.opcodes import Ops
@@ -158,6 +158,12 @@ def update(base: UOp, value: UOp, starts: Sequence[Dim], steps: Sequence[int]) -
 def reduce(x: UOp, op: Ops, axes: Iterable[int]) -> UOp:
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
     return UOp(Ops.REDUCE, x.dtype, (x,), ReduceArg(op, axes)) if axes else x
+
+
+def greatest(x: UOp, mesh: Mesh | None) -> UOp:
+    """The greatest element, on each device of the mesh or else on the default device."""
+    total = reduce(x, Ops.MAX, range(len(x.shape)))
+    return UOp(Ops.RESHARD, x.dtype, (total,), Sharding.replicated(to_mesh(mesh)))
 
 
 def identity_of(op: Ops, dtype: DType) -> UOp:
