@@ -111,6 +111,27 @@ class _DTypes:
     def is_bool(dtype: DType) -> builtins.bool:
         return dtype is _DTypes.bool
 
+    @staticmethod
+    def min(dtype: DType) -> Scalar:
+        """The least value; minus infinity for floats."""
+        return dtype.min
+
+    @staticmethod
+    def max(dtype: DType) -> Scalar:
+        """The greatest value; infinity for floats."""
+        return dtype.max
+
+    @staticmethod
+    def finfo(dtype: DType) -> tuple[builtins.int, builtins.int]:
+        """The bits of a float's exponent and of its mantissa."""
+        facts = _float_facts(dtype)
+        return facts.nexp, facts.nmant
+
+    @staticmethod
+    def fields() -> dict[str, DType]:
+        """The dtypes that a tensor can have, by their names and aliases."""
+        return {name: x for name, x in _BY_NAME.items() if not name.startswith("default")}
+
 
 dtypes = _DTypes()
 DTypeLike: TypeAlias = DType | str
@@ -174,6 +195,18 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
         brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return brain_float
     return np.dtype(dtype.name)
+
+
+def _float_facts(dtype: DType) -> Any:
+    if dtype.kind != "float":
+        raise DTypeError(f"finfo: {dtype} is not a floating-point dtype")
+    import ml_dtypes
+
+    return ml_dtypes.finfo(to_numpy(dtype))
+
+
+def largest_finite(dtype: DType) -> float:
+    return float(_float_facts(dtype).max)
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:

@@ -6,12 +6,14 @@ from minitensor.nn.layers import (
     Conv2d,
     ConvTranspose1d,
     ConvTranspose2d,
+    Dropout,
     Embedding,
     Linear,
     LSTMCell,
 )
 from minitensor.nn.norms import (
     BatchNorm,
+    BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
     GroupNorm,
@@ -23,12 +25,14 @@ from minitensor.nn.norms import (
 
 __all__ = [
     "BatchNorm",
+    "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
     "Conv1d",
     "Conv2d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "Dropout",
     "Embedding",
     "GroupNorm",
     "InstanceNorm",

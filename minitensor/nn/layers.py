@@ -1,41 +1,56 @@
-"""Linear, convolution, embedding and LSTM layers: plain callable objects that hold weights."""
+"""Linear, convolution, embedding, dropout and LSTM layers: callables that hold weights."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Unpack
 
+from minitensor.base.mesh import DeviceLike
+from minitensor.dtype import DTypeLike
 from minitensor.errors import OptionError, ShapeError
+from minitensor.nn.layer import Layer, TensorOptions, tensor_options
 from minitensor.tensor import Tensor
 from minitensor.tensor.arguments import per_axis
 from minitensor.tensor.ops.conv import Sizes
-from minitensor.tensor.options import COUNT, FLAG, POSITIVE_COUNT, require
+from minitensor.tensor.options import COUNT, FLAG, FRACTION, POSITIVE_COUNT, require
+from minitensor.tensor.spellings import same_as
+from minitensor.uop import tensors
 from minitensor.uop.node import capacity
 
 
-def _uniform_weights(*shape: int, fan_in: int) -> Tensor:
+def _uniform_weights(*shape: int, fan_in: int, **options: Unpack[TensorOptions]) -> Tensor:
     bound = max(fan_in, 1) ** -0.5
-    return Tensor.uniform(*shape, low=-bound, high=bound, requires_grad=True)
+    return Tensor.uniform(*shape, low=-bound, high=bound, requires_grad=True, **options)
 
 
-class Linear:
+class Linear(Layer):
     """`x @ weight.T + bias`.
 
     >>> Linear(3, 5)(Tensor.ones(2, 3)).shape
     (2, 5)
     """
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         require(self, COUNT, in_features=in_features, out_features=out_features)
         require(self, FLAG, bias=bias)
-        self.weight = _uniform_weights(out_features, in_features, fan_in=in_features)
-        self.bias = _uniform_weights(out_features, fan_in=in_features) if bias else None
+        options = tensor_options(self, device, dtype)
+        self.weight = _uniform_weights(out_features, in_features, fan_in=in_features, **options)
+        self.bias = _uniform_weights(out_features, fan_in=in_features, **options) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.linear(self.weight.transpose(), self.bias)
 
 
-class Conv2d:
+class Conv2d(Layer):
     """A convolution over as many axes as `kernel_size` has. `padding` may be "same".
 
     >>> Conv2d(1, 4, 3, padding="same")(Tensor.ones(1, 1, 8, 8)).shape
@@ -54,6 +69,9 @@ class Conv2d:
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         name = type(self).__name__
         axes = len(kernel_size) if isinstance(kernel_size, Sequence) else self._axes
@@ -79,8 +97,9 @@ class Conv2d:
             )
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         shape = (out_channels, in_channels // groups, *self.kernel_size)
-        self.weight = _uniform_weights(*shape, fan_in=math.prod(shape[1:]))
-        self.bias = _uniform_weights(out_channels, fan_in=math.prod(shape[1:])) if bias else None
+        options, fan_in = tensor_options(self, device, dtype), math.prod(shape[1:])
+        self.weight = _uniform_weights(*shape, fan_in=fan_in, **options)
+        self.bias = _uniform_weights(out_channels, fan_in=fan_in, **options) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.conv2d(
@@ -94,21 +113,63 @@ class Conv1d(Conv2d):
     _axes = 1
 
 
-class Embedding:
-    """A row of `weight` for each index.
+class Embedding(Layer):
+    """A row of `weight` for each index. The row `padding_idx` starts as zeros, and has no gradient.
 
     >>> Embedding(10, 4)(Tensor([[1, 2, 3]])).shape
     (1, 3, 4)
     """
 
-    def __init__(self, vocab_size: int, embed_size: int) -> None:
+    padding_idx: int | None = None
+
+    def __init__(
+        self,
+        vocab_size: int,
+        embed_size: int,
+        padding_idx: int | None = None,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+        num_embeddings: int = same_as("vocab_size"),
+        embedding_dim: int = same_as("embed_size"),
+    ) -> None:
         require(self, COUNT, vocab_size=vocab_size, embed_size=embed_size)
-        self.weight = Tensor.glorot_uniform(vocab_size, embed_size, requires_grad=True)
+        options = tensor_options(self, device, dtype)
+        weight = Tensor.glorot_uniform(vocab_size, embed_size, **options)
+        if padding_idx is not None:
+            if padding_idx not in range(-vocab_size, vocab_size):
+                raise OptionError(
+                    f"Embedding: padding_idx={padding_idx!r} is no row of {vocab_size}"
+                )
+            self.padding_idx = int(padding_idx) % vocab_size
+            weight = weight.masked_fill(Tensor.arange(vocab_size)[:, None].eq(self.padding_idx), 0)
+        self.weight = Tensor(weight, requires_grad=True)
 
     def __call__(self, idx: Tensor) -> Tensor:
         width = self.weight.shape[1]
         rows = idx.flatten().unsqueeze(1).expand(idx.numel(), width)
-        return self.weight.gather(0, rows).reshape(*idx.shape, width)
+        found = self.weight.gather(0, rows)
+        if self.padding_idx is not None:
+            found = rows.eq(self.padding_idx).where(tensors.stop_gradient(found.uop), found)
+        return found.reshape(*idx.shape, width)
+
+
+class Dropout(Layer):
+    """`Tensor.dropout`, which acts in training mode only. It has no weights, and never writes."""
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        inplace: bool = False,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        require(self, FRACTION, p=p)
+        self.p = p
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.dropout(self.p)
 
 
 class ConvTranspose2d(Conv2d):
@@ -125,16 +186,27 @@ class ConvTranspose2d(Conv2d):
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         require(self, COUNT, in_channels=in_channels, out_channels=out_channels)
         require(self, FLAG, bias=bias)
+        options = tensor_options(self, device, dtype)
         # Its weight is that of the convolution in the other direction.
         super().__init__(
-            out_channels, in_channels, kernel_size, stride, padding, dilation, groups, False
+            out_channels,
+            in_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            False,
+            **options,
         )
-        self.bias = (
-            _uniform_weights(out_channels, fan_in=capacity(self.weight.shape[1:])) if bias else None
-        )
+        fan_in = capacity(self.weight.shape[1:])
+        self.bias = _uniform_weights(out_channels, fan_in=fan_in, **options) if bias else None
         self.output_padding = output_padding
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -148,16 +220,25 @@ class ConvTranspose1d(ConvTranspose2d):
     _axes = 1
 
 
-class LSTMCell:
+class LSTMCell(Layer):
     """One step of an LSTM. It takes the input and (h, c), and returns the next (h, c)."""
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         require(self, COUNT, input_size=input_size, hidden_size=hidden_size)
         require(self, FLAG, bias=bias)
-        self.weight_ih = _uniform_weights(4 * hidden_size, input_size, fan_in=hidden_size)
-        self.weight_hh = _uniform_weights(4 * hidden_size, hidden_size, fan_in=hidden_size)
-        self.bias_ih = Tensor.zeros(4 * hidden_size, requires_grad=True) if bias else None
-        self.bias_hh = Tensor.zeros(4 * hidden_size, requires_grad=True) if bias else None
+        options, gates = tensor_options(self, device, dtype), 4 * hidden_size
+        self.weight_ih = _uniform_weights(gates, input_size, fan_in=hidden_size, **options)
+        self.weight_hh = _uniform_weights(gates, hidden_size, fan_in=hidden_size, **options)
+        self.bias_ih = Tensor.zeros(gates, requires_grad=True, **options) if bias else None
+        self.bias_hh = Tensor.zeros(gates, requires_grad=True, **options) if bias else None
 
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         h, c = hc or (Tensor.zeros(*x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype),) * 2

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from minitensor.base.mesh import DeviceLike
 from minitensor.base.origins import warn_user
 from minitensor.base.settings import TRAINING
-from minitensor.dtype import dtypes
+from minitensor.dtype import DTypeLike, dtypes
 from minitensor.errors import ShapeError
+from minitensor.nn.layer import Layer, tensor_options
 from minitensor.tensor import Tensor
 from minitensor.tensor.arguments import as_shape, has_value
 from minitensor.tensor.autocast import call_casting
 from minitensor.tensor.ops.conv import Sizes
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.tensor.options import COUNT, FLAG, FRACTION, FROM_ZERO, POSITIVE_COUNT, require
+from minitensor.tensor.spellings import same_as
 
 
 def _scale_and_shift(
-    layer: object, shape: Sizes, eps: float, affine: bool
+    layer: object,
+    shape: Sizes,
+    eps: float,
+    affine: bool,
+    device: DeviceLike,
+    dtype: DTypeLike | None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The weight and the bias. It checks the options that all these layers have."""
     as_shape(type(layer).__name__, [shape])
     require(layer, FROM_ZERO, eps=eps)
     require(layer, FLAG, affine=affine)
+    options = tensor_options(layer, device, dtype)
     if not affine:
         return None, None
-    return Tensor.ones(shape, requires_grad=True), Tensor.zeros(shape, requires_grad=True)
+    weight = Tensor.ones(shape, requires_grad=True, **options)
+    return weight, Tensor.zeros(shape, requires_grad=True, **options)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -41,7 +51,7 @@ def _require_channels(layer: object, x: Tensor, channels: int) -> None:
         )
 
 
-class BatchNorm:
+class BatchNorm(Layer):
     """Normalises each channel (axis 1) over all other axes, and over all devices.
 
     In training mode it uses the batch's statistics and updates the running ones. With
@@ -55,17 +65,24 @@ class BatchNorm:
         affine: bool = True,
         track_running_stats: bool = True,
         momentum: float | None = 0.1,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+        num_features: int = same_as("sz"),
     ) -> None:
         require(self, FLAG, track_running_stats=track_running_stats)
         if momentum is not None:
             require(self, FRACTION, momentum=momentum)
         self.sz, self.eps, self.momentum = sz, eps, momentum
         self.track_running_stats = track_running_stats
-        self.weight, self.bias = _scale_and_shift(self, sz, eps, affine)
-        self.num_batches_tracked = Tensor.zeros((), dtype=dtypes.int64, requires_grad=False)
+        self.weight, self.bias = _scale_and_shift(self, sz, eps, affine, device, dtype)
+        self.num_batches_tracked = Tensor.zeros(
+            (), device=device, dtype=dtypes.int64, requires_grad=False
+        )
         if track_running_stats:
-            self.running_mean = Tensor.zeros(sz, requires_grad=False)
-            self.running_var = Tensor.ones(sz, requires_grad=False)
+            options = tensor_options(self, device, dtype)
+            self.running_mean = Tensor.zeros(sz, requires_grad=False, **options)
+            self.running_var = Tensor.ones(sz, requires_grad=False, **options)
 
     def __call__(self, x: Tensor) -> Tensor:
         _require_channels(self, x, self.sz)
@@ -93,14 +110,21 @@ class BatchNorm:
         return _affine(y, self.weight, self.bias, x.ndim - 2)
 
 
-BatchNorm2d = BatchNorm3d = BatchNorm
+BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
 
 
-class LayerNorm:
+class LayerNorm(Layer):
     """Normalises over the last axes, which have the shape `normalized_shape`."""
 
     def __init__(
-        self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True
+        self,
+        normalized_shape: Sizes,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         shape = (
             tuple(normalized_shape)
@@ -108,7 +132,9 @@ class LayerNorm:
             else (normalized_shape,)
         )
         self.normalized_shape, self.eps = shape, eps
-        self.weight, self.bias = _scale_and_shift(self, shape, eps, elementwise_affine)
+        require(self, FLAG, bias=bias)
+        self.weight, shift = _scale_and_shift(self, shape, eps, elementwise_affine, device, dtype)
+        self.bias = shift if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         count = len(self.normalized_shape)
@@ -124,11 +150,18 @@ class LayerNorm2d(LayerNorm):
         return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-class GroupNorm:
+class GroupNorm(Layer):
     """Normalises each example's groups of channels, over those and all later axes."""
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         require(self, COUNT, num_channels=num_channels)
         require(self, POSITIVE_COUNT, num_groups=num_groups)
@@ -137,7 +170,7 @@ class GroupNorm:
                 f"GroupNorm: {num_groups} groups do not divide {num_channels} channels"
             )
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
-        self.weight, self.bias = _scale_and_shift(self, num_channels, eps, affine)
+        self.weight, self.bias = _scale_and_shift(self, num_channels, eps, affine, device, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         _require_channels(self, x, self.num_channels)
@@ -149,15 +182,32 @@ class GroupNorm:
 class InstanceNorm(GroupNorm):
     """Normalises each channel of each example."""
 
-    def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
-        super().__init__(num_features, num_features, eps, affine)
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(num_features, num_features, eps, affine, device=device, dtype=dtype)
 
 
-class RMSNorm:
+class RMSNorm(Layer):
     """Divides the last axis by its root mean square."""
 
-    def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
-        self.eps, self.weight = eps, _scale_and_shift(self, dim, eps, elementwise_affine)[0]
+    def __init__(
+        self,
+        dim: int,
+        eps: float = 1e-6,
+        elementwise_affine: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.eps = eps
+        self.weight = _scale_and_shift(self, dim, eps, elementwise_affine, device, dtype)[0]
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.weight is not None and x.shape[-1:] != self.weight.shape[-1:]:

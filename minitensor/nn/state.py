@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from minitensor.errors import CheckpointError
+from minitensor.dtype import DTypeLike, dtypes, to_dtype
+from minitensor.errors import CheckpointError, DTypeError
 from minitensor.helpers import dedup
 from minitensor.nn.checkpoint import safe_load, safe_load_metadata, safe_save
 from minitensor.nn.torch_format import torch_load
@@ -17,6 +18,7 @@ from minitensor.trace.tree import walk
 from minitensor.uop.tensors import anywhere
 
 __all__ = [
+    "cast",
     "get_parameters",
     "get_state_dict",
     "load_state_dict",
@@ -25,6 +27,8 @@ __all__ = [
     "safe_save",
     "torch_load",
 ]
+
+_Model = TypeVar("_Model")
 
 
 def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
@@ -42,6 +46,23 @@ def get_state_dict(obj: Any, prefix: str = "") -> dict[str, Tensor]:
 def get_parameters(obj: Any) -> list[Tensor]:
     """The tensors of `get_state_dict`, frozen ones included, each once."""
     return dedup(get_state_dict(obj).values())
+
+
+def cast(model: _Model, dtype: DTypeLike) -> _Model:
+    """Casts the floating tensors of a model in place, with their gradients, and returns the model.
+
+    They keep their identity and their placement. Do it before making an optimizer.
+
+    >>> cast(nn.Linear(2, 3), dtypes.bfloat16).weight.dtype
+    dtypes.bfloat16
+    """
+    if not dtypes.is_float(wanted := to_dtype(dtype)):
+        raise DTypeError(f"cast: needs a floating-point dtype, got {wanted}")
+    for weight in get_parameters(model):
+        for x in (weight, weight.grad):
+            if x is not None and x.is_floating_point() and x.dtype is not wanted:
+                x.replace(x.detach().cast(wanted))
+    return model
 
 
 def load_state_dict(

@@ -23,6 +23,7 @@ from minitensor.tensor.ops.normalization import Normalization
 from minitensor.tensor.ops.pooling import Pooling
 from minitensor.tensor.ops.random import Random
 from minitensor.tensor.ops.reduce import Reductions
+from minitensor.tensor.ops.resampling import Resampling
 from minitensor.tensor.ops.scans import Scans
 from minitensor.tensor.ops.scatter import Scatter
 from minitensor.tensor.ops.sorting import Sorting
@@ -51,6 +52,7 @@ class Tensor(
     Einsum,
     Linalg,
     Pooling,
+    Resampling,
     Normalization,
     FusedAttention,
     Losses,

@@ -1,7 +1,8 @@
 """The wrapper around every public `Tensor` method: it applies `autocast`, and improves errors.
 
-An error from deep inside `x.mean(5)` gets the prefix "mean:", and Python's own, such as a
-TypeError, becomes one of ours that shows the arguments.
+It also takes the second names of arguments (`spellings.py`). An error from deep inside `x.mean(5)`
+gets the prefix "mean:", and Python's own, such as a TypeError, becomes one of ours that shows the
+arguments.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from minitensor.base.settings import this_thread
 from minitensor.errors import DeviceError, DTypeError, IndexingError, ShapeError, ShardingError
 from minitensor.tensor.autocast import call_casting
 from minitensor.tensor.blame import mistake
+from minitensor.tensor.spellings import Spellings
 
 _OURS = (DeviceError, DTypeError, IndexingError, ShapeError, ShardingError)
 # What Python raises for an argument that no check foresaw, such as a string for a number.
@@ -37,8 +39,12 @@ def user_callback() -> Iterator[None]:
 
 
 def _dispatching(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+    spellings = Spellings(op)
+
     @functools.wraps(op)
     def named(*args: Any, **kwargs: Any) -> Any:
+        if kwargs and spellings.meanings:
+            spellings.resolve(name, args, kwargs)
         try:
             if this_thread.autocast is None:
                 return op(*args, **kwargs)

@@ -134,6 +134,11 @@ class Attention:
     dropout_scale: float  # for the weights that are kept
     narrow: DType | None  # the 16-bit float that query, key and value all have, if they do
     backward: bool = False
+    bottom_right: bool = False  # the causal mask lines up the last query with the last key
+
+    def lead(self, queries: Any, keys: Any) -> Any:
+        """Under the causal mask, query `i` sees the keys up to `i + lead`."""
+        return keys - queries if self.bottom_right else 0
 
     @property
     def operands(self) -> tuple[str, ...]:

@@ -155,6 +155,12 @@ def update(base: UOp, value: UOp, starts: Sequence[Dim], steps: Sequence[int]) -
     )
 
 
+def lerp(start: UOp, end: UOp, weight: UOp) -> UOp:
+    """From the nearer end, so that both ends come out exactly."""
+    half = end * 0.5 - start * 0.5  # the whole distance may overflow
+    return (weight < 0.5).where(start + half * (weight * 2.0), end - half * ((1.0 - weight) * 2.0))
+
+
 def reduce(x: UOp, op: Ops, axes: Iterable[int]) -> UOp:
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
     return UOp(Ops.REDUCE, x.dtype, (x,), ReduceArg(op, axes)) if axes else x

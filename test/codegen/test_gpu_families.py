@@ -189,6 +189,22 @@ def test_masked_attention(gpu, is_bool):
     )
 
 
+@pytest.mark.parametrize("name", long_but(["more keys", "fewer keys"], "more keys"))
+def test_masked_attention_that_continues_a_cache(gpu, name):
+    queries, keys = ATTENTION[name][:2]
+    mask = normal(queries, keys) > -1
+    whole = torch.tensor(mask & np.tri(queries, keys, keys - queries, bool))
+    check(
+        lambda *x: Tensor.scaled_dot_product_attention(
+            *x, Tensor(mask), 0, "bottom_right", scale=0.3
+        ),
+        lambda *x: F.scaled_dot_product_attention(*x, whole, scale=0.3),
+        [(2, queries, 32), (2, keys, 32), (2, keys, 16)],
+        "float16",
+        gradients=True,
+    )
+
+
 def test_attention_on_widened_halves_keeps_float32s_accuracy(gpu):
     exact = torch.tensor(normal(2, 40, 16)).bfloat16().double()
     x = Tensor(exact.float().numpy()).bfloat16().realize().float()

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitensor import Context, GlobalCounters, Mesh, Tensor, TinyJit, Variable
+from minitensor import Context, GlobalCounters, Mesh, Tensor, TinyJit, Variable, autocast, dtypes
 from test.common import close, devices, kernels_of, normal
 
 
@@ -65,6 +65,52 @@ def test_masks_match_pytorch(shape):
     all_close(
         ours([*arrays, bias])[:4], theirs([*arrays, bias.reshape(np.atleast_2d(bias).shape)])[:4]
     )
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "alignment", "mask", "scale"),
+    [
+        (70, 131, "bottom_right", None, 0.7),
+        (131, 40, "bottom_right", "bias", None),
+        (1, 9, "bottom_right", None, -0.5),
+        (3, 9, "bottom_right", "bool", 0.0),
+        (70, 90, True, "bool", 2),
+    ],
+)
+def test_scale_and_a_mask_together_with_is_causal(queries, keys, alignment, mask, scale):
+    arrays, bias = operands((2,), queries, keys, 9, 5), normal(queries, keys)
+    given = {None: None, "bias": bias, "bool": bias > -1}[mask]
+    seen = np.tri(queries, keys, 0 if alignment is True else keys - queries, bool)
+    whole = np.where(seen & (given if mask == "bool" else True), bias * (mask == "bias"), -np.inf)
+    all_close(
+        ours(arrays, attn_mask=mask and Tensor(given), is_causal=alignment, scale=scale),
+        theirs(arrays, attn_mask=torch.tensor(whole), scale=scale),
+    )
+
+
+def test_queries_continue_a_cache_of_symbolic_length():
+    q, k, v = arrays = operands((2,), 100, 100, 8, 8)
+    whole = theirs([q, k, v], is_causal=True)[0]
+
+    @TinyJit
+    def step(start, count, q, k, v):
+        new, end = q[:, start : start + count], start + count
+        return new.scaled_dot_product_attention(k[:, :end], v[:, :end], is_causal="bottom_right")
+
+    for start, count in [(0, 20), (33, 1), (60, 40), (7, 19)]:
+        sizes = Variable("start", 0, 60).bind(start), Variable("count", 1, 40).bind(count)
+        close(step(*sizes, *map(Tensor, arrays)), whole[:, start : start + count])
+
+
+def test_rotary_never_holds_positions_or_angles_in_16_bits():
+    x, expected = Tensor([[1.0, 0.0]] * 2), [[math.cos(n), math.sin(n)] for n in (4096, 4097)]
+    with autocast(dtypes.bfloat16):
+        close(x.rotary(Tensor([4096.0, 4097.0])), expected)
+    step = TinyJit(Tensor.rotary)
+    for at in ([4096, 4097], Tensor(4096), *[Variable("at", 0, 8192).bind(4096)] * 3):
+        turned = step(x.bfloat16(), at)
+        assert turned.dtype is dtypes.bfloat16
+        close(turned, expected, 4e-3)
 
 
 def test_a_bias_gets_its_gradient():

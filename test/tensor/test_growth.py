@@ -93,13 +93,14 @@ def doubled(out, x):
 # Elementwise.
 entry(
     "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 floor isfinite isinf isnan "
-    "log log10 log2 logical_not neg reciprocal round rsqrt sign sin sinh sqrt square tan tanh "
+    "log log10 log1p log2 expm1 nan_to_num "
+    "logical_not neg reciprocal round rsqrt sign sin sinh sqrt square tan tanh "
     "trunc celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish quick_gelu relu "
     "relu6 selu sigmoid silu softplus softsign swish bfloat16 bool double float half int long "
     "short clone contiguous contiguous_backward detach dropout"
 )
 entry("add sub mul div idiv mod fmod pow maximum minimum eq ne copysign logaddexp", inputs=pair)
-entry("isclose allclose", inputs=pair)
+entry("atan2 isclose allclose", inputs=pair)
 entry("bitwise_and bitwise_or bitwise_xor lshift rshift", inputs=lambda n: [integers(n)] * 2)
 entry("pow/integers", inputs=lambda n: [((n,), "int8")] * 2)
 entry("bitwise_not", inputs=lambda n: [integers(n)])
@@ -200,6 +201,7 @@ entry(
     work=square,
 )
 entry("scaled_dot_product_attention", inputs=lambda n: [(1, 2, n, 16)] * 3, work=square)
+entry("rotary", given(0), lambda n: [(2, n, 8)])
 entry("newton_schulz", given(2, (1.5, -0.5)), lambda n: [(n, 4)])
 entry("qr/thin", given("reduced"), lambda n: [(n, 3)])
 entry("svd/thin", given(False), lambda n: [(n, 2)])
@@ -216,7 +218,9 @@ entry("avg_pool2d max_pool2d", given(3, 2, padding=1), images)
 entry("max_pool2d/indices", given(return_indices=True), images)
 entry("avg_pool2d/whole max_pool2d/whole", lambda op, n, x: op(x, (8, n)), images, sized=True)
 entry("max_unpool2d", inputs=lambda n: [(1, 2, 8, n), integers(1, 2, 8, n)])
-for mode in ("linear", "nearest"):
+entry("grid_sample", inputs=lambda n: [(1, 2, 8, n), (1, 4, n, 2)])
+entry("pixel_shuffle", given(2), lambda n: [(8, 2, n)])
+for mode in ("linear", "nearest", "bicubic"):
     entry(f"interpolate/{mode}", lambda op, n, x, m=mode: op(x, (5, 2 * n), m), images, sized=True)
 entry("batchnorm", inputs=lambda n: [(n, 4), *[(4,)] * 4])
 entry("binary_crossentropy binary_crossentropy_logits cross_entropy/probabilities", inputs=pair)

@@ -1,6 +1,7 @@
 """Each op against PyTorch: values and gradients, on optimised kernels and on plain loops."""
 
 import contextlib
+import itertools
 import math
 import warnings
 
@@ -436,6 +437,66 @@ for mode, corners in [
         method("interpolate", (13, 4), mode, bool(corners)),
         lambda x, m=mode, c=corners: F.interpolate(x, (13, 4), mode=m, align_corners=c),
     )
+for mode, corners, amount in [
+    ("bicubic", False, {"size": (13, 4)}),
+    ("bicubic", True, {"size": (3, 14)}),
+    ("bicubic", False, {"scale_factor": 1.7}),
+    ("bilinear", False, {"scale_factor": (0.6, 2.5)}),
+    ("bilinear", True, {"scale_factor": 1.7}),
+    ("nearest", None, {"scale_factor": 2}),
+    ("nearest", None, {"scale_factor": (1.7, 0.3)}),
+    ("nearest-exact", None, {"scale_factor": (3, 1.3)}),
+]:
+    options = {"mode": mode, "align_corners": corners, **amount}
+    case(
+        f"interpolate{options}",
+        [(2, 2, 5, 11)],
+        lambda x, options=options: x.interpolate(**options),
+        lambda x, options=options: F.interpolate(x, **options),
+    )
+for n, (mode, padding) in enumerate(
+    itertools.product(("bilinear", "bicubic", "nearest"), ("zeros", "border", "reflection"))
+):
+    case(
+        f"grid_sample_{mode}_{padding}",
+        [[(2, 3, 5, 7), (2, 4, 6, 2)]],
+        lambda x, grid, options=(mode, padding, n % 2 == 1): x.grid_sample(grid * 1.5, *options),
+        lambda x, grid, options=(mode, padding, n % 2 == 1): F.grid_sample(x, grid * 1.5, *options),
+    )
+case(
+    "grid_sample_volume",
+    [[(2, 2, 1, 4, 3), (2, 2, 3, 2, 3)]],
+    lambda x, grid: x.grid_sample(grid, padding_mode="reflection", align_corners=True),
+    lambda x, grid: F.grid_sample(x, grid, padding_mode="reflection", align_corners=True),
+)
+case("pixel_shuffle", [(2, 18, 2, 3)], method("pixel_shuffle", 3), lambda x: F.pixel_shuffle(x, 3))
+case("log1p", ODD, lambda x: (x - 1.4).log1p(), positive=True)
+case("expm1", ODD, method("expm1"))
+case("atan2", PAIRS, lambda a, b: a.atan2(b))
+case("nan_to_num", ODD, lambda x: (x + (x * 3).round().detach().log()).nan_to_num(2.0, neginf=-5.0))
+
+
+def turned(x, positions, frequencies):
+    """Each pair of halves as a complex number, multiplied by one of length 1."""
+    angles = positions[..., None] * frequencies
+    z = torch.complex(*x.chunk(2, -1)) * torch.complex(angles.cos(), angles.sin())
+    return torch.cat([z.real, z.imag], -1)
+
+
+case(
+    "rotary",
+    [(2, 3, 5, 8)],
+    method("rotary", 7, 100.0),
+    lambda x: turned(x, torch.arange(7, 12), 100 ** -(torch.arange(4) / 4)),
+)
+case(
+    "rotary_interleaved",
+    [[(2, 2, 5, 6), (2, 1, 5, 1), (3,)]],
+    lambda x, at, speeds: x.rotary(at[:, 0, :, 0], interleaved=True, frequencies=speeds),
+    lambda x, at, speeds: turned(x[..., [0, 2, 4, 1, 3, 5]], at[..., 0], speeds)[
+        ..., [0, 3, 1, 4, 2, 5]
+    ],
+)
 case("qr", [(2, 4, 4)], lambda x: x.qr()[0] + x.qr()[1], lambda x: sum(torch.linalg.qr(x)))
 case("singular_values", [(4, 3)], lambda x: x.svd()[1], torch.linalg.svdvals)
 

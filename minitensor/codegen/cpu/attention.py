@@ -64,7 +64,9 @@ def _tiles_by_cost(kernel: Kernel, target: Target, lanes: int) -> list[tuple[int
     queries, keys, width, value_width = (count([column]) for column in kernel.columns)
 
     def cycles(tile: tuple[int, int]) -> float:
-        seen = min(keys, (queries + tile[1] * lanes) // 2) if _call(kernel).arg.causal else keys
+        form = _call(kernel).arg
+        seen = max(form.lead(queries, keys), 0) + (queries + tile[1] * lanes) // 2
+        seen = min(keys, seen) if form.causal else keys
         steps = ceildiv(seen, tile[0]) * width + ceildiv(value_width, tile[0]) * seen
         return float(ceildiv(queries, tile[1] * lanes) * steps * tile_cycles(*tile))
 
@@ -117,6 +119,7 @@ class _Writer:
             self.form.results[store.src[2].arg.position]: store for store in kernel.stores
         }
         self.query, self.key, self.feature, self.value_feature = kernel.columns
+        self.lead: Dim = self.form.lead(self.query.src[0], self.key.src[0])
         self.block_queries = config.vectors * config.lanes
         self.block_keys = config.key_tiles * config.rows
         self.entries = Nest(kernel.rows, 1)
@@ -177,7 +180,7 @@ class _Writer:
         """The first key and the number of keys of each block, with its raw scores computed."""
         end = self.key.src[0]
         if self.form.causal:  # in whole tiles, so that only the last key is ever repeated
-            seen = point.known[self.query] + self.block_queries
+            seen = (point.known[self.query] + self.block_queries + self.lead).maximum(0)
             end = end.minimum(round_up(seen, self.config.rows))
         for block in self.builder.loop(ceildiv(end, self.block_keys)):
             first = block * self.block_keys
@@ -251,15 +254,14 @@ class _Writer:
 
     def masked(self, point: Point, first: UOp, row: UOp, vector: Dim) -> UOp:
         score = self.scores[row, vector]
-        if self.form.causal:
-            ahead = first + row - point.known[self.query] - vector * self.lanes
-            ahead = ahead.maximum(0).minimum(self.lanes).cast(dtypes.int32)
-            return (tensors.iota(self.lanes, dtypes.int32) < ahead).where(-math.inf, score)
-        if "mask" not in self.operands:
+        if self.form.masked:
+            mask, is_bool = self.mask[row, vector], self.operands["mask"].dtype is dtypes.bool
+            score = mask.eq(0.0).where(-math.inf, score) if is_bool else score + mask
+        if not self.form.causal:
             return score
-        if self.operands["mask"].dtype is dtypes.bool:
-            return self.mask[row, vector].eq(0.0).where(-math.inf, score)
-        return score + self.mask[row, vector]
+        ahead = first + row - self.lead - point.known[self.query] - vector * self.lanes
+        ahead = ahead.maximum(0).minimum(self.lanes).cast(dtypes.int32)
+        return (tensors.iota(self.lanes, dtypes.int32) < ahead).where(-math.inf, score)
 
     def dropped(self, weight: UOp, row: UOp, vector: Dim) -> UOp:
         return weight * self.kept[row, vector] if "kept" in self.operands else weight

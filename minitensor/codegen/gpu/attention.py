@@ -38,7 +38,7 @@ from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
 from minitensor.uop.index import FALSE, ZERO, both
 from minitensor.uop.kernel import Kernel
-from minitensor.uop.node import UOp
+from minitensor.uop.node import Dim, UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Attention
 
@@ -207,6 +207,11 @@ class _Group:
         row = self.row(block, element)
         return self.point.knowing({self.own: row}).gated(row < self.own.src[0])
 
+    def diagonal(self, row: UOp) -> UOp:
+        """The column in which a row meets the edge of the causal mask."""
+        lead: Dim = self.facts.lead(self.own.src[0], self.other.src[0])
+        return row + lead
+
     def _fill(self, name: str, tile: Tile, lines: Stretch) -> Fill:
         value = self.form.operands[name]
         if name in _STATISTICS:
@@ -219,9 +224,9 @@ class _Group:
         """The first column of each step, and its tiles. Steps that are all masked are left out."""
         config, start, end = self.config, ZERO, self.other.src[0]
         if self.facts.causal and self.owns_keys:
-            start = self.first
+            start = self.diagonal(self.first).maximum(0)
         elif self.facts.causal:
-            end = end.minimum(self.first + config.owned)
+            end = end.minimum(self.diagonal(self.first) + config.owned)
         steps = ceildiv((end - start).maximum(0), config.streamed)
 
         def fills(step: UOp) -> list[Fill]:
@@ -259,7 +264,7 @@ class _Group:
             return mask.where(score, -math.inf) if mask.dtype is dtypes.bool else score + mask
 
         def by_position(score: UOp, block: int, element: int) -> UOp:
-            row, start = self.row(block, element), first + self.team.column(0)
+            row, start = self.diagonal(self.row(block, element)), first + self.team.column(0)
             offset = self.team.column(element) - self.team.column(0)
             if self.owns_keys:
                 return (row - start <= offset).where(score, -math.inf)
@@ -269,9 +274,10 @@ class _Group:
         scores = self.team.each(scores, by_mask) if self.facts.masked else scores
         last, keys = first + self.config.streamed - 1, self.form.key.src[0]
         if self.owns_keys:
-            at_edge = first < self.first + self.config.owned if self.facts.causal else FALSE
+            end = self.diagonal(self.first) + self.config.owned
+            at_edge = first < end if self.facts.causal else FALSE
         elif self.facts.causal:
-            at_edge = last >= keys.minimum(self.first + 1)
+            at_edge = last >= keys.minimum(self.diagonal(self.first) + 1)
         else:
             is_even = keys.op is Ops.CONST and keys.arg % self.config.streamed == 0
             at_edge = FALSE if is_even else last >= keys

@@ -8,6 +8,7 @@ from typing import Self
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.special import expm1, log1p, with_derivative
 from minitensor.tensor.options import require_choice
+from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -53,7 +54,9 @@ class Activations(OpsMixin):
         """`x * hardsigmoid(x)`."""
         return self._function(lambda x: x * (_between(x + 3.0, 0, 6) / 6.0))
 
-    def leaky_relu(self, neg_slope: float = 0.01) -> Self:
+    def leaky_relu(
+        self, neg_slope: float = 0.01, *, negative_slope: float = same_as("neg_slope")
+    ) -> Self:
         """`x` above zero, and `neg_slope * x` below."""
         return (self > 0).where(self, self * neg_slope)
 

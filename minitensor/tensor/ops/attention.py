@@ -1,11 +1,14 @@
-"""Attention. It is defined in primitives, and marked so that a kernel may compute it in one go."""
+"""Attention, and rotary position embeddings.
+
+Attention is defined in primitives, and marked so that a kernel may compute it in one go.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 from minitensor.autodiff.rules import sum_to
 from minitensor.base.origins import warn_user
@@ -13,15 +16,21 @@ from minitensor.base.settings import TRAINING
 from minitensor.dtype import dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape, static_size
-from minitensor.tensor.core import check_devices
+from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import softmax_parts, wide_float
-from minitensor.tensor.options import FLAG, FRACTION, require
+from minitensor.tensor.options import FLAG, FRACTION, POSITIVE, Allowed, require
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp
+from minitensor.uop.node import Dim, UOp, as_index
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Attention, Callee
 from minitensor.uop.tensors import batched_dot
+
+_CAUSAL = Allowed(
+    "True, False or 'bottom_right'",
+    lambda x: x == "bottom_right" if isinstance(x, str) else FLAG.admits(x),
+)
 
 
 def _dropped(x: UOp, form: Attention, named: dict[str, UOp]) -> UOp:
@@ -39,11 +48,13 @@ def _marked(definitions: Sequence[UOp], form: Attention, named: dict[str, UOp]) 
 def _attend(form: Attention, named: dict[str, UOp]) -> UOp:
     scores = batched_dot(named["query"], named["key"], "id jd ij") * form.scale
     rank, mask = len(scores.shape), named.get("mask")
-    if form.causal:
-        query, key = (tensors.iota_along(scores.shape[-2:], n, dtypes.int32) for n in (0, 1))
-        mask = tensors.broadcast(key <= query, scores.shape)
     if mask is not None:
         scores = mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
+    if form.causal:
+        query, key = (tensors.iota_along(scores.shape[-2:], n, dtypes.int32) for n in (0, 1))
+        if form.bottom_right:
+            query = query + as_index(form.lead(*scores.shape[-2:])).cast(dtypes.int32)
+        scores = tensors.broadcast(key <= query, scores.shape).where(scores, -math.inf)
     weights, top, inverse = softmax_parts(scores, [rank - 1], empty_rows=True)
     out = batched_dot(_dropped(weights, form, named), named["value"], "ij je ie")
     out, top, inverse = _marked([out, top, inverse], form, named)
@@ -79,12 +90,15 @@ class FusedAttention(OpsMixin):
         value: Self,
         attn_mask: Self | None = None,
         dropout_p: float = 0.0,
-        is_causal: bool = False,
+        is_causal: bool | Literal["bottom_right"] = False,
         enable_gqa: bool = False,
+        scale: float | None = None,
     ) -> Self:
-        """`softmax(self @ key.T / sqrt(width) + mask) @ value` over the last two axes.
+        """`softmax(self @ key.T * scale + mask) @ value` over the last two axes.
 
-        A bool mask is true where a key may be seen. A query that sees no key gives zeros. With
+        `scale` is `1 / sqrt(width)` unless given. A bool mask is true where a key may be seen. With
+        `is_causal`, query `i` also sees no key past `i`; with "bottom_right" the queries are the
+        last ones, as when they continue a cache. A query that sees no key gives zeros. With
         `enable_gqa`, groups of heads share a key and a value. The scores are not stored, so memory
         is linear in the length, apart from a mask, its gradient, and a byte a score for dropout.
         """
@@ -93,10 +107,16 @@ class FusedAttention(OpsMixin):
             raise ShapeError(f"{asked}: too few axes")
         if self.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
             raise ShapeError(f"{asked}: the widths or the lengths differ")
-        if is_causal and attn_mask is not None:
-            raise ShapeError(f"{asked}: give attn_mask or is_causal, not both")
         require("scaled_dot_product_attention", FRACTION, dropout_p=dropout_p)
-        require("scaled_dot_product_attention", FLAG, is_causal=is_causal, enable_gqa=enable_gqa)
+        require("scaled_dot_product_attention", FLAG, enable_gqa=enable_gqa)
+        require("scaled_dot_product_attention", _CAUSAL, is_causal=is_causal)
+        if scale is None:
+            scale = max(static_size(asked, self.shape[-1]), 1) ** -0.5
+        elif not POSITIVE.admits(scale) or isinstance(scale, Core | UOp):
+            # The kernels find the largest score before they scale it.
+            options = (attn_mask, dropout_p, is_causal, enable_gqa, 1.0)
+            return (self * scale).scaled_dot_product_attention(key, value, *options)
+        bottom_right = isinstance(is_causal, str)
         if enable_gqa:
             heads = static_size(asked, self.shape[-3])
             if any(heads % static_size(asked, x.shape[-3]) for x in (key, value)):
@@ -133,8 +153,9 @@ class FusedAttention(OpsMixin):
         check_devices("scaled_dot_product_attention", *named.values())
         batch = broadcast_shape(asked, scores[:-2], value.shape[:-2])
         form = Attention(
-            scale=max(static_size(asked, self.shape[-1]), 1) ** -0.5,
-            causal=bool(is_causal),
+            scale=float(scale),
+            causal=self.shape[-2] != 1 if bottom_right else bool(is_causal),
+            bottom_right=bottom_right,
             masked="mask" in named,
             drops="kept" in named,
             dropout_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
@@ -143,3 +164,59 @@ class FusedAttention(OpsMixin):
         named = {name: tensors.broadcast(x, (*batch, *x.shape[-2:])) for name, x in named.items()}
         result = self._result(_attend(form, named).cast(dtype), key, value, attn_mask)
         return result._in_eval_mode("attention's dropout") if dropout_p and not TRAINING else result
+
+    def rotary(
+        self,
+        positions: Self | Sequence[int] | Dim,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        frequencies: Self | None = None,
+    ) -> Self:
+        """Turns pairs along the last axis of (..., length, dim), each by position times frequency.
+
+        `positions` is (length,) or (batch, length), or else the position of the first row. Element
+        `i` is paired with `i + dim / 2`, or with its neighbour if `interleaved`. Pair `i` has the
+        frequency `base ** (-2 * i / dim)`, unless the `dim / 2` `frequencies` are given. Angles
+        have at least 32 bits, whatever the dtype.
+
+        >>> Tensor([[1.0, 0.0]]).rotary([4096]).numpy().round(2)
+        array([[ 0.8 , -0.59]], dtype=float32)
+        """
+        if self.ndim < 2 or static_size("rotary", self.shape[-1]) % 2:
+            raise ShapeError(f"rotary: needs (..., length, dim) with an even dim, got {self.shape}")
+        require("rotary", POSITIVE, base=base)
+        require("rotary", FLAG, interleaved=interleaved)
+        rows, half, wide = self.shape[:-1], self.shape[-1] // 2, wide_float(self.dtype)
+        if frequencies is None:
+            exponents = tensors.iota(half, wide) / half
+            speeds = 1.0 / float(base) ** exponents
+        elif (speeds := self._as_tensor("rotary", frequencies).uop).shape != (half,):
+            raise ShapeError(f"rotary: needs {half} frequencies, got shape {speeds.shape}")
+        places = self._rotary_positions(positions)
+        check_devices("rotary", self.uop, places, speeds)
+        table = (*places.shape, half)
+        angles = places.cast(wide).reshape((*places.shape, 1)).expand(table)
+        angles = angles * tensors.broadcast(speeds.cast(wide), table)
+        # With each pair on an axis of its own, its other element is a flip away, and all fuses.
+        inner, axis = ((half, 2), len(rows) + 1) if interleaved else ((2, half), len(rows))
+        x = self.uop.cast(wide).reshape((*rows, *inner))
+        beside = tensors.replaced((*places.shape, *inner), axis, 1)
+        cos, sin = (angles.alu(op).reshape(beside).expand(x.shape) for op in (Ops.COS, Ops.SIN))
+        is_first = tensors.iota_along(x.shape, axis, dtypes.int32).eq(0)
+        turned = x * cos + tensors.flip(x, [axis]) * is_first.where(-sin, sin)
+        result = turned.reshape(self.shape).cast(floating(self.dtype))
+        return self._result(result, positions, frequencies)
+
+    def _rotary_positions(self, positions: Self | Sequence[int] | Dim) -> UOp:
+        """With an axis for each of this tensor's but the last."""
+        rows, places = self.shape[:-1], self._operand("rotary", positions)
+        places = places if isinstance(places, UOp) else UOp.const(places)
+        if not places.shape:
+            dtype = wide_float(places.dtype) if dtypes.is_float(places.dtype) else dtypes.int64
+            places = tensors.iota(rows[-1], dtype) + places.cast(dtype)
+        given = places.shape
+        shape = (*given[:-1], *(1,) * (len(rows) - len(given)), given[-1])
+        if len(shape) > len(rows) or any(n not in (1, m) for n, m in zip(shape, rows, strict=True)):
+            raise ShapeError(f"rotary: positions of shape {given} do not fit {self.shape}")
+        reshaped: UOp = places.reshape(shape)
+        return reshaped

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any, Self
 
 from minitensor.base.mesh import DeviceLike, Mesh, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.base.settings import this_thread
-from minitensor.dtype import DTypeLike, dtypes, to_dtype
+from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import node_for
 from minitensor.errors import (
     AxisError,
@@ -20,6 +21,7 @@ from minitensor.errors import (
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor.arguments import as_axis, as_shape, static_size
 from minitensor.tensor.cell import with_sharding
+from minitensor.tensor.core import Core
 from minitensor.tensor.dispatch import user_callback
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.sharded_load import load_shards
@@ -27,6 +29,10 @@ from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import PartArg
+
+
+def _names_dtype(value: object) -> bool:
+    return isinstance(value, str) and value.lower() in dtypes.fields()
 
 
 class Devices(OpsMixin):
@@ -124,9 +130,28 @@ class Devices(OpsMixin):
         self._move(self._split(devices, axis, axes))._placed_by_user = True
         return self
 
-    def to(self, device: DeviceLike) -> Self:
-        """The whole tensor on a device, or a copy on each of several."""
-        return self.shard(device)
+    def to(
+        self,
+        device: DeviceLike | DTypeLike | Self | EllipsisType = ...,
+        dtype: DTypeLike | None = None,
+        non_blocking: bool = False,
+    ) -> Self:
+        """The whole tensor on a device, or a copy on each of several; or the tensor in a dtype.
+
+        `x.to(other)` takes both from another tensor. `non_blocking` changes nothing.
+
+        >>> Tensor([1.5]).to(dtypes.int8).tolist()
+        [1]
+        """
+        if isinstance(device, DType | Core) or _names_dtype(device):
+            if dtype is not None:
+                raise DTypeError(f"to: {device!r} and dtype={dtype!r} both give a dtype")
+            if not isinstance(device, Core):
+                return self.cast(device)  # type: ignore[arg-type]
+            mesh, x = device.uop.device, self.cast(device.dtype)
+            return x if mesh is None or mesh == self.uop.device else x.shard(mesh)
+        x = self if dtype is None or to_dtype(dtype) is self.dtype else self.cast(dtype)
+        return x.clone() if isinstance(device, EllipsisType) else x.shard(device)
 
     def to_(self, device: DeviceLike) -> Self:
         """`to`, in place."""

@@ -36,6 +36,7 @@ from minitensor.tensor.scalars import (
     result_dtype,
     working_dtype,
 )
+from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
 from minitensor.uop.node import Operand, UOp
 from minitensor.uop.opcodes import Ops
@@ -389,10 +390,17 @@ class Elementwise(OpsMixin):
         """`value` where `mask` is true, and this tensor elsewhere."""
         return self._as_tensor("masked_fill", mask).where(value, self)
 
-    def clamp(self, min_: Any = None, max_: Any = None) -> Self:
+    def clamp(
+        self,
+        min_: Any = None,
+        max_: Any = None,
+        *,
+        min: Any = same_as("min_"),
+        max: Any = same_as("max_"),
+    ) -> Self:
         """Limits the values. At a limit itself the gradient passes, and NaN stays NaN."""
         if min_ is None and max_ is None:
-            raise ShapeError("clamp: needs min_ or max_")
+            raise ShapeError("clamp: needs min or max")
         limits = [None if x is None else self._operand("clamp", x) for x in (min_, max_)]
         dtype = result_dtype([self.uop, *(x for x in limits if x is not None)])
         value = self.uop.cast(dtype)
@@ -409,10 +417,7 @@ class Elementwise(OpsMixin):
     def lerp(self, end: Any, weight: Any) -> Self:
         """`self + (end - self) * weight`."""
         dtype, (a, b, w) = self._operands("lerp", self, end, weight, as_float=True)
-        half = b * 0.5 - a * 0.5  # the whole distance may overflow
-        # From the nearer end, so that both ends come out exactly.
-        value = (w < 0.5).where(a + half * (w * 2.0), b - half * ((1.0 - w) * 2.0))
-        return self._result(value.cast(dtype), end, weight)
+        return self._result(tensors.lerp(a, b, w).cast(dtype), end, weight)
 
     # Operators.
 

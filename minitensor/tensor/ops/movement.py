@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from minitensor.dtype import Scalar, dtypes, promote
-from minitensor.errors import ShapeError
+from minitensor.errors import DTypeError, ShapeError
 from minitensor.helpers import ceildiv
 from minitensor.tensor.arguments import (
     as_axes,
@@ -29,6 +29,7 @@ from minitensor.tensor.arguments import (
 from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import converted
+from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.records import Window
@@ -74,7 +75,7 @@ class Movement(OpsMixin):
             raise ShapeError(f"expand: cannot make {self.shape} into {sizes}")
         return self._result(tensors.broadcast(self.uop, sizes))
 
-    def permute(self, order: Any = (), *args: Any) -> Self:
+    def permute(self, order: Any = (), *args: Any, dims: Any = same_as("order")) -> Self:
         """The axes in the given order."""
         axes = as_axes("permute", unpack_varargs([order, *args]), self.shape)
         if len(axes) != self.ndim:
@@ -116,8 +117,12 @@ class Movement(OpsMixin):
         axis = as_axis("unsqueeze", dim, self.shape, extra=1)
         return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
 
-    def flip(self, axis: Any, *args: Any) -> Self:
+    def flip(
+        self, axis: Any = None, *args: Any, dim: Any = same_as("axis"), dims: Any = same_as("axis")
+    ) -> Self:
         """Reverses the order along the axes."""
+        if axis is None:
+            raise DTypeError("flip: needs one or more axes")
         return self._result(
             tensors.flip(self.uop, as_axes("flip", unpack_varargs([axis, *args]), self.shape))
         )

@@ -11,10 +11,17 @@ from minitensor.dtype import accumulator_dtype, dtypes, promote
 from minitensor.tensor.arguments import as_axes
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import FRACTION, FROM_ZERO, require
+from minitensor.tensor.spellings import same_as
 
 
 class Normalization(OpsMixin):
-    def layernorm(self, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> Self:
+    def layernorm(
+        self,
+        axis: int | Sequence[int] = -1,
+        eps: float = 1e-5,
+        *,
+        dim: int | Sequence[int] = same_as("axis"),
+    ) -> Self:
         """Zero mean and unit variance along the axes."""
         require("layernorm", FROM_ZERO, eps=eps)
         return self._standardize(axis, eps)[0]
@@ -26,6 +33,8 @@ class Normalization(OpsMixin):
         mean: Self,
         invstd: Self,
         axis: int | Sequence[int] = 1,
+        *,
+        dim: int | Sequence[int] = same_as("axis"),
     ) -> Self:
         """`(self - mean) * invstd * weight + bias`, where those four run along `axis`."""
         axes = as_axes("batchnorm", axis, self.shape)

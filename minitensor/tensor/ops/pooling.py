@@ -1,4 +1,4 @@
-"""Pooling, unpooling and interpolation."""
+"""Pooling and unpooling."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from minitensor.dtype import dtypes
-from minitensor.errors import OptionError, ShapeError
+from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_shape, per_axis, static_size
 from minitensor.tensor.ops.conv import Sizes, require_fit, windows_over
 from minitensor.tensor.ops.elementwise import floating
@@ -111,40 +110,6 @@ class Pooling(OpsMixin):
         flat = self.zeros(*self.shape[:first], volume(shape), dtype=self.dtype)
         flat = flat.scatter(-1, indices.flatten(first), self.flatten(first))
         return flat.reshape(*self.shape[:first], *shape)
-
-    def interpolate(
-        self, size: Sequence[int], mode: str = "linear", align_corners: bool = False
-    ) -> Self:
-        """Resizes the last axes. The modes are "linear", "nearest" and "nearest-exact".
-
-        Integers stay integers, and are rounded to the nearest.
-        """
-        sizes, linear = as_shape("interpolate", [size]), mode in ("linear", "bilinear", "trilinear")
-        if not linear and (align_corners or mode not in ("nearest", "nearest-exact")):
-            raise OptionError(
-                f"interpolate: no mode {mode!r} with align_corners={align_corners}; there are "
-                "'linear', and without align_corners 'nearest' and 'nearest-exact'"
-            )
-        if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
-            raise ShapeError(f"interpolate: cannot resize shape {self.shape} to {sizes}")
-        is_long = dtypes.is_int(self.dtype) and self.dtype.itemsize >= 4
-        x = self.cast(dtypes.float64 if is_long else wide_float(self.dtype)) if linear else self
-        for axis, wanted in enumerate(sizes, self.ndim - len(sizes)):
-            old, new = static_size("interpolate", x.shape[axis]), static_size("interpolate", wanted)
-            at = self.arange(new, dtype=dtypes.int64).reshape(new, *[1] * (self.ndim - 1 - axis))
-            # The source position is top / bottom, in integers so that it is rounded once.
-            if align_corners or mode == "nearest":
-                top, bottom = at * (old - align_corners), max(new - align_corners, 1)
-            else:
-                top, bottom = ((at * 2 + 1) * old - new * linear).maximum(0), 2 * new
-            shape = tensors.replaced(x.shape, axis, new)
-            neighbours = ((top // bottom + n).minimum(old - 1).expand(shape) for n in (0, 1))
-            low, high = (x._result(tensors.gather(x.uop, n.uop, axis)) for n in neighbours)
-            x = low.lerp(high, (top % bottom).cast(x.dtype) / bottom) if linear else low
-        if linear and not self.is_floating_point():  # halves go up, as for PyTorch's uint8
-            whole = x.uop.alu(Ops.FLOOR)
-            x = x._result((x.uop - whole >= 0.5).where(whole + 1.0, whole))
-        return x.cast(self.dtype)
 
     def avg_pool2d(
         self,

@@ -13,6 +13,7 @@ from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_axes, as_axis
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, volume
 from minitensor.uop.opcodes import Ops
@@ -98,7 +99,14 @@ class Reductions(OpsMixin):
     def _count(self, name: str, axis: Axes) -> Dim:
         return volume(self.shape[a] for a in as_axes(name, axis, self.shape))
 
-    def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+    def sum(
+        self,
+        axis: Axes = None,
+        keepdim: bool = False,
+        dtype: DTypeLike | None = None,
+        *,
+        dim: Axes = same_as("axis"),
+    ) -> Self:
         """The sum. It is accumulated in at least 32 bits, and small integers stay that wide.
 
         >>> Tensor([[1, 2], [3, 4]]).sum(0).tolist()
@@ -110,37 +118,49 @@ class Reductions(OpsMixin):
         return wide._reduce("sum", Ops.ADD, axis, keepdim).cast(wanted)
 
     def prod(
-        self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+        self,
+        axis: Axes = None,
+        keepdim: bool = False,
+        dtype: DTypeLike | None = None,
+        *,
+        dim: Axes = same_as("axis"),
     ) -> Self:
         """The product along the axes."""
         wanted = self.dtype if dtype is None else to_dtype(dtype)
         wide = self.cast(wanted).cast(accumulator_dtype(wanted))
         return wide._reduce("prod", Ops.MUL, axis, keepdim).cast(wanted)
 
-    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def max(self, axis: Axes = None, keepdim: bool = False, *, dim: Axes = same_as("axis")) -> Self:
         """The largest value; NaN if there is one. Equal maxima share the gradient."""
         return self._reduce("max", Ops.MAX, axis, keepdim)
 
-    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def min(self, axis: Axes = None, keepdim: bool = False, *, dim: Axes = same_as("axis")) -> Self:
         """The smallest value; NaN if there is one. Equal minima share the gradient."""
         return self._reduce("min", Ops.MIN, axis, keepdim)
 
-    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def any(self, axis: Axes = None, keepdim: bool = False, *, dim: Axes = same_as("axis")) -> Self:
         """Whether some element along the axes is not zero."""
         axes = as_axes("any", axis, self.shape)
         return self._dropped(tensors.reduce(self.bool().uop, Ops.MAX, axes), axes, keepdim)
 
-    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def all(self, axis: Axes = None, keepdim: bool = False, *, dim: Axes = same_as("axis")) -> Self:
         """Whether every element along the axes is not zero."""
         return self.logical_not().any(axis, keepdim).logical_not()
 
-    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def mean(
+        self, axis: Axes = None, keepdim: bool = False, *, dim: Axes = same_as("axis")
+    ) -> Self:
         """The mean along the axes, as a float."""
         total = self.cast(wide_float(self.dtype)).sum(axis, keepdim)
         return (total / self._count("mean", axis)).cast(floating(self.dtype))
 
     def var_mean(
-        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+        self,
+        axis: Axes = None,
+        keepdim: bool = False,
+        correction: float = 1,
+        *,
+        dim: Axes = same_as("axis"),
     ) -> tuple[Self, Self]:
         """The variance, from deviations so that a large mean does no harm, and the mean."""
         variance = self._deviations(axis)._mean_square(axis, keepdim, correction)
@@ -155,11 +175,25 @@ class Reductions(OpsMixin):
         free = free.maximum(0) if isinstance(free, UOp) else builtins.max(free, 0)
         return self.square().sum(axis, keepdim) / free
 
-    def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+    def var(
+        self,
+        axis: Axes = None,
+        keepdim: bool = False,
+        correction: float = 1,
+        *,
+        dim: Axes = same_as("axis"),
+    ) -> Self:
         """The variance along the axes, divided by the count less `correction`."""
         return self.var_mean(axis, keepdim, correction)[0]
 
-    def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+    def std(
+        self,
+        axis: Axes = None,
+        keepdim: bool = False,
+        correction: float = 1,
+        *,
+        dim: Axes = same_as("axis"),
+    ) -> Self:
         """The standard deviation: the root of `var`."""
         deviations, scale = self._deviations(axis)._scaled(axis)
         variance = deviations._mean_square(axis, keepdim, correction)
@@ -167,7 +201,12 @@ class Reductions(OpsMixin):
         return (root * scale.reshape(root.shape)).cast(floating(self.dtype))
 
     def std_mean(
-        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+        self,
+        axis: Axes = None,
+        keepdim: bool = False,
+        correction: float = 1,
+        *,
+        dim: Axes = same_as("axis"),
     ) -> tuple[Self, Self]:
         """The standard deviation and the mean."""
         return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
@@ -197,21 +236,29 @@ class Reductions(OpsMixin):
         best = self.detach()._reduce(name, op, axes, keepdim=True).uop.expand(x.shape)
         return self._dropped(first_position(x.eq(best) | x.ne(x), axes), axes, keepdim)
 
-    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmax(
+        self, axis: int | None = None, keepdim: bool = False, *, dim: int | None = same_as("axis")
+    ) -> Self:
         """The position of the first maximum; with no axis, in the flattened tensor."""
         return self._position_of("argmax", Ops.MAX, axis, keepdim)
 
-    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmin(
+        self, axis: int | None = None, keepdim: bool = False, *, dim: int | None = same_as("axis")
+    ) -> Self:
         """The position of the first minimum; with no axis, in the flattened tensor."""
         return self._position_of("argmin", Ops.MIN, axis, keepdim)
 
-    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def logsumexp(
+        self, axis: Axes = None, keepdim: bool = False, *, dim: Axes = same_as("axis")
+    ) -> Self:
         """`log(sum(exp(x)))` along the axes, without overflow."""
         axes = as_axes("logsumexp", axis, self.shape)
         top, _, total = _exponentials(self.uop.cast(wide_float(self.dtype)), axes, finite=True)
         return self._dropped((top + total.log()).cast(floating(self.dtype)), axes, keepdim)
 
-    def softmax(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
+    def softmax(
+        self, axis: int = -1, dtype: DTypeLike | None = None, *, dim: int = same_as("axis")
+    ) -> Self:
         """Exponentials that sum to 1 along an axis.
 
         >>> Tensor([1e4, 0.0, float("-inf")]).softmax().tolist()
@@ -222,11 +269,15 @@ class Reductions(OpsMixin):
         value = softmax_parts(x.cast(wide_float(x.dtype)), axes, empty_rows=False)[0]
         return self._result(value.cast(floating(x.dtype)))
 
-    def softmin(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
+    def softmin(
+        self, axis: int = -1, dtype: DTypeLike | None = None, *, dim: int = same_as("axis")
+    ) -> Self:
         """The softmax of the negated values."""
         return (-self.cast(floating(self.dtype))).softmax(axis, dtype)
 
-    def log_softmax(self, axis: int = -1, dtype: DTypeLike | None = None) -> Self:
+    def log_softmax(
+        self, axis: int = -1, dtype: DTypeLike | None = None, *, dim: int = same_as("axis")
+    ) -> Self:
         """The logarithm of the softmax, without its underflow."""
         source = self if dtype is None else self.cast(dtype)
         x = source.uop.cast(wide_float(source.dtype))

@@ -11,6 +11,7 @@ from minitensor.tensor.arguments import as_axis
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import positions
+from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -26,7 +27,7 @@ class Scans(OpsMixin):
             value.cast(self.dtype if self.is_floating_point() else value.dtype).reshape(self.shape)
         )
 
-    def cumsum(self, axis: int = 0) -> Self:
+    def cumsum(self, axis: int = 0, *, dim: int = same_as("axis")) -> Self:
         """The running sum along an axis.
 
         >>> Tensor([1, 2, 3]).cumsum().tolist()
@@ -35,7 +36,7 @@ class Scans(OpsMixin):
         x, axis = self._along("cumsum", axis)
         return self._scanned(tensors.scan(x.cast(accumulator_dtype(x.dtype)), Ops.ADD, axis))
 
-    def cumprod(self, axis: int = 0) -> Self:
+    def cumprod(self, axis: int = 0, *, dim: int = same_as("axis")) -> Self:
         """The running product along an axis."""
         x, axis = self._along("cumprod", axis)
         # Every factor's rounding stays in a product, in whatever order they are multiplied.
@@ -51,15 +52,15 @@ class Scans(OpsMixin):
         values = tensors.gather(x, places, axis)
         return self._result(values.reshape(self.shape)), self._result(places.reshape(self.shape))
 
-    def cummax(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummax(self, axis: int = 0, *, dim: int = same_as("axis")) -> tuple[Self, Self]:
         """The running maximum along an axis, and where it last stood."""
         return self._running("cummax", Ops.MAX, axis)
 
-    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummin(self, axis: int = 0, *, dim: int = same_as("axis")) -> tuple[Self, Self]:
         """The running minimum along an axis, and where it last stood."""
         return self._running("cummin", Ops.MIN, axis)
 
-    def logcumsumexp(self, axis: int = 0) -> Self:
+    def logcumsumexp(self, axis: int = 0, *, dim: int = same_as("axis")) -> Self:
         """`log(cumsum(exp(x)))`, without overflow."""
         x, axis = self._along("logcumsumexp", axis)
         x = x.cast(accumulator_dtype(floating(x.dtype)))

@@ -15,6 +15,7 @@ from minitensor.tensor.arguments import as_shape, broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import converted, require_held
+from minitensor.tensor.spellings import same_as
 from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, upper, volume
@@ -61,7 +62,13 @@ class Sorting(OpsMixin):
         return self._result(values.reshape(self.shape)), order
 
     def topk(
-        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
+        self,
+        k: int,
+        dim: int = -1,
+        largest: bool = True,
+        sorted_: bool = True,
+        *,
+        sorted: bool = same_as("sorted_"),
     ) -> tuple[Self, Self]:
         """The `k` largest or smallest values along an axis, always sorted, and their positions."""
         x, axis = self._along("topk", dim)

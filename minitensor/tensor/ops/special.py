@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from minitensor.autodiff.rules import chain
-from minitensor.dtype import accumulator_dtype, dtypes, integer_of
+from minitensor.dtype import accumulator_dtype, dtypes, integer_of, largest_finite
 from minitensor.tensor.ops.elementwise import aligned, floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import comparison_dtype, converted
@@ -73,6 +73,21 @@ def _acos(x: UOp) -> UOp:
     return with_derivative(x, value, -1.0 / ((1.0 - x) * (1.0 + x)).sqrt())
 
 
+def _atan2_gradient(g: UOp, angle: UOp) -> tuple[UOp, UOp]:
+    y, x = angle.src[1:]
+    square = x * x + y * y
+    inverse = square.eq(0.0).where(0.0, 1.0 / square)
+    return chain(g, x * inverse), chain(g, -y * inverse)
+
+
+def _atan2(y: UOp, x: UOp) -> UOp:
+    # Two zeros or two infinities have no quotient, and still have an angle.
+    slope = y.abs().eq(x.abs()).where(y.ne(0.0).cast(y.dtype), y.abs() / x.abs())
+    angle = slope.alu(Ops.ATAN)
+    angle = _is_negative(x).where(math.pi - angle, angle)
+    return tensors.with_gradient(_is_negative(y).where(-angle, angle), [y, x], _atan2_gradient)
+
+
 class Special(OpsMixin):
     def _function(self, function: Callable[[UOp], UOp]) -> Self:
         """Applies a composite in at least float32, and rounds once."""
@@ -82,6 +97,14 @@ class Special(OpsMixin):
     def log10(self) -> Self:
         """The logarithm to base 10."""
         return self._function(lambda x: x.log() / math.log(10))
+
+    def log1p(self) -> Self:
+        """`log(1 + self)`, which is accurate near zero."""
+        return self._function(log1p)
+
+    def expm1(self) -> Self:
+        """`exp(self) - 1`, which is accurate near zero."""
+        return self._function(expm1)
 
     def tan(self) -> Self:
         """The tangent."""
@@ -98,6 +121,11 @@ class Special(OpsMixin):
     def atan(self) -> Self:
         """The inverse tangent."""
         return self._unary(Ops.ATAN)
+
+    def atan2(self, other: Any) -> Self:
+        """The angle of the point `(other, self)`, from minus pi to pi."""
+        dtype, (y, x) = self._operands("atan2", self, other, as_float=True)
+        return self._result(_atan2(y, x).cast(dtype), other)
 
     def sinh(self) -> Self:
         """The hyperbolic sine."""
@@ -142,6 +170,17 @@ class Special(OpsMixin):
         high, low = (a < b).where(b, a), (a < b).where(a, b)
         gap = (a.eq(b) & a.abs().eq(math.inf)).where(0.0, low - high)
         return self._result((high + log1p(gap.exp())).cast(dtype), other)
+
+    def nan_to_num(
+        self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+    ) -> Self:
+        """Replaces NaN and the infinities; these by the largest finite values, unless given."""
+        if not self.is_floating_point():
+            return self.clone()
+        x, largest = self.uop, largest_finite(self.dtype)
+        high = x.eq(math.inf).where(largest if posinf is None else float(posinf), x)
+        low = x.eq(-math.inf).where(-largest if neginf is None else float(neginf), high)
+        return self._result(x.ne(x).where(0.0 if nan is None else float(nan), low))
 
     def isclose(
         self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
