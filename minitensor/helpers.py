@@ -16,7 +16,17 @@ from typing import Any, Generic, TypeVar
 
 from minitensor.base.counters import GlobalCounters
 from minitensor.base.download import fetch
-from minitensor.base.settings import BEAM, DEBUG, JIT, NOOPT, TRAINING, Context, ContextVar, getenv
+from minitensor.base.settings import (
+    BEAM,
+    DEBUG,
+    JIT,
+    NOOPT,
+    TRAINING,
+    WINO,
+    Context,
+    ContextVar,
+    getenv,
+)
 
 __all__ = [
     "BEAM",
@@ -25,6 +35,7 @@ __all__ = [
     "JIT",
     "NOOPT",
     "TRAINING",
+    "WINO",
     "Context",
     "ContextVar",
     "GlobalCounters",

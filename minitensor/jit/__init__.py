@@ -51,7 +51,8 @@ class TinyJit(Wrapper, Generic[T]):
 
     The first call with given shapes and Python arguments may set things up, the second is
     recorded, and later ones are replayed. Like every tracing JIT, it cannot see a changed Python
-    global or attribute: pass what changes as an argument, or keep it in a tensor.
+    global or attribute: pass what changes as an argument, or keep it in a tensor. tinygrad's
+    `prune` changes nothing.
 
     >>> @TinyJit
     ... def scale(x, factor):
@@ -60,7 +61,7 @@ class TinyJit(Wrapper, Generic[T]):
     [0.0, 2.0, 4.0, 6.0]
     """
 
-    def __init__(self, fxn: Callable[..., T]) -> None:
+    def __init__(self, fxn: Callable[..., T], prune: bool = False) -> None:
         functools.update_wrapper(self, fxn, updated=())
         self.fxn = fxn
         self._by_instance: dict[int, TinyJit[T]] = {}

@@ -1,6 +1,8 @@
 """Layers, optimizers, state dicts and data sets."""
 
 from minitensor.nn import datasets, optim, state
+from minitensor.nn.attention import MultiheadAttention
+from minitensor.nn.hints import NN as _HINTS
 from minitensor.nn.layers import (
     Conv1d,
     Conv2d,
@@ -22,6 +24,8 @@ from minitensor.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+from minitensor.nn.summaries import summary
+from minitensor.tensor.hints import hint_module as _hint_module
 
 __all__ = [
     "BatchNorm",
@@ -40,8 +44,12 @@ __all__ = [
     "LayerNorm",
     "LayerNorm2d",
     "Linear",
+    "MultiheadAttention",
     "RMSNorm",
     "datasets",
     "optim",
     "state",
+    "summary",
 ]
+
+_hint_module(__name__, _HINTS)

@@ -10,8 +10,10 @@ from typing import Any, TypedDict
 from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import DTypeLike, dtypes, to_dtype
 from minitensor.errors import DTypeError
+from minitensor.nn.hints import LAYER
 from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
+from minitensor.tensor.hints import hint_class
 from minitensor.tensor.spellings import Spellings
 
 
@@ -69,3 +71,6 @@ class Layer:
             if weight.is_floating_point() and weight.dtype is not dtypes.default_float:
                 shown.append(f"dtype={weight.dtype}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+hint_class(Layer, LAYER)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import accumulator_dtype
 from minitensor.errors import OptionError
+from minitensor.nn.hints import OPTIM
 from minitensor.nn.optimizer import (
     Optimizer,
     OptimizerGroup,
@@ -19,11 +20,22 @@ from minitensor.nn.optimizer import (
     distinct_tensors,
     on_devices_of,
 )
-from minitensor.nn.schedules import CosineAnnealingLR, LRSchedule, OneCycleLR, StepLR, WarmupLR
+from minitensor.nn.schedules import (
+    CosineAnnealingLR,
+    LambdaLR,
+    LRSchedule,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    StepLR,
+    WarmupLR,
+)
 from minitensor.tensor import Tensor
-from minitensor.tensor.options import BELOW_ONE, COUNT, FLAG, FROM_ZERO, LIMIT, require
+from minitensor.tensor.hints import hint_module
+from minitensor.tensor.options import BELOW_ONE, COUNT, FLAG, FRACTION, FROM_ZERO, LIMIT, require
+from minitensor.tensor.spellings import same_as, with_spellings
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
 
 __all__ = [
     "LAMB",
@@ -33,18 +45,37 @@ __all__ = [
     "AdamW",
     "CosineAnnealingLR",
     "LRSchedule",
+    "LambdaLR",
     "Muon",
     "OneCycleLR",
     "Optimizer",
     "OptimizerGroup",
+    "RMSprop",
+    "ReduceLROnPlateau",
+    "SparseAdam",
     "StepLR",
     "WarmupLR",
     "clip_grad_norm_",
 ]
+hint_module(__name__, OPTIM)
 
 
 def _norm(x: UOp) -> UOp:
     return Tensor(x).square().sum().sqrt().uop
+
+
+def _entry(vector: Tensor, at: int, beside: UOp) -> UOp:
+    return (
+        tensors.narrow(on_devices_of(vector.uop, beside), 0, at, 1).reshape(()).cast(beside.dtype)
+    )
+
+
+def _require_momentum_state(optimizer: Optimizer, momentum: float, state: list[Tensor]) -> None:
+    if momentum and not state:
+        raise OptionError(
+            f"{type(optimizer).__name__}: momentum={momentum} was assigned, but an optimizer that "
+            "is made with momentum=0 has no state for it"
+        )
 
 
 def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
@@ -98,11 +129,7 @@ class LARS(Optimizer):
         return [self.b] if self.b else []
 
     def _updates(self, active: list[int]) -> list[Update]:
-        if self.momentum and not self.b:
-            raise OptionError(
-                f"{type(self).__name__}: momentum={self.momentum} was assigned, but an optimizer "
-                "that is made with momentum=0 has no state for it"
-            )
+        _require_momentum_state(self, self.momentum, self.b)
         updates = []
         for at, (lr, weight, change, *state) in self._operands(active):
             rate = lr
@@ -190,6 +217,9 @@ class Muon(LARS):
 class LAMB(Optimizer):
     """AdamW with each parameter's step scaled by `|weight| / |step|`, unless `adam`."""
 
+    _decays_gradient = False
+
+    @with_spellings
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -201,6 +231,8 @@ class LAMB(Optimizer):
         adam: bool = False,
         device: DeviceLike = None,
         fused: bool = False,
+        *,
+        betas: tuple[float, float] = same_as("b1", "b2"),
     ) -> None:
         require(self, BELOW_ONE, b1=b1, b2=b2)
         require(self, FROM_ZERO, eps=eps, weight_decay=weight_decay)
@@ -214,7 +246,8 @@ class LAMB(Optimizer):
     def _state_by_parameter(self) -> list[list[Tensor]]:
         return [self.m, self.v]
 
-    def _updates(self, active: list[int]) -> list[Update]:
+    def _corrections(self, active: list[int]) -> tuple[UOp, list[Tensor]]:
+        """The next `steps`, and by parameter what undoes the bias of `m` and of the root of `v`."""
         updated = set(active)
         counts = [int(at in updated) for at in range(len(self.params))]
         steps = self._on_parameter_devices(self.steps) + (1 if all(counts) else counts)
@@ -222,19 +255,20 @@ class LAMB(Optimizer):
         # exp(x) - 1 without that loss.
         logarithms = (math.log(beta) if beta else -math.inf for beta in (self.b1, self.b2))
         first, second = (-(steps.cast(self.lr.dtype) * x).elu() for x in logarithms)
-        corrections = [x.contiguous() for x in (1 / first, second.rsqrt())]
-        updates = [(self.steps, steps.uop)]
+        return steps.uop, [x.contiguous() for x in (1 / first, second.rsqrt())]
+
+    def _updates(self, active: list[int]) -> list[Update]:
+        steps, corrections = self._corrections(active)
+        updates = [(self.steps, steps)]
         for at, (lr, weight, gradient, m, v) in self._operands(active):
-            m_scale, v_scale = (
-                tensors.narrow(on_devices_of(x.uop, weight), 0, at, 1)
-                .reshape(())
-                .cast(weight.dtype)
-                for x in corrections
-            )
+            m_scale, v_scale = (_entry(x, at, weight) for x in corrections)
+            if self.weight_decay and self._decays_gradient:
+                gradient = gradient + weight * self.weight_decay
             m = m * self.b1 + gradient * (1 - self.b1)
             v = v * self.b2 + gradient * gradient * (1 - self.b2)
             change = m * m_scale / (v.sqrt() * v_scale + self.eps)
-            change = change + weight * self.weight_decay if self.weight_decay else change
+            if self.weight_decay and not self._decays_gradient:
+                change = change + weight * self.weight_decay
             if not self.adam:
                 size, push = _norm(weight), _norm(change)
                 lr = lr * ((size > 0) & (push > 0)).where(size / push, 1.0)
@@ -245,6 +279,7 @@ class LAMB(Optimizer):
 class AdamW(LAMB):
     """Adam with weight decay that is separate from the gradient."""
 
+    @with_spellings
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -255,13 +290,18 @@ class AdamW(LAMB):
         weight_decay: float = 0.01,
         device: DeviceLike = None,
         fused: bool = False,
+        *,
+        betas: tuple[float, float] = same_as("b1", "b2"),
     ) -> None:
         super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True, device=device)
 
 
 class Adam(LAMB):
-    """Adam, with no weight decay."""
+    """Adam. Weight decay joins the gradient, and so is scaled with it."""
 
+    _decays_gradient = True
+
+    @with_spellings
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -271,5 +311,89 @@ class Adam(LAMB):
         eps: float = 1e-8,
         device: DeviceLike = None,
         fused: bool = False,
+        *,
+        betas: tuple[float, float] = same_as("b1", "b2"),
+        weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(params, lr, b1, b2, eps, adam=True, device=device)
+        super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True, device=device)
+
+
+class SparseAdam(LAMB):
+    """Adam for tables that are looked up. A row whose gradient is all zeros stays as it is.
+
+    So do its moments. The cost of a step follows the rows that were looked up.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        device: DeviceLike = None,
+        fused: bool = False,
+    ) -> None:
+        super().__init__(params, lr, eps=eps, adam=True, device=device, betas=betas)
+
+    def _updates(self, active: list[int]) -> list[Update]:
+        steps, corrections = self._corrections(active)
+        updates = [(self.steps, steps)]
+        for at, (lr, weight, gradient, m, v) in self._operands(active):
+            m_scale, v_scale = (_entry(x, at, weight) for x in corrections)
+            new = self._stepped(lr * m_scale / v_scale, gradient, weight, m, v)
+            updates += zip((self.params[at], self.m[at], self.v[at]), new, strict=True)
+        return updates
+
+    def _stepped(self, rate: UOp, gradient: UOp, weight: UOp, m: UOp, v: UOp) -> list[UOp]:
+        """The next weight and moments, of some rows or of all."""
+        is_used = tensors.reduce(gradient.ne(0.0), Ops.MAX, range(1, len(gradient.shape)))
+        is_used = is_used.expand(gradient.shape)
+        m = is_used.where(m + (gradient - m) * (1 - self.b1), m)
+        v = is_used.where(v + (gradient * gradient - v) * (1 - self.b2), v)
+        return [is_used.where(weight - m / (v.sqrt() + self.eps) * rate, weight), m, v]
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by its running root mean square, or if `centered` its deviation."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        device: DeviceLike = None,
+        fused: bool = False,
+    ) -> None:
+        require(self, FRACTION, alpha=alpha)
+        require(self, FROM_ZERO, eps=eps, weight_decay=weight_decay, momentum=momentum)
+        require(self, FLAG, centered=centered)
+        super().__init__(params, lr, device)
+        self.alpha, self.eps, self.weight_decay, self.momentum = alpha, eps, weight_decay, momentum
+        self.square_avg = self._new_state()
+        self.grad_avg = self._new_state() if centered else []
+        self.momentum_buffer = self._new_state() if momentum else []
+
+    def _state_by_parameter(self) -> list[list[Tensor]]:
+        return [kind for kind in (self.square_avg, self.grad_avg, self.momentum_buffer) if kind]
+
+    def _updates(self, active: list[int]) -> list[Update]:
+        _require_momentum_state(self, self.momentum, self.momentum_buffer)
+        updates = []
+        for at, (lr, weight, gradient, spread, *state) in self._operands(active):
+            gradient = gradient + weight * self.weight_decay if self.weight_decay else gradient
+            spread = spread * self.alpha + gradient * gradient * (1 - self.alpha)
+            updates.append((self.square_avg[at], spread))
+            if self.grad_avg:
+                mean = state[0] * self.alpha + gradient * (1 - self.alpha)
+                updates.append((self.grad_avg[at], mean))
+                spread = (spread - mean * mean).maximum(0.0)  # which rounding could make negative
+            change = gradient / (spread.sqrt() + self.eps)
+            if self.momentum_buffer:
+                change = state[-1] * self.momentum + change
+                updates.append((self.momentum_buffer[at], change))
+            updates.append((self.params[at], weight - change * lr))
+        return updates

@@ -14,8 +14,10 @@ from minitensor.base.settings import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import DTypeError, MinitensorError
 from minitensor.helpers import dedup
+from minitensor.nn.hints import OPTIMIZER
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell, realize, realize_only, with_sharding
+from minitensor.tensor.hints import hint_class
 from minitensor.tensor.options import FROM_ZERO, require
 from minitensor.uop.node import UOp
 
@@ -26,7 +28,9 @@ def distinct_tensors(name: str, params: Iterable[Tensor]) -> list[Tensor]:
     is_several = isinstance(params, Iterable) and not isinstance(params, Tensor)
     given: list[Any] = list(params) if is_several else [params]
     if not all(isinstance(param, Tensor) for param in given):
-        raise DTypeError(f"{name}: needs a list of tensors, such as get_parameters(model)")
+        has_groups = any(isinstance(param, dict) for param in given)
+        more = ". For parameter groups, use an OptimizerGroup of optimizers" * has_groups
+        raise DTypeError(f"{name}: needs a list of tensors, such as get_parameters(model){more}")
     return dedup(given)
 
 
@@ -94,10 +98,11 @@ class Optimizer:
         )
         return [x._moved(self._state_sharding(p)) for x, p in zip(zeros, self.params, strict=True)]
 
-    def zero_grad(self) -> None:
-        """Sets each parameter's `.grad` to None."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Sets each parameter's `.grad` to None, or else those that exist to zeros."""
         for param in self.params:
-            param.grad = None
+            is_dropped = set_to_none or param.grad is None
+            param.grad = None if is_dropped else param.detach().zeros_like(requires_grad=False)
 
     def step(self) -> None:
         """Makes one update, and computes it. If that fails, no parameter or state has changed."""
@@ -135,7 +140,9 @@ class Optimizer:
     def _all_updates(self) -> list[Update]:
         if thawed := {x for x in self._left_out if x._own.requires_grad}:
             self._left_out -= thawed
-            message = f"{thawed.pop()} was frozen when the optimizer was made, so it is not trained"
+            message = (
+                f"{thawed.pop()!r} was frozen when the optimizer was made, so it is not trained"
+            )
             warn_user(f"{message}. Make another optimizer for it.")
         active = [at for at, p in enumerate(self.params) if p.requires_grad and p.grad is not None]
         self._check_mode(self.params[at].grad for at in active)
@@ -225,3 +232,6 @@ class OptimizerGroup(Optimizer):
 
     def _all_updates(self) -> list[Update]:
         return [update for optimizer in self.optimizers for update in optimizer._all_updates()]
+
+
+hint_class(Optimizer, OPTIMIZER)

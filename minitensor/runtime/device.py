@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from minitensor.base.mesh import device_name
 from minitensor.base.settings import DEV
+from minitensor.dtype import DTypeLike, dtypes, to_dtype
 from minitensor.runtime.allocator import LOCK
-from minitensor.runtime.backend import backend_of, workers
+from minitensor.runtime.backend import backend_of, target_of, workers
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,9 @@ class _Devices:
 
 
 Device = _Devices()
+
+
+def is_dtype_supported(dtype: DTypeLike, device: str | None = None) -> bool:
+    """Whether a device holds and computes this dtype. Without float64, it uses float32 instead."""
+    wanted, target = to_dtype(dtype), target_of(device_name(device))
+    return target.float64 if wanted is dtypes.float64 else wanted in dtypes.fields().values()

@@ -4,6 +4,7 @@ It is the base class `Core` (`core.py`), which holds the value, plus one mixin f
 ops (`ops/`). The other modules here are what those are made with.
 """
 
+from minitensor.tensor.hints import TENSOR, hint_class
 from minitensor.tensor.ops.activations import Activations
 from minitensor.tensor.ops.attention import FusedAttention
 from minitensor.tensor.ops.autograd import Autograd
@@ -67,3 +68,6 @@ class Tensor(
     >>> (x @ x.T).relu().sum().item()
     52.0
     """
+
+
+hint_class(Tensor, TENSOR)

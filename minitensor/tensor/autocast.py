@@ -26,7 +26,8 @@ _OPS: dict[Precision, str] = {
     "float32": "exp exp2 log log2 log10 pow rsqrt softplus layernorm batchnorm normalize "
     "softmax softmin log_softmax logsumexp sum prod cumsum cumprod logcumsumexp "
     "cross_entropy sparse_categorical_crossentropy nll_loss binary_crossentropy "
-    "binary_crossentropy_logits",
+    "binary_crossentropy_logits mse_loss l1_loss huber_loss kl_div ctc_loss log1p expm1 norm "
+    "cholesky solve inverse",
     "promote": "cat stack scatter_reduce",
 }
 SHARED = {op: precision for precision, ops in _OPS.items() for op in ops.split()}

@@ -29,6 +29,7 @@ from minitensor.tensor.arguments import (
 from minitensor.tensor.cell import Cell, all_realized, on_default_device, realize, with_sharding
 from minitensor.tensor.dispatch import wrap_ops
 from minitensor.tensor.gathered_param import from_stored
+from minitensor.tensor.hints import HintedType
 from minitensor.tensor.history import NO_LEAVES, History
 from minitensor.tensor.scalars import converted, is_number
 from minitensor.uop import tensors
@@ -46,7 +47,7 @@ _INSTEAD = {
 }
 
 
-class _TensorType(type):
+class _TensorType(HintedType):
     @property
     def training(cls) -> bool:
         """Whether this thread is in training mode. It can be assigned."""
@@ -308,7 +309,7 @@ class Core(metaclass=_TensorType):
         return bool(self.item())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self.item(), spec) if spec else str(self)
 
     def __int__(self) -> int:
         return int(self.item())

@@ -380,8 +380,15 @@ class UOp:
     # Loops and memory, for kernel families and custom kernels alike.
 
     @staticmethod
-    def range(end: Dim, axis_id: int, axis_type: AxisType = AxisType.LOOP) -> UOp:
-        """The counter of a loop from 0 to `end`. Loops that are open together need distinct ids."""
+    def range(
+        end: Dim, axis_id: int, axis_type: AxisType = AxisType.LOOP, dtype: DType = _INDEX
+    ) -> UOp:
+        """The counter of a loop from 0 to `end`. Loops that are open together need distinct ids.
+
+        It is an index, which never overflows, whichever integer `dtype` is asked for.
+        """
+        if dtype is not _INDEX and not dtypes.is_int(to_dtype(dtype)):
+            raise DTypeError(f"range: a loop counts in integers, not in {dtype}")
         return UOp(Ops.RANGE, dtypes.index, (as_index(end),), RangeArg(axis_id, axis_type))
 
     @staticmethod

@@ -146,10 +146,12 @@ entry("chunk", given(3, 1))
 entry("split", lambda op, n, x: op(x, n // 3, 1), sized=True)
 entry("unfold", given(1, 4, 2))
 entry("unfold/long", lambda op, n, x: op(x, 1, n // 4, n // 8), sized=True)
-entry("tril triu")
+entry("tril triu unbind")
+entry("unbind/many", inputs=lambda n: [(n, 64)], size=8)
+entry("narrow", lambda op, n, x: op(x, 1, 1, n // 2), sized=True)
 entry("diagonal diag/matrix", inputs=lambda n: [(n, n)], work=square, memory=square)
 entry("diag", inputs=lambda n: [(n,)], work=square, memory=square)
-entry("meshgrid", inputs=lambda n: [(n,), (3,)])
+entry("meshgrid outer", inputs=lambda n: [(n,), (3,)])
 
 # Reductions, scans and sorting.
 entry(
@@ -157,7 +159,17 @@ entry(
     "softmin log_softmax layernorm cumsum cumprod cummax cummin logcumsumexp",
     given(1),
 )
-entry("normalize")
+entry("normalize norm median")
+entry("median/rows", given(1))
+entry("searchsorted", inputs=pair, work=searching)
+entry(
+    "bincount",
+    lambda op, n, x: op((x.detach() * n).int(), x),
+    lambda n: [(n,)],
+    sized=True,
+    reads=True,
+    size=1000,
+)
 entry("sort argsort", work=sorting)
 entry("topk", lambda op, n, x: op(x, n // 2), sized=True, work=sorting)
 entry("multinomial/one")
@@ -185,6 +197,8 @@ entry("gather", lambda op, x, at: op(x, 1, at), indexed)
 entry("scatter", lambda op, x, at: op(x, 1, at, x * 2), indexed)
 for how in ("sum", "prod", "mean", "amax"):
     entry(f"scatter_reduce/{how}", lambda op, x, at, how=how: op(x, 1, at, x, how, False), indexed)
+entry("index_select", lambda op, x, at: op(x, 1, at[0]), indexed)
+entry("index_add", lambda op, x, at: op(x, 1, at[0], x * 2), indexed)
 entry("one_hot", lambda op, n, at: op(at, n), lambda n: [integers(3)], sized=True)
 
 # Products and decompositions.
@@ -217,6 +231,10 @@ def images(n):
 entry("avg_pool2d max_pool2d", given(3, 2, padding=1), images)
 entry("max_pool2d/indices", given(return_indices=True), images)
 entry("avg_pool2d/whole max_pool2d/whole", lambda op, n, x: op(x, (8, n)), images, sized=True)
+ADAPTIVE = "adaptive_avg_pool2d adaptive_max_pool2d"
+entry(ADAPTIVE, lambda op, n, x: op(x, (3, n // 3)), images, sized=True)
+entry(ADAPTIVE.replace(" ", "/few ") + "/few", given(3), images)
+entry("mse_loss l1_loss huber_loss kl_div", inputs=pair)
 entry("max_unpool2d", inputs=lambda n: [(1, 2, 8, n), integers(1, 2, 8, n)])
 entry("grid_sample", inputs=lambda n: [(1, 2, 8, n), (1, 4, n, 2)])
 entry("pixel_shuffle", given(2), lambda n: [(8, 2, n)])

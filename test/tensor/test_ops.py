@@ -33,6 +33,11 @@ def method(name, *args):
     return lambda x: getattr(x, name)(*args)
 
 
+def tied(x):
+    """Rounded, so that many are equal, with the gradient of `x`."""
+    return x - x.detach() + x.detach().round()
+
+
 ODD = [(3, 37), (), (0, 2)]
 for (
     name
@@ -203,8 +208,8 @@ case(
 case(
     "max_pool2d_ties",
     [(2, 3, 8, 8)],
-    lambda x: (x - x.detach() + x.detach().round()).max_pool2d(),
-    lambda x: F.max_pool2d(x - x.detach() + x.detach().round(), 2),
+    lambda x: tied(x).max_pool2d(),
+    lambda x: F.max_pool2d(tied(x), 2),
 )
 case(
     "max_pool2d_dilated",
@@ -497,6 +502,85 @@ case(
         ..., [0, 3, 1, 4, 2, 5]
     ],
 )
+for p in (2, 1, 0, 3, 0.5, -1, math.inf, -math.inf):
+    case(f"norm{p}", [(5, 7)], lambda x, p=p: x.norm(p, dim=-1, keepdim=True) + x.norm(p))
+case("norm_of_zeros", [(5, 7, 2), ()], lambda x: x.relu().norm(dim=-1) + x.relu().norm(1.5, -1))
+case("matrix_norms", [(3, 2, 4)], lambda x: x.norm("nuc", (0, 2)) * x.norm("fro", (-1, 0)))
+case("median", [(5, 38), (1,), ()], lambda x: tied(x).median())
+case(
+    "median_along",
+    [(7, 2, 4)],
+    lambda x: tied(x).median(-3, True),
+    lambda x: tied(x).median(-3, True).values,
+)
+case("outer", [[(5,), (19,)]], lambda a, b: a.outer(b))
+case("unbind", CUBE, lambda x: x.unbind(-2)[1] * x.unbind(1)[3])
+case("narrow", CUBE, lambda x: x.narrow(-1, -4, 3) * x.narrow(2, 0, 3) + x.narrow(1, 4, 0).sum())
+case(
+    "index_select",
+    CUBE,
+    lambda x: x.index_select(-2, given([3, 0, 3])),
+    lambda x: x.index_select(-2, torch.tensor([3, 0, 3])),
+)
+case(
+    "index_add",
+    [[(3, 4, 5), (3, 3, 5)]],
+    lambda x, y: x.index_add(-2, given([3, 0, 3]), y, alpha=0.5),
+    lambda x, y: x.index_add(-2, torch.tensor([3, 0, 3]), y, alpha=0.5),
+)
+for right in (False, True):
+    case(
+        f"searchsorted{right}",
+        [[(3, 37), (3, 9)], [(5,), (2, 3)], [(0,), (3,)], [(1,), ()]],
+        lambda a, b, r=right: a.round().sort()[0].searchsorted(b.round(), r) + b,
+        lambda a, b, r=right: torch.searchsorted(a.round().sort()[0], b.round(), right=r) + b,
+    )
+for size in [(3, 4), 1, (None, 5), (2, 3), (9, 20)]:
+    case(
+        f"adaptive_avg_pool2d{size}",
+        [(2, 3, 8, 15)],
+        method("adaptive_avg_pool2d", size),
+        lambda x, size=size: F.adaptive_avg_pool2d(x, size),
+    )
+    case(
+        f"adaptive_max_pool2d{size}",
+        [(2, 3, 8, 15)],
+        lambda x, n=size: tied(x).adaptive_max_pool2d(n) * sum(x.adaptive_max_pool2d(n, True)),
+        lambda x, n=size: (
+            F.adaptive_max_pool2d(tied(x), n) * sum(F.adaptive_max_pool2d(x, n, True))
+        ),
+    )
+for name, options in [
+    ("mse_loss", {}),
+    ("l1_loss", {"reduction": "sum"}),
+    ("huber_loss", {"reduction": "none", "delta": 0.7}),
+    ("kl_div", {"reduction": "batchmean", "log_target": True}),
+]:
+    case(
+        name,
+        [PAIRS[0], [(), ()]],
+        lambda x, y, name=name, options=options: getattr(x, name)(y, **options),
+        lambda x, y, name=name, options=options: getattr(F, name)(x, y, **options),
+    )
+case(
+    "kl_div_with_zeros",
+    [[(5, 19), (19,)]],
+    lambda x, y: x.kl_div(y.detach().relu(), "sum") + x.kl_div(y.exp(), "sum"),
+    lambda x, y: sum(F.kl_div(x, p, reduction="sum") for p in (y.detach().relu(), y.exp())),
+)
+for options in [{"ignore_index": 9}, {"label_smoothing": 0.2}]:
+    case(
+        f"class_weights{options}",
+        [(5, 10)],
+        lambda x, o=options: x.cross_entropy(given(LABELS), weight=Tensor.arange(10.0), **o),
+        lambda x, o=options: F.cross_entropy(x, torch.tensor(LABELS), torch.arange(10.0), **o),
+    )
+case(
+    "class_weights_of_probabilities",
+    [[(2, 4, 3), (2, 4, 3)]],
+    lambda x, y: x.cross_entropy(y.softmax(dim=1), label_smoothing=0.1, weight=Tensor.arange(4.0)),
+    lambda x, y: F.cross_entropy(x, y.softmax(dim=1), torch.arange(4.0), label_smoothing=0.1),
+)
 case("qr", [(2, 4, 4)], lambda x: x.qr()[0] + x.qr()[1], lambda x: sum(torch.linalg.qr(x)))
 case("singular_values", [(4, 3)], lambda x: x.svd()[1], torch.linalg.svdvals)
 
@@ -549,6 +633,19 @@ def test_sharded_and_jitted(name):
 
     wrap = (lambda f: f) if name.startswith("masks") else TinyJit  # whose size depends on the data
     check(name, *reference(name, CASES[name][0]), place, wrap)
+
+
+# The cases from `interpolate` on are of the names that PyTorch has and tinygrad lacks.
+PYTORCHS = list(CASES)[[name.startswith("interpolate") for name in CASES].index(True) :]
+
+
+@pytest.mark.parametrize("name", [name for name in PYTORCHS if name in FIRST_OF_EACH_OP])
+def test_three_uneven_shards(name):
+    def place(x):
+        uneven = [axis for axis, size in enumerate(x.shape) if size % 3]
+        return x.shard_(devices(3), uneven[0] if uneven else None)
+
+    check(name, *reference(name, CASES[name][0]), place)
 
 
 def with_first_axis(size):

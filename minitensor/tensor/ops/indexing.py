@@ -175,6 +175,22 @@ class Indexing(OpsMixin):
             tensors.gather(source, bounds_checked("gather", picks, self.shape[axis]), axis)
         )
 
+    def _positions(self, name: str, axis: int, index: Self) -> UOp:
+        """A vector of checked positions along an axis, spread over this tensor's other axes."""
+        picks = self._as_tensor(name, index).uop
+        if len(picks.shape) > 1:
+            raise ShapeError(f"{name}: the index needs one axis, got shape {picks.shape}")
+        check_devices(name, self.uop, picks)
+        line = bounds_checked(name, picks, self.shape[axis])
+        line = line.reshape(tensors.replaced([1] * self.ndim, axis, picks.size))
+        return line.expand(tensors.replaced(self.shape, axis, picks.size))
+
+    def index_select(self, dim: int, index: Self) -> Self:
+        """The slices along `dim` at the positions in the vector `index`."""
+        axis = self._existing_axis("index_select", dim)
+        picks = self._positions("index_select", axis, index)
+        return self._result(tensors.gather(self.uop, picks, axis))
+
     def one_hot(self, num_classes: int) -> Self:
         """A new last axis that is 1 at each element's value and 0 elsewhere."""
         shape = (*self.shape, static_size("one_hot", num_classes))

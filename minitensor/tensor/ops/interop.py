@@ -1,4 +1,4 @@
-"""Conversion to and from other libraries (DLPack), bytes and URLs. Values are always copied."""
+"""Conversion to and from other libraries (DLPack), text, bytes and URLs. Values are copied."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from minitensor.base.download import fetch
 from minitensor.base.mesh import Sharding, device_name, device_ordinal, to_mesh
+from minitensor.base.settings import this_thread
 from minitensor.dtype import dtypes, from_numpy, to_numpy
 from minitensor.engine.values import node_for
 from minitensor.errors import CopyError, DTypeError
@@ -17,6 +18,9 @@ from minitensor.runtime.backend import DLPackMemory, backend_of
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.tensor import dlpack, numpy_calls
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.uop.node import capacity
+
+_COPIED_WHOLE = 1 << 22  # to print so many elements, a copy costs less than compiling a kernel
 
 
 def _device_of(source: Any) -> tuple[str, DLPackMemory] | None:
@@ -41,6 +45,21 @@ class Interop(OpsMixin):
         array = self._array()
         is_half = self.is_floating_point() and self.element_size() == 2
         return (array.view(np.uint16) if is_half else array).data
+
+    def __str__(self) -> str:
+        """The values, as NumPy prints them. While a function is traced there are none to show."""
+        if this_thread.tracer is not None:
+            return repr(self)
+        options = np.get_printoptions()
+        if capacity(self.shape) <= max(_COPIED_WHOLE, options["threshold"]):
+            return str(self.numpy())
+        # Only the corners leave the device, with one more element where NumPy is to put dots.
+        corners, edge = self.detach(), options["edgeitems"]
+        for axis, size in enumerate(self.shape):
+            if size > 2 * edge + 1:
+                ends = corners.narrow(axis, 0, edge + 1), corners.narrow(axis, size - edge, edge)
+                corners = ends[0].cat(ends[1], dim=axis)
+        return np.array2string(corners.numpy(), threshold=0)
 
     def _dlpack_device(self) -> tuple[str, DLPackMemory] | None:
         """The device that other libraries get the values on, unless that is the host."""

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
 
+from minitensor.base.origins import warn_user
 from minitensor.dtype import dtypes, promote
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
@@ -14,10 +15,11 @@ from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.tensor.ops.special import with_derivative
-from minitensor.tensor.options import FRACTION, require, require_choice
+from minitensor.tensor.options import FRACTION, POSITIVE, require, require_choice
 from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -82,14 +84,21 @@ class Losses(OpsMixin):
         # A comparison instead of a gather: it fuses with the softmax, and so does its gradient.
         classes = labels._result(tensors.iota_along(self.shape, axis, safe.dtype))
         losses = -safe.unsqueeze(axis).eq(classes).where(self, 0).sum(axis)
+        weighted, weights = self._weighted(name, weight, axis), counts
+        if weight is not None:
+            weights = counts.where(self._as_tensor(name, weight)[safe], 0)
+            losses = losses * weights
         if smoothing:
-            losses = losses * (1 - smoothing) - self.mean(axis) * smoothing
+            losses = losses * (1 - smoothing) - weighted.mean(axis) * smoothing
+        return counts.where(losses, 0)._reduced(name, reduction, weights)
+
+    def _weighted(self, name: str, weight: Self | None, axis: int) -> Self:
+        """Each class's values times its weight."""
         if weight is None:
-            return counts.where(losses, 0)._reduced(name, reduction, counts)
-        if weight.shape != (self.shape[axis],):
+            return self
+        if (weight := self._as_tensor(name, weight)).shape != (self.shape[axis],):
             raise ShapeError(f"{name}: weights of shape {weight.shape} do not fit {self.shape}")
-        weights = counts.where(weight[safe], 0)
-        return counts.where(losses * weights, 0)._reduced(name, reduction, weights)
+        return self * weight.reshape(weight.shape + (1,) * (self.ndim - 1 - axis))
 
     @_in_float32
     def nll_loss(
@@ -110,8 +119,11 @@ class Losses(OpsMixin):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         ignore_index: int = -100,
+        weight: Self | None = None,
     ) -> Self:
         """Cross-entropy from logits with the classes on axis 1. `Y` is labels or probabilities.
+
+        `weight` has a factor for each class. A mean over labels divides by the sum of theirs.
 
         >>> round(Tensor([[0.0, 0.0]]).cross_entropy(Tensor([1])).item(), 4)
         0.6931
@@ -120,11 +132,11 @@ class Losses(OpsMixin):
         axis, Y = self._class_axis(name), self._as_tensor(name, Y)
         logs = self.log_softmax(axis)
         if Y.shape != self.shape:
-            return logs._label_loss(name, Y, axis, ignore_index, reduction, label_smoothing)
+            return logs._label_loss(name, Y, axis, ignore_index, reduction, label_smoothing, weight)
         require(name, FRACTION, label_smoothing=label_smoothing)
         Y = Y.cast(wide_float(Y.dtype))
         wanted = Y * (1.0 - label_smoothing) + label_smoothing / (self.shape[axis] or 1)
-        return (-(logs * wanted).sum(axis))._reduced(name, reduction)
+        return (-(logs._weighted(name, weight, axis) * wanted).sum(axis))._reduced(name, reduction)
 
     @_in_float32
     def sparse_categorical_crossentropy(
@@ -160,3 +172,63 @@ class Losses(OpsMixin):
         positive = Y if pos_weight is None else Y * pos_weight
         losses = positive * (-self).softplus() + (-Y + 1) * self.softplus()
         return losses._reduced(name, reduction)
+
+    def _paired(self, name: str, target: Self) -> tuple[Self, Self]:
+        """Both as floats of at least 32 bits."""
+        target = self._as_tensor(name, target)
+        if (shape := broadcast_shape(name, self.shape, target.shape)) not in (
+            self.shape,
+            target.shape,
+        ):
+            warn_user(
+                f"{name}: the shapes {self.shape} and {target.shape} broadcast to {shape}, so each "
+                "value meets several targets. Give them one shape, unless that is meant."
+            )
+        wide = wide_float(promote(self.dtype, target.dtype))
+        return self.cast(wide), target.cast(wide)
+
+    @_in_float32
+    def mse_loss(self, target: Self, reduction: str = "mean") -> Self:
+        """The squared error.
+
+        >>> Tensor([1.0, 2.0]).mse_loss(Tensor([1.0, 6.0])).item()
+        8.0
+        """
+        x, target = self._paired("mse_loss", target)
+        return (x - target).square()._reduced("mse_loss", reduction)
+
+    @_in_float32
+    def l1_loss(self, target: Self, reduction: str = "mean") -> Self:
+        """The absolute error."""
+        x, target = self._paired("l1_loss", target)
+        return (x - target).abs()._reduced("l1_loss", reduction)
+
+    @_in_float32
+    def huber_loss(self, target: Self, reduction: str = "mean", delta: float = 1.0) -> Self:
+        """Half the squared error up to an error of `delta`, and a straight line from there on."""
+        require("huber_loss", POSITIVE, delta=delta)
+        x, target = self._paired("huber_loss", target)
+        error = x - target
+        size = error.abs()
+        losses = (size < delta).where(error.square() * 0.5, (size - 0.5 * delta) * delta)
+        # As written, the branch that is not taken would add NaN to an infinite error's gradient.
+        losses = losses._result(
+            with_derivative(error.uop, losses.uop, error.clamp(-delta, delta).uop)
+        )
+        return losses._reduced("huber_loss", reduction)
+
+    @_in_float32
+    def kl_div(self, target: Self, reduction: str = "mean", log_target: bool = False) -> Self:
+        """The Kullback-Leibler divergence, from log-probabilities and the target's probabilities.
+
+        As in PyTorch, "mean" divides by all elements. "batchmean" divides by the rows.
+        """
+        require_choice("kl_div", ("mean", "batchmean", "sum", "none"), reduction=reduction)
+        x, target = self._paired("kl_div", target)
+        if log_target:
+            losses = target._unary(Ops.EXP) * (target - x)
+        else:
+            losses = target * (target.eq(0).where(1, target).log() - x)
+        if reduction == "batchmean":
+            return losses.sum() / (*self.shape, 1)[0]
+        return losses._reduced("kl_div", reduction)

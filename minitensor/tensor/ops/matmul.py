@@ -76,6 +76,13 @@ class Matmul(OpsMixin):
         """`self @ w`."""
         return self.matmul(w, dtype=dtype)
 
+    def outer(self, vec2: Self) -> Self:
+        """The matrix of each element of this vector times each of another."""
+        other = self._as_tensor("outer", vec2)
+        if self.ndim != 1 or other.ndim != 1:
+            raise ShapeError(f"outer: needs two vectors, got {self.shape} and {other.shape}")
+        return self.unsqueeze(1) * other
+
     def linear(
         self, weight: Self, bias: Self | None = None, dtype: DTypeLike | None = None
     ) -> Self:

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from minitensor.dtype import Scalar, dtypes, promote
-from minitensor.errors import DTypeError, ShapeError
+from minitensor.errors import AxisError, DTypeError, ShapeError
 from minitensor.helpers import ceildiv
 from minitensor.tensor.arguments import (
     as_axes,
@@ -129,6 +129,29 @@ class Movement(OpsMixin):
 
     def _narrow(self, axis: int, start: Dim, size: Dim) -> Self:
         return self._result(tensors.narrow(self.uop, axis, start, size))
+
+    def narrow(self, dim: int, start: Dim, length: Dim) -> Self:
+        """`length` elements along an axis, from `start`, which if negative counts from the end."""
+        axis = self._existing_axis("narrow", dim)
+        first, count = as_size("narrow", start), as_size("narrow", length)
+        first = self.shape[axis] + first if isinstance(first, int) and first < 0 else first
+        require_within("narrow", first, first + count, self.shape[axis])
+        return self._narrow(axis, first, count)
+
+    def _existing_axis(self, name: str, dim: int) -> int:
+        if not self.shape:
+            raise AxisError(f"{name}: a scalar has no axis {dim}")
+        return as_axis(name, dim, self.shape)
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        """The slices along an axis, each without that axis."""
+        axis = self._existing_axis("unbind", dim)
+        size, rest = self.shape[axis], self.shape[:axis] + self.shape[axis + 1 :]
+        # Comparing, unlike reading its value, lets a jitted function take a symbolic size.
+        places = itertools.takewhile(lambda at: at < size, itertools.count())
+        return tuple(
+            self._result(tensors.narrow(self.uop, axis, n, 1).reshape(rest)) for n in places
+        )
 
     def shrink(self, arg: Sequence[tuple[Dim, Dim] | None]) -> Self:
         """The box from `start` to `end` along each axis. None keeps an axis whole."""

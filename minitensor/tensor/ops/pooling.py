@@ -6,14 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
+from minitensor.helpers import ceildiv
 from minitensor.tensor.arguments import as_shape, per_axis, static_size
 from minitensor.tensor.ops.conv import Sizes, require_fit, windows_over
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import first_position, positions, wide_float
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp, volume
+from minitensor.uop.node import Dim, Shape, UOp, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Window
 
@@ -24,6 +26,51 @@ def _max_pool_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
     inside = [axis for axis, size in enumerate(y.shape) if size != windows.shape[axis]]
     chosen = positions(windows, inside).eq(first.expand(windows.shape))
     return chosen.where(g.expand(windows.shape), 0.0), None
+
+
+def _even_windows(shape: Shape, counts: dict[int, int]) -> list[int] | None:
+    """The size of the windows along each of the last axes, if they tile them."""
+    sizes = []
+    for axis in range(min(counts, default=len(shape) - 1), len(shape)):
+        size, count = shape[axis], counts.get(axis)
+        if count is not None and (isinstance(size, UOp) or not count or size % count):
+            return None
+        sizes.append(1 if count is None else upper(size) // count)
+    return sizes
+
+
+def _window_ends(size: Dim, count: int) -> tuple[UOp, UOp]:
+    """Window `i` covers each element that the `i`-th of `count` equal parts touches."""
+    at, length = tensors.iota(count, dtypes.int64), as_index(size).cast(dtypes.int64)
+    return at * length // max(count, 1), ((at + 1) * length + (count - 1)) // max(count, 1)
+
+
+def _adaptive_windows(x: UOp, axis: int, count: int) -> tuple[UOp, UOp, UOp]:
+    """The windows' elements on a new axis after `axis`, which of them exist, and their positions.
+
+    A window that is shorter than the longest repeats its last element.
+    """
+    size = x.shape[axis]
+    longest = ceildiv(upper(size), max(count, 1)) + 1
+    if isinstance(size, int):
+        lengths = (ceildiv((n + 1) * size, count) - n * size // count for n in range(count))
+        longest = max(lengths, default=1)
+    start, end = (n.reshape((count, 1)).expand((count, longest)) for n in _window_ends(size, count))
+    at = start + tensors.iota_along(start.shape, 1, start.dtype)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+
+    def spread(table: UOp, *sizes: int) -> UOp:
+        line = table.reshape((*(1 for _ in before), *sizes, *(1 for _ in after)))
+        return line.expand((*before, *sizes, *after))
+
+    places = at.minimum(end - 1).cast(tensors.position_dtype(size))
+    inside = spread(at < end, count, longest)
+    windows = tensors.gather(x, spread(places, count * longest), axis).reshape(inside.shape)
+    return windows, inside, spread(places, count, longest)
+
+
+def _without_axis(x: UOp, axis: int) -> UOp:
+    return x.reshape(x.shape[:axis] + x.shape[axis + 1 :])
 
 
 class Pooling(OpsMixin):
@@ -140,3 +187,51 @@ class Pooling(OpsMixin):
         )
         counts = type(self)(tensors.window(ones, rest)).sum(inside)
         return (totals / counts).cast(floating(self.dtype))
+
+    def _adaptive_sizes(self, name: str, output_size: Any) -> dict[int, int]:
+        """By axis, from the last to the first. Those that None leaves as they are are left out."""
+        given = tuple(output_size) if isinstance(output_size, tuple | list) else (output_size,) * 2
+        first = self.ndim - len(given)
+        if not 0 <= first < self.ndim or 0 in self.shape[first:]:
+            raise ShapeError(f"{name}: cannot pool shape {self.shape} to {output_size}")
+        pairs = reversed(list(enumerate(given, first)))
+        return {axis: per_axis(name, n, 1, least=0)[0] for axis, n in pairs if n is not None}
+
+    def adaptive_avg_pool2d(self, output_size: int | Sequence[int | None]) -> Self:
+        """The means of evenly spread windows, so many along each of the last axes.
+
+        >>> Tensor([[1.0, 2.0, 6.0]]).adaptive_avg_pool2d((1, 2)).tolist()
+        [[1.5, 4.0]]
+        """
+        sizes = self._adaptive_sizes("adaptive_avg_pool2d", output_size)
+        x, lengths = self.uop.cast(wide_float(self.dtype)), []
+        if (even := _even_windows(x.shape, sizes)) is not None:
+            return self._result(x).avg_pool2d(even).cast(floating(self.dtype))
+        for axis, count in reversed(sizes.items()):  # the last axis is the dearest to look up along
+            windows, inside, _ = _adaptive_windows(x, axis, count)
+            x = _without_axis(
+                tensors.reduce(inside.where(windows, 0.0), Ops.ADD, [axis + 1]), axis + 1
+            )
+            start, end = _window_ends(self.shape[axis], count)
+            lengths.append((end - start).reshape(tensors.replaced([1] * self.ndim, axis, count)))
+        for length in lengths:
+            x = x / length.cast(x.dtype).expand(x.shape)
+        return self._result(x.cast(floating(self.dtype)))
+
+    def adaptive_max_pool2d(
+        self, output_size: int | Sequence[int | None], return_indices: bool = False
+    ) -> Any:
+        """The maxima of `adaptive_avg_pool2d`'s windows; on request also their flat positions."""
+        sizes = self._adaptive_sizes("adaptive_max_pool2d", output_size)
+        first = self.ndim - (len(output_size) if isinstance(output_size, tuple | list) else 2)
+        if not return_indices and (even := _even_windows(self.shape, sizes)) is not None:
+            return self.max_pool2d(even)
+        # The first maximum of each row, then the first of those rows: the first in row-major order.
+        x, places = self.uop, positions(self.uop, range(first, self.ndim))
+        for axis, count in sizes.items():
+            windows, _, at = _adaptive_windows(tensors.stop_gradient(x), axis, count)
+            best = tensors.reduce(windows, Ops.MAX, [axis + 1]).expand(windows.shape)
+            hits = (windows.eq(best) | windows.ne(windows)).where(at, at.dtype.max)
+            chosen = _without_axis(tensors.reduce(hits, Ops.MIN, [axis + 1]), axis + 1)
+            x, places = tensors.gather(x, chosen, axis), tensors.gather(places, chosen, axis)
+        return (self._result(x), self._result(places)) if return_indices else self._result(x)

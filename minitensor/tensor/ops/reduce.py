@@ -13,6 +13,7 @@ from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_axes, as_axis
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.options import require_choice
 from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, volume
@@ -210,6 +211,52 @@ class Reductions(OpsMixin):
     ) -> tuple[Self, Self]:
         """The standard deviation and the mean."""
         return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def norm(
+        self,
+        p: float | str | None = 2,
+        dim: Axes = None,
+        keepdim: bool = False,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """The p-norm of the elements along the axes. Where it is zero, so is its gradient.
+
+        `p` may be 0, negative or infinite. "fro" is 2, and "nuc" sums the singular values.
+
+        >>> Tensor([3.0, -4.0]).norm().item()
+        5.0
+        """
+        source, axes = self if dtype is None else self.cast(dtype), as_axes("norm", dim, self.shape)
+        x = source.cast(wide_float(source.dtype))
+        if p is None or isinstance(p, str):
+            require_choice("norm", ("fro", "nuc", None), p=p)
+            value = x._nuclear_norm(axes) if p == "nuc" else x._vector_norm(2, axes)
+        else:
+            value = x._vector_norm(p, axes)
+        return self._dropped(value.uop.cast(floating(source.dtype)), axes, keepdim)
+
+    def _vector_norm(self, p: float, axes: Sequence[int]) -> Self:
+        size = self.abs()
+        if p == math.inf:
+            return size.max(axes, keepdim=True)
+        if p == -math.inf:
+            return size.min(axes, keepdim=True)
+        if p == 0:  # through floor, whose gradient is zero, so that the result keeps a history
+            return self.eq(0).where(self._unary(Ops.FLOOR), 1).sum(axes, keepdim=True)
+        if p == 1:
+            return size.sum(axes, keepdim=True)
+        powers = (
+            self.square() if p == 2 else size.eq(0).where(0 if p > 0 else math.inf, size.pow(p))
+        )
+        total = powers.sum(axes, keepdim=True)
+        return total.eq(0).where(0 if p > 0 else math.inf, total.pow(1 / p))
+
+    def _nuclear_norm(self, axes: Sequence[int]) -> Self:
+        if len(axes) != 2:
+            raise ShapeError(f"norm: 'nuc' is for two axes, not {len(axes)} of shape {self.shape}")
+        matrices = self.permute([*(a for a in range(self.ndim) if a not in axes), *axes])
+        kept = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
+        return matrices.svd(full_matrices=False)[1].sum(-1).reshape(kept)
 
     def normalize(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Self:
         """Divided by the p-norm along an axis, or by `eps` if that is larger."""

@@ -8,11 +8,11 @@ from __future__ import annotations
 from typing import Any, Self
 
 from minitensor.dtype import accumulator_dtype, dtypes
-from minitensor.errors import ShapeError
-from minitensor.tensor.arguments import as_axis, at_most
+from minitensor.errors import DTypeError, ShapeError
+from minitensor.tensor.arguments import as_axis, as_number, at_most, has_value
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
-from minitensor.tensor.options import require_choice
+from minitensor.tensor.options import COUNT, require, require_choice
 from minitensor.tensor.scalars import converted, is_number
 from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
@@ -79,3 +79,46 @@ class Scatter(OpsMixin):
         """Like `scatter`, but combines values by "sum", "prod", "mean", "amax" or "amin"."""
         require_choice("scatter_reduce", list(_REDUCTIONS), reduce=reduce)
         return self._scatter("scatter_reduce", dim, index, src, reduce, include_self)
+
+    def index_add(self, dim: int, index: Self, source: Self, alpha: float = 1) -> Self:
+        """A copy with `alpha` times slice `i` of `source` added to slice `index[i]` along `dim`.
+
+        >>> Tensor([0, 0, 0]).index_add(0, Tensor([2, 0, 2]), Tensor([5, 7, 1])).tolist()
+        [7, 0, 6]
+        """
+        axis, source = self._existing_axis("index_add", dim), self._as_tensor("index_add", source)
+        picks = self._positions("index_add", axis, index)
+        if source.shape != picks.shape:
+            raise ShapeError(f"index_add: the source has shape {source.shape}, not {picks.shape}")
+        check_devices("index_add", self.uop, picks, source.uop)
+        wide = accumulator_dtype(self.dtype)
+        value = source.uop.cast(wide)
+        if as_number("index_add", alpha) != 1:
+            value = value * converted("index_add", alpha, wide)
+        total = tensors.scatter(self.uop.cast(wide), picks, value, axis, Ops.ADD)
+        return self._result(total.cast(self.dtype), source)
+
+    def bincount(self, weights: Self | None = None, minlength: int = 0) -> Self:
+        """How often each integer from 0 up occurs in this vector, or the sum of its weights.
+
+        The largest is read, since it gives the length. So under `TinyJit`, use `index_add`.
+
+        >>> Tensor([1, 3, 1]).bincount().tolist()
+        [0, 2, 0, 1]
+        """
+        if self.ndim != 1:
+            raise ShapeError(f"bincount: needs a vector, got shape {self.shape}")
+        if not dtypes.is_int(self.dtype):
+            raise DTypeError(f"bincount: needs integers, got {self.dtype}")
+        require("bincount", COUNT, minlength=minlength)
+        if weights is None:
+            weights = self.full(self.shape, 1, dtype=tensors.position_dtype(self.shape[0]))
+        weights = self._as_tensor("bincount", weights)
+        if weights.shape != self.shape:
+            raise ShapeError(f"bincount: weights of shape {weights.shape} do not fit {self.shape}")
+        # The padding is for an empty vector. A negative value is left to the kernel's check.
+        largest = self.pad((0, 1)).max().item()
+        length = max(largest + (not has_value(self.shape[0], 0)), minlength)
+        dtype = weights.dtype if weights.is_floating_point() else accumulator_dtype(weights.dtype)
+        bins = bounds_checked("bincount", self.uop, length)
+        return self.zeros(length, dtype=dtype).index_add(0, self._result(bins), weights)

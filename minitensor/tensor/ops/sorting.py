@@ -1,4 +1,4 @@
-"""Sorting, sampling, and the ops whose size depends on the data.
+"""Sorting, searching, sampling, and the ops whose size depends on the data.
 
 The latter read a count from the device, so under `TinyJit` they need `size=`.
 """
@@ -7,19 +7,28 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from minitensor.dtype import DTypeLike, as_scalar, dtypes, integer_of, to_dtype
+from minitensor.autodiff.rules import sum_to
+from minitensor.dtype import DTypeLike, accumulator_dtype, as_scalar, dtypes, integer_of, to_dtype
 from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.arguments import as_shape, broadcast_shape, static_size
+from minitensor.tensor.arguments import as_axes, as_shape, broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
-from minitensor.tensor.scalars import converted, require_held
+from minitensor.tensor.options import FLAG, require, require_choice
+from minitensor.tensor.scalars import comparison_dtype, converted, require_held
 from minitensor.tensor.spellings import same_as
 from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp, upper, volume
+from minitensor.uop.node import UOp, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
+
+_T = TypeVar("_T")
+
+
+class Ranked(NamedTuple, Generic[_T]):
+    values: _T
+    indices: _T
 
 
 def _sort_keys(x: UOp) -> UOp:
@@ -31,27 +40,54 @@ def _sort_keys(x: UOp) -> UOp:
     return x.ne(x).where(whole.max, (bits < 0).where(whole.min - bits, bits))
 
 
-def count_at_most(ascending: UOp, values: UOp) -> UOp:
-    """For each value, how many of its row of `ascending` are at most that, by binary search."""
-    axis, length = len(ascending.shape) - 1, upper(ascending.shape[-1])
+def _count_before(ascending: UOp, values: UOp, equals_too: bool) -> UOp:
+    """For each value, how many of its row of `ascending` are below it, by binary search."""
+    axis, size = len(ascending.shape) - 1, ascending.shape[-1]
+    length = upper(size)
     count = tensors.full(values.shape, 0, tensors.position_dtype(length))
     # The answer is from `count` to `count + length`, and that range halves whatever is found.
     while length:
         step = (length + 1) // 2
-        is_past = tensors.gather(ascending, count + (step - 1), axis) <= values
+        middle, exists = count + (step - 1), None
+        if isinstance(size, UOp):  # the range was made for its bound
+            exists = middle < size.cast(middle.dtype)
+            middle = exists.where(middle, 0)
+        found = tensors.gather(ascending, middle, axis)
+        is_past = found <= values if equals_too else found < values
+        is_past = is_past if exists is None else is_past & exists
         count, length = is_past.where(count + step, count), length - step
     return count
 
 
+def _key_of_rank(keys: UOp, rank: UOp, axis: int) -> UOp:
+    """The key that sorting would put at `rank`. Each count of smaller keys decides a bit."""
+    found = tensors.full(tensors.replaced(keys.shape, axis, 1), keys.dtype.min, keys.dtype)
+    for bit in reversed(range(8 * keys.dtype.itemsize)):
+        guess = found ^ 1 << bit
+        found = (_count(keys < guess.expand(keys.shape), axis) <= rank).where(guess, found)
+    return found
+
+
+def _count(mask: UOp, axis: int) -> UOp:
+    return tensors.reduce(mask.cast(tensors.position_dtype(mask.shape[axis])), Ops.ADD, [axis])
+
+
+def _median_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
+    """It is shared among the elements that are marked."""
+    marked = y.src[2]
+    count = sum_to(marked.cast(accumulator_dtype(g.dtype)), g.shape)
+    return marked.where((g / count).cast(g.dtype).expand(marked.shape), 0.0), None
+
+
 class Sorting(OpsMixin):
-    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+    def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Self:
         """The positions that would sort an axis. Equal values keep their order; NaN is largest."""
         x, axis = self._along("argsort", dim)
         keys = _sort_keys(x.detach())
         return self._result(tensors.sort(~keys if descending else keys, axis).reshape(self.shape))
 
-    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
-        """The values sorted along an axis, and their positions before.
+    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Ranked[Self]:
+        """The values sorted along an axis, and their positions before. It is always stable.
 
         >>> [x.tolist() for x in Tensor([3, 1, 2]).sort()]
         [[1, 2, 3], [1, 2, 0]]
@@ -59,7 +95,7 @@ class Sorting(OpsMixin):
         x, axis = self._along("sort", dim)
         order = self.argsort(dim, descending)
         values = tensors.gather(x, order.uop.reshape(x.shape), axis)
-        return self._result(values.reshape(self.shape)), order
+        return Ranked(self._result(values.reshape(self.shape)), order)
 
     def topk(
         self,
@@ -69,7 +105,7 @@ class Sorting(OpsMixin):
         sorted_: bool = True,
         *,
         sorted: bool = same_as("sorted_"),
-    ) -> tuple[Self, Self]:
+    ) -> Ranked[Self]:
         """The `k` largest or smallest values along an axis, always sorted, and their positions."""
         x, axis = self._along("topk", dim)
         if not 0 <= (k := operator.index(k)) <= static_size("topk", x.shape[axis]):
@@ -77,7 +113,61 @@ class Sorting(OpsMixin):
         order = tensors.narrow(self.argsort(dim, largest).uop.reshape(x.shape), axis, 0, k)
         shape = order.shape if self.shape else ()
         values = tensors.gather(x, order, axis)
-        return self._result(values.reshape(shape)), self._result(order.reshape(shape))
+        return Ranked(self._result(values.reshape(shape)), self._result(order.reshape(shape)))
+
+    def median(self, dim: int | None = None, keepdim: bool = False) -> Self:
+        """The middle value, or the lower of the two; NaN if there is one. It does not sort.
+
+        Along `dim`, the gradient goes where a stable sort takes it from. Without, equals share it.
+
+        >>> Tensor([7, 1, 4, 9]).median().item()
+        4
+        """
+        x, axis = self.flatten()._along("median", 0) if dim is None else self._along("median", dim)
+        kept = as_axes("median", dim, self.shape)
+        shape = [
+            1 if at in kept else n for at, n in enumerate(self.shape) if keepdim or at not in kept
+        ]
+        if x.shape[axis] < 1:
+            if dim is not None or not self.is_floating_point():
+                raise ShapeError(
+                    f"median: shape {self.shape} has no elements along the axes {kept}"
+                )
+            return self.mean().reshape(shape)
+        plain, is_nan = tensors.stop_gradient(x), x.ne(x)
+        keys, counts = _sort_keys(plain), tensors.position_dtype(x.shape[axis])
+        rank = as_index((x.shape[axis] - 1) // 2).cast(counts)
+        has_nan = tensors.reduce(is_nan, Ops.MAX, [axis])
+        middle = has_nan.where(keys.dtype.max, _key_of_rank(keys, rank, axis)).expand(x.shape)
+        marked = keys.eq(middle)
+        value = tensors.reduce(marked.where(plain, x.dtype.min), Ops.MAX, [axis])
+        if dim is not None:
+            earlier = has_nan.where(0, rank - _count(keys < middle, axis)).expand(x.shape)
+            marked &= tensors.scan(marked.cast(counts), Ops.ADD, axis).eq(earlier + 1)
+        return self._result(
+            tensors.with_gradient(value, [x, marked], _median_gradient).reshape(shape)
+        )
+
+    def searchsorted(self, values: Any, right: bool = False, *, side: str | None = None) -> Self:
+        """Where each value would go in this sorted last axis: left of its equals, or `right`.
+
+        With more axes, each row has its own row of values. NaN is the largest, as for `sort`.
+
+        >>> Tensor([1, 3, 3, 7]).searchsorted(Tensor([3, 8])).tolist()
+        [1, 4]
+        """
+        require("searchsorted", FLAG, right=right)
+        require_choice(
+            "searchsorted", (None, "right") if right else (None, "left", "right"), side=side
+        )
+        pair = [self.uop, self._operand("searchsorted", values)]
+        rows, keys = (converted("searchsorted", x, comparison_dtype(pair)) for x in pair)
+        if not self.shape or (self.ndim > 1 and keys.shape[:-1] != self.shape[:-1]):
+            raise ShapeError(f"searchsorted: values of shape {keys.shape} do not fit {self.shape}")
+        check_devices("searchsorted", rows, keys)
+        flat = keys.flatten() if self.ndim == 1 else keys
+        count = _count_before(_sort_keys(rows), _sort_keys(flat), right or side == "right")
+        return self._result(count.reshape(keys.shape), values)
 
     def _true_positions(self, name: str, size: int | None) -> tuple[UOp, UOp]:
         """The first `size` flat positions that are not zero, and which entries there are."""
@@ -174,7 +264,7 @@ class Sorting(OpsMixin):
             # Short of the whole even where float32 stands in, or a last weight of 0 could be drawn.
             marks = draws * totals[..., -1:]
             marks = (marks < totals[..., -1:]).where(marks, 0)
-            drawn = marks._result(count_at_most(totals.uop, marks.uop))
+            drawn = marks._result(_count_before(totals.uop, marks.uop, equals_too=True))
         else:
             # Each choice waits an exponential time at its own rate; the first to come are drawn.
             waits = -(-self.rand(self.shape, dtype=dtypes.float64) + 1).log()
