@@ -28,6 +28,7 @@ from minitensor.engine.executable import Blocks, Executable, PreRunHook
 from minitensor.engine.graph import Graph, Structure, build
 from minitensor.engine.link import Linked, link
 from minitensor.engine.nans import NanCheck
+from minitensor.engine.sparse import use_sparsity
 from minitensor.engine.transfers import describe_transfers
 from minitensor.helpers import LruCache
 from minitensor.runtime import cache
@@ -173,7 +174,7 @@ def _libraries_of(linked: Linked) -> dict[str, Library] | None:
 def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
     verify([sink], "global")
-    local = partition(sink)
+    local = partition(use_sparsity(sink))
     verify([local], "local")
     outputs = [TensorSpec(tuple(map(upper, m.shape)), m.dtype, m.arg.sharding) for m in local.src]
     return create_schedule(local, target_of), outputs

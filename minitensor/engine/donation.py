@@ -27,6 +27,12 @@ def _count_when_alone() -> int:
 _ALONE = _count_when_alone()  # for what one owner and one local variable hold
 
 
+def has_owners(user: UOp, count: int) -> bool:
+    """Whether just so many references lead to the node's first source. The caller holds none."""
+    source = user.src[0]
+    return getrefcount(source) == _ALONE + count - 1
+
+
 def donatable(owner: Any, path: tuple[str, ...]) -> Storage | None:
     """The memory that a path of attributes leads to, if that is the only way to reach it.
 

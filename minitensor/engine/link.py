@@ -172,6 +172,6 @@ def _copying(moves: list[Copy]) -> list[Command]:
 def traffic(step: Step, kernel: Kernel) -> int:
     """The bytes that a kernel touches: of each buffer, at most an element per iteration."""
     if kernel.kind is KernelKind.CUSTOM:
-        return sum(map(nbytes, step.arguments))
+        return 0 if kernel.is_rare else sum(map(nbytes, step.arguments))
     iterations = count(kernel.rows + kernel.columns)
     return sum(min(nbytes(value), iterations * value.dtype.itemsize) for value in step.arguments)

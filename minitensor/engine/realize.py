@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import compress
 from types import SimpleNamespace
 
@@ -58,13 +58,18 @@ class uninterrupted:
             _signal.raise_signal(number)
 
 
-def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
+def compute(
+    roots: list[UOp],
+    commit: Callable[[list[Storage]], None],
+    releases: Iterable[Callable[[], None]] = (),
+) -> None:
     """Computes the roots, and empties that list.
 
     `commit` gets each root's memory once only a device can fail, but before it is filled. It
     should drop the caller's references to the graph: an input that dies with the graph can be
     read by nobody, so it is overwritten in place. If a device does fail, a root that is still
     alive is computed again when it is next read, and a read of the memory raises.
+    `releases` are called once the graph is dropped, and may free more inputs.
     """
     with LOCK:
         graph = Graph(roots)
@@ -96,6 +101,8 @@ def compute(roots: list[UOp], commit: Callable[[list[Storage]], None]) -> None:
                 _remember(holders, values)
                 commit(values)
                 del graph, inputs, memory, roots[:]
+                for release in releases:
+                    release()
                 for position, donor in executable.donors.items():
                     output = outputs[position]
                     if donatable(owners[donor], ("storage",)) is not None:

@@ -20,16 +20,26 @@ from minitensor.engine.values import node_for
 from minitensor.errors import JitError
 from minitensor.jit.holders import Holder, snapshot
 from minitensor.jit.keys import StaticArgument, static_unless_batch, without_state
-from minitensor.jit.recording import Match, Output, RecordedExternal, Recording, Signature, rebound
+from minitensor.jit.recording import (
+    Match,
+    Output,
+    RecordedExternal,
+    Recording,
+    Signature,
+    SparseOutput,
+    rebound,
+)
 from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
 from minitensor.tensor.ops.autograd import history_outside_jit
+from minitensor.tensor.sparse import kept_sparse
 from minitensor.trace.tracer import External, Traced, Tracer
 from minitensor.trace.tree import flatten, unflatten
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort
+from minitensor.uop.sparse import Sparse
 
 
 def renamed(variable: UOp, name: str | int) -> UOp:
@@ -41,6 +51,14 @@ def _refuse_write_back(*details: object) -> None:
         f"{user_line()}: a jitted function assigns to an argument of the form x[i], which a replay "
         "could not write back. Pass x itself, and index it inside."
     )
+
+
+def _sparse_grads(externals: list[External], others: list[Any]) -> dict[Any, Sparse]:
+    """The new gradients that can stay rows and indices, because nothing else has their value."""
+    dense = {x.node for x in (*others, *(x.new_value for x in externals)) if isinstance(x, Traced)}
+    grads = (x.new_grad for x in externals if isinstance(x.new_grad, Traced))
+    plain = (grad for grad in grads if grad.requires_grad is False and grad.node not in dense)
+    return {grad: form for grad in plain if (form := kept_sparse(grad.node)) is not None}
 
 
 class Capture(Tracer):
@@ -120,8 +138,10 @@ class Capture(Tracer):
             )
         cells, self.leaked = self.escaped()
         escaped = {cell: Traced.of(cell) for cell in cells}
-        written = (value for x, _ in externals for value in (x.new_value, x.new_grad))
+        sparse = _sparse_grads([x for x, _ in externals], [*results, *escaped.values()])
+        written = (v for x, _ in externals for v in (x.new_value, x.new_grad) if v not in sparse)
         roots = [x.node for x in (*results, *written, *escaped.values()) if isinstance(x, Traced)]
+        roots += [x for form in sparse.values() for x in form.parts if x.op is not Ops.CONST]
         graph = Graph(roots)
         places = dict(zip(roots, graph.results, strict=True))
 
@@ -129,6 +149,12 @@ class Capture(Tracer):
             if not isinstance(x, Traced):
                 return x
             return Output(places[x.node], x.node.shape, x.node.device is None, x.requires_grad)
+
+        def gradient(x: Any) -> Any:
+            if x not in sparse:
+                return output(x)
+            parts = (y if y.op is Ops.CONST else output(Traced(y, False)) for y in sparse[x].parts)
+            return SparseOutput(sparse[x].formula, list(parts))
 
         sources = [
             RecordedExternal(
@@ -138,7 +164,7 @@ class Capture(Tracer):
                 output(x.new_value),
                 x.requires_grad,
                 x.sets_grad,
-                output(x.new_grad),
+                gradient(x.new_grad),
             )
             for x, (signature, _) in externals
         ]

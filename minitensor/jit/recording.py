@@ -33,6 +33,7 @@ from minitensor.trace.tree import unflatten
 from minitensor.uop.node import Shape, UOp, as_dim
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute
+from minitensor.uop.sparse import Formula
 
 Match = tuple[list[Cell], list[Blocks]]  # for each source
 
@@ -107,6 +108,13 @@ class Output(NamedTuple):
     requires_grad: bool | None
 
 
+class SparseOutput(NamedTuple):
+    """A `.grad` of which a replay makes only the rows and indices."""
+
+    formula: Formula
+    parts: list[Output | UOp]  # a node is a constant
+
+
 @dataclass
 class RecordedExternal:
     """A source: what a replay needs of an `External`. It keeps no tensor and no graph alive."""
@@ -117,7 +125,7 @@ class RecordedExternal:
     new_value: Output | None
     requires_grad: bool | None
     sets_grad: bool
-    new_grad: Output | int | None
+    new_grad: Output | SparseOutput | int | None
 
     def is_reached_as_before(
         self, cell: Cell, arguments: Sequence[Tensor], earlier: list[Cell]
@@ -160,6 +168,7 @@ class Recording:
         """Works out all that a replay need not: it has a few microseconds per tensor."""
         sources, specs = self.sources, self.executable.outputs
         made: list[object] = [x for source in sources for x in (source.new_value, source.new_grad)]
+        made += [part for x in made if isinstance(x, SparseOutput) for part in x.parts]
         made += [*self.returned, *(value for _, value in self.escaped)]
         results = [value.result for value in made if isinstance(value, Output)]
         self._passed_on = {x: self.inputs[x.position] for x in results if x.is_input}
@@ -311,6 +320,13 @@ class Recording:
             shape = rebound(value.shape, bound) if bound else value.shape
             return node_for(storage, shape, value.anywhere)
 
+        def sparse_grad(value: SparseOutput, shape: Shape) -> Any:
+            parts = [x if isinstance(x, UOp) else node(x) for x in value.parts]
+            cell = Cell(value.formula.dense(parts, shape), False)
+            cell.created_at = -1
+            cell.as_leaf()
+            return Tensor._from_cell(cell)
+
         def leaf(value: Output | UOp) -> Any:
             if isinstance(value, UOp):
                 return substitute([value], bound)[0]
@@ -331,7 +347,9 @@ class Recording:
                 cell.set_detached(node(value))
             if cell.requires_grad is not source.requires_grad:
                 cell.set_requires_grad(source.requires_grad)
-            if source.sets_grad and ~at not in kept:
+            if isinstance(grad, SparseOutput):
+                cell.grad = sparse_grad(grad, cell.uop.shape)
+            elif source.sets_grad and ~at not in kept:
                 cell.grad = (
                     Tensor._from_cell(cells[grad]) if isinstance(grad, int) else grad and leaf(grad)
                 )

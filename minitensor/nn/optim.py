@@ -89,6 +89,7 @@ def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
     scale = (norm + 1e-6).div(max_norm, reverse=True).minimum(1.0)
     for grad in grads:
         grad.assign(grad * scale.to(grad.uop.device))
+    norm._own.realize_soon()  # or, until it is read, it would keep the old weights alive
     return norm
 
 

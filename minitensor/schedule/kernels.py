@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from minitensor.base.mesh import to_mesh
 from minitensor.base.settings import Switch
@@ -102,7 +103,7 @@ def _kernel_step(
         }
         roots = substitute(roots, numbered)
         rows, loops = len(kernel.rows), len(kernel.rows) + len(kernel.columns)
-        kernel = Kernel(kernel.name, kernel.kind, roots[:rows], roots[rows:loops], roots[loops:])
+        kernel = replace(kernel, rows=roots[:rows], columns=roots[rows:loops], stores=roots[loops:])
 
     seeds = {output: seed for output, seed in seeds.items() if not is_unset(seed)}
     for output, seed in seeds.items():

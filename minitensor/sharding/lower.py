@@ -57,18 +57,36 @@ def compute_per_device(ctx: Groups, node: UOp) -> UOp | None:
     return ctx.multi(node, sharding_of(node), part)
 
 
+def _first_held(held: Sharding, axis: int) -> UOp | None:
+    """Where a device's part starts along an axis, if that is split."""
+    axes = [at for at, p in enumerate(held.placements) if p == Shard(axis)]
+    starts = (coordinate(held.mesh, at) * held.chunks[at] for at in axes)
+    return sum(starts, start=as_index(0)) if axes else None
+
+
 def lookup_in_own_part(ctx: Groups, node: UOp, table: UOp, index: UOp) -> UOp | None:
     """A GATHER along a split axis. A device takes what it holds, and gives zeros for the rest."""
-    held = table.arg.sharding
-    if not (axes := [at for at, p in enumerate(held.placements) if p == Shard(node.arg)]):
+    if (first := _first_held(table.arg.sharding, node.arg)) is None:
         return None
-    first = sum((coordinate(held.mesh, at) * held.chunks[at] for at in axes), start=as_index(0))
 
     def part(position: int, group: Group, shape: Shape) -> UOp:
         own, at = table.src[position], index.src[position] - first.cast(index.dtype)
         is_held: UOp = (at >= 0) & (at < own.shape[node.arg])
         found = tensors.gather(own, is_held.where(at, 0), node.arg)
         return is_held.where(found, UOp.const(0, node.dtype))
+
+    return ctx.multi(node, sharding_of(node), part)
+
+
+def write_in_own_part(ctx: Groups, node: UOp, table: UOp, index: UOp, rows: UOp) -> UOp | None:
+    """A SCATTER along a split axis, which only one that skips negative indices can be."""
+    if (first := _first_held(table.arg.sharding, node.arg.axis)) is None:
+        return None
+
+    def part(position: int, group: Group, shape: Shape) -> UOp:
+        at = index.src[position] - first.cast(index.dtype)
+        at = (at < shape[node.arg.axis]).where(at, -1)
+        return node.with_src(table.src[position], at, rows.src[position])
 
     return ctx.multi(node, sharding_of(node), part)
 
@@ -144,6 +162,7 @@ def take_part(ctx: Groups, node: UOp, multi: UOp) -> UOp:
 
 _reshard = UPat(Ops.RESHARD, src=(UPat(Ops.MULTI, name="multi"),), name="node")
 _lookup = UPat(Ops.MULTI, name="table"), UPat(Ops.MULTI, name="index")
+_write = *_lookup, UPat(Ops.MULTI, name="rows")
 _result = UPat(Ops.RESULT, src=(UPat(Ops.CUSTOM_KERNEL, name="kernel"),), name="result")
 
 lower_multi = PatternMatcher(
@@ -151,6 +170,7 @@ lower_multi = PatternMatcher(
         (UPat(Ops.BUFFER, name="stored"), buffer_per_device),
         (UPat(Ops.RESHARD, name="node"), source_per_device),
         (UPat(Ops.GATHER, src=_lookup, name="node"), lookup_in_own_part),
+        (UPat(Ops.SCATTER, src=_write, name="node"), write_in_own_part),
         (UPat((*PRIMITIVES, Ops.CALL, Ops.DELAY), name="node"), compute_per_device),
         (_result, kernel_per_device),
         (_reshard, finish_reduction),

@@ -149,8 +149,10 @@ def _gather(node: UOp) -> Iterator[Row]:
 
 
 def _scatter(node: UOp) -> Iterator[Row]:
-    axis, op, _ = node.arg
+    axis, op, distinct = node.arg
     yield from _untouched(node, [axis])
+    if distinct:  # each device skips what it does not hold
+        yield Row((Shard(axis), R, R), Shard(axis))
     partial = PARTIALS[op or Ops.ADD]
     yield Row((partial, R, partial), partial)
     if op is not None:

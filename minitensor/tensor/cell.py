@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.mesh import Sharding, to_mesh
@@ -28,10 +28,13 @@ from minitensor.tensor.history import (
     joined,
     only_leaf,
 )
+from minitensor.tensor.lookups import Lookups, is_lookup_in
+from minitensor.tensor.sparse import kept_sparse, missing_parts, on_computed_parts
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
+from minitensor.uop.sparse import Sparse
 
 # A value that builds on unread ones from this many different reads is computed at the next.
 _OLDEST_UNREAD = 3
@@ -69,6 +72,7 @@ class Cell:
         "grad",
         "history",
         "is_operand",
+        "lookups",
         "requires_grad",
         "serial",
         "terms",
@@ -82,6 +86,7 @@ class Cell:
         self.requires_grad = requires_grad
         self.grad: Any = None
         self.gathered: GatheredParam | None = None
+        self.lookups: Lookups | None = None
         self.history = History.KEPT
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
         self.serial: int | None = uop.serial  # of a leaf: a tensor whose node no other has
@@ -122,6 +127,14 @@ class Cell:
         self.serial, self.unmarked, self.is_operand = None, unmarked, False
         if self.history is _USED:
             _used.inherit(self, parents)
+
+    def looked_up(self, result: UOp) -> None:
+        """Takes note of a value that indexing has given, in case it outlives this one."""
+        if this_thread.tracer is None and is_lookup_in(
+            x := tensors.behind_strides(result), self.uop
+        ):
+            self.lookups = self.lookups or Lookups()
+            self.lookups.add(x)
 
     def realize_soon(self) -> None:
         if this_thread.tracer is None:
@@ -288,12 +301,13 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
             Cell.write(*writes.popitem())
         return
     _leaves_change(writes)
-    wanted = dict.fromkeys((*cells, *_pending.cells))
+    asked = dict.fromkeys(cells)
+    wanted = asked | dict.fromkeys(_pending.cells)
     _pending.reads += 1
     try:
         if _uninitialized:
             realize_only(_uninitialized_under([*(cell.uop for cell in wanted), *writes.values()]))
-        realize_only([cell for cell in wanted if cell not in writes], writes)
+        realize_only([cell for cell in wanted if cell not in writes], writes, asked)
     except IndexingError:
         _undo_failing_writes()
         raise
@@ -320,13 +334,25 @@ def _uninitialized_under(roots: list[UOp]) -> list[Cell]:
     return [cell for cell in cells if cell is not None and cell in _uninitialized]
 
 
-def realize_only(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:
-    """Computes these cells and makes these writes, and leaves the rest of what is pending."""
+def realize_only(
+    cells: Iterable[Cell],
+    writes: dict[Cell, UOp] | None = None,
+    asked: Container[Cell] | None = None,
+) -> None:
+    """Computes these cells and makes these writes, and leaves the rest of what is pending.
+
+    If only some were `asked` for, a sparse leaf among the others just has its parts computed.
+    """
     values = {} if writes is None else writes
     written = set(values)
+    sparse: dict[Cell, Sparse] = {}
     for cell in cells:
         storage = storage_of(cell.uop)
-        if storage is None or not storage.is_loaded or cell.history is History.RELEASED:
+        is_unread = storage is None and asked is not None and cell not in asked
+        if is_unread and cell.serial and not cell.uop.needs_grad and (x := kept_sparse(cell.uop)):
+            sparse[cell] = x
+            del x
+        elif storage is None or not storage.is_loaded or cell.history is History.RELEASED:
             values[cell] = cell.uop
         elif (
             not cell.keeps_history
@@ -338,14 +364,26 @@ def realize_only(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -
             cell.set_storage(storage, cell.uop)  # a bare buffer takes the short way in each replay
         del storage
 
+    parts = [part for form in sparse.values() for part in missing_parts(form)]
+    lookups = [cell.lookups for cell in values if cell.lookups is not None]
+    parts += [gather for x in lookups for gather in x.to_compute()]
+
     def commit(storages: list[Storage]) -> None:
-        for (cell, node), storage in zip(values.items(), storages, strict=True):
+        for (cell, node), storage in zip(values.items(), storages, strict=False):
             if cell in written or not cell.keeps_history:
                 cell.set_storage(storage, node)
+        computed = dict(zip(parts, storages[len(values) :], strict=True))
+        for cell, form in sparse.items():
+            cell.set_detached(on_computed_parts(cell.uop, form, computed))
+            cell.unmarked = all_dropped(cell.unmarked)
+        for cell in (*values, *sparse):
             cell.created_at, cell.age = -1, 0
             _uninitialized.pop(cell, None)
             _pending.cells.pop(cell, None)
-        values.clear()
+        for held in (values, sparse, parts):
+            held.clear()
 
-    if values:
-        compute(list(values.values()), commit)
+    if values or parts:
+        compute([*values.values(), *parts], commit, [x.release_table for x in lookups])
+    elif sparse:
+        commit([])

@@ -38,6 +38,7 @@ class Kernel:
     rows: tuple[UOp, ...]
     columns: tuple[UOp, ...]
     stores: tuple[UOp, ...]
+    is_rare: bool = field(default=False, compare=False)  # it mostly ends at once, so counts no work
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Flat, since pickle recurses, and so that sums get this process's normal form again."""

@@ -109,7 +109,7 @@ class ScanArg(NamedTuple):
 class ScatterArg(NamedTuple):
     axis: int
     op: Ops | None  # what combines a value with the one that is there; None overwrites it
-    distinct: bool = False  # for the scheduler: negative indices are skipped, and no other repeats
+    distinct: bool = False  # negative indices are skipped, and no other repeats. No gradient
 
 
 class Labels(NamedTuple):

@@ -65,7 +65,7 @@ def operations(kernel: Kernel) -> int:
     """The arithmetic that a kernel does, for `GlobalCounters`. A multiply-add counts two."""
     loops: dict[UOp, frozenset[UOp]] = {}
     total = 0
-    for node in toposort(kernel.stores):
+    for node in () if kernel.is_rare else toposort(kernel.stores):
         inside = frozenset().union(*(loops[source] for source in node.src))
         if node.op is Ops.ACCUMULATE:
             total += len(node.src) * count(kernel.rows + kernel.columns)

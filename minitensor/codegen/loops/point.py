@@ -85,12 +85,13 @@ class Point:
     def store(self, stores: Sequence[UOp]) -> None:
         store_all([self], stores)
 
-    def _operands(self, stores: Sequence[UOp]) -> list[tuple[UOp | _Ramp, UOp]]:
-        """The index and the value of each store, computed before the next effect."""
+    def _operands(self, stores: Sequence[UOp]) -> list[tuple[UOp | _Ramp, UOp, UOp]]:
+        """The index, the value and the gate of each store, computed before the next effect."""
         found = self._evaluate([source for store in stores for source in store.src[1:]])
         values = [self._whole(found[store.src[2]]) for store in stores]
+        gates = [self._whole(found[x.src[3]]) if len(x.src) > 3 else TRUE for x in stores]
         self.builder.finish(*values)
-        return [(found[store.src[1]], value) for store, value in zip(stores, values, strict=True)]
+        return list(zip((found[store.src[1]] for store in stores), values, gates, strict=True))
 
     def prefetch(self, memory: Iterable[UOp], counter: UOp, ahead: int) -> None:
         """Asks the cache for what these accesses will touch when `counter` is further on."""
@@ -195,8 +196,10 @@ def store_all(points: Sequence[Point], stores: Sequence[UOp]) -> None:
     pending = [point._operands(stores) for point in points]
     for point, operands in zip(points, pending, strict=True):
         for _ in point.builder.when(point.gate if stores else TRUE):
-            for store, (index, value) in zip(stores, operands, strict=True):
-                point._store(store.src[0], index, value)
+            for store, (index, value, gate) in zip(stores, operands, strict=True):
+                masked = replace(point, mask=both(point.mask, gate)) if gate.shape else point
+                for _ in point.builder.when(TRUE if gate.shape else gate):
+                    masked._store(store.src[0], index, value)
 
 
 def _vector_dtype(nodes: Sequence[UOp]) -> DType:

@@ -111,6 +111,8 @@ class Indexing(OpsMixin):
         """
         parsed = self._select(key)
         value = AdvancedIndex(parsed).read(self.uop) if parsed.picks else parsed.box(self.uop)
+        if parsed.picks:
+            self._own.looked_up(value)
         view = self._result(value)
         view._write_back = functools.partial(self._write_view, parsed)
         view._made_at = call_stack(type(self).__getitem__)
@@ -171,9 +173,9 @@ class Indexing(OpsMixin):
             raise ShapeError(f"gather: an index of shape {picks.shape} does not fit {self.shape}")
         check_devices("gather", self.uop, picks)
         source = tensors.shrink(self.uop, (0,) * self.ndim, wanted)
-        return self._result(
-            tensors.gather(source, bounds_checked("gather", picks, self.shape[axis]), axis)
-        )
+        found = tensors.gather(source, bounds_checked("gather", picks, self.shape[axis]), axis)
+        self._own.looked_up(found)
+        return self._result(found)
 
     def _positions(self, name: str, axis: int, index: Self) -> UOp:
         """A vector of checked positions along an axis, spread over this tensor's other axes."""
