@@ -70,6 +70,8 @@ class _DTypes:
     uint16 = ushort = DType("uint16", 2, "uint")
     uint32 = uint = DType("uint32", 4, "uint")
     uint64 = ulong = DType("uint64", 8, "uint")
+    fp8e4m3 = DType("fp8e4m3", 1, "float")
+    fp8e5m2 = DType("fp8e5m2", 1, "float")
     float16 = half = DType("float16", 2, "float")
     bfloat16 = DType("bfloat16", 2, "float")
     float32 = float = DType("float32", 4, "float")
@@ -83,6 +85,7 @@ class _DTypes:
     ints = sints + uints
     floats = (float16, bfloat16, float32, float64)
     all = (bool, *ints, *floats)
+    fp8s = (fp8e4m3, fp8e5m2)  # only for storage: arithmetic on them gives float32
 
     @property
     def default_float(self) -> DType:
@@ -91,8 +94,8 @@ class _DTypes:
 
     @default_float.setter
     def default_float(self, dtype: DTypeLike) -> None:
-        if to_dtype(dtype).kind != "float":
-            raise DTypeError(f"default_float: {dtype} is not a floating-point dtype")
+        if to_dtype(dtype) not in self.floats:
+            raise DTypeError(f"default_float: {dtype} is not a floating-point dtype to compute in")
         DEFAULT_FLOAT.value = to_dtype(dtype).name
 
     @staticmethod
@@ -137,8 +140,16 @@ dtypes = _DTypes()
 DTypeLike: TypeAlias = DType | str
 
 _BY_NAME: dict[str, DType] = {
-    name: dtype for name, dtype in vars(_DTypes).items() if dtype in dtypes.all
+    name: dtype for name, dtype in vars(_DTypes).items() if dtype in dtypes.all + dtypes.fp8s
 }
+# The dtypes that NumPy lacks, by their names in ml_dtypes, which are PyTorch's too.
+_FOREIGN_NAMES = {
+    dtypes.bfloat16: "bfloat16",
+    dtypes.fp8e4m3: "float8_e4m3fn",
+    dtypes.fp8e5m2: "float8_e5m2",
+}
+_BY_NAME |= {name: dtype for dtype, name in _FOREIGN_NAMES.items()}
+FP8E4M3_MAX = 448.0  # it has no infinity, and larger values become this
 
 
 def to_dtype(dtype: DTypeLike) -> DType:
@@ -147,7 +158,8 @@ def to_dtype(dtype: DTypeLike) -> DType:
         return dtype
     if isinstance(dtype, str) and dtype.lower() in _BY_NAME:
         return _BY_NAME[dtype.lower()]
-    raise DTypeError(f"{dtype!r} is not a dtype; there are {', '.join(d.name for d in dtypes.all)}")
+    names = ", ".join(known.name for known in dtypes.all + dtypes.fp8s)
+    raise DTypeError(f"{dtype!r} is not a dtype; there are {names}")
 
 
 def integer_of(itemsize: int, signed: bool = True) -> DType:
@@ -162,8 +174,16 @@ def scalar_dtype(value: Scalar) -> DType:
     return dtypes.default_int if isinstance(value, int) else dtypes.default_float
 
 
+def arithmetic_dtype(dtype: DType) -> DType:
+    """The dtype that arithmetic on `dtype` gives."""
+    return dtypes.float32 if dtype in dtypes.fp8s else dtype
+
+
 def promote(a: DType, b: DType) -> DType:
     """The smallest dtype that both operands convert to. Any float outranks any integer."""
+    if a is b:
+        return a
+    a, b = arithmetic_dtype(a), arithmetic_dtype(b)
     if a is b or b is dtypes.bool:
         return a
     if a is dtypes.bool:
@@ -189,11 +209,11 @@ def accumulator_dtype(dtype: DType) -> DType:
 
 def to_numpy(dtype: DType) -> np.dtype[Any]:
     """The NumPy dtype with the same bits."""
-    if dtype is dtypes.bfloat16:
+    if dtype in _FOREIGN_NAMES:
         import ml_dtypes
 
-        brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return brain_float
+        foreign: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _FOREIGN_NAMES[dtype]))
+        return foreign
     return np.dtype(dtype.name)
 
 
@@ -222,6 +242,8 @@ def as_scalar(value: Scalar, dtype: DType) -> Scalar:
         return int(value)
     if dtype.kind == "bool":
         return bool(value)
+    if dtype is dtypes.fp8e4m3 and abs(value) > FP8E4M3_MAX:
+        return math.copysign(FP8E4M3_MAX, value)
     if dtype.kind == "float":
         with np.errstate(over="ignore"):
             return float(to_numpy(dtype).type(float(value)))

@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.origins import Origin
 from minitensor.base.settings import Switch
-from minitensor.engine.values import unannotated
+from minitensor.dtype import dtypes
+from minitensor.engine.values import packed_spec, packing_of, unannotated
 from minitensor.errors import ShapeError
 from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import SliceArg, Stored
+from minitensor.uop.packing import Packing
+from minitensor.uop.records import SliceArg, Stored, UnpackArg
 from minitensor.uop.rewrite import map_symbols, substitute, toposort
 from minitensor.uop.tensors import is_annotation
 
@@ -65,6 +67,7 @@ class Graph:
         self.checks: dict[int, Origin | None] = {}  # by entry, where each CHECK was made
         self._entries: list[Entry] = []
         self._slots: dict[int, int] = {}
+        self._bytes: dict[int, int] = {}  # for the entry of a packed input, that of its bytes
         positions: dict[UOp, int] = {}
         entries, bind = self._entries, Ops.BIND
         for node in toposort(roots, lambda node: node.memory is not None or node.op is bind):
@@ -99,6 +102,8 @@ class Graph:
             if root.device is None and value.op is not Ops.ANYWHERE:
                 home = Sharding.replicated(to_mesh(None))
                 position = self._add((Ops.RESHARD, root.dtype, home, (position,)))
+            if self._bytes and (packed := packing_of(value)):
+                position = self._still_packed(value, packed, positions)
             if position in self._slots:
                 self.results.append(Result(True, self._slots[position]))
             else:
@@ -114,10 +119,27 @@ class Graph:
         position = self._add((Ops.BUFFER, dtype, Stored(len(self.inputs), shape, sharding), ()))
         self._slots[position] = len(self.inputs)
         self.inputs.append(node)
+        if type(dtype) is Packing:
+            arg = UnpackArg(dtype.tiles, dtype.shape)
+            values = self._add((Ops.UNPACK, dtypes.float32, arg, (position,)))
+            if dtype.dtype is not dtypes.float32:
+                values = self._add((Ops.CAST, dtype.dtype, None, (values,)))
+            self._bytes[values] = position
+            return values
         if shape == node.shape:
             return position
         in_use = map_symbols(SliceArg((0,) * len(shape), node.shape), self._unbound)
         return self._add((Ops.SHRINK, dtype, in_use, (position,)))
+
+    def _still_packed(self, root: UOp, packed: Packing, positions: Mapping[UOp, int]) -> int:
+        """A packed input that is a result stays packed, on whichever devices it is moved to."""
+        source = root
+        while source.memory is None:
+            source = source.src[0]
+        position = self._bytes[positions[source]]
+        if source is root:
+            return position
+        return self._add((Ops.RESHARD, packed, packed_spec(packed, root.arg).sharding, (position,)))
 
     def _arg(self, node: UOp) -> Any:
         if node.op is Ops.CHECK:

@@ -38,8 +38,9 @@ def _can_be_timed(kernel: Kernel) -> bool:
     """Not if its sizes or addresses depend on values, which made-up data would misrepresent."""
     indices = [x.src[1] for x in accesses(*kernel.stores) if x.src[1].op is not Ops.VAR]
     nodes = toposort([*kernel.rows, *kernel.columns, *indices])
-    slots = {node.arg.slot for node in toposort(kernel.stores) if node.op is Ops.POINTER}
-    is_whole = slots == set(range(len(slots)))  # tidying has dropped none of its arguments
+    slots = sorted(node.arg.slot for node in toposort(kernel.stores) if node.op is Ops.POINTER)
+    # Tidying has dropped none of its arguments, and none is read as several types.
+    is_whole = slots == list(range(len(slots)))
     return is_whole and not any(node.op in (Ops.VAR, Ops.LOAD) for node in nodes)
 
 

@@ -24,6 +24,7 @@ from minitensor.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+from minitensor.nn.quantization import quantize
 from minitensor.nn.summaries import summary
 from minitensor.tensor.hints import hint_module as _hint_module
 
@@ -48,6 +49,7 @@ __all__ = [
     "RMSNorm",
     "datasets",
     "optim",
+    "quantize",
     "state",
     "summary",
 ]

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import mmap
 import os
+import weakref
 import zlib
 from collections.abc import Collection, Iterator
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minitensor.base.formats import Format, identify
 from minitensor.base.mesh import Sharding, to_mesh
@@ -21,6 +25,39 @@ from minitensor.runtime.storage import LazyStorage, Reader, Slices, TensorSpec
 from minitensor.tensor import Tensor
 
 File: TypeAlias = str | os.PathLike[str]
+
+
+class OpenFile:
+    """A checkpoint that is read a piece at a time. It outlives a save that replaces its path."""
+
+    def __init__(self, path: File, stamp: tuple[int, int] | None = None) -> None:
+        self.path, self._location = path, os.path.abspath(path)
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = stamp or self._now()
+        self.size = self._stamp[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker opens the file for itself, and notices if it has been replaced.
+        return OpenFile, (self._location, self._stamp)
+
+    def _now(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def head(self, nbytes: int) -> bytes:
+        return os.pread(self._descriptor, min(nbytes, self.size), 0)
+
+    def box(
+        self, key: str, start: int, shape: tuple[int, ...], dtype: np.dtype[Any], where: Slices
+    ) -> NDArray[Any]:
+        """Part of the array at `start`. Its pages are mapped for as long as the result lives."""
+        if self._now() != self._stamp:
+            raise CheckpointError(f"{self.path} was overwritten in place before {key!r} was read")
+        skipped, count = start % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
+        length, first = skipped + count * dtype.itemsize, start - skipped
+        pages = mmap.mmap(self._descriptor, length, access=mmap.ACCESS_READ, offset=first)
+        return np.frombuffer(pages, dtype, count, skipped).reshape(shape)[where]
 
 
 def lazy_tensor(

@@ -10,7 +10,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.base.mesh import to_mesh
-from minitensor.dtype import DType
-from minitensor.engine.values import storage_of
+from minitensor.dtype import DType, dtypes
+from minitensor.engine.values import packing_of, storage_of
 from minitensor.errors import CheckpointError
+from minitensor.nn.packed import blocks_shape, to_blocks
 from minitensor.runtime.backend import on_each, remote_of
 from minitensor.runtime.storage import Slices
 from minitensor.tensor import Tensor
 from minitensor.uop.node import row_major
+from minitensor.uop.packing import Packing
 
 
 def _opened(path: Path) -> Any:
@@ -51,6 +53,19 @@ def _write(
             file.write(np.ascontiguousarray(values[index]).reshape(-1).view(np.uint8))
 
 
+def _write_blocks(
+    write: Callable[..., None], packed: Packing, where: Slices, tiled: NDArray[Any]
+) -> None:
+    if tiled.size:
+        write(*to_blocks(packed, where, tiled))
+
+
+def _in_file(tensor: Tensor) -> tuple[tuple[int, ...], DType]:
+    if packed := packing_of(tensor._stored):
+        return blocks_shape(packed.tiles.format, packed.shape), dtypes.uint8
+    return tuple(n if isinstance(n, int) else n.val for n in tensor.shape), tensor.dtype
+
+
 def _flush(position: int, path: Path) -> None:
     with _opened(path) as file:
         os.fsync(file.fileno())
@@ -64,11 +79,11 @@ def save_parts(
 ) -> None:
     """The tensors have been computed. The widest come first, so that all are aligned."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
-    ordered, end = sorted(tensors.items(), key=lambda item: -item[1].element_size()), 0
+    ordered, end = sorted(tensors.items(), key=lambda item: -_in_file(item[1])[1].itemsize), 0
     for key, tensor in ordered:
-        shape = [size if isinstance(size, int) else size.val for size in tensor.shape]
-        start, end = end, end + math.prod(shape) * tensor.element_size()
-        header[key] = {"dtype": names[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
+        shape, dtype = _in_file(tensor)
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[key] = {"dtype": names[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
@@ -81,7 +96,9 @@ def save_parts(
             _write, path, 8 + len(text) + header[key]["data_offsets"][0], tuple(shape)
         )
         is_remote = remote_of(to_mesh(tensor._stored.device).devices[0])
-        if is_remote and storage is not None and storage.spec.shape == tuple(shape):
+        if storage is not None and (packed := packing_of(tensor._stored)):
+            storage.visit(functools.partial(_write_blocks, write, packed))
+        elif is_remote and storage is not None and storage.spec.shape == tuple(shape):
             storage.visit(write)
         else:  # it is in this process, or only some of its memory is in use
             write(tuple(slice(0, size) for size in shape), tensor._array())

@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minitensor.dtype import DTypeLike, dtypes, to_dtype
+from minitensor.engine.values import packing_of
 from minitensor.errors import CheckpointError, DTypeError
 from minitensor.helpers import dedup
 from minitensor.nn.checkpoint import safe_load, safe_load_metadata, safe_save
+from minitensor.nn.gguf_format import gguf_load
+from minitensor.nn.packed import with_dtype
 from minitensor.nn.torch_format import torch_load
 from minitensor.tensor import Tensor, cell
 from minitensor.trace.tree import walk
@@ -21,6 +24,7 @@ __all__ = [
     "cast",
     "get_parameters",
     "get_state_dict",
+    "gguf_load",
     "load_state_dict",
     "safe_load",
     "safe_load_metadata",
@@ -61,7 +65,7 @@ def cast(model: _Model, dtype: DTypeLike) -> _Model:
     for weight in get_parameters(model):
         for x in (weight, weight.grad):
             if x is not None and x.is_floating_point() and x.dtype is not wanted:
-                x.replace(x.detach().cast(wanted))
+                x.replace(with_dtype(x.detach(), wanted))
     return model
 
 
@@ -78,7 +82,7 @@ def load_state_dict(
     With `strict`, each of them needs a value; extra values are ignored. Without it, there is a
     warning if no key matches. After an error the model is as it was. `consume` removes what was
     loaded from `state_dict`. Nothing is printed, whatever `verbose` is. Returns the tensors that
-    were written.
+    were written. A quantized value stays packed, and freezes the tensor that gets it.
     """
     if not isinstance(state_dict, Mapping):
         raise CheckpointError(f"load_state_dict: needs a dict of tensors, got {state_dict!r:.60}")
@@ -116,12 +120,17 @@ def load_state_dict(
             )
         # Taken now, in case the values are the model's own tensors in another order.
         value = value.detach() if isinstance(value, Tensor) else Tensor(value, target.uop.device)
+        if packing_of(value._stored):
+            value = with_dtype(value, target.dtype)
         value = value.reshape(target.shape).shard_like(target).cast(target.dtype)
         # A tensor that had no device must still fit beside any other.
-        values[key] = Tensor(anywhere(value.uop)) if target.uop.device is None else value
+        has_device = target.uop.device is not None or packing_of(value._stored)
+        values[key] = value if has_device else Tensor(anywhere(value.uop))
     if realize:  # before any write, because reading a file can fail
         cell.realize([value._cell for value in values.values()])
     if consume:
         for key in values:
             del state_dict[key]
+    for key in (key for key, value in values.items() if packing_of(value._stored)):
+        targets[key].requires_grad_(False)
     return [targets[key].assign(value) for key, value in values.items()]

@@ -34,6 +34,7 @@ from minitensor.nn.readers import File, checking_file, lazy_tensor, unreadable
 from minitensor.tensor import Tensor
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.all}
+_DTYPES |= {"float8_e4m3fn": dtypes.fp8e4m3, "float8_e5m2": dtypes.fp8e5m2}
 # Each class of storage, with PyTorch's name for its dtype and the bytes of an element.
 _STORAGES = {
     "Bool": ("bool", 1),

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from minitensor.base.mesh import Sharding, to_mesh
-from minitensor.engine.values import node_for
+from minitensor.engine.values import node_for, packed_spec, packing_of
 from minitensor.errors import ShardingError
 from minitensor.runtime.storage import Storage, TensorSpec
 from minitensor.sharding.placement import sharding_of
@@ -44,6 +44,8 @@ class AbstractTracer(Tracer):
         node = external.cell.uop
         placed = Sharding.replicated(to_mesh(None)) if node.device is None else sharding_of(node)
         spec = TensorSpec(tuple(map(upper, node.shape)), node.dtype, placed.without_partial())
+        if packed := packing_of(node):
+            spec = packed_spec(packed, spec.sharding)
         external.set_detached(
             node_for(_AbstractStorage(spec), node.shape, anywhere=node.device is None)
         )

@@ -26,6 +26,7 @@ from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import PRIMITIVES, VIEWS
+from minitensor.uop.packing import is_unpacked
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.records import Window
 from minitensor.uop.rewrite import graph_rewrite, toposort
@@ -92,8 +93,22 @@ def pad_before_window(node: UOp, source: UOp) -> UOp | None:
     return tensors.window(tensors.reframe(source, starts, shape), bare)
 
 
-def dot_without_reuse(dot: UOp) -> UOp | None:
+def _unrounded(weight: UOp) -> UOp:
+    if weight.op is Ops.UNPACK:
+        return weight
+    source = _unrounded(weight.src[0])
+    return source if weight.op is Ops.CAST else UOp(weight.op, source.dtype, (source,), weight.arg)
+
+
+def packed_in_float32(dot: UOp) -> UOp:
+    """A product takes a quantized weight as it is unpacked, and not rounded to 16 bits first."""
+    return dot.with_src(*(_unrounded(x).cast(x.dtype) if is_unpacked(x) else x for x in dot.src))
+
+
+def dot_without_reuse(ctx: split.Splits, dot: UOp) -> UOp | None:
     """If no element of one operand is used twice, tiles gain nothing: multiply, then sum."""
+    if ctx.reads_blocks(dot):
+        return None
     labels = dot.arg
     sizes = dict(zip(labels.a + labels.b, dot.src[0].shape + dot.src[1].shape, strict=True))
     summed = [label for label in labels.a if label not in labels.out]
@@ -257,6 +272,7 @@ _forms = PatternMatcher(
         (UPat(VIEWS - {Ops.PAD, Ops.WINDOW}, src=_source, name="node"), view_of_nothing),
         (UPat(Ops.CALL, name="node"), lower_call),
         (UPat(Ops.CAST, (dtypes.float16, dtypes.bfloat16), name="cast"), rounded_already),
+        (UPat(Ops.DOT, name="dot"), packed_in_float32),
         (UPat(Ops.CAT, name="cat"), cat_as_writes),
         (UPat(Ops.FOLD, src=(_sum,), name="fold"), fold_of_sum),
         (UPat(Ops.FOLD, src=(UPat(Ops.DOT, name="dot"),), name="fold"), fold_of_dot),

@@ -84,6 +84,14 @@ def _gather(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
     return elements.at(node.src[0], tensors.replaced(index, node.arg, found), gate)
 
 
+def _unpack(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
+    """It stays one node, so that a kernel family can see the blocks. Others expand it."""
+    tiles = node.arg.tiles
+    tile = (at // unit for at, unit in zip(index, tiles.units(len(index)), strict=True))
+    first = elements.at(node.src[0], (*tile, ZERO), gate)
+    return node.rebuilt((first, *(ZERO, *index)[-2:]), node.arg._replace(shape=()))
+
+
 def _pad(elements: Elements, node: UOp, index: Index, gate: UOp) -> UOp:
     moved = tuple(at - start for at, start in zip(index, node.arg.starts, strict=True))
     return elements.or_zero(node.src[0], moved, _inside(moved, node.src[0].shape), gate)
@@ -172,4 +180,5 @@ LOWERINGS: dict[Ops, Lowering] = {
     Ops.PAD: _pad,
     Ops.FOLD: _fold,
     Ops.GATHER: _gather,
+    Ops.UNPACK: _unpack,
 }

@@ -6,6 +6,8 @@ computed more than once, unless that is about as cheap as loading it:
     before:  e = exp(x - m);  s = e.sum(1);  y = e / s
     stored:  e, which two stages read; s, a reduction; and y. Inlined: x - m
 
+A quantized weight is never stored unpacked, however often it is read.
+
 A stored value that only its own kernel reads, after `fuse.py`, never reaches memory.
 """
 
@@ -21,6 +23,7 @@ from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COSTLY, ELEMENTWISE, INFO, VIEWS
+from minitensor.uop.packing import is_unpacked
 from minitensor.uop.rewrite import toposort
 
 OPAQUE = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)  # each is a step as it stands, and nothing fuses with it
@@ -49,17 +52,19 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
     for node in order:
         if INFO[node.op].is_stored:
             stored.add(node)
-        if node.op in OPAQUE:
+        if node.op in OPAQUE or node.op is Ops.UNPACK:
             stored.update(node.src)
         elif node.op in SEEDED:
             stored.add(seed_of(node))
         elif is_long_fold(node):
             stored.add(node)
+        elif is_unpacked(node):
+            continue
         elif unwidened(node) is not node and node.shape:  # rather than what it was rounded from
             if (narrow := _behind_strides(node)).op in ELEMENTWISE:
                 stored.add(narrow)
         elif node.op is Ops.DOT:
-            stored.update(map(_behind_strides, node.src))
+            stored.update(_behind_strides(x) for x in node.src if not is_unpacked(x))
         elif node.op is Ops.ATTENTION:
             stored.update(map(_behind_strides, node.src[1:3]))  # the keys and the values
 
@@ -68,7 +73,8 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
     for node in order:
         if node not in stored and node.op not in OPAQUE:
             cones[node] = _cone(node, cones)
-            if node in repeated and not _is_cheap(node, cones[node], repeated[node]):
+            is_repeated = node in repeated and not is_unpacked(node)
+            if is_repeated and not _is_cheap(node, cones[node], repeated[node]):
                 stored.add(node)
         if node in stored:
             cones[node] = _Cone(frozenset(), frozenset([node]))
@@ -120,7 +126,7 @@ def _find_repeated(order: Sequence[UOp], stored: set[UOp]) -> dict[UOp, str]:
                 repeated[node], use = use, (node,)
         else:
             sizes[use[0]] += 1
-            if sizes[use[0]] > _MOST_NODES:
+            if sizes[use[0]] > _MOST_NODES and not is_unpacked(node):
                 stored.add(node)
         if node in stored:
             use = (node,)

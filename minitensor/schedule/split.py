@@ -16,6 +16,7 @@ from minitensor.schedule.steps import devices_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.packing import is_unpacked
 
 _WORTH_THREADS = 1 << 15  # elements
 _MOST_PIECES = 32
@@ -30,6 +31,14 @@ class Splits:
 
     def group_size(self, node: UOp) -> int:
         return self._target_of(devices_of(node)[0]).group_size
+
+    def reads_blocks(self, dot: UOp) -> bool:
+        """Whether a product is left whole, for a processor's kernels on quantized weights."""
+        depth = (
+            n for n, k in zip(dot.src[0].shape, dot.arg.a, strict=True) if k not in dot.arg.out
+        )
+        is_product = capacity(list(depth)) > 1 and capacity(dot.shape) > 1
+        return any(map(is_unpacked, dot.src)) and is_product and not self.group_size(dot)
 
     def gpu(self, node: UOp) -> Target | None:
         """The node's target, if its kernels will run in work-groups."""
@@ -111,7 +120,7 @@ def split_dot(ctx: Splits, dot: UOp) -> UOp | None:
     if gpu := ctx.gpu(dot):
         most = min(256, depth // 512, 2 * gpu.units * _GPU_TILE // outputs)
         unit = 8
-    if dot in ctx.first_halves or most < 2:
+    if dot in ctx.first_halves or most < 2 or ctx.reads_blocks(dot):
         return None
 
     def count(axis: int) -> int:

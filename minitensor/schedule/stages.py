@@ -186,6 +186,8 @@ def find_stages(roots: Sequence[UOp]) -> Stages:
         if node.op in OPAQUE:
             work.append(node)
             row_major.update(node.src)
+        elif node.op is Ops.UNPACK:
+            row_major.update(node.src)
         elif node.op in SEEDED:
             row_major.update((node, seed_of(node)))
         elif node.op is Ops.CONTIGUOUS:

@@ -50,7 +50,7 @@ def compute_per_device(ctx: Groups, node: UOp) -> UOp | None:
         sources = tuple(x.src[position] if x.op is Ops.MULTI else x for x in node.src)
         if node.op in (Ops.RESHAPE, Ops.EXPAND):
             return UOp(node.op, node.dtype, sources, shape)
-        if node.op in (Ops.PAD, Ops.SHRINK, Ops.FOLD):
+        if node.op in (Ops.PAD, Ops.SHRINK, Ops.FOLD, Ops.UNPACK):
             return UOp(node.op, node.dtype, sources, node.arg._replace(shape=shape))
         return UOp(node.op, node.dtype, sources, node.arg)
 
@@ -171,7 +171,7 @@ lower_multi = PatternMatcher(
         (UPat(Ops.RESHARD, name="node"), source_per_device),
         (UPat(Ops.GATHER, src=_lookup, name="node"), lookup_in_own_part),
         (UPat(Ops.SCATTER, src=_write, name="node"), write_in_own_part),
-        (UPat((*PRIMITIVES, Ops.CALL, Ops.DELAY), name="node"), compute_per_device),
+        (UPat((*PRIMITIVES, Ops.CALL, Ops.DELAY, Ops.UNPACK), name="node"), compute_per_device),
         (_result, kernel_per_device),
         (_reshard, finish_reduction),
         (_reshard, begin_sum),

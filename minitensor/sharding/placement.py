@@ -81,6 +81,8 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
     held = tuple(_choices[x].output if x.device == mesh else copied for x in node.src)
     if node.op in (*_TRANSPARENT, Ops.CUSTOM_KERNEL):
         return Choice(held, held[0])
+    if node.op is Ops.UNPACK:
+        return Choice(held, node.arg.tiles.sharding_of_values(held[0], len(node.shape)))
     if all(sharding == copied for sharding in held):
         return Choice(held, copied)
 
@@ -146,10 +148,11 @@ def _extended(
     wanted = list(zip(choice.inputs, row.inputs, sources, strict=True))
     if node is None:
         return Choice(tuple(s.placed(axis, p, x.shape) for s, p, x in wanted), choice.computed)
-    # All split operands share one chunk length: that of the first which is split so already.
-    kept = (
-        h.chunks[axis] for h, p in zip(held, row.inputs, strict=True) if h.placements[axis] == p
+    # All split operands share one chunk length: that of the largest which is split so already.
+    by_size = sorted(
+        zip(sources, held, row.inputs, strict=True), key=lambda x: -capacity(x[0].shape)
     )
+    kept = (h.chunks[axis] for _, h, p in by_size if h.placements[axis] == p)
     chunk = next((length for length in kept if length), 0)
     chunk = max(s.placed(axis, p, x.shape, chunk).chunks[axis] for s, p, x in wanted)
     chunk = math.ceil(chunk / row.scale.denominator) * row.scale.denominator

@@ -20,6 +20,7 @@ from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS, ELEMENTWISE, PRIMITIVES
+from minitensor.uop.packing import is_unpacked
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import graph_rewrite, map_graph
 
@@ -114,6 +115,44 @@ def _next_step(held: Sharding, wanted: Sharding, shape: Shape) -> Sharding:
     return wanted if moved == held else moved
 
 
+def _moved_packed(value: UOp, wanted: Sharding) -> UOp | None:
+    """If a value is a quantized weight, the same with its bytes sent where `wanted` needs them."""
+    if value.op is Ops.UNPACK:
+        tiles, shape = value.arg
+        of_bytes = tiles.sharding_of_bytes(wanted, shape)
+        if tiles.sharding_of_values(of_bytes, len(shape)) != wanted:  # it would cut tiles
+            of_bytes = Sharding.replicated(wanted.mesh)
+        return value.with_src(_resharded(value.src[0], of_bytes))
+    if value.op is Ops.PERMUTE:
+        placements = (
+            Shard(value.arg[p.dim]) if isinstance(p, Shard) else p for p in wanted.placements
+        )
+        wanted = Sharding(wanted.mesh, tuple(placements), wanted.chunks)
+    elif value.op is not Ops.CAST:
+        return None
+    moved = _moved_packed(value.src[0], wanted)
+    return None if moved is None else value.with_src(moved)
+
+
+def send_packed(node: UOp, source: UOp) -> UOp | None:
+    """A quantized weight travels as its bytes. A device that has a copy reads its part in place."""
+    if not is_unpacked(source) or sharding_of(source) in (
+        node.arg,
+        Sharding.replicated(node.arg.mesh),
+    ):
+        return None
+    moved = _moved_packed(source, node.arg) if node.arg == node.arg.without_partial() else None
+    return None if moved is None else node.with_src(moved)
+
+
+def delay_packed(node: UOp) -> UOp | None:
+    """The second copy of a quantized weight is one of its bytes."""
+    value, *triggers = node.src
+    if value.op not in (Ops.UNPACK, Ops.CAST) or not is_unpacked(value):
+        return None
+    return value.with_src(UOp(Ops.DELAY, value.src[0].dtype, (value.src[0], *triggers), node.arg))
+
+
 def split_reshard(ctx: Pinned, node: UOp, source: UOp) -> UOp | None:
     if source.device is None:
         pinned = _pin(ctx, source, node.arg.mesh)
@@ -142,6 +181,8 @@ _insert = PatternMatcher(
     [
         (UPat((*PRIMITIVES, Ops.CUSTOM_KERNEL), name="node"), fit_sources),
         (UPat(Ops.CALL, name="node"), follow_body),
+        (UPat(Ops.DELAY, name="node"), delay_packed),
+        (UPat(Ops.RESHARD, src=(UPat(name="source"),), name="node"), send_packed),
         (UPat(Ops.RESHARD, src=(UPat(name="source"),), name="node"), split_reshard),
         (UPat((Ops.SINK, Ops.PART), name="node"), reduce_partial_results),
     ]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.dtype import DType, dtypes, from_numpy, scalar_dtype, to_numpy
+from minitensor.dtype import FP8E4M3_MAX, DType, dtypes, from_numpy, scalar_dtype, to_numpy
 from minitensor.errors import AxisError, DTypeError, IndexingError, ShapeError
 from minitensor.tensor.dlpack import host_values
 from minitensor.tensor.scalars import require_held
@@ -59,6 +59,8 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
         has_integers = dtype is None and dtypes.is_int(own) and array.size
         if has_integers and not own.min <= array.min() <= array.max() <= own.max:
             raise DTypeError(f"Tensor: the values do not fit {own}; pass dtype=dtypes.int64")
+    if dtype is dtypes.fp8e4m3 and own is not dtype:  # NumPy would make NaN of what is too large
+        array = np.asarray(np.clip(array.astype(np.float64), -FP8E4M3_MAX, FP8E4M3_MAX))
     return array, dtype or own
 
 

@@ -14,7 +14,7 @@ from minitensor.base.mesh import DeviceLike, Mesh, Sharding, describe, to_mesh
 from minitensor.base.origins import user_line
 from minitensor.base.settings import NO_GRAD, TRAINING, Context, this_thread
 from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
-from minitensor.engine.values import moved, node_for, storage_of
+from minitensor.engine.values import moved, node_for, packing_of, storage_of
 from minitensor.errors import CopyError, DeviceError, DTypeError, JitError, ShapeError
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage
@@ -34,9 +34,11 @@ from minitensor.tensor.history import NO_LEAVES, History
 from minitensor.tensor.scalars import converted, is_number
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, Shape, UOp
+from minitensor.uop.opcodes import Ops
 
 _KEPT = History.KEPT  # every op needs it, and looking up an enum's member is slow
 _set = object.__setattr__  # for every op too: it skips the checks of `Core.__setattr__`
+_NOT_IN_NUMPY = (dtypes.bfloat16, *dtypes.fp8s)
 # Assigning to these does something in PyTorch, or looks as if it did. Here it would do nothing.
 _INSTEAD = {
     **dict.fromkeys(("grad_fn", "is_leaf", "volatile"), "use detach() to drop a history"),
@@ -260,13 +262,13 @@ class Core(metaclass=_TensorType):
         return self
 
     def numpy(self) -> NDArray[Any]:
-        """A copy of the values. bfloat16 comes out as float32.
+        """A copy of the values. bfloat16 and the 8-bit floats come out as float32.
 
         >>> (Tensor([1, 2]) * 2).numpy()
         array([2, 4], dtype=int32)
         """
         array = self._array()
-        return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
+        return array.astype(np.float32) if self.dtype in _NOT_IN_NUMPY else array
 
     def _realize_for_read(self, *others: Core) -> None:
         if this_thread.tracer is not None:
@@ -279,7 +281,10 @@ class Core(metaclass=_TensorType):
     def _storage(self) -> Storage:
         """Computes this tensor, and gives the memory that holds it. The caller holds `LOCK`."""
         self._realize_for_read()
-        return cast(Storage, storage_of(self._own.uop))
+        if packing_of(value := self._own.uop):
+            unpacked = UOp(Ops.CONTIGUOUS, value.dtype, (value.detach(),))
+            return self._from_cell(Cell(unpacked))._storage()
+        return cast(Storage, storage_of(value))
 
     def _array(self) -> NDArray[Any]:
         with LOCK:

@@ -1,8 +1,8 @@
 """Builds and reads DLPack capsules, by which tensors pass to and from PyTorch, JAX and NumPy.
 
-NumPy does the work, but it knows neither bfloat16 nor GPUs. So those pass through it labelled as
-uint16 and as the host's memory, in arrays that never leave this module, since reading one would
-end the process.
+NumPy does the work, but it knows neither bfloat16, fp8 nor GPUs. So those pass through it labelled
+as unsigned integers and as the host's memory, in arrays that never leave this module, since reading
+one would end the process.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.dtype import dtypes, to_numpy
+from minitensor.dtype import DType, dtypes, from_numpy, to_numpy
 from minitensor.errors import DTypeError, MinitensorError
 
 HOST = (1, 0)  # the type of device, and its number
-_UINT, _BFLOAT = 1, 4
+_UINT = 1
+_CODES = {dtypes.bfloat16: 4, dtypes.fp8e4m3: 10, dtypes.fp8e5m2: 12}  # those that NumPy lacks
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # by the capsule's name
 _FLAGS_OFFSET, _IS_COPIED = 24, 2  # in a versioned capsule
 
@@ -71,7 +72,7 @@ class Layout:
 
 
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
+    return np.dtype(f"u{dtype.itemsize}") if from_numpy(dtype) in _CODES else dtype
 
 
 def capsule_of(values: NDArray[Any] | Layout, device: tuple[int, int], **options: Any) -> Any:
@@ -83,7 +84,7 @@ def capsule_of(values: NDArray[Any] | Layout, device: tuple[int, int], **options
     header = _header(capsule)
     header.device[:] = device
     if plain != values.dtype:
-        header.code = _BFLOAT
+        header.code = _CODES[from_numpy(values.dtype)]
     return capsule
 
 
@@ -94,7 +95,8 @@ class _Relabelled:
         # PyTorch exports no tensor that has a history, and leaves out a negation that it put off.
         if hasattr(source, "resolve_neg"):
             source = source.detach().resolve_neg()
-        self._source, self._stream, self._is_bfloat = source, stream, False
+        self._source, self._stream = source, stream
+        self._dtype: DType | None = None  # if NumPy lacks it
 
     def __dlpack__(self, **options: Any) -> Any:
         if self._stream is not None:
@@ -102,8 +104,9 @@ class _Relabelled:
         header = _header(capsule := self._source.__dlpack__(**options))
         if self._stream is not None:
             header.device[:] = HOST
-        if header.code == _BFLOAT:
-            header.code, self._is_bfloat = _UINT, True
+        self._dtype = next((x for x, code in _CODES.items() if code == header.code), None)
+        if self._dtype is not None:
+            header.code = _UINT
         return capsule
 
     def __dlpack_device__(self) -> Any:
@@ -116,7 +119,7 @@ class _Relabelled:
             raise
         except (BufferError, RuntimeError) as error:
             raise DTypeError(f"from_dlpack: {error}") from error
-        return array.view(to_numpy(dtypes.bfloat16)) if self._is_bfloat else array
+        return array if self._dtype is None else array.view(to_numpy(self._dtype))
 
 
 def host_values(source: Any) -> NDArray[Any]:

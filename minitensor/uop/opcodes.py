@@ -84,6 +84,7 @@ class Ops(enum.IntEnum):
     SORT = auto()  # integers; axis. The positions that would sort them, stably
     # The scheduler merges sorted runs with two more sources: what to give for each, and the length.
     SCATTER = auto()  # base, index, value; ScatterArg
+    UNPACK = auto()  # bytes; UnpackArg. A quantized weight. In a kernel: its tile, row and column
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
     ATTENTION = auto()  # *operands; Attention. Made by the scheduler, from a CALL

@@ -201,6 +201,7 @@ INFO: dict[Ops, OpInfo] = {
     Ops.SCAN: _compute(_like_first, records.ScanArg, is_stored=True),
     Ops.SORT: _compute(_like_first, int, is_stored=True),
     Ops.SCATTER: _compute(_like_first, records.ScatterArg, is_stored=True),
+    Ops.UNPACK: _other(IR.TENSORS | IR.KERNEL, _in_arg, records.UnpackArg),
     Ops.CUSTOM_KERNEL: _other(IR.TENSORS, _scalar, object),
     Ops.EXCHANGE: _other(IR.LOCAL, _scalar, records.Exchange, mesh=_no_mesh),
     Ops.ATTENTION: _other(IR.KERNEL, _scalar, records.Attention, is_stored=True),

@@ -112,6 +112,11 @@ class ScatterArg(NamedTuple):
     distinct: bool = False  # negative indices are skipped, and no other repeats. No gradient
 
 
+class UnpackArg(NamedTuple):
+    tiles: Any  # the `Tiles` of packing.py
+    shape: Shape
+
+
 class Labels(NamedTuple):
     """A label per axis of a DOT, as in einsum. Each stands in at least two of the three."""
 

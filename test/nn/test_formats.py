@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from minitensor.errors import CheckpointError
-from minitensor.nn.state import safe_load, safe_load_metadata, torch_load
+from minitensor.nn.state import gguf_load, safe_load, safe_load_metadata, torch_load
 
 STATE = {"w": torch.ones(3)}
 PAGE = "<!-- proxy -->\r\n<!DOCTYPE html>\r\n<title>Anmeldung nötig</title>"
@@ -73,7 +73,7 @@ OTHERS = {
 def test_another_format_is_named(tmp_path, kind):
     contents, words = OTHERS[kind]
     (path := tmp_path / "weights").write_bytes(contents())
-    for load in (safe_load, safe_load_metadata, torch_load):
+    for load in (safe_load, safe_load_metadata, torch_load, *[gguf_load] * (kind != "gguf")):
         with pytest.raises(CheckpointError, match=f"weights: it is [^;]*{words}"):
             load(path)
 

@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import re
+import struct
 import tarfile
 import time
 import tracemalloc
@@ -26,7 +27,16 @@ from arguments import read_text
 from minitensor import Tensor
 from minitensor.errors import CheckpointError
 from minitensor.nn import datasets
-from minitensor.nn.state import get_parameters, safe_load, safe_load_metadata, torch_load
+from minitensor.nn.state import (
+    get_parameters,
+    gguf_load,
+    safe_load,
+    safe_load_metadata,
+    safe_save,
+    torch_load,
+)
+from test.nn.quantized import packed as packed_weight
+from test.nn.quantized import random_blocks, write_gguf
 
 COPIES = int(os.environ.get("PROGRAMS", 80))
 MOST_BYTES, MOST_SECONDS = 16 << 20, 1.0
@@ -119,6 +129,39 @@ def test_safetensors(tmp_path, part, load):
         return len(header).to_bytes(8, "little") + header + valid[end:]
 
     fuzz(path, valid, lambda: load(path), in_header if part == "header" else None)
+
+
+def test_packed_safetensors(tmp_path):
+    safe_save({"w": packed_weight("Q4_0", 2, 32)[0]}, path := tmp_path / "model")
+    valid = path.read_bytes()
+    end = 8 + int.from_bytes(valid[:8], "little")
+
+    def in_header(rng):
+        header = mutated(rng, valid[8:end])
+        return len(header).to_bytes(8, "little") + header + valid[end:]
+
+    fuzz(path, valid, lambda: safe_load(path), in_header)
+
+
+def test_the_index_of_a_checkpoint(tmp_path):
+    safetensors.torch.save_file(TENSORS, tmp_path / "model.part")
+    valid = json.dumps({"weight_map": dict.fromkeys(TENSORS, "model.part")}).encode()
+    (path := tmp_path / "model").write_bytes(valid)
+    for seed in range(COPIES):
+        path.write_bytes(mutated(random.Random(seed), valid))
+        with contextlib.suppress(CheckpointError), cheaply():
+            assert safe_load(path).keys() <= TENSORS.keys()
+
+
+def gguf_file(folder):
+    tensors = {"q": ("Q4_0", random_blocks("Q4_0", (2, 32))), "f": np.ones((2, 3), np.float16)}
+    metadata = {"words": ["a", "bc"], "rows": [[1], [2, 3]], "rate": 0.5, "split.count": 1}
+    return write_gguf(folder / "valid", tensors, metadata, alignment=8).read_bytes()
+
+
+def test_gguf(tmp_path):
+    path = tmp_path / "model"
+    fuzz(path, gguf_file(tmp_path), lambda: gguf_load(path)[1])
 
 
 def pytorch_file(zipped=True, protocol=2):
@@ -341,3 +384,41 @@ def test_the_checksum_of_a_gzipped_archive_is_tested(tmp_path):
 def test_a_size_in_a_tar_header_must_fit_the_file(tmp_path, header, size):
     valid = cifar_archive()
     refused_archive(tmp_path, with_tar_size(valid, tar_headers(valid)[header], size), "")
+
+
+def test_a_gguf_file_that_is_cut_off_anywhere(tmp_path):
+    valid = gguf_file(tmp_path).rstrip(b"\0")
+    for length in range(len(valid)):
+        refused(tmp_path / "model", valid[:length], gguf_load, "(empty|cut off|text)")
+
+
+def gguf_header(tensors, keys, rest):
+    return b"GGUF" + struct.pack("<IQQ", 3, tensors, keys) + rest
+
+
+_KEY, _ARRAY = struct.pack("<Q", 1) + b"k", 9
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (gguf_header(1 << 60, 0, b""), "cut off"),
+        (gguf_header(0, 1 << 17, bytes(1 << 18)), "limit"),
+        (gguf_header(0, 1, struct.pack("<Q", 1 << 40)), "cut off"),
+        (gguf_header(0, 1, _KEY + struct.pack("<IIQ", _ARRAY, 0, 1 << 62)), "cut off"),
+        (
+            gguf_header(
+                0, 1, _KEY + struct.pack("<I", _ARRAY) + struct.pack("<IQ", _ARRAY, 1) * 5000
+            ),
+            "limit",
+        ),
+        (gguf_header(1, 0, _KEY + struct.pack("<I", 1 << 30)), "axes"),
+        (gguf_header(1, 0, _KEY + struct.pack("<IQQIQ", 2, 1 << 20, 1 << 20, 2, 0)), "more bytes"),
+        (gguf_header(1, 0, _KEY + struct.pack("<IQQIQ", 2, 1 << 63, 2, 0, 0)), ""),
+        (gguf_header(1, 0, _KEY + struct.pack("<IQIQ", 1, 33, 2, 0) + bytes(99)), "Q4_0"),
+        (gguf_header(0, 2, (_KEY + struct.pack("<IB", 0, 1)) * 2), "twice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_counts_in_a_gguf_file_are_not_trusted(tmp_path, contents, words):
+    refused(tmp_path / "model", contents, gguf_load, words)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from minitensor.base.target import Target
 from minitensor.codegen.loops import maths
-from minitensor.dtype import dtypes
+from minitensor.dtype import FP8E4M3_MAX, DType, dtypes
 from minitensor.uop.node import UOp, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ELEMENTWISE
@@ -24,6 +24,8 @@ from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.rewrite import graph_rewrite, toposort
 
 _HALVES = (dtypes.float16, dtypes.bfloat16)
+# The bits of the fraction, and the exponent's bias.
+_FP8_LAYOUTS = {dtypes.fp8e4m3: (3, 7), dtypes.fp8e5m2: (2, 15)}
 _FUNCTIONS: dict[Ops, Callable[..., UOp]] = {
     Ops.EXP: maths.exp,
     Ops.EXP2: maths.exp2,
@@ -72,6 +74,40 @@ def _narrowed(x: UOp, half: UOp) -> UOp:
         finite = (size < 113 << 23).where(tiny, normal.minimum(0x7C00))
         short = x.ne(x).where(0x7E00, finite) | (bits >> 16 & 0x8000)
     return short.cast(dtypes.uint16).bitcast(half.dtype)
+
+
+def _from_fp8(x: UOp) -> UOp:
+    if x.dtype not in _FP8_LAYOUTS:
+        return x
+    if x.op is Ops.CONST:
+        return UOp.const(x.arg, dtypes.float32)
+    bits = x.bitcast(dtypes.uint8).cast(dtypes.uint16)
+    if x.dtype is dtypes.fp8e5m2:  # the upper half of a float16
+        return (bits << 8).bitcast(dtypes.float16).cast(dtypes.float32)
+    scaled = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).bitcast(dtypes.float16).cast(dtypes.float32)
+    return (bits & 0x7F).eq(0x7F).where(math.nan, scaled * 256.0)
+
+
+def _to_fp8(x: UOp, dtype: DType) -> UOp:
+    """A float32 rounded to 8 bits, ties to even. What is too large becomes `dtype`'s greatest."""
+    (fraction, bias), bits = _FP8_LAYOUTS[dtype], x.bitcast(dtypes.uint32)
+    dropped, greatest = 23 - fraction, FP8E4M3_MAX if dtype is dtypes.fp8e4m3 else 2.0**16
+    size = (x.abs() < greatest).where(x.abs(), greatest)
+    wide = size.bitcast(dtypes.uint32)
+    rounded = wide - (127 - bias << 23) + (1 << dropped - 1) - 1 + (wide >> dropped & 1)
+    tiny = (size * 2.0 ** (bias - 1 + fraction)).alu(Ops.ROUND).cast(dtypes.int32)
+    finite = (size < 2.0 ** (1 - bias)).where(tiny.bitcast(dtypes.uint32), rounded >> dropped)
+    return (x.ne(x).where(0x7F, finite) | bits >> 24 & 0x80).cast(dtypes.uint8).bitcast(dtype)
+
+
+def fp8_in_float32(node: UOp) -> UOp | None:
+    """8-bit floats are only stored and moved, on every target."""
+    if not any(x.dtype in _FP8_LAYOUTS for x in (node, *node.src)):
+        return None
+    dtype = dtypes.float32 if node.dtype in _FP8_LAYOUTS else node.dtype
+    sources = tuple(map(_from_fp8, node.src))
+    wide = sources[0].cast(dtype) if node.op is Ops.CAST else UOp(node.op, dtype, sources)
+    return _to_fp8(wide, node.dtype) if node.dtype in _FP8_LAYOUTS else wide
 
 
 def in_float32(ctx: _Context, node: UOp) -> UOp | None:
@@ -191,6 +227,7 @@ _bools = (UPat(dtype=dtypes.bool, name="a"), UPat(name="b"))
 _pair = (UPat(name="a"), UPat(name="b"))
 _rules = PatternMatcher(
     [
+        (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), fp8_in_float32),
         (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), in_float32),
         (UPat(Ops.AFFINE, name="node"), sum_outer_loops_first),
         (UPat((Ops.EXP, Ops.EXP2), dtypes.float32, (_float,), name="node"), with_fast_exp2),

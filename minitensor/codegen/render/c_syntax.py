@@ -97,8 +97,8 @@ def literal(value: Any, dtype: DType) -> str:
         if value == dtype.min < -(1 << 15):  # its digits alone would not fit
             return f"({value + 1}{suffix} - 1)"
         text = f"{int(value)}{suffix}"
-    elif dtype.itemsize == 2:
-        text = str(np.array(value, to_numpy(dtype)).view(np.uint16))
+    elif dtype.itemsize < 4:
+        text = str(np.array(value, to_numpy(dtype)).view(f"u{dtype.itemsize}"))
     elif math.isfinite(value):
         text = f"{np.float32(value)!s}f" if dtype is dtypes.float32 else repr(float(value))
     else:

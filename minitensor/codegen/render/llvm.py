@@ -80,8 +80,8 @@ def _masked(access: str, kind: str, pointer: str) -> str:
 def _literal(value: Any, dtype: DType) -> str:
     if dtype.kind != "float":
         return str(value).lower()
-    if dtype.itemsize == 2:
-        return str(np.array(value, to_numpy(dtype)).view(np.uint16))
+    if dtype.itemsize < 4:
+        return str(np.array(value, to_numpy(dtype)).view(f"u{dtype.itemsize}"))
     return f"0x{struct.unpack('<Q', struct.pack('<d', value))[0]:016X}"
 
 

@@ -179,7 +179,10 @@ class _OpenCL(Printer):
 
     def argument(self, node: UOp, slot: int, name: str) -> None:
         kind = f"{Kind(node.dtype).element} " if node.op is Ops.VAR else self.pointer_type(node)
-        self.parameters[slot] = kind + name
+        if slot in self.parameters:  # the same buffer, read as another type
+            self.entry.append(f"{kind}{name} = ({kind}){self.parameters[slot].split('*')[-1]};")
+        else:
+            self.parameters[slot] = kind + name
 
     def report(self, size: str) -> str:
         return f"atomic_xchg(status, (int)min((long){size}, (long)INT_MAX))"

@@ -12,7 +12,7 @@ from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.origins import user_line
 from minitensor.base.settings import this_thread
 from minitensor.dtype import DType
-from minitensor.engine.values import node_for
+from minitensor.engine.values import node_for, packing_of, storage_of
 from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
 from minitensor.runtime.storage import Storage
 from minitensor.tensor.cell import Cell
@@ -212,6 +212,9 @@ class Autograd(OpsMixin):
         return self.__deepcopy__({})
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if packing_of(self._stored) and (packed := storage_of(self.realize()._stored)):
+            _, dtype, placed = packed.spec
+            return self._restored, (packed.numpy(), dtype, placed, self.requires_grad, self.grad)
         sharding = None if self.uop.device is None else self._sharding()
         return self._restored, (self.numpy(), self.dtype, sharding, self.requires_grad, self.grad)
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Self
 
-from minitensor.dtype import DTypeLike, accumulator_dtype, promote, to_dtype
+from minitensor.dtype import DTypeLike, accumulator_dtype, dtypes, promote, to_dtype
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.arguments import unpack_varargs
 from minitensor.tensor.core import Core, check_devices
@@ -75,7 +75,7 @@ class Einsum(OpsMixin):
             raise ShapeError(f"{asked}: each name of the result must stand once, and in an operand")
 
         check_devices("einsum", *(x.uop for x in given))
-        wanted = to_dtype(dtype or functools.reduce(promote, (x.dtype for x in given)))
+        wanted = to_dtype(dtype or functools.reduce(promote, (x.dtype for x in given), dtypes.bool))
         wide = accumulator_dtype(wanted)
         pending = [
             x.cast(wide)._distinct(term, sizes) for x, term in zip(given, terms, strict=True)

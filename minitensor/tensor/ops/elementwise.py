@@ -14,6 +14,7 @@ from minitensor.dtype import (
     DType,
     DTypeLike,
     accumulator_dtype,
+    arithmetic_dtype,
     dtypes,
     integer_of,
     to_dtype,
@@ -50,7 +51,7 @@ _MODULAR = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.AND, Ops.OR, Ops.XOR)
 
 
 def floating(dtype: DType) -> DType:
-    return dtype if dtype.kind == "float" else dtypes.default_float
+    return arithmetic_dtype(dtype) if dtype.kind == "float" else dtypes.default_float
 
 
 def _reflected(name: str) -> Callable[[Any, Any], Any]:

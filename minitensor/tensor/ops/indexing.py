@@ -128,7 +128,7 @@ class Indexing(OpsMixin):
             # How many elements the mask picks does not matter, so this works under TinyJit.
             mask: OpsMixin = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
             filled = mask.where(self._conformed("index", value, self.shape), self.uop)
-            self._write_through(filled.uop, value, None)
+            self._write_through(filled.uop.cast(self.dtype), value, None)
         else:
             self._write_at(self._select(key), value)
 

@@ -41,10 +41,10 @@ def _allow_copy(name: str, copy: bool | None) -> None:
 
 class Interop(OpsMixin):
     def data(self) -> memoryview:
-        """A copy of the values as a memoryview. 16-bit floats come as their bits."""
+        """A copy of the values as a memoryview. Floats of 8 and 16 bits come as their bits."""
         array = self._array()
-        is_half = self.is_floating_point() and self.element_size() == 2
-        return (array.view(np.uint16) if is_half else array).data
+        is_narrow = self.is_floating_point() and self.element_size() < 4
+        return (array.view(f"u{array.itemsize}") if is_narrow else array).data
 
     def __str__(self) -> str:
         """The values, as NumPy prints them. While a function is traced there are none to show."""

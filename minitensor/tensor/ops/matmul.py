@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-from minitensor.dtype import DType, DTypeLike, accumulator_dtype, promote, to_dtype
+from minitensor.dtype import (
+    DType,
+    DTypeLike,
+    accumulator_dtype,
+    arithmetic_dtype,
+    promote,
+    to_dtype,
+)
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
 from minitensor.tensor.core import check_devices
@@ -26,7 +33,8 @@ class Matmul(OpsMixin):
     ) -> Self:
         """Products and the bias add up in at least 32 bits, and in `dtype` if that is given."""
         check_devices(name, self.uop, other.uop)
-        wanted = promote(self.dtype, other.dtype) if dtype is None else to_dtype(dtype)
+        own = arithmetic_dtype(promote(self.dtype, other.dtype))
+        wanted = own if dtype is None else to_dtype(dtype)
         wide = accumulator_dtype(wanted)
         product = self._result(build(self.uop.cast(wide), other.uop.cast(wide)), other)
         return product._plus_bias(bias, wanted)
@@ -94,6 +102,6 @@ class Matmul(OpsMixin):
         if bias is None:
             return self * weight if weight.ndim == 1 else self @ weight
         weight = self._as_tensor("linear", weight)
-        own = promote(self.dtype, weight.dtype)
+        own = arithmetic_dtype(promote(self.dtype, weight.dtype))
         x = self if (wide := accumulator_dtype(own)) is self.dtype else self.cast(wide)
         return (x * weight if weight.ndim == 1 else x @ weight)._plus_bias(bias, own)

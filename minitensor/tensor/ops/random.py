@@ -85,6 +85,8 @@ def _unit(name: str, shape: Shape, dtype: DType) -> UOp:
     """Uniform in [0, 1): as many bits as the dtype holds exactly, so 1 never comes out."""
     if dtype.kind != "float":
         raise DTypeError(f"{name}: needs a floating-point dtype, got {dtype}")
+    if dtype in dtypes.fp8s:
+        raise DTypeError(f"{name}: {dtype} is only for storage; draw float32 values and cast them")
     if dtype is dtypes.float64:
         return (_wide_bits(shape) >> 11).cast(dtypes.int64).cast(dtype) * 2.0**-53
     whole = (_bits(shape) >> 32 - _PRECISION[dtype]).cast(dtypes.int32)

@@ -113,7 +113,7 @@ class Reductions(OpsMixin):
         >>> Tensor([[1, 2], [3, 4]]).sum(0).tolist()
         [4, 6]
         """
-        own = self.dtype if self.is_floating_point() else accumulator_dtype(self.dtype)
+        own = floating(self.dtype) if self.is_floating_point() else accumulator_dtype(self.dtype)
         wanted = own if dtype is None else to_dtype(dtype)
         wide = self.cast(wanted).cast(accumulator_dtype(wanted))
         return wide._reduce("sum", Ops.ADD, axis, keepdim).cast(wanted)

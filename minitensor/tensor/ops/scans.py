@@ -23,9 +23,8 @@ class Scans(OpsMixin):
         return self.uop.reshape(self.shape or (1,)), as_axis(name, axis, self.shape)
 
     def _scanned(self, value: UOp) -> Self:
-        return self._result(
-            value.cast(self.dtype if self.is_floating_point() else value.dtype).reshape(self.shape)
-        )
+        dtype = floating(self.dtype) if self.is_floating_point() else value.dtype
+        return self._result(value.cast(dtype).reshape(self.shape))
 
     def cumsum(self, axis: int = 0, *, dim: int = same_as("axis")) -> Self:
         """The running sum along an axis.

@@ -1,0 +1,140 @@
+"""The types of quantized weights. Each is its fields and one expression for the value at `i`.
+
+`GGUF` has those of llama.cpp, with the field names of its structs. `linear` makes the plain ones
+of `nn.quantize` and of ONNX. In a field of codes, the low bits of a run of bytes come first, and
+then the next higher bits of the same bytes.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from minitensor.dtype import DType, dtypes, to_dtype
+from minitensor.uop.node import UOp
+from minitensor.uop.packing import Affine, Block, BlockFormat
+
+
+def _code(block: Block, name: str, i: UOp, width: int, run: int) -> UOp:
+    """Code `i` of a field in which each `run` bytes hold codes of `width` bits."""
+    per_byte = 8 // width
+    byte = i // (run * per_byte) * run + i % run
+    return block.bits(name, byte, i // run % per_byte * width, width)
+
+
+def _float(integer: UOp) -> UOp:
+    return integer.bitcast(dtypes.int32).cast(dtypes.float32)
+
+
+def _q8_0(b: Block, i: UOp) -> Affine:
+    return Affine(b.signed("qs", i), b.number("d"))
+
+
+def _q4_0(b: Block, i: UOp) -> Affine:
+    return Affine(_code(b, "qs", i, 4, 16), b.number("d"), zero=8)
+
+
+def _q4_1(b: Block, i: UOp) -> Affine:
+    return Affine(_code(b, "qs", i, 4, 16), b.number("d"), offset=b.number("m"))
+
+
+def _five_bits(b: Block, i: UOp) -> UOp:
+    return _code(b, "qs", i, 4, 16) | _code(b, "qh", i, 1, 1) << 4
+
+
+def _q5_0(b: Block, i: UOp) -> Affine:
+    return Affine(_five_bits(b, i), b.number("d"), zero=16)
+
+
+def _q5_1(b: Block, i: UOp) -> Affine:
+    return Affine(_five_bits(b, i), b.number("d"), offset=b.number("m"))
+
+
+def _with_minimum(b: Block, code: UOp, scale: UOp, minimum: UOp) -> Affine:
+    """The K types quantize the scales and minimums of a block's groups in their turn."""
+    return Affine(code, b.number("d") * _float(scale), offset=-(b.number("dmin") * _float(minimum)))
+
+
+def _q2_k(b: Block, i: UOp) -> Affine:
+    scale, minimum = (b.bits("scales", i // 16, shift, 4) for shift in (0, 4))
+    return _with_minimum(b, _code(b, "qs", i, 2, 32), scale, minimum)
+
+
+def _q3_k(b: Block, i: UOp) -> Affine:
+    n = i // 16
+    scale = b.bits("scales", n % 8, n // 8 * 4, 4) | b.bits("scales", 8 + n % 4, n // 4 * 2, 2) << 4
+    code = _code(b, "qs", i, 2, 32) | _code(b, "hmask", i, 1, 32) << 2
+    return Affine(code, b.number("d") * _float(scale - 32), zero=4)
+
+
+def _six_bits(b: Block, n: UOp, which: int) -> UOp:
+    """The scale (0) or minimum (1) of group `n`. The last four borrow two bits from the first."""
+    byte = 4 * which + n % 4
+    late = b.bits("scales", 8 + n % 4, 4 * which, 4) | b.bits("scales", byte, 6, 2) << 4
+    return (n < 4).where(b.bits("scales", byte, 0, 6), late)
+
+
+def _q4_k(b: Block, i: UOp) -> Affine:
+    code = _code(b, "qs", i, 4, 32)
+    return _with_minimum(b, code, _six_bits(b, i // 32, 0), _six_bits(b, i // 32, 1))
+
+
+def _q5_k(b: Block, i: UOp) -> Affine:
+    code = _code(b, "qs", i, 4, 32) | _code(b, "qh", i, 1, 32) << 4
+    return _with_minimum(b, code, _six_bits(b, i // 32, 0), _six_bits(b, i // 32, 1))
+
+
+def _q6_k(b: Block, i: UOp) -> Affine:
+    code = _code(b, "ql", i, 4, 64) | _code(b, "qh", i, 2, 32) << 4
+    return Affine(code, b.number("d") * _float(b.signed("scales", i // 16)), zero=32)
+
+
+_D, _M, _DMIN = ("d", 2), ("m", 2), ("dmin", 2)
+GGUF = {
+    format.name: format
+    for format in (
+        BlockFormat("Q8_0", 32, 32, (_D, ("qs", 32)), _q8_0),
+        BlockFormat("Q4_0", 32, 32, (_D, ("qs", 16)), _q4_0),
+        BlockFormat("Q4_1", 32, 32, (_D, _M, ("qs", 16)), _q4_1),
+        BlockFormat("Q5_0", 32, 32, (_D, ("qh", 4), ("qs", 16)), _q5_0),
+        BlockFormat("Q5_1", 32, 32, (_D, _M, ("qh", 4), ("qs", 16)), _q5_1),
+        BlockFormat("Q2_K", 256, 16, (("scales", 16), ("qs", 64), _D, _DMIN), _q2_k),
+        BlockFormat("Q3_K", 256, 16, (("hmask", 32), ("qs", 64), ("scales", 12), _D), _q3_k),
+        BlockFormat("Q4_K", 256, 32, (_D, _DMIN, ("scales", 12), ("qs", 128)), _q4_k),
+        BlockFormat("Q5_K", 256, 32, (_D, _DMIN, ("scales", 12), ("qh", 32), ("qs", 128)), _q5_k),
+        BlockFormat("Q6_K", 256, 16, (("ql", 128), ("qh", 64), ("scales", 16), _D), _q6_k),
+    )
+}
+
+
+def _linear(bits: int, group: int, scale: DType, zero: DType | None, b: Block, i: UOp) -> Affine:
+    code = _code(b, "codes", i, bits, run_of(bits, group))
+    if zero is None:
+        return Affine(code, b.number("scale", scale), 1 << bits - 1)
+    point = _float(b.bits("zero", 0)) if zero is dtypes.uint8 else b.number("zero", zero)
+    return Affine(code, b.number("scale", scale), point)
+
+
+def run_of(bits: int, group: int) -> int:
+    """The bytes of a `linear` format's codes that are filled together: a word, if they fit."""
+    nbytes = group * bits // 8
+    return next(run for run in (4, 2, 1) if nbytes % run == 0)
+
+
+@functools.cache
+def linear(bits: int, group: int, scale: DType, zero: DType | None = None) -> BlockFormat:
+    """`(code - zero) * scale` for unsigned codes. Without a stored zero, it is their middle."""
+    fields = ("codes", group * bits // 8), ("scale", scale.itemsize)
+    name = f"uint{bits}x{group}*{scale.name}" + (f"-{zero.name}" if zero else "")
+    stored = (("zero", zero.itemsize),) if zero else ()
+    decode = functools.partial(_linear, bits, group, scale, zero)
+    return BlockFormat(name, group, group, (*fields, *stored), decode)
+
+
+def named(name: str) -> BlockFormat | None:
+    """The format with this name, as a checkpoint gives it."""
+    floats = "b?float16|float32"
+    found = re.fullmatch(rf"uint([248])x([1-9]\d{{0,8}})\*({floats})(?:-(uint8|{floats}))?", name)
+    if found is None or int(found[1]) * int(found[2]) % 8:
+        return GGUF.get(name)
+    return linear(int(found[1]), int(found[2]), to_dtype(found[3]), found[4] and to_dtype(found[4]))
