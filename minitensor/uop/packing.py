@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -187,7 +188,7 @@ class Block:
             self._unit(name, at) << 8 * at if at else self._unit(name, at)
             for at in range(0, dtype.itemsize, self._tiles.planes[name].unit)
         )
-        bits = functools.reduce(UOp.__or__, others, first)
+        bits: UOp = functools.reduce(operator.or_, others, first)
         return bits.cast(integer_of(dtype.itemsize, False)).bitcast(dtype).cast(dtypes.float32)
 
 
