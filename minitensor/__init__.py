@@ -12,6 +12,7 @@ from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import autocast
 from minitensor.tensor.function import function
+from minitensor.trace.loops import scan, while_loop
 from minitensor.uop.node import UOp
 
 _keep_interrupts()
@@ -41,4 +42,6 @@ __all__ = [
     "getenv",
     "nn",
     "parallel",
+    "scan",
+    "while_loop",
 ]

@@ -9,9 +9,10 @@ up what reaches a node by several paths. The result is more graph, and nothing i
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence, Set
 
 from minitensor.autodiff.accumulate import accumulate
+from minitensor.autodiff.loops import Arrived, loop_gradients
 from minitensor.autodiff.rematerialize import Rematerializer
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
 from minitensor.base.origins import NOWHERE, origin_scope
@@ -56,15 +57,30 @@ def _flow_back(
         if is_target or not wanted.isdisjoint(node.src):
             wanted.add(node)
 
-    arrived, remat = {root: [seed]}, Rematerializer()
+    return _propagate(order, {root: [seed]}, wanted, Rematerializer(), outermost)
+
+
+def _propagate(
+    order: Sequence[UOp],
+    arrived: Arrived,
+    wanted: Set[UOp],
+    remat: Rematerializer,
+    outermost: bool = False,
+) -> dict[UOp, UOp]:
+    """Applies the nodes' rules, last to first, and gives the gradient of each LEAF among them."""
     by_kernel: dict[UOp, dict[int, UOp]] = {}
     by_leaf: dict[UOp, UOp] = {}
     for node in reversed(order):
         if node.origin is not None:
             this_thread.origin = node.origin._replace(is_backward=True)
-        if node in by_kernel:
+        flows: Iterable[tuple[UOp, UOp | None]]
+        if node in by_kernel and node.op is Ops.LOOP:
+            if node not in wanted:
+                continue
+            flows = loop_gradients(node, by_kernel[node], wanted, remat, _propagate)
+        elif node in by_kernel:
             seen = remat.seen_by_rule(node, next(iter(by_kernel[node].values())))
-            flows = custom_kernel_gradients(seen, by_kernel[node])
+            flows = zip(node.src, custom_kernel_gradients(seen, by_kernel[node]), strict=True)
         elif node not in arrived:
             continue
         elif node.op is Ops.RESULT:
@@ -76,8 +92,9 @@ def _flow_back(
                 by_leaf[node] = gradient
                 if outermost:
                     continue
-            flows = RULES[node.op](gradient, remat.seen_by_rule(node, gradient))
-        for source, flow in zip(node.src, flows, strict=True):
+            seen = remat.seen_by_rule(node, gradient)
+            flows = zip(node.src, RULES[node.op](gradient, seen), strict=True)
+        for source, flow in flows:
             if flow is not None and source in wanted:
                 # Undoing broadcasts and casts here keeps that out of every rule.
                 flow = sum_to(flow, source.shape).cast(source.dtype)

@@ -10,7 +10,7 @@ reads its operands through a DELAY, which also keeps it from running before the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from minitensor.base.mesh import Sharding
 from minitensor.uop.node import UOp
@@ -74,6 +74,20 @@ class Rematerializer:
         if remat is not Remat.NOTHING or node.op in _READS_NOTHING or _is_conversion(node):
             return node
         return node.with_src(*[self._operand(source, gradient) for source in node.src])
+
+    def copy_of(self, node: UOp) -> UOp:
+        return self._copies.get(node, node)
+
+    def for_loop(self, captured: Iterable[UOp], gradient: UOp) -> Rematerializer:
+        """For the rules of a loop's body, whose copies must stay in it.
+
+        A weight that the body captures is gathered again once, before the backward loop.
+        """
+        for value in captured:
+            self._operand(value, gradient)
+        inner = Rematerializer()
+        inner._copies, inner._results = dict(self._copies), dict(self._results)
+        return inner
 
     def _operand(self, value: UOp, gradient: UOp) -> UOp:
         conversions, base = [], value

@@ -317,4 +317,8 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.DELAY: _to_first,
     Ops.RESHARD: _reshard,
     Ops.PART: _part,
+    Ops.ANYWHERE: lambda g, y: (tensors.reshard(g, Sharding.replicated(y.src[0].device)),),
+    # Within one iteration these are given. `loops.py` takes their gradients from there.
+    Ops.CARRY: lambda g, y: (None, None),
+    Ops.SLICE: lambda g, y: (None, None),
 }

@@ -36,8 +36,9 @@ from minitensor.runtime.backend import backend_of, target_of, toolchain_of
 from minitensor.runtime.commands import KernelCall, Library
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.schedule import create_schedule
-from minitensor.schedule.steps import Schedule, devices_of
+from minitensor.schedule.steps import LoopEdge, Schedule, devices_of
 from minitensor.sharding import partition
+from minitensor.uop.distinct_loops import distinct_loops
 from minitensor.uop.node import UOp, upper
 from minitensor.uop.printer import fingerprint
 from minitensor.uop.records import Exchange
@@ -156,6 +157,10 @@ def _nan_hook(check: NanCheck, inputs: Sequence[TensorSpec]) -> PreRunHook | Non
 
 def _source(schedule: Schedule, position: int) -> str:
     step = schedule.steps[position]
+    if isinstance(step.call, LoopEdge):
+        return "Repeats the steps " + (
+            "since the loop's start." if step.call.is_end else "that follow."
+        )
     if isinstance(step.call, Exchange):
         return describe_transfers(step.call)
     return programs.describe(step.call, devices_of(step.writes[0])[0], level=4)
@@ -174,7 +179,7 @@ def _libraries_of(linked: Linked) -> dict[str, Library] | None:
 def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
     verify([sink], "global")
-    local = partition(use_sparsity(sink))
+    local = partition(use_sparsity(distinct_loops(sink)))
     verify([local], "local")
     outputs = [TensorSpec(tuple(map(upper, m.shape)), m.dtype, m.arg.sharding) for m in local.src]
     return create_schedule(local, target_of), outputs

@@ -7,19 +7,24 @@ executors, and adds to `GlobalCounters`. It is the same for eager code and for a
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 
 from minitensor.base.counters import GlobalCounters
 from minitensor.base.observers import Run, observers
 from minitensor.base.settings import Switch
-from minitensor.engine.batches import batches
+from minitensor.engine.batches import Action, HostLoop, batches
 from minitensor.engine.link import Launch, Linked
+from minitensor.engine.loops import iteration_slots, loop_words, nested
 from minitensor.errors import IndexingError
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Batch, Library, Parts, Reserving
 from minitensor.runtime.storage import allocate
+from minitensor.uop.bounds import ENDLESS
+from minitensor.uop.node import Dim
 
 Blocks = tuple[Block, ...]
 # It gets what a run gets, and may raise.
@@ -37,16 +42,24 @@ class LaunchSequence:
         libraries: Mapping[str, Library],
         layout: Sequence[Parts],
         hook: PreRunHook | None = None,
+        lengths: Sequence[Dim] = (),
     ) -> None:
         self._launches, self._libraries, self._layout = launches, libraries, layout
-        self._hook = hook
+        self._hook, self._lengths = hook, lengths
         self._reserving: list[Reserving] = []
-        counts = ((x.kernels, x.operations, x.memory, x.sent) for x in launches)
-        self._counts = [sum(column) for column in zip((0,) * 4, *counts, strict=True)]
+        # By the slot that says how often they ran, or 0 for the launches that are in no loop.
+        self._counts = {0: [0] * 4}
+        for x, slot in zip(launches, iteration_slots(launches), strict=True):
+            own, total = (
+                (x.kernels, x.operations, x.memory, x.sent),
+                self._counts.get(slot, [0] * 4),
+            )
+            self._counts[slot] = list(map(operator.add, total, own))
 
     @functools.cached_property
     def _batches(self) -> Sequence[Batch]:
-        commands = [command for launch in self._launches for command in launch.commands]
+        own = (launch.commands for launch in self._launches)
+        commands = nested(self._launches, own, lambda loop, body: loop._replace(body=body))
         return batches(commands, self._libraries, self._layout)
 
     def prepared(self) -> LaunchSequence:
@@ -67,18 +80,32 @@ class LaunchSequence:
 
     def run(self, memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         """`memory` is the inputs, the outputs and the arenas."""
+        given = variables
+        if self._lengths:
+            variables = [*loop_words(self._lengths, variables), *variables]
         table = [0, *[block.address for blocks in memory for block in blocks], *variables]
         if not Switch.on:
             status, started = 0, perf_counter()
             for batch in self._batches:
                 if status := batch.run(table):
                     break
-            self._count(status, perf_counter() - started)
+            self._count(status, perf_counter() - started, table)
             return
         if self._hook is not None:
-            self._hook(memory, variables)
-        for launch, alone in zip(self._launches, self._one_by_one, strict=True):
-            alone._run_observed(launch, table)
+            self._hook(memory, given)
+        for batch in self._observed:
+            batch.run(table)
+
+    @functools.cached_property
+    def _observed(self) -> list[Action | HostLoop]:
+        """A batch for each launch that does something. The host drives every loop."""
+        own: Iterable[list[Action | HostLoop]] = (
+            [Action(functools.partial(alone._run_observed, launch))]
+            if launch.commands or not (launch.opens or launch.closes)
+            else []
+            for launch, alone in zip(self._launches, self._one_by_one, strict=True)
+        )
+        return nested(self._launches, own, functools.partial(HostLoop, layout=self._layout))
 
     def _run_observed(self, launch: Launch, table: Sequence[int]) -> None:
         status, start, seconds = 0, perf_counter(), dict.fromkeys(launch.devices, 1e-9)
@@ -87,16 +114,18 @@ class LaunchSequence:
             seconds |= {device: seconds[device] + took.get(device, 0) for device in seconds}
         for observer in observers():
             observer.on_run(Run(launch, start, seconds, backend_of(launch.devices[0]).is_emulated))
-        self._count(status, max(seconds.values()))
+        self._count(status, max(seconds.values()), table)
 
     @functools.cached_property
     def _one_by_one(self) -> list[LaunchSequence]:
-        return [
-            LaunchSequence([launch], self._libraries, self._layout) for launch in self._launches
-        ]
+        alone = (replace(launch, opens=None, closes=False) for launch in self._launches)
+        return [LaunchSequence([launch], self._libraries, self._layout) for launch in alone]
 
-    def _count(self, status: int, seconds: float) -> None:
-        kernels, operations, memory, sent = self._counts
+    def _count(self, status: int, seconds: float, table: Sequence[int]) -> None:
+        kernels, operations, memory, sent = self._counts[0]
+        if len(self._counts) > 1:
+            each = ([n * (table[at] if at else 1) for n in x] for at, x in self._counts.items())
+            kernels, operations, memory, sent = map(sum, zip(*each, strict=True))
         GlobalCounters.kernel_count += kernels
         GlobalCounters.global_ops += operations
         GlobalCounters.global_mem += memory
@@ -112,6 +141,7 @@ class Executable:
         self, linked: Linked, libraries: Mapping[str, Library], hook: PreRunHook | None = None
     ) -> None:
         self.outputs, self.donors, self.early = linked.outputs, linked.donors, linked.early
+        self.may_not_end = ENDLESS in linked.lengths  # whether it has a `while_loop`
         self._linked, self._libraries, self._hook = linked, libraries, hook
         is_small = sum(size for _, size in linked.arenas) <= _KEPT_BYTES
         self._kept = allocate(linked.arenas, counted=False) if is_small else None
@@ -135,4 +165,5 @@ class Executable:
     def _sequence(
         self, launches: Sequence[Launch], hook: PreRunHook | None = None
     ) -> LaunchSequence:
-        return LaunchSequence(launches, self._libraries, self._linked.layout, hook).prepared()
+        layout, lengths = self._linked.layout, self._linked.lengths
+        return LaunchSequence(launches, self._libraries, layout, hook, lengths).prepared()

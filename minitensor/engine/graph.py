@@ -40,6 +40,8 @@ _WITH_IDENTITY = {
     Ops.EMPTY,
     Ops.PART,
     Ops.CHECK,
+    Ops.RESULT,
+    Ops.COUNTER,
 }
 
 # A node without its identity: op, dtype, arg, and the positions of its sources. A scalar stands
@@ -68,6 +70,7 @@ class Graph:
         self._entries: list[Entry] = []
         self._slots: dict[int, int] = {}
         self._bytes: dict[int, int] = {}  # for the entry of a packed input, that of its bytes
+        self._loops: dict[int, int] = {}  # for each loop's identity, its number here
         positions: dict[UOp, int] = {}
         entries, bind = self._entries, Ops.BIND
         for node in toposort(roots, lambda node: node.memory is not None or node.op is bind):
@@ -146,6 +149,9 @@ class Graph:
             self.checks[len(self._entries)] = node.origin
         if node.op is Ops.CUSTOM_KERNEL:
             return dataclasses.replace(node.arg, gradient=None, remake=None)
+        if node.op is Ops.COUNTER:
+            number = self._loops.setdefault(node.arg.identity, len(self._loops))
+            return map_symbols(node.arg._replace(identity=number), self._unbound)
         return map_symbols(node.arg, self._unbound)
 
     def _unbound(self, size: UOp) -> Dim:

@@ -13,19 +13,31 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from minitensor.codegen.loops.axes import count, operations
 from minitensor.engine import programs
+from minitensor.engine.loops import SLOTS_PER_LOOP
 from minitensor.engine.transfers import copies, elements_sent, transfers
 from minitensor.errors import DeviceError
 from minitensor.runtime.backend import backend_of
-from minitensor.runtime.commands import Command, Copy, KernelCall, Library, Loaded, Parts, Word
+from minitensor.runtime.commands import (
+    Command,
+    Copy,
+    KernelCall,
+    Library,
+    Loaded,
+    Parts,
+    Repeat,
+    Word,
+)
 from minitensor.runtime.storage import TensorSpec, parts_of
-from minitensor.schedule.steps import Region, Schedule, Step, devices_of, nbytes
+from minitensor.schedule.steps import LoopEdge, Region, Schedule, Step, devices_of, nbytes
+from minitensor.uop.bounds import ENDLESS
 from minitensor.uop.kernel import Kernel, KernelKind
-from minitensor.uop.node import UOp
-from minitensor.uop.records import Coordinate, Exchange, Fixed
+from minitensor.uop.node import Dim, UOp
+from minitensor.uop.records import Coordinate, CounterArg, Exchange, Fixed
 
 
 @dataclass(eq=False)
@@ -40,6 +52,8 @@ class Launch:
     memory: int = 0
     sent: int = 0
     place: str = ""  # the user's file and line
+    opens: Repeat | None = None  # the loop that follows it, without its body
+    closes: bool = False  # whether it is the last of a loop's body
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,7 @@ class Linked:
     early: frozenset[int]
     arenas: Parts
     layout: tuple[Parts, ...]  # of the table: each input, each output, and the arenas
+    lengths: tuple[Dim, ...] = ()  # of the loops
 
 
 def link(
@@ -58,12 +73,7 @@ def link(
 ) -> tuple[Linked, dict[str, Library]]:
     """The commands, and the code that they call, by its digest."""
     linker = _Linker(schedule, inputs, outputs)
-    launches = [
-        linker.exchange(step, step.call)
-        if isinstance(step.call, Exchange)
-        else linker.kernel(step, step.call)
-        for step in schedule.steps
-    ]
+    launches = list(map(linker.launch, schedule.steps))
     for launch, step in zip(launches, schedule.steps, strict=True):
         launch.place = step.place
     checking = max((at + 1 for at, step in enumerate(schedule.steps) if step.checks), default=0)
@@ -71,7 +81,10 @@ def link(
     arenas = tuple((device, size) for (device, _), size in schedule.arena_bytes.items())
     libraries = {program.module: library for program, library in linker.loaded.values()}
     layout = (*map(parts_of, (*inputs, *outputs)), arenas)
-    return Linked(launches, checking, outputs, donors, schedule.early, arenas, layout), libraries
+    lengths = tuple(linker.lengths)
+    return Linked(
+        launches, checking, outputs, donors, schedule.early, arenas, layout, lengths
+    ), libraries
 
 
 def usable_donors(
@@ -110,6 +123,14 @@ class _Linker:
         }
         for device, number in schedule.arena_bytes:
             self._slots[Region.ARENA, number, device] = next(slots)
+        self._counters: dict[CounterArg, int] = {}  # the first of each loop's slots
+        self.lengths: list[Dim] = []
+        for edge in (x.call for x in schedule.steps if isinstance(x.call, LoopEdge)):
+            if not edge.is_end:
+                self._counters[edge.loop.counter.arg.name], *_ = itertools.islice(
+                    slots, SLOTS_PER_LOOP
+                )
+                self.lengths.append(_most_iterations(edge))
         self._first_variable = next(slots)
 
     def _address(self, value: UOp, device: str, offset: int = 0) -> Word:
@@ -120,21 +141,54 @@ class _Linker:
         name = variable.arg.name
         if isinstance(name, Coordinate):
             return 0, dict(name.by_device)[device]
+        if isinstance(name, CounterArg):
+            return self._counters[name], 0
         if isinstance(name, Fixed):
             return 0, name.value
         return self._first_variable + name, 0
+
+    def _seeding(self, step: Step) -> list[Command]:
+        return _copying(
+            [
+                Copy(on, on, self._address(output, on), self._address(seed, on), nbytes(output))
+                for output, seed in step.seeds.items()
+                for on in devices_of(output)
+            ]
+        )
+
+    def launch(self, step: Step) -> Launch:
+        if isinstance(step.call, LoopEdge):
+            return self.loop_edge(step, step.call)
+        if isinstance(step.call, Exchange):
+            return self.exchange(step, step.call)
+        return self.kernel(step, step.call)
+
+    def loop_edge(self, step: Step, edge: LoopEdge) -> Launch:
+        devices = tuple(dict.fromkeys(name for x in step.writes for name in devices_of(x)))
+        launch = Launch("loop_end" if edge.is_end else "loop_start", devices, closes=edge.is_end)
+        # The copies of one command are made by one back end.
+        for backend in dict.fromkeys(map(backend_of, devices)):
+            own = {
+                x: seed for x, seed in step.seeds.items() if backend_of(devices_of(x)[0]) is backend
+            }
+            launch.commands += (
+                self._seeding(replace(step, seeds=own)) if backend.holds_values else []
+            )
+        if not edge.is_end:
+            slot, condition = self._counters[counter := edge.loop.counter.arg.name], None
+            if counter.length is None:
+                flag = next(x for x in edge.loop.carries if x.arg.position == 0)
+                if backend_of(device := devices_of(flag)[0]).holds_values:
+                    condition = device, self._address(flag, device)
+            launch.opens = Repeat([], slot, slot + 1, slot + 2, counter.reverse, condition)
+        return launch
 
     def kernel(self, step: Step, kernel: Kernel) -> Launch:
         devices, commands = devices_of(step.writes[0]), []
         if kernel not in self._operations:
             self._operations[kernel] = operations(kernel)
         if backend_of(devices[0]).holds_values:
-            commands += _copying(
-                [
-                    Copy(on, on, self._address(output, on), self._address(seed, on), nbytes(output))
-                    for (output, seed), on in itertools.product(step.seeds.items(), devices)
-                ]
-            )
+            commands += self._seeding(step)
             arguments = [
                 [self._address(value, device) for value in step.arguments]
                 + [self._variable(variable, device) for variable in step.variables]
@@ -162,6 +216,13 @@ class _Linker:
         return Launch(
             exchange.name, devices, _copying(moves), sent=elements_sent(exchange) * itemsize
         )
+
+
+def _most_iterations(edge: LoopEdge) -> Dim:
+    """A device that holds no values cannot test a condition, and counts one iteration."""
+    if (length := edge.loop.counter.arg.name.length) is not None:
+        return cast(Dim, length)
+    return ENDLESS if backend_of(devices_of(edge.loop.carries[0])[0]).holds_values else 1
 
 
 def _copying(moves: list[Copy]) -> list[Command]:

@@ -4,7 +4,8 @@
     after:   any(x != x), any(log(x) != log(x)), any(y != y)
 
 An op is reported if its result has a NaN and its operands have none. Values inside a composite op
-are not tested, since they may be NaN on a branch that is not taken.
+are not tested, since they may be NaN on a branch that is not taken. A loop's values are tested in
+the first iteration that has a NaN.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Sequence
 
 from minitensor.base.mesh import to_mesh
 from minitensor.base.origins import NOWHERE
+from minitensor.engine.probes import after_loops
 from minitensor.errors import NanError
 from minitensor.runtime.backend import backend_of
 from minitensor.uop import tensors
@@ -21,8 +23,8 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import VIEWS
 from minitensor.uop.rewrite import toposort
 
-_MOVES = VIEWS | {Ops.RESHARD, Ops.CONTIGUOUS, Ops.DELAY, Ops.ANYWHERE, Ops.PART}
-_GIVEN = (Ops.BUFFER, Ops.CONST, Ops.EMPTY)
+_MOVES = VIEWS | {Ops.RESHARD, Ops.CONTIGUOUS, Ops.DELAY, Ops.ANYWHERE, Ops.PART, Ops.SLICE}
+_GIVEN = (Ops.BUFFER, Ops.CONST, Ops.EMPTY, Ops.CARRY)
 
 
 def _behind_moves(node: UOp) -> UOp:
@@ -37,6 +39,10 @@ def _is_result(value: UOp, user: UOp) -> bool:
     return ours != theirs and ours.is_backward >= theirs.is_backward
 
 
+def _is_given(node: UOp) -> bool:
+    return node.op in _GIVEN or (node.op is Ops.RESULT and node.src[0].op is Ops.LOOP)
+
+
 def _holds_values(node: UOp) -> bool:
     return node.dtype.kind == "float" and backend_of(to_mesh(node.device).devices[0]).holds_values
 
@@ -44,7 +50,7 @@ def _holds_values(node: UOp) -> bool:
 class NanCheck:
     def __init__(self, sink: UOp) -> None:
         order = toposort(sink.src)
-        tested = {x for x in order if x.op in (Ops.BUFFER, Ops.CONST)} | set(
+        tested = {x for x in order if x.op in (Ops.BUFFER, Ops.CONST, Ops.CARRY)} | set(
             map(_behind_moves, sink.src)
         )
         for node in (x for x in order if x.op not in _MOVES):
@@ -61,11 +67,12 @@ class NanCheck:
             if node in tested and node.op is not Ops.EMPTY:
                 self._tested.append((node, nearest[node]))
                 nearest[node] = frozenset([len(self._tested) - 1])
-        self.flags = UOp.sink(*(_has_nan(node) for node, _ in self._tested))
+        flags = after_loops(sink.src, [(_has_nan(node),) for node, _ in self._tested])
+        self.flags = UOp.sink(*(flag for (flag,) in flags))
 
     def raise_first(self, flags: Sequence[bool]) -> None:
         for (node, sources), has_nan in zip(self._tested, flags, strict=True):
-            if has_nan and node.op not in _GIVEN and not any(flags[at] for at in sources):
+            if has_nan and not _is_given(node) and not any(flags[at] for at in sources):
                 op, place, is_backward = node.origin or NOWHERE
                 what = f"{'the gradient of ' * is_backward}{op or node.op.name.lower()}"
                 where = place or "a line that ran before CHECK_NAN was set"

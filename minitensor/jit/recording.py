@@ -277,6 +277,13 @@ class Recording:
             held = held + [constant.blocks for constant in self._constants]
         inputs = map(held.__getitem__, self._input_positions)
         launches, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
+        if self.executable.may_not_end:  # such loops overwrite nothing, so Ctrl-C can end them
+            checks, launches = self.executable.checks_and_rest
+            try:
+                if checks is not None:
+                    checks.run(memory, variables)
+            except IndexingError as error:
+                raise self.checks.explained(error, memory, variables) from None
         if not launches.is_atomic:
             launches.reserve(memory)
         with uninterrupted():

@@ -28,7 +28,7 @@ from minitensor.errors import DTypeError, ShardingError
 from minitensor.nn.state import get_state_dict
 from minitensor.tensor import Tensor
 from minitensor.tensor.gathered_param import GatheredParam
-from minitensor.trace.tree import map_tensors, tensors_in
+from minitensor.trace.tree import Recomputed, map_tensors, tensors_in
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.records import Callee, Remat
 from minitensor.uop.tensors import call
@@ -129,7 +129,7 @@ def _is_data(tensor: Tensor) -> bool:
     return tensor._own.gathered is None and not tensor._own.is_leaf
 
 
-class _Recomputed:
+class _Recomputed(Recomputed):
     """It has the attributes of the layer that it wraps, so a state dict keeps its keys."""
 
     __slots__ = ("__weakref__", "__wrapped__")

@@ -63,6 +63,7 @@ class Backend(abc.ABC):
 
     holds_values = True  # False for a device that only counts
     in_host_memory = False  # whether its addresses are this process's pointers
+    runs_loops = False  # whether its executor takes a `Repeat`. If not, the host drives the body
 
     @abc.abstractmethod
     def toolchain(self, device: str) -> Toolchain:

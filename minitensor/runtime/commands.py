@@ -1,4 +1,4 @@
-"""The commands that a back end's executor runs: kernel calls and copies.
+"""The commands that a back end's executor runs: kernel calls, copies and loops of them.
 
 Commands are made once and run many times on other memory, so they hold no addresses. Each run has
 a table of addresses and variables, and the argument `(slot, offset)`, a `Word`, stands for
@@ -8,7 +8,7 @@ a table of addresses and variables, and the argument `(slot, offset)`, a `Word`,
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from minitensor.uop.kernel import Program
@@ -45,10 +45,33 @@ class Copy(NamedTuple):
     from_step: int = 0
 
 
-Command = KernelCall | list[Copy]  # the moves of one command are independent of each other
+class Repeat(NamedTuple):
+    """Runs its body once for each value of a counter, which kernels read from the table.
+
+    Only a back end that `runs_loops` is given one. Its batch writes to the run's table.
+    """
+
+    body: list[Any]  # commands
+    counter: int  # the slot that goes from 0 up to the length, or down
+    iterations: int  # the slot to which 1 is added for each
+    length: int  # the slot that holds it
+    reverse: bool = False
+    condition: tuple[str, Word] | None = None  # a byte on a device. The loop ends when that is 0
+
+
+Command = KernelCall | list[Copy] | Repeat  # the moves in a list are independent of each other
+
+
+def unrolled(commands: Iterable[Command]) -> Iterator[KernelCall | list[Copy]]:
+    """The commands, with each loop replaced by its body."""
+    for command in commands:
+        yield from unrolled(command.body) if isinstance(command, Repeat) else (command,)
 
 
 def devices_in(command: Command) -> Iterable[str]:
+    if isinstance(command, Repeat):
+        tested = command.condition[:1] if command.condition else ()
+        return (*tested, *(name for inner in command.body for name in devices_in(inner)))
     if isinstance(command, KernelCall):
         return command.devices
     return (name for move in command for name in (move.to_device, move.from_device))

@@ -10,8 +10,9 @@ from minitensor.schedule.canonicalize import canonicalize
 from minitensor.schedule.fuse import fuse
 from minitensor.schedule.kernels import steps_of
 from minitensor.schedule.layout import choose_layouts
+from minitensor.schedule.loop_steps import order_with_loops
+from minitensor.schedule.loops import lower_loops
 from minitensor.schedule.memory import plan_memory
-from minitensor.schedule.order import order_steps
 from minitensor.schedule.precision import within_precision
 from minitensor.schedule.stages import find_stages
 from minitensor.schedule.steps import Schedule
@@ -20,9 +21,9 @@ from minitensor.uop.node import UOp
 
 def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     """Schedules a partitioned graph, whose roots are each a MULTI."""
-    roots = canonicalize(within_precision(sink, target_of), target_of)
+    roots = canonicalize(within_precision(lower_loops(sink), target_of), target_of)
     parts = [part for root in roots for part in root]
     stages, outputs = find_stages(parts), set(parts)
     layouts = choose_layouts(stages)
     steps = steps_of(fuse(stages, layouts, target_of), layouts, outputs)
-    return plan_memory(order_steps(steps, outputs), roots, target_of)
+    return plan_memory(order_with_loops(steps, outputs, stages.scopes), roots, target_of)

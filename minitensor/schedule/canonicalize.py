@@ -17,6 +17,7 @@ from minitensor.base.settings import NOOPT
 from minitensor.base.target import Target, TargetOf
 from minitensor.dtype import DType, dtypes
 from minitensor.schedule import split
+from minitensor.schedule.loops import copy_other_carries
 from minitensor.schedule.operands import align_operands
 from minitensor.schedule.parallel_scan import split_scan
 from minitensor.schedule.parallel_scatter import sort_scatter
@@ -295,6 +296,7 @@ _reductions = PatternMatcher(
         (UPat(Ops.SCATTER, name="node"), sort_scatter),
         (UPat((Ops.DOT, Ops.ATTENTION), name="node"), widen_last),
         (UPat(Ops.DELAY, name="node"), wait_for_anchors),
+        (UPat(Ops.LOOP, name="node"), copy_other_carries),
     ]
 )
 

@@ -20,6 +20,7 @@ from minitensor.base.settings import NOOPT
 from minitensor.base.target import TargetOf
 from minitensor.schedule.elements import Index
 from minitensor.schedule.layout import Layouts
+from minitensor.schedule.loops import Scopes, is_stack_write
 from minitensor.schedule.materialize import IN_ORDER, SEEDED, seed_of
 from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.schedule.steps import devices_of
@@ -68,7 +69,7 @@ class Fusion:
 
 
 def fuse(stages: Stages, layouts: Layouts, target_of: TargetOf) -> Fusion:
-    fuser = _Fuser(layouts, target_of)
+    fuser = _Fuser(layouts, target_of, stages.scopes)
     for position, work in enumerate(stages.work):
         fuser.add(work, position)
     groups = sorted(set(fuser.group_of.values()), key=lambda group: group.position)
@@ -76,22 +77,26 @@ def fuse(stages: Stages, layouts: Layouts, target_of: TargetOf) -> Fusion:
 
 
 class _Fuser:
-    def __init__(self, layouts: Layouts, target_of: TargetOf) -> None:
-        self._layouts, self._target_of = layouts, target_of
+    def __init__(self, layouts: Layouts, target_of: TargetOf, scopes: Scopes) -> None:
+        self._layouts, self._target_of, self._scopes = layouts, target_of, scopes
         self.group_of: dict[UOp, Group] = {}
         self._stage_of: dict[UOp, Stage] = {}
         self._reducers: dict[UOp, list[tuple[Stage, Read]]] = defaultdict(list)
 
     def add(self, work: Stage | UOp, position: int) -> None:
         if isinstance(work, UOp):
-            self._insert(work, Group(KernelKind.CUSTOM, call=work), work.src, position)
+            initials = (x.src[0] for x in work.src if x.op is Ops.CARRY)
+            self._insert(
+                work, Group(KernelKind.CUSTOM, call=work), (*work.src, *initials), position
+            )
             return
         group = Group(work.kind, work.rows, work.columns, {work: work.counters})
         seed = [seed_of(work.node)] if work.node.op in SEEDED else ()
         triggers = work.node.src[1:] if work.node.op is Ops.DELAY else ()
         sources = (*(read.source for read in work.reads), *seed, *triggers)
         self._insert(work.node, group, sources, position)
-        if work.node.op in (*IN_ORDER, Ops.CHECK, Ops.ATTENTION) or NOOPT:
+        is_alone = work.node.op in (*IN_ORDER, Ops.CHECK, Ops.ATTENTION)
+        if (is_alone and not is_stack_write(work.node)) or NOOPT:
             return
         self._stage_of[work.node] = work
         if work.node.op is Ops.DELAY:  # its source is to be made early, and it late
@@ -123,6 +128,8 @@ class _Fuser:
     def _link(self, stage: Stage, here: UOp, other: Stage, there: UOp, shared: UOp) -> None:
         """Fuses two stages' groups, if it can. `here` and `there` are one element of `shared`."""
         ours, theirs = self.group_of[stage.node], self.group_of[other.node]
+        if self._scopes[stage.node] != self._scopes[other.node]:
+            return
         room = self._target_of(devices_of(stage.node)[0]).most_arguments
         if ours is theirs or _is_too_large(ours, theirs, room) or _would_form_cycle(ours, theirs):
             return

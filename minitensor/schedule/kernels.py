@@ -19,6 +19,8 @@ from minitensor.schedule.canonicalize import is_unset
 from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.fuse import Fusion, Group
 from minitensor.schedule.layout import Layouts
+from minitensor.schedule.loop_steps import whole_loop_step
+from minitensor.schedule.loops import is_stack_write
 from minitensor.schedule.materialize import SEEDED, seed_of
 from minitensor.schedule.names import kernel_name
 from minitensor.schedule.stages import Stage, attention_index
@@ -36,7 +38,8 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
     needed = set(outputs)  # values that must reach memory
     for group in fusion.groups:
         inside = {stage.node for stage in group.members}
-        needed.update(group.call.src if group.call is not None else ())
+        for source in group.call.src if group.call is not None else ():
+            needed.update((source, source.src[0]) if source.op is Ops.CARRY else (source,))
         for stage in group.members:
             needed.update(read.source for read in stage.reads if read.source not in inside)
             needed.update([seed_of(stage.node)] if stage.node.op in SEEDED else ())
@@ -55,6 +58,8 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
                 made = [results.get((made[0], at), made[0]) for at in range(3)]
             if writes := [value for value in made if value in needed]:
                 steps[group] = _KernelWriter(group, fusion.stored, layouts).step(writes)
+        elif group.call.op is Ops.LOOP:
+            steps[group] = whole_loop_step(group.call, results)
         elif group.call.op is Ops.EXCHANGE:
             steps[group] = _exchange_step(group.call, results)
         else:
@@ -167,7 +172,7 @@ class _KernelWriter:
 
         seeds = {node: seed_of(node) for node in writes if node.op in SEEDED}
         may_overwrite = {}
-        if not seeds and _stores_last(group):
+        if all(map(is_stack_write, seeds)) and _stores_last(group):
             for node, store in zip(writes, stores, strict=True):
                 may_overwrite[node] = self._read_only_at(store, node)
         nodes = (list(self._defined), self._elements.inlined()) if Switch.on else ([], [])

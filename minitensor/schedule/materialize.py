@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minitensor.dtype import dtypes
+from minitensor.schedule.loops import Scopes
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -26,7 +27,7 @@ from minitensor.uop.opinfo import COSTLY, ELEMENTWISE, INFO, VIEWS
 from minitensor.uop.packing import is_unpacked
 from minitensor.uop.rewrite import toposort
 
-OPAQUE = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL)  # each is a step as it stands, and nothing fuses with it
+OPAQUE = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL, Ops.LOOP)  # each is a step that nothing fuses with
 SEEDED = (Ops.UPDATE, Ops.SCATTER)  # the result starts as a copy of the first source
 IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
 
@@ -47,13 +48,15 @@ class _Cone(NamedTuple):
     loads: frozenset[UOp]
 
 
-def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
+def choose_stored(order: Sequence[UOp], roots: Sequence[UOp], scopes: Scopes) -> set[UOp]:
     stored = set(roots)
     for node in order:
         if INFO[node.op].is_stored:
             stored.add(node)
         if node.op in OPAQUE or node.op is Ops.UNPACK:
             stored.update(node.src)
+        elif node.op is Ops.CARRY:
+            stored.add(node.src[0])
         elif node.op in SEEDED:
             stored.add(seed_of(node))
         elif is_long_fold(node):
@@ -68,7 +71,7 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp]) -> set[UOp]:
         elif node.op is Ops.ATTENTION:
             stored.update(map(_behind_strides, node.src[1:3]))  # the keys and the values
 
-    repeated = _find_repeated(order, stored)
+    repeated = _find_repeated(order, stored, scopes)
     cones: dict[UOp, _Cone | None] = {}
     for node in order:
         if node not in stored and node.op not in OPAQUE:
@@ -111,7 +114,7 @@ def _behind_strides(node: UOp) -> UOp:
     return tensors.behind_strides(unwidened(node))
 
 
-def _find_repeated(order: Sequence[UOp], stored: set[UOp]) -> dict[UOp, str]:
+def _find_repeated(order: Sequence[UOp], stored: set[UOp], scopes: Scopes) -> dict[UOp, str]:
     """Values that more than one use would compute. Also stores some, to keep definitions small."""
     # A use is the definition that needs the value, then the views on the way there.
     uses: dict[UOp, tuple[UOp, ...] | str] = {}
@@ -133,6 +136,8 @@ def _find_repeated(order: Sequence[UOp], stored: set[UOp]) -> dict[UOp, str]:
         for position, source in enumerate(node.src):
             if _reuses(node, position):
                 passed: tuple[UOp, ...] | str = _REUSED
+            elif scopes and use != _REUSED and scopes.repeats(node, source):
+                passed = _SHARED
             elif isinstance(use, str):
                 passed = use
                 sizes[source] = max(sizes[source], sizes[node])

@@ -93,7 +93,11 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
             victims = [victim for victim in step.may_overwrite.get(value, ()) if victim in free]
             inputs = [victim for victim in victims if victim.op is Ops.PARAM and at > last_check]
             temporaries = [victim for victim in victims if victim.op is not Ops.PARAM]
-            if inputs and (value in output_of or not temporaries):
+            if value in step.takes:
+                chains[value] = chains[step.takes[value]]
+                chains[value].values.append(value)
+                chains[value].last = at
+            elif inputs and (value in output_of or not temporaries):
                 free.remove(inputs[0])
                 chains[value] = _Chain([value], at, at, donor=inputs[0].arg.slot)
             elif temporaries:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from minitensor.schedule.steps import Step, nbytes
-from minitensor.uop.kernel import KernelKind
+from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Exchange
@@ -41,7 +41,7 @@ def order_steps(steps: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
     for step in steps:
         for output, victims in step.may_overwrite.items():
             if output in outputs or output in step.seeds:
-                inputs = (victim for victim in victims if victim.op is Ops.PARAM)
+                inputs = (victim for victim in victims if victim.op in (Ops.PARAM, Ops.CARRY))
                 yields_to[step].update(r for v in inputs for r in readers[v] if r is not step)
         for earlier in needs[step] | yields_to[step]:
             wakes[earlier].append(step)
@@ -91,7 +91,9 @@ def _prepared_late(order: Sequence[Step], outputs: Collection[UOp]) -> list[Step
         origins = [{x.arg.slot} if x.op is Ops.PARAM else inputs.get(x) for x in step.reads]
         slots = set().union(*(origin or () for origin in origins))
         depth[step] = 1 + max((depth[writer.get(value)] for value in step.reads), default=0)
-        is_plain = isinstance(step.call, Exchange) or step.call.kind is KernelKind.MAP
+        is_plain = isinstance(step.call, Exchange) or (
+            isinstance(step.call, Kernel) and step.call.kind is KernelKind.MAP
+        )
         is_inner = not step.checks and not any(value in outputs for value in step.writes)
         has_one_input = None not in origins and len(slots) <= 1
         if is_plain and is_inner and has_one_input and depth[step] <= _LATE_DEPTH:

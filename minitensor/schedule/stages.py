@@ -15,6 +15,7 @@ from typing import NamedTuple
 from minitensor.dtype import dtypes
 from minitensor.schedule.canonicalize import is_unset
 from minitensor.schedule.elements import Elements, Index, fold_term
+from minitensor.schedule.loops import Scopes
 from minitensor.schedule.materialize import OPAQUE, SEEDED, choose_stored, is_long_fold, seed_of
 from minitensor.uop import tensors
 from minitensor.uop.index import TRUE, ZERO, position_of
@@ -131,6 +132,7 @@ class Stages:
     work: list[Stage | UOp]  # stages and opaque nodes, sources first
     stored: set[UOp]
     row_major: set[UOp]  # values whose layout someone outside the scheduler relies on
+    scopes: Scopes
 
 
 def _all_labels(dot: UOp) -> tuple[int, ...]:
@@ -179,7 +181,7 @@ def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
 def find_stages(roots: Sequence[UOp]) -> Stages:
     order = toposort(roots, lambda node: node.op is Ops.ON)
     order = [node for node in order if node.device is not None or node.op in OPAQUE]
-    stored = choose_stored(order, roots)
+    stored = choose_stored(order, roots, scopes := Scopes(roots))
     work: list[Stage | UOp] = []
     row_major = set(roots)
     for node in order:
@@ -190,9 +192,11 @@ def find_stages(roots: Sequence[UOp]) -> Stages:
             row_major.update(node.src)
         elif node.op in SEEDED:
             row_major.update((node, seed_of(node)))
+        elif node.op is Ops.CARRY:
+            row_major.add(node.src[0])
         elif node.op is Ops.CONTIGUOUS:
             row_major.add(node)
-        given = node.op in (Ops.PARAM, Ops.RESULT) or is_unset(node) or 0 in node.shape
+        given = node.op in (Ops.PARAM, Ops.RESULT, Ops.CARRY) or is_unset(node) or 0 in node.shape
         if node in stored and not given:
             work.append(_stage(node, len(work), stored))
-    return Stages(work, stored, row_major)
+    return Stages(work, stored, row_major, scopes)

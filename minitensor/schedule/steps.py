@@ -7,18 +7,26 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minitensor.uop.kernel import Kernel
+from minitensor.uop.loops import Loop
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.records import Exchange
 
 
+class LoopEdge(NamedTuple):
+    """The start or the end of a loop. The steps between the two are its body."""
+
+    loop: Loop
+    is_end: bool = False
+
+
 @dataclass(eq=False)
 class Step:
-    """A kernel that runs on each device of a group, or an exchange between devices.
+    """A kernel that runs on each device of a group, an exchange, or an edge of a loop.
 
     A value is named by the node that computes it.
     """
 
-    call: Kernel | Exchange
+    call: Kernel | Exchange | LoopEdge
     arguments: tuple[UOp, ...]  # a kernel's buffers; an exchange's sources, then its targets
     writes: tuple[UOp, ...]
     variables: tuple[UOp, ...] = ()
@@ -26,6 +34,9 @@ class Step:
     seeds: dict[UOp, UOp] = field(default_factory=dict)
     # For an output, the values whose memory it may have if nothing later needs them.
     may_overwrite: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)
+    takes: dict[UOp, UOp] = field(
+        default_factory=dict
+    )  # outputs that get another's memory for sure
     follows: set[Step] = field(default_factory=set)  # these may include some that it does not read
     place: str = ""  # the user's file and line, if that is known
     checks: bool = False  # whether it can report an index that is out of range

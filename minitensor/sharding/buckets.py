@@ -13,6 +13,7 @@ from minitensor.base.origins import NOWHERE, Origin, origin_scope
 from minitensor.sharding.costs import SMALL_BYTES
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
+from minitensor.uop.loops import open_counters
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.pattern import PatternMatcher
@@ -35,10 +36,11 @@ def bucket_all_reduces(sink: UOp) -> UOp:
     # Counting from the roots puts all of a step's gradients on one level.
     levels: dict[UOp, int] = defaultdict(int)
     buckets: dict[object, list[UOp]] = defaultdict(list)
-    for node in reversed(toposort([sink])):
+    counters = open_counters(order := toposort([sink]))
+    for node in reversed(order):
         level = levels[node]
         if _is_small_all_reduce(node):
-            buckets[level, node.dtype, sharding_of(node.src[0])].append(node)
+            buckets[level, node.dtype, sharding_of(node.src[0]), counters.get(node)].append(node)
             level += 1
         for source in node.src:
             levels[source] = max(levels[source], level)

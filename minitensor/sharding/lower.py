@@ -16,7 +16,8 @@ from minitensor.sharding.collectives import fetch, redistribute, reduce_parts
 from minitensor.sharding.groups import Group, Groups, coordinate
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R
-from minitensor.uop import tensors
+from minitensor.uop import loops, tensors
+from minitensor.uop.loops import Loop
 from minitensor.uop.node import Dim, Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import PRIMITIVES
@@ -110,6 +111,26 @@ def kernel_per_device(ctx: Groups, result: UOp, kernel: UOp) -> UOp | None:
     return ctx.multi(result, kernel.src[slot].arg.sharding, part)
 
 
+def carry_per_device(ctx: Groups, node: UOp, initial: UOp) -> UOp:
+    def part(position: int, group: Group, shape: Shape) -> UOp:
+        own = Sharding.replicated(group.devices)
+        return loops.carry(initial.src[position], node.src[1], node.arg.position, own)
+
+    return ctx.multi(node, node.arg.sharding, part)
+
+
+def loop_over_parts(ctx: Groups, result: UOp, node: UOp) -> UOp | None:
+    """All groups stay in one loop, since collectives in its body may join them."""
+    if node.src[1].op is not Ops.MULTI:
+        return None
+    loop = Loop.of(node)
+    carries, nexts = (tuple(p for x in side for p in x.src) for side in (loop.carries, loop.nexts))
+    outputs = tuple((collect, part) for collect, value in loop.outputs for part in value.src)
+    results = Loop(loop.counter, carries, nexts, outputs).results()
+    first = sum(len(value.src) for value in loop.roots[: result.arg.position])
+    return ctx.multi(result, sharding_of(result), lambda position, *_: results[first + position])
+
+
 def finish_reduction(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:
     held, wanted = multi.arg.sharding, node.arg
     for axis, placement in enumerate(held.placements):
@@ -163,6 +184,7 @@ def take_part(ctx: Groups, node: UOp, multi: UOp) -> UOp:
 _reshard = UPat(Ops.RESHARD, src=(UPat(Ops.MULTI, name="multi"),), name="node")
 _lookup = UPat(Ops.MULTI, name="table"), UPat(Ops.MULTI, name="index")
 _write = *_lookup, UPat(Ops.MULTI, name="rows")
+_carry = UPat(Ops.CARRY, src=(UPat(Ops.MULTI, name="initial"), UPat()), name="node")
 _result = UPat(Ops.RESULT, src=(UPat(Ops.CUSTOM_KERNEL, name="kernel"),), name="result")
 
 lower_multi = PatternMatcher(
@@ -173,6 +195,8 @@ lower_multi = PatternMatcher(
         (UPat(Ops.SCATTER, src=_write, name="node"), write_in_own_part),
         (UPat((*PRIMITIVES, Ops.CALL, Ops.DELAY, Ops.UNPACK), name="node"), compute_per_device),
         (_result, kernel_per_device),
+        (_carry, carry_per_device),
+        (UPat(Ops.RESULT, src=(UPat(Ops.LOOP, name="node"),), name="result"), loop_over_parts),
         (_reshard, finish_reduction),
         (_reshard, begin_sum),
         (_reshard, slice_locally),

@@ -18,10 +18,12 @@ from typing import NamedTuple
 from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
 from minitensor.helpers import LruCache
 from minitensor.sharding.costs import bytes_sent
-from minitensor.sharding.rules import SUM, R, Row, rows_of
+from minitensor.sharding.rules import PARTIALS, SUM, R, Row, rows_of
+from minitensor.uop.loops import Loop
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ANNOTATIONS
+from minitensor.uop.records import Collect
 from minitensor.uop.rewrite import toposort
 from minitensor.uop.tensors import is_zero
 
@@ -37,7 +39,7 @@ class Choice(NamedTuple):
 
 
 _TRANSPARENT = (*ANNOTATIONS, Ops.CALL, Ops.DELAY)
-_SOURCES = (Ops.BUFFER, Ops.RESHARD, Ops.MULTI)
+_SOURCES = (Ops.BUFFER, Ops.RESHARD, Ops.MULTI, Ops.CARRY)
 _LOCAL = 1e-6  # what a conversion costs that sends nothing: only enough to break ties
 
 _choices: weakref.WeakKeyDictionary[UOp, Choice] = weakref.WeakKeyDictionary()
@@ -72,10 +74,16 @@ def _is_one_device(mesh: Mesh) -> bool:
 
 def _choose(node: UOp, mesh: Mesh) -> Choice:
     copied = Sharding.replicated(mesh)
+    if node.op is Ops.CARRY:
+        return Choice((node.arg.sharding, copied), node.arg.sharding)
+    if node.op is Ops.LOOP:
+        return Choice((copied, *_loop_sources(Loop.of(node))), copied)
     if node.op in _SOURCES:
         return Choice((), sharding_of(node))
     if _is_given(node):
         return Choice((copied,) * len(node.src), copied)
+    if node.op is Ops.RESULT and node.src[0].op is Ops.LOOP:
+        return Choice((), _loop_result(node))
     if node.op is Ops.RESULT:
         return Choice((), _choices[node.src[0]].inputs[node.arg.position])
     held = tuple(_choices[x].output if x.device == mesh else copied for x in node.src)
@@ -92,6 +100,27 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
 
     sources = ((x.shape, x.dtype, x if x.op is Ops.CONST else is_zero(x)) for x in node.src)
     return _by_signature.get((node.op, node.dtype, node.arg, held, *sources), choose)
+
+
+def _loop_sources(loop: Loop) -> list[Sharding]:
+    """A carry lies alike in all iterations. A partial sum is finished once, after the last."""
+    carried = [carry.arg.sharding for carry in loop.carries]
+    outputs = [sharding_of(value) for _, value in loop.outputs]
+    is_summed = [collect is Collect.SUM for collect, _ in loop.outputs]
+    return [*carried, *carried] + [
+        x if summed and set(x.placements) & set(PARTIALS.values()) <= {SUM} else x.without_partial()
+        for x, summed in zip(outputs, is_summed, strict=True)
+    ]
+
+
+def _loop_result(result: UOp) -> Sharding:
+    loop = result.src[0]
+    at = 1 + loop.arg.carries + result.arg.position
+    each = _choices[loop].inputs[at]
+    if len(result.shape) == len(loop.src[at].shape):
+        return each
+    stacked = (Shard(p.dim + 1) if isinstance(p, Shard) else p for p in each.placements)
+    return Sharding(each.mesh, tuple(stacked), each.chunks)
 
 
 def _restored(node: UOp, held: Sequence[Sharding], choice: Choice) -> Sharding | None:

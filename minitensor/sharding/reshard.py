@@ -45,7 +45,9 @@ def _pin(ctx: Pinned, root: UOp, mesh: Mesh) -> UOp:
     def pinned(node: UOp, sources: tuple[UOp, ...]) -> UOp:
         if is_leaf(node):
             return done[node] if node in done else tensors.reshard(node, copied)
-        if node.op in ELEMENTWISE and not all(map(is_immediate, node.src)):
+        if (node.op in ELEMENTWISE or node.op is Ops.SLICE) and not all(
+            map(is_immediate, node.src)
+        ):
             pairs = zip(node.src, sources, strict=True)
             sources = tuple(old if is_immediate(old) else new for old, new in pairs)
         return UOp(node.op, node.dtype, sources, node.arg)
@@ -65,7 +67,7 @@ def fit_sources(node: UOp) -> UOp | None:
     choice = choice_of(node)
     sources = []
     for source, wanted in zip(node.src, choice.inputs, strict=True):
-        inline = (
+        inline = source.op is Ops.COUNTER or (
             node.op in ELEMENTWISE and is_immediate(source) and wanted == wanted.without_partial()
         )
         if not inline and (source.device is None or sharding_of(source) != wanted):
@@ -179,7 +181,7 @@ def _settled(root: UOp) -> UOp:
 
 _insert = PatternMatcher(
     [
-        (UPat((*PRIMITIVES, Ops.CUSTOM_KERNEL), name="node"), fit_sources),
+        (UPat((*PRIMITIVES, Ops.CUSTOM_KERNEL, Ops.CARRY, Ops.LOOP), name="node"), fit_sources),
         (UPat(Ops.CALL, name="node"), follow_body),
         (UPat(Ops.DELAY, name="node"), delay_packed),
         (UPat(Ops.RESHARD, src=(UPat(name="source"),), name="node"), send_packed),

@@ -165,6 +165,10 @@ def _scan(node: UOp) -> Iterator[Row]:
     yield from _linear(node, [PARTIALS[op]] if op in PARTIALS else [])
 
 
+def _slice(node: UOp) -> Iterator[Row]:
+    yield from (Row((Shard(axis + 1), R), Shard(axis)) for axis in range(len(node.shape)))
+
+
 ROWS: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     Ops.RESHAPE: _reshape,
@@ -184,6 +188,7 @@ ROWS: dict[Ops, Callable[[UOp], Iterable[Row]]] = {
     Ops.SCAN: _scan,
     Ops.SORT: lambda node: _untouched(node, [node.arg]),
     Ops.SCATTER: _scatter,
+    Ops.SLICE: _slice,
 }
 
 

@@ -161,6 +161,10 @@ class Tracer:
     def drew(self, key: UOp | int) -> None:
         self.draws.append(key)
 
+    def key_here(self, key: UOp) -> UOp:
+        """What a random key becomes in the code that is traced. In a loop, each iteration's own."""
+        return key
+
     def decided(self, condition: UOp, answer: bool) -> None:
         self.decisions[condition] = answer
 

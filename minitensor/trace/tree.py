@@ -32,6 +32,12 @@ class Wrapper:
     __wrapped__: Any
 
 
+class Recomputed:
+    """The base of what `parallel.recompute` returns, by which `scan` knows it."""
+
+    __slots__ = ()
+
+
 class Link(NamedTuple):
     """One step down a tree."""
 

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from minitensor.dtype import DType, dtypes
 from minitensor.uop.opcodes import Ops
 
+ENDLESS = 1 << 62  # more iterations than any loop will run
+
 
 class Bounded(Protocol):
     """What these rules read of a `UOp`, which is built on them."""
@@ -31,6 +33,8 @@ def bounds_of(op: Ops, src: Sequence[Bounded], arg: Any) -> tuple[int, int]:
         return arg.low, arg.high
     if op is Ops.RANGE:
         return 0, src[0].vmax - 1
+    if op is Ops.COUNTER:
+        return 0, (ENDLESS if arg.length is None else getattr(arg.length, "vmax", arg.length)) - 1
     if op is Ops.CHECK:
         return 0, src[1].vmax - 1
     if op is Ops.BIND:

@@ -88,7 +88,13 @@ class Ops(enum.IntEnum):
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
     ATTENTION = auto()  # *operands; Attention. Made by the scheduler, from a CALL
-    RESULT = auto()  # one of the last three; ResultArg
+    LOOP = auto()  # COUNTER, *carries, *their next values, *outputs; LoopArg
+    RESULT = auto()  # one of the last four; ResultArg
+
+    # Inside a LOOP, where a node has another value in each iteration.
+    COUNTER = auto()  # ; CounterArg. The position along the stacks, an index
+    CARRY = auto()  # its first value, COUNTER; CarryArg
+    SLICE = auto()  # stack, COUNTER. The stack at that position of its first axis
 
     # The value of the first source, with something that a pass should know.
     LEAF = auto()  # x; the tensor's token. Gradients are collected here

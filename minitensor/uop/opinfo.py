@@ -205,9 +205,16 @@ INFO: dict[Ops, OpInfo] = {
     Ops.CUSTOM_KERNEL: _other(IR.TENSORS, _scalar, object),
     Ops.EXCHANGE: _other(IR.LOCAL, _scalar, records.Exchange, mesh=_no_mesh),
     Ops.ATTENTION: _other(IR.KERNEL, _scalar, records.Attention, is_stored=True),
+    Ops.LOOP: _other(IR.TENSORS, _scalar, records.LoopArg),
     Ops.RESULT: _other(
         IR.TENSORS | IR.KERNEL, _in_arg, records.ResultArg, mesh=_named_mesh, is_stored=True
     ),
+    # Inside a loop.
+    Ops.COUNTER: _other(IR.TENSORS, _scalar, records.CounterArg),
+    Ops.CARRY: _other(
+        IR.TENSORS, _like_first, records.CarryArg, mesh=_sharded_mesh, is_stored=True
+    ),
+    Ops.SLICE: _compute(lambda src, arg: src[0].shape[1:], None),
     # The value of the first source.
     Ops.LEAF: OpInfo(Kind.ANNOTATION, IR.NONE, _like_first, object),
     Ops.UNMARKED: OpInfo(Kind.ANNOTATION, IR.NONE, _like_first, object),
@@ -269,7 +276,7 @@ COMPARISONS = frozenset({Ops.CMPLT, Ops.CMPLE, Ops.CMPEQ, Ops.CMPNE})
 
 # Every op of an eager step comes here, and a plain tuple unpacks fastest.
 _RULES = {op: (info.shape, info.mesh, info.differentiable) for op, info in INFO.items()}
-_LEAF, _CUSTOM_KERNEL = Ops.LEAF, Ops.CUSTOM_KERNEL
+_LEAF, _WITH_RESULTS = Ops.LEAF, (Ops.CUSTOM_KERNEL, Ops.LOOP)
 
 
 def infer(op: Ops, dtype: DType, src: Sequence[Node], arg: Any) -> tuple[Shape, Mesh | None, bool]:
@@ -292,4 +299,4 @@ def infer(op: Ops, dtype: DType, src: Sequence[Node], arg: Any) -> tuple[Shape, 
     if differentiable is not None:
         mesh = src[0].device or mesh  # its other sources only tell a pass something
         needs_grad = needs_grad and any(node.needs_grad for node in src[differentiable(arg)])
-    return shape, mesh, needs_grad and (dtype.kind == "float" or op is _CUSTOM_KERNEL)
+    return shape, mesh, needs_grad and (dtype.kind == "float" or op in _WITH_RESULTS)

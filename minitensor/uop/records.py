@@ -175,6 +175,32 @@ class Callee(NamedTuple):
     result: int = 0  # which of that kernel's results the body gives
 
 
+class CounterArg(NamedTuple):
+    identity: int  # tells loops apart, since equal nodes are one
+    length: Any  # an int or an index node; None for a loop that runs while its first carry is true
+    reverse: bool  # whether it counts down
+
+
+class CarryArg(NamedTuple):
+    position: int
+    sharding: Sharding  # in every iteration
+    is_stack: bool = False  # for the scheduler: the body writes one slice of it, and reads none
+
+
+class Collect(enum.Enum):
+    """How a loop makes one result of an output's values."""
+
+    STACK = enum.auto()
+    SUM = enum.auto()
+    RESIDUAL = enum.auto()  # a stack that the backward pass has added to the loop
+
+
+class LoopArg(NamedTuple):
+    carries: int
+    outputs: tuple[Collect, ...]
+    recomputes: bool
+
+
 class ResultArg(NamedTuple):
     position: int
     shape: Shape

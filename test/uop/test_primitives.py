@@ -11,6 +11,7 @@ from minitensor.codegen.loops.linearize import linearize
 from minitensor.codegen.render import c, llvm, opencl, ptx
 from minitensor.schedule import elements, stages
 from minitensor.schedule.canonicalize import cat_as_writes
+from minitensor.schedule.loops import slice_as_view
 from minitensor.sharding import rules as sharding
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp, as_index
@@ -21,7 +22,7 @@ from minitensor.uop.verify import check
 RENDERERS = [(llvm, TARGETS["avx2"]), (c, TARGETS["neon"])]
 RENDERERS += [(opencl, TARGETS["generic"]), (ptx, GPU_TARGETS["sm_80"])]
 # An op that the scheduler has no loops for must be rewritten into others.
-REWRITTEN = {Ops.CAT: cat_as_writes, Ops.UPDATE: stages.Stage.define}
+REWRITTEN = {Ops.CAT: cat_as_writes, Ops.UPDATE: stages.Stage.define, Ops.SLICE: slice_as_view}
 
 
 def applied(op):

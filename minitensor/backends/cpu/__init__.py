@@ -31,7 +31,7 @@ def _llvm_compiler() -> llvm.Compiler:
 
 
 class LLVMBackend(Backend):
-    in_host_memory = True
+    in_host_memory = runs_loops = True
 
     def toolchain(self, device: str) -> Toolchain:
         return Toolchain(llvm_renderer.render, _llvm_compiler(), narrows=False)

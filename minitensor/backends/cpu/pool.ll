@@ -3,11 +3,15 @@
 ; A plan is a list of stages. A stage calls one function for each of its instances (devices) and
 ; each part of the work. These calls are numbered and dealt out to the threads in ranges. A thread
 ; that has finished its range takes from the others, so a descheduled thread holds nobody up.
+; A stage with no function is the top or the bottom of a loop, and says which stage comes next.
 ; pool.py and executor.py build the same structures.
 
 %Stage = type { ptr, ptr, i64, i64, i64, i64 } ; function, arguments, instances, words of each,
                                                ; most parts, cheap parts
-%Batch = type { ptr, i64, ptr, ptr, i64 } ; stages, their count, arguments, links, their count
+%Batch = type { ptr, i64, ptr, ptr, i64, i64 } ; stages, their count, arguments, links,
+                                               ; first stage, tests of a condition before a pause
+%Branch = type { i64, ptr, i64, i64, i64, i64, i64, i64 } ; length, condition or null, counter's slot,
+                                               ; iterations' slot, step, is the top, body, exit
 %Thread = type { i64, ptr, ptr, i64, [12 x i64] } ; range (next | end << 32), scratch, pool, number
 %Pool = type {
   i64, ptr, ptr, i64, i64, [11 x i64], ; thread count, threads, current stage, its parts, stop
@@ -230,24 +234,24 @@ done:
   ret void
 }
 
-; Sets argument n to table[links[2n]] + links[2n + 1], then runs the stages. Returns the status:
-; zero, or the size that an index was out of range for, which ends the run after its stage.
-define i64 @run(ptr %pool, ptr %batch, ptr %table) nounwind {
+; Sets each of a stage's arguments, number n of the batch's, to table[links[2n]] + links[2n + 1].
+define private void @link(ptr %stage, ptr %all_arguments, ptr %all_links, ptr %table) nounwind {
 entry:
-  %all = load %Batch, ptr %batch
-  %stages = extractvalue %Batch %all, 0
-  %count = extractvalue %Batch %all, 1
-  %arguments = extractvalue %Batch %all, 2
-  %links = extractvalue %Batch %all, 3
-  %words = extractvalue %Batch %all, 4
-  %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
-  store i64 0, ptr %status.at
+  %all = load %Stage, ptr %stage
+  %arguments = extractvalue %Stage %all, 1
+  %instances = extractvalue %Stage %all, 2
+  %each = extractvalue %Stage %all, 3
+  %words = mul i64 %instances, %each
+  %own = ptrtoint ptr %arguments to i64
+  %first = ptrtoint ptr %all_arguments to i64
+  %skipped = sub i64 %own, %first
+  %links = getelementptr [2 x i8], ptr %all_links, i64 %skipped
   br label %next_word
 next_word:
-  %word = phi i64 [0, %entry], [%word.next, %link]
+  %word = phi i64 [0, %entry], [%word.next, %one_word]
   %unlinked = icmp ult i64 %word, %words
-  br i1 %unlinked, label %link, label %next_stage
-link:
+  br i1 %unlinked, label %one_word, label %done
+one_word:
   %slot.at = getelementptr [2 x i64], ptr %links, i64 %word, i64 0
   %slot = load i64, ptr %slot.at
   %offset.at = getelementptr [2 x i64], ptr %links, i64 %word, i64 1
@@ -259,8 +263,67 @@ link:
   store i64 %value, ptr %argument.at
   %word.next = add i64 %word, 1
   br label %next_word
+done:
+  ret void
+}
+
+; Starts a loop's counter or moves it on. Returns the stage that comes next.
+define private i64 @branch(ptr %arguments, ptr %table) nounwind {
+entry:
+  %all = load %Branch, ptr %arguments
+  %length = extractvalue %Branch %all, 0
+  %condition = extractvalue %Branch %all, 1
+  %counter.slot = extractvalue %Branch %all, 2
+  %iterations.slot = extractvalue %Branch %all, 3
+  %step = extractvalue %Branch %all, 4
+  %top = extractvalue %Branch %all, 5
+  %body = extractvalue %Branch %all, 6
+  %exit = extractvalue %Branch %all, 7
+  %counter.at = getelementptr i64, ptr %table, i64 %counter.slot
+  %last = load i64, ptr %counter.at
+  %is_top = icmp ne i64 %top, 0
+  %is_down = icmp slt i64 %step, 0
+  %outside = select i1 %is_down, i64 %length, i64 -1
+  %before = select i1 %is_top, i64 %outside, i64 %last
+  %counter = add i64 %before, %step
+  %in_range = icmp ult i64 %counter, %length
+  br i1 %in_range, label %choose, label %leave
+choose:
+  %is_counted = icmp eq ptr %condition, null
+  br i1 %is_counted, label %repeat, label %test
+test:
+  %flag = load i8, ptr %condition
+  %holds = icmp ne i8 %flag, 0
+  br i1 %holds, label %repeat, label %leave
+repeat:
+  store i64 %counter, ptr %counter.at
+  %iterations.at = getelementptr i64, ptr %table, i64 %iterations.slot
+  %iterations = load i64, ptr %iterations.at
+  %more = add i64 %iterations, 1
+  store i64 %more, ptr %iterations.at
+  ret i64 %body
+leave:
+  ret i64 %exit
+}
+
+; Runs the stages. Returns the status: zero, or the size that an index was out of range for, which
+; ends the run after its stage. A loop with a condition may never end, so after so many tests it
+; pauses, for Python to handle signals: it then returns ~n, and stage n is the one to go on from.
+define i64 @run(ptr %pool, ptr %batch, ptr %table) nounwind {
+entry:
+  %all = load %Batch, ptr %batch
+  %stages = extractvalue %Batch %all, 0
+  %count = extractvalue %Batch %all, 1
+  %arguments = extractvalue %Batch %all, 2
+  %links = extractvalue %Batch %all, 3
+  %first = extractvalue %Batch %all, 4
+  %allowed = extractvalue %Batch %all, 5
+  %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  store i64 0, ptr %status.at
+  br label %next_stage
 next_stage:
-  %index = phi i64 [0, %next_word], [%index.next, %one_stage]
+  %index = phi i64 [%first, %entry], [%index.next, %call], [%target, %jump]
+  %tests = phi i64 [0, %entry], [%tests, %call], [%tests.next, %jump]
   %status = load i64, ptr %status.at
   %fine = icmp eq i64 %status, 0
   %remains = icmp ult i64 %index, %count
@@ -268,9 +331,28 @@ next_stage:
   br i1 %goes_on, label %one_stage, label %done
 one_stage:
   %stage = getelementptr %Stage, ptr %stages, i64 %index
+  call void @link(ptr %stage, ptr %arguments, ptr %links, ptr %table)
+  %function = load ptr, ptr %stage
+  %is_branch = icmp eq ptr %function, null
+  br i1 %is_branch, label %jump, label %call
+call:
   call void @run_stage(ptr %pool, ptr %stage)
   %index.next = add i64 %index, 1
   br label %next_stage
+jump:
+  %branch.at = getelementptr %Stage, ptr %stage, i64 0, i32 1
+  %branch = load ptr, ptr %branch.at
+  %target = call i64 @branch(ptr %branch, ptr %table)
+  %condition.at = getelementptr %Branch, ptr %branch, i64 0, i32 1
+  %condition = load ptr, ptr %condition.at
+  %is_test = icmp ne ptr %condition, null
+  %tested = zext i1 %is_test to i64
+  %tests.next = add i64 %tests, %tested
+  %is_due = icmp ugt i64 %tests.next, %allowed
+  br i1 %is_due, label %pause, label %next_stage
+pause:
+  %resume = xor i64 %target, -1
+  ret i64 %resume
 done:
   ret i64 %status
 }

@@ -6,10 +6,11 @@ worker counts as rank 0's.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from minitensor.base.mesh import device_kind, device_ordinal
 from minitensor.base.selection import Selection
 from minitensor.base.settings import BEAM, NOOPT, Context
 from minitensor.engine import programs
-from minitensor.engine.batches import batches
+from minitensor.engine.batches import Action, HostLoop, batches
 from minitensor.runtime.backend import backend_of, toolchain_of, workers
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import (
@@ -31,13 +32,18 @@ from minitensor.runtime.commands import (
     KernelCall,
     Library,
     Parts,
+    Repeat,
     Reserving,
     Word,
     devices_in,
+    unrolled,
 )
 from minitensor.runtime.device import Device
 from minitensor.runtime.storage import leased_block
 from minitensor.uop.kernel import Kernel
+
+# A rank's status and seconds, and for each loop the variable that counts its iterations.
+_Answer = tuple[int, float, dict[int, int]]
 
 
 def _rank(device: str) -> int:
@@ -49,7 +55,9 @@ def _here(device: str) -> str:
 
 
 def _crosses(command: Command) -> bool:
-    """Whether it sends bytes from one rank to another."""
+    """Whether it sends bytes from one rank to another, or may."""
+    if isinstance(command, Repeat):
+        return True
     moves = () if isinstance(command, KernelCall) else command
     return any(_rank(move.to_device) != _rank(move.from_device) for move in moves)
 
@@ -85,9 +93,11 @@ class WorkerBatch(Reserving):
         words = [table[slot] for slot in self._sent], table[self._first_variable :]
         answers = remote.command(self._chosen, _run, self._lease.number, *words)
         seconds = {
-            f"WORKER:{rank}" if rank else "WORKER": took for rank, (_, took) in answers.items()
+            f"WORKER:{rank}" if rank else "WORKER": took for rank, (_, took, _) in answers.items()
         }
-        return max(status for status, _ in answers.values()), seconds
+        for variable, count in (x for *_, counts in answers.values() for x in counts.items()):
+            cast(list[int], table)[self._first_variable + variable] = count
+        return max(status for status, *_ in answers.values()), seconds
 
 
 class _Slot(NamedTuple):
@@ -128,9 +138,7 @@ def _reserve(rank: int, lease: int, words: Sequence[int]) -> None:
     remote.held[lease].memory_for(words)
 
 
-def _run(
-    rank: int, lease: int, words: Sequence[int], variables: Sequence[int]
-) -> tuple[int, float]:
+def _run(rank: int, lease: int, words: Sequence[int], variables: Sequence[int]) -> _Answer:
     return remote.held[lease].run(words, variables)  # type: ignore[no-any-return]
 
 
@@ -171,23 +179,16 @@ class _Share:
         self._libraries: dict[str, Library] = {}
         self._pending: list[Command] = []
         own = [
-            x for x in commands if isinstance(x, KernelCall) and self._rank in map(_rank, x.devices)
+            x
+            for x in unrolled(commands)
+            if isinstance(x, KernelCall) and self._rank in map(_rank, x.devices)
         ]
         self._loaded = programs.load(
             [x.program for x in own if isinstance(x.program, Kernel)], world().device
         )
 
-        checks = [at for at, x in enumerate(commands) if isinstance(x, KernelCall) and x.checks]
-        is_unsure = False  # whether a rank may have failed a check without the others knowing
-        for at, command in enumerate(commands):
-            if isinstance(command, KernelCall):
-                self._call(command)
-                is_unsure |= command.checks
-            if is_unsure and (_crosses(command) or at == checks[-1]):
-                self._flush(agrees=True)
-                is_unsure = False
-            if not isinstance(command, KernelCall):
-                self._moves(command)
+        self._iterations: set[int] = set()  # of its own slots, those in which loops count
+        self._add(commands)
         self._flush()
 
         sources = list(_sources(layout))
@@ -201,6 +202,40 @@ class _Share:
             elif slot > 0:
                 part, source = sources[slot - 1]
                 self._memory.append((own_slot, part, sent[source]))
+
+    def _add(self, commands: Sequence[Command]) -> None:
+        checks = [at for at, x in enumerate(commands) if isinstance(x, KernelCall) and x.checks]
+        is_unsure = False  # whether a rank may have failed a check without the others knowing
+        for at, command in enumerate(commands):
+            if isinstance(command, KernelCall):
+                self._call(command)
+                is_unsure |= command.checks
+            if is_unsure and (_crosses(command) or at == checks[-1]):
+                self._flush(agrees=True)
+                is_unsure = False
+            if isinstance(command, Repeat):
+                self._repeat(command)
+            elif isinstance(command, list):
+                self._moves(command)
+
+    def _repeat(self, loop: Repeat) -> None:
+        """A loop that needs no other rank goes whole to this one's executor."""
+        slots = (self._word((x, 0))[0] for x in (loop.counter, loop.iterations, loop.length))
+        own = Repeat([], *slots)._replace(reverse=loop.reverse)
+        if loop.condition is not None and _rank(device := loop.condition[0]) == self._rank:
+            own = own._replace(condition=(_here(device), self._word(loop.condition[1])))
+        self._iterations.add(own.iterations)
+        self._flush()
+        outer, self._stages = self._stages, []
+        self._add(loop.body)
+        is_shared = loop.condition is not None and len(self._ranks) > 1
+        if self._stages or is_shared:
+            self._flush()
+            agree = functools.partial(_greatest, self._ranks) if is_shared else None
+            outer.append(HostLoop(own, list(map(Action, self._stages)), agree=agree).run)
+        else:
+            self._pending = [own._replace(body=self._pending)]
+        self._stages = outer
 
     def _word(self, word: Word) -> Word:
         return self._slots.setdefault(word[0], len(self._slots)), word[1]
@@ -298,7 +333,7 @@ class _Share:
                 table[own] = words[at]
         return table, staging
 
-    def run(self, words: Sequence[int], variables: Sequence[int]) -> tuple[int, float]:
+    def run(self, words: Sequence[int], variables: Sequence[int]) -> _Answer:
         started = perf_counter()
         try:
             table, staging = self.memory_for(words)
@@ -306,7 +341,7 @@ class _Share:
             _greatest(self._ranks, 1)
             raise
         if _greatest(self._ranks, 0):  # another rank is out of memory, and says so
-            return 0, 0.0
+            return 0, 0.0, {}
         for own, at in self._variables:
             table[own] = variables[at]
         try:
@@ -315,7 +350,8 @@ class _Share:
         except Exception as error:  # the others are waiting for this rank's data
             world().abort(f"WORKER:{self._rank} failed in the middle of a step: {error}")
         del staging
-        return status, perf_counter() - started
+        counts = {at: table[own] for own, at in self._variables if own in self._iterations}
+        return status, perf_counter() - started, counts
 
 
 def _greatest(ranks: tuple[int, ...], value: int) -> int:

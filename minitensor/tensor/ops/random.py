@@ -70,6 +70,7 @@ def _bits(shape: Shape) -> UOp:
     key = _KEY.bind(generator.key())
     if this_thread.tracer is not None:
         this_thread.tracer.drew(key)
+        key = this_thread.tracer.key_here(key)
     return UOp(
         Ops.THREEFRY,
         dtypes.uint32,
