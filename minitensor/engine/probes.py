@@ -1,7 +1,7 @@
 """Brings a value out of the loops that it is computed in, for a probe that looks for a fault.
 
-A finding is a flag, then some details. Each loop gets carries that keep its findings as they were in
-the first iteration in which any flag was set. A loop with a condition also ends there.
+A finding is a flag, then some details. Each loop gets carries that keep its findings as they were
+in the first iteration in which any flag was set. A loop with a condition also ends there.
 """
 
 from __future__ import annotations

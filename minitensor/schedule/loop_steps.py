@@ -98,9 +98,9 @@ def _update_in_place(loop: Loop, body: Sequence[Step]) -> None:
     last_read = {value: at for at, step in enumerate(body) for value in step.reads}
     for at, step in enumerate(body):
         for value in step.writes if not isinstance(step.call, LoopEdge) else ():
-            if value in loop.nexts and heirs[value] not in offered:
-                if last_read.get(heirs[value], -1) < at:
-                    step.takes[value] = heirs[value]
+            carry = heirs.get(value, value)
+            if value in loop.nexts and carry not in offered and last_read.get(carry, -1) < at:
+                step.takes[value] = carry
 
 
 def _expanded(step: Step, body: list[Step] | None) -> list[Step]:

@@ -273,8 +273,9 @@ class Core(metaclass=_TensorType):
     def _realize_for_read(self, *others: Core) -> None:
         if this_thread.tracer is not None:
             raise JitError(
-                f"{user_line()}: a tensor's value is read inside a function that is jitted, planned "
-                "or a loop's body, which has no values yet. Return the tensor and read it outside."
+                f"{user_line()}: a tensor's value is read inside a function that is jitted, "
+                "planned or a loop's body, which has no values yet. Return the tensor and read it "
+                "outside."
             )
         realize([tensor._own for tensor in (self, *others)])
 

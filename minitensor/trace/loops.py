@@ -362,7 +362,9 @@ class _Body:
         first, *parents = (*self._initial, *self._nexts, *self._ys, *stacks)
         is_placed = [*self._shardings, *[None] * len(self._ys)]
         results = [
-            first._result(node if held or root.device else tensors.anywhere(node), *parents)
+            first._result(
+                node if held or root.device or node.needs_grad else tensors.anywhere(node), *parents
+            )
             for node, root, held in zip(nodes, roots, is_placed, strict=True)
         ]
         last = iter(results[self._test is not None : count])

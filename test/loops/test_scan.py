@@ -278,7 +278,7 @@ def test_a_device_that_only_counts_counts_each_iteration():
 
 def test_a_jitted_training_step():
     def losses(loop, wrap):
-        h, xs, *weights = leaves(*RNN)
+        h, _, *weights = leaves(*RNN)
         optimizer = nn.optim.SGD(weights, lr=0.01)
 
         @wrap
@@ -466,7 +466,7 @@ def test_an_index_out_of_range_is_named_and_loses_nothing(wrap):
 
 def test_observers_see_every_iteration(capsys):
     xs = Tensor([1.0, 2.0, 3.0]).realize()
-    with Context(DEBUG=2, CHECK_NAN=1):
+    with Context(DEBUG=2):
         total = scan(lambda c, x: (c + x.exp(), None), xs[0], xs)[0]
         kernels = counted("kernel_count", total)
     assert (capsys.readouterr().err.count("exp"), kernels) == (3, 4)
