@@ -195,13 +195,18 @@ def sharing() -> None:
         )
 
 
-SECTIONS = {function.__name__: function for function in (start, replay, unjitted, growth, sharing)}
-
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
-        sys.exit(f"no section {unknown.pop()}; there are {', '.join(SECTIONS)}")
+def run_sections(sections: dict[str, Callable[[], None]]) -> None:
+    """Those that the command line names, or else all."""
+    if unknown := set(sys.argv[1:]) - sections.keys():
+        sys.exit(f"no section {unknown.pop()}; there are {', '.join(sections)}")
     # An installed package has its bytecode, and the peers' would be slowed down by the others.
     for variable in ("PYTHONDONTWRITEBYTECODE", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
-    for section in sys.argv[1:] or SECTIONS:
-        SECTIONS[section]()
+    for section in sys.argv[1:] or sections:
+        sections[section]()
+
+
+SECTIONS = {function.__name__: function for function in (start, replay, unjitted, growth, sharing)}
+
+if __name__ == "__main__":
+    run_sections(SECTIONS)

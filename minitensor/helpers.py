@@ -127,6 +127,10 @@ class LruCache(Generic[K, T]):
         entry = self._entries.pop(key, None)  # one comparison of keys, which may be large
         return self.put(key, make() if entry is None else entry)
 
+    def values(self) -> list[T]:
+        """The latest first."""
+        return list(reversed(self._entries.values()))
+
     def clear(self) -> None:
         self._entries.clear()
 

@@ -1,4 +1,4 @@
-"""The compiler driver: gives a graph's executable, from memory, from disk, or by compiling it.
+"""The compiler driver: gives a structure's executable, from the disk cache or by compiling it.
 
     graph of whole tensors -> partition -> schedule -> compile kernels and link -> Executable
 
@@ -13,7 +13,7 @@ import io
 import operator
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,32 +21,32 @@ from numpy.typing import NDArray
 from minitensor.base.counters import GlobalCounters, log
 from minitensor.base.mesh import Mesh
 from minitensor.base.observers import brief_names, observer_for, observers, without_observers
-from minitensor.base.origins import NOWHERE, origin_scope, user_line
+from minitensor.base.origins import NOWHERE, Origin, origin_scope, user_line
 from minitensor.base.settings import CHECK_NAN, DEBUG, VIZ, CodeSetting, Switch
 from minitensor.engine import programs
 from minitensor.engine.executable import Blocks, Executable, PreRunHook
-from minitensor.engine.graph import Graph, Structure, build
-from minitensor.engine.link import Linked, link
+from minitensor.engine.graph import Structure, build, input_specs
+from minitensor.engine.link import Kernels, Linked, link
 from minitensor.engine.nans import NanCheck
 from minitensor.engine.sparse import use_sparsity
 from minitensor.engine.transfers import describe_transfers
-from minitensor.helpers import LruCache
 from minitensor.runtime import cache
 from minitensor.runtime.backend import backend_of, target_of, toolchain_of
 from minitensor.runtime.commands import KernelCall, Library
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.schedule import create_schedule
-from minitensor.schedule.steps import LoopEdge, Schedule, devices_of
+from minitensor.schedule.memory import plan_memory
+from minitensor.schedule.steps import BOUNDS, LoopEdge, Schedule, Sizes, devices_of
 from minitensor.sharding import partition
 from minitensor.uop.distinct_loops import distinct_loops
-from minitensor.uop.node import UOp, upper
+from minitensor.uop.index import footprint
+from minitensor.uop.node import UOp
 from minitensor.uop.printer import fingerprint
 from minitensor.uop.records import Exchange
 from minitensor.uop.verify import verify
 
-_WORTH_STORING = 32  # nodes; a smaller graph is schedule_graph about as fast as a file is written
+_WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
 
-_executables: LruCache[object, Executable] = LruCache(64)
 _value_of = operator.attrgetter("value")
 
 
@@ -54,24 +54,6 @@ def settings() -> tuple[Any, ...]:
     """The settings that an executable depends on. Those that inspect want to see it being made."""
     watchers = (DEBUG.value, CHECK_NAN.value, observer_for(VIZ)) if Switch.on else DEBUG.value
     return *map(_value_of, CodeSetting.all), watchers
-
-
-def executable_for(graph: Graph) -> Executable:
-    key = _HashedKey((graph.structure, settings(), *graph.origins.items()))
-    return _executables.get(key, lambda: _load_or_compile(graph))
-
-
-class _HashedKey:
-    """A key that is hashed once, however large."""
-
-    def __init__(self, value: object) -> None:
-        self._value, self._hash = value, hash(value)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _HashedKey) and self._value == other._value
 
 
 class _CanonicalPickler(pickle.Pickler):
@@ -100,34 +82,18 @@ def _disk_key(structure: Structure) -> str:
     return hashlib.sha256(file.getvalue() + repr((compilers, settings())).encode()).hexdigest()
 
 
-def _load_or_compile(graph: Graph) -> Executable:
-    inputs = [node.memory.spec for node in graph.inputs]
-    if Switch.on:
-        return _compile_observed(graph, inputs)
-    if DEBUG or len(graph.structure[0]) < _WORTH_STORING:
-        return Executable(*_compile(build(graph.structure, {}), inputs))
-    key = _disk_key(graph.structure)
-    if (entry := cache.get(key)) is not None:
+def load_or_compile(structure: Structure, origins: Mapping[int, Origin]) -> Executable:
+    is_stored = not (Switch.on or DEBUG) and len(structure[0]) >= _WORTH_STORING
+    key = _disk_key(structure) if is_stored else None
+    if key is not None and (entry := cache.get(key)) is not None:
         linked = pickle.loads(entry)
         if (libraries := _libraries_of(linked)) is not None:
             return Executable(linked, libraries)
-    linked, libraries = _compile(build(graph.structure, {}), inputs)
-    cache.put(key, pickle.dumps(linked))
-    return Executable(linked, libraries)
-
-
-def _compile_observed(graph: Graph, inputs: Sequence[TensorSpec]) -> Executable:
-    line = user_line()
-    with origin_scope(NOWHERE):
-        sink, hook = build(graph.structure, graph.origins), None
-        if CHECK_NAN:
-            hook = _nan_hook(NanCheck(sink), inputs)
-        for observer in observers():
-            observer.on_pass("as written", sink, {})
-        linked, libraries = _compile(sink, inputs)
-    for launch in linked.launches:
-        launch.place = launch.place or line
-    return Executable(linked, libraries, hook)
+    compiled = Compiled(build(structure, origins), input_specs(structure))
+    linked = compiled.linked()
+    if key is not None:
+        cache.put(key, pickle.dumps(linked))
+    return compiled.executable(linked)
 
 
 def compile_probe(sink: UOp, inputs: Sequence[TensorSpec]) -> Callable[..., list[NDArray[Any]]]:
@@ -136,7 +102,8 @@ def compile_probe(sink: UOp, inputs: Sequence[TensorSpec]) -> Callable[..., list
     The function takes the memory and the variables of a run of that other, and gives the values.
     """
     with without_observers():
-        executable = Executable(*_compile(sink, inputs))
+        compiled = Compiled(sink, inputs)
+        executable = compiled.executable(compiled.linked())
 
     def probe(memory: Sequence[Blocks], variables: Sequence[int]) -> list[NDArray[Any]]:
         values = [Storage(spec, allocate(parts_of(spec))) for spec in executable.outputs]
@@ -181,25 +148,72 @@ def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     verify([sink], "global")
     local = partition(use_sparsity(distinct_loops(sink)))
     verify([local], "local")
-    outputs = [TensorSpec(tuple(map(upper, m.shape)), m.dtype, m.arg.sharding) for m in local.src]
+    shapes = (tuple(footprint([size]) for size in root.shape) for root in local.src)
+    outputs = list(map(_spec, shapes, local.src))
     return create_schedule(local, target_of), outputs
 
 
-def _compile(sink: UOp, inputs: Sequence[TensorSpec]) -> tuple[Linked, dict[str, Library]]:
-    started, compiled = time.perf_counter(), GlobalCounters.compile_count
-    schedule, outputs = schedule_graph(sink)
-    ordered = time.perf_counter()
-    linked, libraries = link(schedule, inputs, outputs)
-    for observer in observers() if Switch.on else ():
-        observer.on_host_work("schedule", started, ordered - started)
-        observer.on_host_work("compile", ordered, time.perf_counter() - ordered)
-        observer.on_schedule(linked.launches, functools.partial(_source, schedule))
-    if DEBUG >= 1:
-        devices = list(dict.fromkeys(name for launch in linked.launches for name in launch.devices))
-        log(
-            f"plan: {len(linked.launches)} steps on {brief_names(devices)}, "
-            f"{sum(size for _, size in linked.arenas) / 1e6:.1f} MB of temporaries; scheduled in "
-            f"{(ordered - started) * 1e3:.0f} ms, {GlobalCounters.compile_count - compiled} "
-            f"kernels compiled in {(time.perf_counter() - ordered) * 1e3:.0f} ms"
+def _spec(shape: Any, multi: UOp) -> TensorSpec:
+    return TensorSpec(shape, multi.dtype, multi.arg.sharding)
+
+
+class Compiled:
+    """A graph's schedule and machine code. It can be linked for any values of its dense sizes."""
+
+    def __init__(self, sink: UOp, inputs: Sequence[TensorSpec]) -> None:
+        self._inputs, self._hook, self._line = inputs, None, ""
+        if not Switch.on:
+            self._compile(sink)
+            return
+        self._line = user_line()
+        with origin_scope(NOWHERE):
+            if CHECK_NAN:
+                self._hook = _nan_hook(NanCheck(sink), inputs)
+            for observer in observers():
+                observer.on_pass("as written", sink, {})
+            self._compile(sink)
+
+    def _compile(self, sink: UOp) -> None:
+        started, compiled = time.perf_counter(), GlobalCounters.compile_count
+        self._schedule, self._outputs = schedule_graph(sink)
+        ordered = time.perf_counter()
+        self._kernels = Kernels(self._schedule.steps)
+        compiling = time.perf_counter() - ordered
+        for observer in observers() if Switch.on else ():
+            observer.on_host_work("schedule", started, ordered - started)
+            observer.on_host_work("compile", ordered, compiling)
+        count = GlobalCounters.compile_count - compiled
+        self._unreported = (
+            f"scheduled in {(ordered - started) * 1e3:.0f} ms, "
+            f"{count} kernels compiled in {compiling * 1e3:.0f} ms"
         )
-    return linked, libraries
+
+    def linked(self, sizes: Sizes = BOUNDS) -> Linked:
+        schedule = self._schedule
+        if sizes is not BOUNDS:
+            schedule = plan_memory(schedule.steps, schedule.roots, target_of, sizes)
+        inputs, outputs = (
+            [TensorSpec(tuple(map(sizes, shape)), *rest) for shape, *rest in specs]
+            for specs in (self._inputs, self._outputs)
+        )
+        linked = link(schedule, self._kernels, inputs, outputs)
+        for launch in linked.launches if self._line else ():
+            launch.place = launch.place or self._line
+        if self._unreported:
+            self._report(schedule, linked)
+        return linked
+
+    def _report(self, schedule: Schedule, linked: Linked) -> None:
+        for observer in observers() if Switch.on else ():
+            observer.on_schedule(linked.launches, functools.partial(_source, schedule))
+        if DEBUG >= 1:
+            devices = dict.fromkeys(name for launch in linked.launches for name in launch.devices)
+            log(
+                f"plan: {len(linked.launches)} steps on {brief_names(list(devices))}, "
+                f"{sum(size for _, size in linked.arenas) / 1e6:.1f} MB of temporaries; "
+                f"{self._unreported}"
+            )
+        self._unreported = ""
+
+    def executable(self, linked: Linked) -> Executable:
+        return Executable(linked, self._kernels.libraries, self._hook)

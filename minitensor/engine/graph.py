@@ -10,7 +10,7 @@ for autodiff are dropped. What is left is a hashable list, from which `build` ma
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.mesh import Sharding, to_mesh
@@ -19,6 +19,7 @@ from minitensor.base.settings import Switch
 from minitensor.dtype import dtypes
 from minitensor.engine.values import packed_spec, packing_of, unannotated
 from minitensor.errors import ShapeError
+from minitensor.runtime.storage import TensorSpec
 from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.packing import Packing
@@ -44,9 +45,9 @@ _WITH_IDENTITY = {
     Ops.COUNTER,
 }
 
-# A node without its identity: op, dtype, arg, and the positions of its sources. A scalar stands
-# for itself.
-Entry = tuple[Any, ...] | UOp
+# A node without its identity: op, dtype, arg, and its sources. Each of those is the position of an
+# entry, or a constant or a variable, which stands for itself.
+Entry = tuple[Any, ...]
 Structure = tuple[tuple[Entry, ...], tuple[int, ...]]  # the entries, and which are outputs
 
 
@@ -71,7 +72,7 @@ class Graph:
         self._slots: dict[int, int] = {}
         self._bytes: dict[int, int] = {}  # for the entry of a packed input, that of its bytes
         self._loops: dict[int, int] = {}  # for each loop's identity, its number here
-        positions: dict[UOp, int] = {}
+        positions: dict[UOp, Any] = {}
         entries, bind = self._entries, Ops.BIND
         for node in toposort(roots, lambda node: node.memory is not None or node.op is bind):
             op, sources = node.op, node.src
@@ -79,15 +80,12 @@ class Graph:
                 positions[node] = self._input(node)
             elif is_annotation(node):
                 positions[node] = positions[sources[0]]
+            elif op in _SCALARS:
+                positions[node] = node if op is Ops.CONST else self._renumbered(node)
             else:
                 positions[node] = len(entries)
-                if op in _SCALARS:
-                    entries.append(node if op is Ops.CONST else self._renumbered(node))
-                else:
-                    arg = self._arg(node) if op in _WITH_IDENTITY else node.arg
-                    entries.append(
-                        (op, node.dtype, arg, tuple(map(positions.__getitem__, sources)))
-                    )
+                arg = self._arg(node) if op in _WITH_IDENTITY else node.arg
+                entries.append((op, node.dtype, arg, tuple(map(positions.__getitem__, sources))))
 
         # By entry. Annotations come after their values, and must not speak for them.
         watched = reversed(positions.items()) if Switch.on else ()
@@ -168,16 +166,30 @@ class Graph:
         return substitute([symbol], self.variables)[0]
 
 
-def build(structure: Structure, origins: Mapping[int, Origin]) -> UOp:
-    """The SINK of the graph that has this structure, with numbered inputs and variables."""
-    entries, outputs = structure
+def nodes_of(
+    structure: Structure,
+    origins: Mapping[int, Origin] = {},
+    adjust: Callable[[int, UOp], UOp] | None = None,
+) -> list[UOp]:
+    """A node for each entry. `adjust` gets each with its position, and gives what its users get."""
     nodes: list[UOp] = []
-    for entry in entries:
-        if isinstance(entry, UOp):
-            nodes.append(entry)
-        else:
-            op, dtype, arg, positions = entry
-            sources = tuple(nodes[position] for position in positions)
-            nodes.append(node := UOp(op, dtype, sources, arg))
-            node.origin = origins.get(len(nodes) - 1)
-    return UOp.sink(*(nodes[position] for position in outputs))
+    for position, (op, dtype, arg, sources) in enumerate(structure[0]):
+        node = UOp(op, dtype, tuple([nodes[x] if type(x) is int else x for x in sources]), arg)
+        node.origin = origins.get(position)
+        nodes.append(node if adjust is None else adjust(position, node))
+    return nodes
+
+
+def build(
+    structure: Structure,
+    origins: Mapping[int, Origin],
+    adjust: Callable[[int, UOp], UOp] | None = None,
+) -> UOp:
+    """The SINK of the graph that has this structure, with numbered inputs and variables."""
+    nodes = nodes_of(structure, origins, adjust)
+    return UOp.sink(*(nodes[position] for position in structure[1]))
+
+
+def input_specs(structure: Structure) -> list[TensorSpec]:
+    entries = (entry for entry in structure[0] if entry[0] is Ops.BUFFER)
+    return [TensorSpec(stored.shape, dtype, stored.sharding) for _, dtype, stored, _ in entries]

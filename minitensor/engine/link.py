@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from minitensor.codegen.loops.axes import count, operations
+from minitensor.codegen.loops.axes import count, extent, operations
 from minitensor.engine import programs
 from minitensor.engine.loops import SLOTS_PER_LOOP
 from minitensor.engine.transfers import copies, elements_sent, transfers
@@ -33,11 +33,22 @@ from minitensor.runtime.commands import (
     Word,
 )
 from minitensor.runtime.storage import TensorSpec, parts_of
-from minitensor.schedule.steps import LoopEdge, Region, Schedule, Step, devices_of, nbytes
+from minitensor.schedule.steps import (
+    BOUNDS,
+    LoopEdge,
+    Region,
+    Schedule,
+    Sizes,
+    Step,
+    devices_of,
+)
 from minitensor.uop.bounds import ENDLESS
+from minitensor.uop.index import footprint, is_dense
 from minitensor.uop.kernel import Kernel, KernelKind
-from minitensor.uop.node import Dim, UOp
+from minitensor.uop.node import Dim, UOp, as_dim, as_index
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Coordinate, CounterArg, Exchange, Fixed
+from minitensor.uop.rewrite import substitute, toposort
 
 
 @dataclass(eq=False)
@@ -68,23 +79,42 @@ class Linked:
     lengths: tuple[Dim, ...] = ()  # of the loops
 
 
+class Kernels:
+    """What linking needs of the steps' kernels, whatever their sizes: their code and their work."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.loaded = _load_all(steps)
+        self.libraries: dict[str, Library] = {x.module: code for x, code in self.loaded.values()}
+        self._work: dict[object, tuple[Dim, Dim]] = {}
+
+    def work(self, step: Step, kernel: Kernel) -> tuple[Dim, Dim]:
+        """The operations and the iterations."""
+        dense = {len(step.arguments) + at: x for at, x in enumerate(step.variables) if is_dense(x)}
+        if (key := (kernel, *dense.items())) not in self._work:
+            loops = map(extent, kernel.rows + kernel.columns)
+            counts = [as_index(n) for n in (operations(kernel), footprint(loops))]
+            given = {x: dense[x.arg.name] for x in toposort(counts) if x.op is Ops.VAR}
+            work, rounds = map(as_dim, substitute(counts, given))
+            self._work[key] = work, rounds
+        return self._work[key]
+
+
 def link(
-    schedule: Schedule, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
-) -> tuple[Linked, dict[str, Library]]:
-    """The commands, and the code that they call, by its digest."""
-    linker = _Linker(schedule, inputs, outputs)
+    schedule: Schedule,
+    kernels: Kernels,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+) -> Linked:
+    linker = _Linker(schedule, kernels, inputs, outputs)
     launches = list(map(linker.launch, schedule.steps))
     for launch, step in zip(launches, schedule.steps, strict=True):
         launch.place = step.place
     checking = max((at + 1 for at, step in enumerate(schedule.steps) if step.checks), default=0)
     donors = usable_donors(schedule, inputs, outputs)
     arenas = tuple((device, size) for (device, _), size in schedule.arena_bytes.items())
-    libraries = {program.module: library for program, library in linker.loaded.values()}
     layout = (*map(parts_of, (*inputs, *outputs)), arenas)
     lengths = tuple(linker.lengths)
-    return Linked(
-        launches, checking, outputs, donors, schedule.early, arenas, layout, lengths
-    ), libraries
+    return Linked(launches, checking, outputs, donors, schedule.early, arenas, layout, lengths)
 
 
 def usable_donors(
@@ -110,10 +140,13 @@ def _load_all(steps: Sequence[Step]) -> dict[tuple[Kernel, str], Loaded]:
 
 class _Linker:
     def __init__(
-        self, schedule: Schedule, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+        self,
+        schedule: Schedule,
+        kernels: Kernels,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
     ) -> None:
-        self._places, self.loaded = schedule.places, _load_all(schedule.steps)
-        self._operations: dict[Kernel, int] = {}
+        self._places, self._sizes, self._kernels = schedule.places, schedule.sizes, kernels
         slots = itertools.count(1)
         self._slots = {
             (region, position, device): next(slots)
@@ -139,6 +172,8 @@ class _Linker:
 
     def _variable(self, variable: UOp, device: str) -> Word:
         name = variable.arg.name
+        if variable.arg.is_dense:
+            return 0, self._sizes(variable)
         if isinstance(name, Coordinate):
             return 0, dict(name.by_device)[device]
         if isinstance(name, CounterArg):
@@ -148,6 +183,7 @@ class _Linker:
         return self._first_variable + name, 0
 
     def _seeding(self, step: Step) -> list[Command]:
+        nbytes = self._sizes.nbytes
         return _copying(
             [
                 Copy(on, on, self._address(output, on), self._address(seed, on), nbytes(output))
@@ -185,8 +221,6 @@ class _Linker:
 
     def kernel(self, step: Step, kernel: Kernel) -> Launch:
         devices, commands = devices_of(step.writes[0]), []
-        if kernel not in self._operations:
-            self._operations[kernel] = operations(kernel)
         if backend_of(devices[0]).holds_values:
             commands += self._seeding(step)
             arguments = [
@@ -194,10 +228,11 @@ class _Linker:
                 + [self._variable(variable, device) for variable in step.variables]
                 for device in devices
             ]
-            loaded = self.loaded.get((kernel, devices[0]))
+            loaded = self._kernels.loaded.get((kernel, devices[0]))
             program = kernel if loaded is None else loaded.program
             commands.append(KernelCall(program, devices, arguments, step.checks))
-        each = (1, self._operations[kernel], traffic(step, kernel))
+        arithmetic, rounds = map(self._sizes, self._kernels.work(step, kernel))
+        each = (1, arithmetic, _traffic(step, kernel, rounds, self._sizes))
         kernels, work, memory = (figure * len(devices) for figure in each)
         return Launch(kernel.name, devices, commands, kernels, work, memory)
 
@@ -232,7 +267,10 @@ def _copying(moves: list[Copy]) -> list[Command]:
 
 def traffic(step: Step, kernel: Kernel) -> int:
     """The bytes that a kernel touches: of each buffer, at most an element per iteration."""
+    return _traffic(step, kernel, count(kernel.rows + kernel.columns), BOUNDS)
+
+
+def _traffic(step: Step, kernel: Kernel, rounds: int, sizes: Sizes) -> int:
     if kernel.kind is KernelKind.CUSTOM:
-        return 0 if kernel.is_rare else sum(map(nbytes, step.arguments))
-    iterations = count(kernel.rows + kernel.columns)
-    return sum(min(nbytes(value), iterations * value.dtype.itemsize) for value in step.arguments)
+        return 0 if kernel.is_rare else sum(map(sizes.nbytes, step.arguments))
+    return sum(min(sizes.nbytes(x), rounds * x.dtype.itemsize) for x in step.arguments)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from itertools import compress
 from types import SimpleNamespace
 
-from minitensor.engine.compile import executable_for
 from minitensor.engine.donation import donatable
 from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import IndexChecks
+from minitensor.engine.templates import eager
 from minitensor.engine.values import unannotated
 from minitensor.errors import IndexingError
 from minitensor.runtime.allocator import LOCK
@@ -73,8 +73,8 @@ def compute(
     """
     with LOCK:
         graph = Graph(roots)
-        executable, results = executable_for(graph), graph.results
-        variables = [bound.arg for bound in graph.variables]
+        (executable, numbers, _), results = eager.executable_for(graph), graph.results
+        variables = [*(bound.arg for bound in graph.variables), *numbers]
         inputs = [node.memory for node in graph.inputs]
         # An output that may get an input's memory has some in reserve, in case that input lives.
         outputs = [

@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from minitensor.base.settings import DEFAULT_FLOAT, DEV, JIT, NO_GRAD, TRAINING, this_thread
 from minitensor.engine.compile import settings
+from minitensor.engine.templates import Templates
 from minitensor.helpers import LruCache
 from minitensor.jit.capture import Capture, renamed
 from minitensor.jit.keys import static_unless_batch
@@ -66,12 +67,14 @@ class TinyJit(Wrapper, Generic[T]):
         self.fxn = fxn
         self._by_instance: dict[int, TinyJit[T]] = {}
         self._recordings: LruCache[object, _Recordings] = LruCache(_MOST_KEYS)
+        self._templates = Templates()
         self._traces = 0
         self._last_arguments: dict[str, Any] = {}
 
     def reset(self) -> None:
         """Drops the recordings."""
         self._recordings.clear()
+        self._templates.clear()
         self._traces = 0
         for bound in self._by_instance.values():
             bound.reset()
@@ -128,7 +131,7 @@ class TinyJit(Wrapper, Generic[T]):
                     self._traces = 0
                     return recording.replay(match, given)  # type: ignore[no-any-return]
 
-            capture = Capture(given, copies_batches=recordings.is_warm)
+            capture = Capture(given, self._templates, copies_batches=recordings.is_warm)
             recording, match = capture.record(self.fxn, (args, kwargs))
             leaked = capture.leaked or capture.changed_object
             keeps = recordings.is_warm and not leaked

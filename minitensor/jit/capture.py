@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minitensor.base.origins import user_line
-from minitensor.engine.compile import executable_for
 from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import IndexChecks
+from minitensor.engine.templates import Templates
 from minitensor.engine.values import node_for
 from minitensor.errors import JitError
 from minitensor.jit.holders import Holder, snapshot
@@ -64,12 +64,13 @@ def _sparse_grads(externals: list[External], others: list[Any]) -> dict[Any, Spa
 class Capture(Tracer):
     """A tracer whose stand-ins are the tensors' real memory."""
 
-    def __init__(self, given: Sequence[UOp], copies_batches: bool) -> None:
+    def __init__(self, given: Sequence[UOp], templates: Templates, copies_batches: bool) -> None:
         """`given` are the bound variables in the arguments.
 
         Without `copies_batches`, the function gets dataclasses themselves and may change them.
         """
         super().__init__()
+        self._templates = templates
         # The function gets its variables under other names, in case it also captures their like.
         self._renamed = {
             bound: renamed(bound.src[0], f"{bound.src[0]!r}'").bind(bound.arg) for bound in given
@@ -169,13 +170,15 @@ class Capture(Tracer):
             for x, (signature, _) in externals
         ]
         buffers = {toposort([x.stand_in])[0]: x.position for x, _ in externals}
+        call = self._templates.executable_for(graph)
         return Recording(
             sources,
             holder,
-            executable_for(graph),
+            call.executable,
             IndexChecks(graph),
             [buffers.get(node, node.memory) for node in graph.inputs],
             list(graph.variables),
+            call.values,
             list(self._renamed.values()),
             self.decisions,
             self.draws,

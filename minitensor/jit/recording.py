@@ -155,6 +155,7 @@ class Recording:
     checks: IndexChecks
     inputs: list[int | Storage]  # a source, or data that the function made itself
     variables: list[UOp]  # as they were bound when it was recorded
+    numbers: Sequence[int]  # the executable's other variables, for which it is a template
     given: list[UOp]  # the bound variables among the arguments, likewise
     decisions: dict[UOp, bool]  # conditions on those, as the function found them
     draws: list[UOp | int]  # the random keys drawn and the seeds set, in order
@@ -257,7 +258,7 @@ class Recording:
         """Runs the executable, in one native call, then updates the tensors."""
         cells, held = match
         bound = dict(zip(self.given, given, strict=True)) if given else {}
-        variables = self._variables(bound) if self.variables or self.draws else ()
+        variables = self._variables(bound) if self.variables or self.draws else self.numbers
 
         # An input that is also a result gets a second owner here, so it is not donated.
         storages: dict[Result, Storage | None] = {}
@@ -307,7 +308,7 @@ class Recording:
                 generator.seed(draw)
             else:
                 values[draw] = generator.key()
-        return [values.get(variable, variable.arg) for variable in self.variables]
+        return [*(values.get(variable, variable.arg) for variable in self.variables), *self.numbers]
 
     def _commit(
         self,

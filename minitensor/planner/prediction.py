@@ -31,6 +31,7 @@ from minitensor.schedule.steps import Step, nbytes
 from minitensor.sharding.costs import CostModel
 from minitensor.tensor import Tensor
 from minitensor.trace.tracer import Traced
+from minitensor.uop.node import upper
 from minitensor.uop.records import Exchange
 
 
@@ -151,7 +152,7 @@ def _priced(steps: Sequence[Step], peak: int, costs: CostModel) -> Prediction:
                 received[here][slowest_axis(source.part.device, here)] += size
         return max((costs.exchange(size, received[x]) for x, size in written.items()), default=0)
 
-    work = functools.cache(operations)
+    work = functools.cache(lambda kernel: upper(operations(kernel)))
     waited = 0.0
     busy: dict[Mesh | None, float] = defaultdict(float)  # groups of devices compute side by side
     collectives: dict[str, tuple[int, int]] = {}

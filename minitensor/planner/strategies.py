@@ -259,7 +259,7 @@ class Clusters:
                 n for n, p in zip(self._step.mesh.shape, output, strict=True) if p != R
             )
         if node.op is Ops.CUSTOM_KERNEL:
-            whole = operations(node.arg.variants[0][1]) if node.arg.variants else 0
+            whole = upper(operations(node.arg.variants[0][1])) if node.arg.variants else 0
             splits = zip(self._step.mesh.shape, zip(*wanted, strict=True), strict=True)
             return whole / math.prod(
                 n for n, rule in splits if any(isinstance(p, Shard) for p in rule)

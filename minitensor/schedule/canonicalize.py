@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from minitensor.base.settings import NOOPT
 from minitensor.base.target import Target, TargetOf
 from minitensor.dtype import DType, dtypes
+from minitensor.helpers import ceildiv
 from minitensor.schedule import split
 from minitensor.schedule.loops import copy_other_carries
 from minitensor.schedule.operands import align_operands
@@ -149,17 +150,16 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
     taps = labels.out[len(shape) :]
     if any(k in labels.b for k in positions) or any(k in labels.a for k in taps):
         return None
-    if not all(isinstance(shape[window.axis], int) for window in windows):
-        return None
 
-    count = math.prod(min(window.stride, shape[window.axis]) for window in windows)
+    counts = [min(window.stride, upper(shape[window.axis])) for window in windows]
+    count = math.prod(counts)
     if count > _MOST_PHASES or all(window.span <= window.stride for window in windows):
         return None  # windows that overlap little or not at all make a small buffer
 
     phases = {}
-    for phase in itertools.product(*(range(min(w.stride, shape[w.axis])) for w in windows)):
+    for phase in itertools.product(*map(range, counts)):
         signal, weight = dot.src
-        slid = []
+        slid, starts, padded = [], [0] * len(signal.shape), list(signal.shape)
         for window, offset, position, tap in zip(windows, phase, positions, taps, strict=True):
             signal_axis, weight_axis = labels.a.index(position), labels.b.index(tap)
             reach = offset + window.before
@@ -177,13 +177,12 @@ def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
                 tensors.replaced(weight.shape, weight_axis, len(used)),
             )
             weight = tensors.flip(weight, [weight_axis])
-            before = (used[-1] * window.dilation - reach) // window.stride
-            turned = Window(signal_axis, len(used), 1, window.dilation // common, before)
-            outputs = len(range(offset, shape[window.axis], window.stride))
-            after = outputs + turned.span - 1 - before - signal.shape[signal_axis]
-            slid.append(turned._replace(after=after))
+            slid.append(turned := Window(signal_axis, len(used), 1, window.dilation // common))
+            outputs = ceildiv(shape[window.axis] - offset, window.stride)
+            starts[signal_axis] = -((used[-1] * window.dilation - reach) // window.stride)
+            padded[signal_axis] = outputs + turned.span - 1
         else:
-            windowed = tensors.window(signal, slid)
+            windowed = tensors.window(tensors.reframe(signal, starts, padded), slid)
             phases[phase] = tensors.dot(
                 windowed, weight, labels.a + taps, labels.b, labels.out[: len(shape)]
             )
@@ -308,9 +307,7 @@ def canonicalize(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     claimed: set[UOp] = set()
 
     def own(part: UOp) -> UOp:
-        # Row-major memory is the same in any shape, so a last reshape needs no kernel.
-        while part.op is Ops.RESHAPE and isinstance(part.size, int):
-            part = part.src[0]
+        part = tensors.behind_reshapes(part)  # a last reshape needs no kernel
         while part in claimed or part.op is Ops.PARAM:
             part = UOp(Ops.CONTIGUOUS, part.dtype, (part,))
         claimed.add(part)

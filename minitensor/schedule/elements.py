@@ -31,6 +31,7 @@ class Elements:
     def __init__(self, stored: Container[UOp], read: Reader) -> None:
         self._stored, self._read = stored, read
         self._known: dict[tuple[UOp, Index, UOp], UOp] = {}
+        self.numbers: set[UOp] = set()  # the operands that are known only at run time
 
     def __len__(self) -> int:
         return len(self._known)
@@ -40,6 +41,8 @@ class Elements:
 
     def at(self, node: UOp, index: Index, gate: UOp = TRUE) -> UOp:
         if node.device is None:
+            if node.op is not Ops.CONST:
+                self.numbers.add(node)
             return node
         key = (node, index, gate) if node.shape else (node, (), TRUE)
         if key not in self._known:

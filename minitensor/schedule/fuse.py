@@ -24,9 +24,18 @@ from minitensor.schedule.loops import Scopes, is_stack_write
 from minitensor.schedule.materialize import IN_ORDER, SEEDED, seed_of
 from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.schedule.steps import devices_of
-from minitensor.uop.index import ZERO, flatten, position_of, terms_of, unflatten
+from minitensor.uop.index import (
+    ZERO,
+    flatten,
+    footprint,
+    is_dense,
+    position_of,
+    strides_in,
+    terms_of,
+    unflatten,
+)
 from minitensor.uop.kernel import KernelKind
-from minitensor.uop.node import UOp, capacity
+from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort
 
@@ -120,7 +129,7 @@ class _Fuser:
         """The stage that makes what is read, then other reductions that read all of it too."""
         if (producer := self._stage_of.get(read.source)) is not None:
             yield producer, position_of(producer.own_index(producer.counters), read.source.shape)
-        if stage.kind is KernelKind.ROW and capacity(read.source.shape) > _count(stage.rows):
+        if stage.kind is KernelKind.ROW and capacity(read.source.shape) > upper(_count(stage.rows)):
             for sibling, its_read in self._reducers[read.source][-2:]:
                 yield sibling, its_read.position
             self._reducers[read.source].append((stage, read))
@@ -167,14 +176,20 @@ class _Fuser:
                 pending.extend(user.users)
 
 
-def _count(counters: Iterable[UOp]) -> int:
-    return capacity([counter.src[0] for counter in counters])
+def _count(counters: Iterable[UOp]) -> Dim:
+    return footprint(counter.src[0] for counter in counters)
+
+
+def _is_padded(size: Dim) -> bool:
+    """Whether memory has room for the size's bound, which then says nothing of the size."""
+    return isinstance(size, UOp) and size.op is not Ops.CONST and not is_dense(size)
 
 
 def _is_too_large(a: Group, b: Group, most_arguments: int) -> bool:
     stages = [*a.members, *b.members]
     nodes, reads = sum(stage.size for stage in stages), sum(len(stage.reads) for stage in stages)
-    arguments = 2 * reads + len(stages)  # a read may bring a variable
+    # A read may bring a variable.
+    arguments = 2 * reads + len(stages) + sum(stage.numbers for stage in stages)
     return nodes > _MOST_NODES or reads > _MOST_READS or arguments > most_arguments
 
 
@@ -189,15 +204,15 @@ def _would_form_cycle(a: Group, b: Group) -> bool:
 
 def _is_one_to_one(position: UOp, tensor: UOp) -> bool:
     """Whether the counters in `position` visit each element of the tensor exactly once."""
-    terms, constant = terms_of(position)
-    covered = 1
-    for counter, stride in sorted(terms.items(), key=lambda term: term[1]):
+    strides = strides_in(position)
+    covered: Dim = 1
+    for counter, stride in sorted(strides.items(), key=lambda term: upper(term[1])):
         if counter.op is not Ops.RANGE or stride != covered:
             return False
-        covered *= _count([counter])
-    symbolic = {size for size in tensor.shape if isinstance(size, UOp)}
-    counted = {counter.src[0] for counter in terms if counter.src[0].op is not Ops.CONST}
-    return constant == 0 and covered == capacity(tensor.shape) and symbolic == counted
+        covered = footprint((covered, counter.src[0]))
+    counted = filter(_is_padded, (counter.src[0] for counter in strides))
+    are_alike = set(counted) == set(filter(_is_padded, tensor.shape))
+    return terms_of(position)[1] == 0 and covered == footprint(tensor.shape) and are_alike
 
 
 def _counters_in(expressions: Iterable[UOp]) -> set[UOp]:
@@ -211,7 +226,7 @@ def _solve(
     fits = guest.kind is KernelKind.MAP or guest.kind is host.kind is KernelKind.ROW
     if not fits or not _is_one_to_one(guest_at, shared):
         return None
-    strides = terms_of(guest_at)[0]
+    strides = strides_in(guest_at)
     solved = {c: host_at // stride % _count([c]) for c, stride in strides.items()}
     # Counters that the shared value does not depend on can only be the host's columns.
     rest = [counter for counter in (*guest.rows, *guest.columns) if counter not in strides]
@@ -224,7 +239,7 @@ def _solve(
     def covers(counters: Index, hosts: Index) -> bool:
         images = [solved[counter] for counter in counters]
         # A symbolic extent must meet its like: equal bounds do not make equal sizes.
-        symbolic = [{c for c in side if c.src[0].op is not Ops.CONST} for side in (counters, hosts)]
+        symbolic = [{c for c in side if _is_padded(c.src[0])} for side in (counters, hosts)]
         alike = all(solved[c] in symbolic[1] and solved[c].src[0] is c.src[0] for c in symbolic[0])
         return (
             _count(counters) == _count(hosts)

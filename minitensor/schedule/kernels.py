@@ -26,7 +26,7 @@ from minitensor.schedule.names import kernel_name
 from minitensor.schedule.stages import Stage, attention_index
 from minitensor.schedule.steps import Step
 from minitensor.uop import tensors
-from minitensor.uop.index import TRUE, offset_of
+from minitensor.uop.index import TRUE, footprint, offset_of
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -195,7 +195,7 @@ class _KernelWriter:
             and (source.op is not Ops.PARAM or self._pointers[source] in used)
             and source is not output
             and source.dtype.itemsize == output.dtype.itemsize
-            and capacity(source.shape) == capacity(output.shape)
+            and footprint(source.shape) == footprint(output.shape)
         )
 
 

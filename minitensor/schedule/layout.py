@@ -10,10 +10,10 @@ its largest input, so no kernel transposes unless a result has to be row-major:
 from __future__ import annotations
 
 from minitensor.schedule.materialize import SEEDED, unwidened
-from minitensor.schedule.stages import Stage, Stages
+from minitensor.schedule.stages import Read, Stage, Stages
 from minitensor.uop import tensors
-from minitensor.uop.index import ZERO, offset_of, terms_of
-from minitensor.uop.node import UOp, capacity, row_major
+from minitensor.uop.index import ZERO, offset_of, strides_in, strides_of
+from minitensor.uop.node import Dim, UOp, as_index, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import VIEWS
 
@@ -24,14 +24,19 @@ class Layouts:
     """Strides in elements. A value is row-major unless it was given another order."""
 
     def __init__(self) -> None:
-        self._strides: dict[UOp, tuple[int, ...]] = {}
+        self._strides: dict[UOp, tuple[Dim, ...]] = {}
         self.transposing: set[Stage] = set()  # must be row-major, though their input is not
 
-    def strides(self, value: UOp) -> tuple[int, ...]:
-        return self._strides.get(value) or row_major(value.shape)
+    def strides(self, value: UOp) -> tuple[Dim, ...]:
+        return self._strides.get(value) or strides_of(value.shape)
+
+    def steps(self, read: Read) -> dict[UOp, int]:
+        """At most how far a read moves when each counter steps."""
+        strides = strides_in(offset_of(read.at, self.strides(read.source)))
+        return {term: max(-as_index(k).vmin, as_index(k).vmax) for term, k in strides.items()}
 
     def set_order(self, value: UOp, order: list[int]) -> None:
-        strides = row_major([value.shape[axis] for axis in order])
+        strides = strides_of([value.shape[axis] for axis in order])
         self._strides[value] = tuple(strides[position] for position in tensors.inverse(order))
 
 
@@ -54,11 +59,10 @@ def _is_across_input(stage: Stage, layouts: Layouts) -> bool:
     """Whether the stage's last axis is not the one along which a convolution gives its input."""
     last = next((at for at in reversed(stage.own_index(stage.counters)) if at is not ZERO), None)
     return last is not None and any(
-        terms_of(offset_of(read.at, layouts.strides(read.source)))[0].get(last, 0)
-        >= _FEWEST_CHANNELS
+        layouts.steps(read).get(last, 0) >= _FEWEST_CHANNELS
         for read in stage.reads
         if read.source.op is Ops.DOT
-        and layouts.strides(read.source) != row_major(read.source.shape)
+        and layouts.strides(read.source) != strides_of(read.source.shape)
     )
 
 
@@ -79,7 +83,7 @@ def _channels_last(dot: UOp) -> list[int] | None:
 def _like_input(stage: Stage, layouts: Layouts) -> list[int] | None:
     index = stage.own_index(stage.counters)
     for read in sorted(stage.reads, key=lambda read: -capacity(read.source.shape)):
-        strides = terms_of(offset_of(read.at, layouts.strides(read.source)))[0]
+        strides = layouts.steps(read)
         if all(at is ZERO or at in strides for at in index):
-            return sorted(range(len(index)), key=lambda axis: -abs(strides.get(index[axis], 0)))
+            return sorted(range(len(index)), key=lambda axis: -strides.get(index[axis], 0))
     return None

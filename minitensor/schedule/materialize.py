@@ -91,11 +91,8 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp], scopes: Scopes) ->
 
 
 def seed_of(write: UOp) -> UOp:
-    """What an UPDATE or a SCATTER starts from. Row-major memory is the same in any shape."""
-    seed = write.src[0]
-    while seed.op is Ops.RESHAPE and isinstance(seed.size, int):
-        seed = seed.src[0]
-    return seed
+    """What an UPDATE or a SCATTER starts from."""
+    return tensors.behind_reshapes(write.src[0])
 
 
 def is_long_fold(node: UOp) -> bool:

@@ -17,7 +17,16 @@ from dataclasses import dataclass
 
 from minitensor.base.target import TargetOf
 from minitensor.helpers import partition, round_up
-from minitensor.schedule.steps import Place, Region, Schedule, Step, devices_of, nbytes
+from minitensor.schedule.steps import (
+    BOUNDS,
+    Place,
+    Region,
+    Schedule,
+    Sizes,
+    Step,
+    devices_of,
+    nbytes,
+)
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
@@ -32,18 +41,18 @@ class _Chain:
     first: int
     last: int
     donor: int | None = None  # the input that the first value could overwrite
+    size: int = 0  # in bytes
 
     @property
     def devices(self) -> tuple[str, ...]:
         return devices_of(self.values[0])
 
-    @property
-    def size(self) -> int:
-        return nbytes(self.values[0])
-
 
 def plan_memory(
-    steps: Sequence[Step], roots: Sequence[Sequence[UOp]], target_of: TargetOf
+    steps: Sequence[Step],
+    roots: Sequence[Sequence[UOp]],
+    target_of: TargetOf,
+    sizes: Sizes = BOUNDS,
 ) -> Schedule:
     output_of = {part: position for position, root in enumerate(roots) for part in root}
     last_check = max((at for at, step in enumerate(steps) if step.checks), default=-1)
@@ -58,6 +67,7 @@ def plan_memory(
         elif last in output_of:
             places.update(dict.fromkeys(chain.values, Place(Region.OUTPUT, output_of[last])))
         else:
+            chain.size = sizes.nbytes(first)
             temporaries.append(chain)
 
     arena_bytes: dict[tuple[str, int], int] = defaultdict(int)
@@ -76,7 +86,7 @@ def plan_memory(
     early = (
         at for part, at in output_of.items() if part in chains and chains[part].first <= last_check
     )
-    return Schedule(tuple(steps), places, dict(arena_bytes), donors, frozenset(early))
+    return Schedule(tuple(steps), places, dict(arena_bytes), donors, frozenset(early), roots, sizes)
 
 
 def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -> dict[UOp, _Chain]:

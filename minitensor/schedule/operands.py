@@ -14,7 +14,7 @@ from minitensor.helpers import round_up
 from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.split import Splits
 from minitensor.uop import tensors
-from minitensor.uop.index import ZERO, position_of, terms_of
+from minitensor.uop.index import ZERO, exact_quotient, footprint, position_of, strides_in, terms_of
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
@@ -42,11 +42,12 @@ def _layout(operand: UOp) -> tuple[int | None, bool]:
         return UOp.const(0, source.dtype)
 
     Elements({_origin(operand)}, read).at(operand, counters)
-    terms, constant = terms_of(offsets[0])
+    terms, constant = strides_in(offsets[0]), terms_of(offsets[0])[1]
     inner = next((term for term, stride in terms.items() if stride == 1), None)
     along = [x for x in toposort([] if inner is None else [inner]) if x.op is Ops.RANGE]
     others = [constant, *(stride for term, stride in terms.items() if term is not inner)]
-    return along[0].arg.id if along else None, not any(n % _PIECE for n in others)
+    is_aligned = all(exact_quotient(n, _PIECE) is not None for n in others)
+    return along[0].arg.id if along else None, is_aligned
 
 
 def _packed(x: UOp, axis: int) -> UOp:
@@ -55,7 +56,7 @@ def _packed(x: UOp, axis: int) -> UOp:
         return x
     order = [*(other for other in range(len(x.shape)) if other != axis), axis]
     turned, zeros = tensors.permute(x, order), (0,) * len(order)
-    room = (*turned.shape[:-1], round_up(upper(turned.shape[-1]), _PIECE))
+    room = (*turned.shape[:-1], round_up(footprint(turned.shape[-1:]), _PIECE))
     stored = tensors.pad(turned, zeros, room).contiguous()
     return tensors.permute(tensors.shrink(stored, zeros, turned.shape), tensors.inverse(order))
 

@@ -14,7 +14,8 @@ from minitensor.base.target import Target, TargetOf
 from minitensor.helpers import ceildiv
 from minitensor.schedule.steps import devices_of
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp, capacity
+from minitensor.uop.index import exact_quotient, is_dense
+from minitensor.uop.node import Dim, UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.packing import is_unpacked
 
@@ -61,9 +62,11 @@ def unexpanded(x: UOp, axis: int) -> UOp:
     return source.expand(tensors.replaced(source.shape, axis, x.shape[axis]))
 
 
-def _pieces(size: object, most: int) -> int:
-    """The largest divisor of a size that is at most `most`; 1 for a symbolic size."""
-    return max(n for n in range(1, most + 1) if size % n == 0) if isinstance(size, int) else 1
+def _pieces(size: Dim, most: int) -> int:
+    """The largest number up to `most` that is known to divide a size; 1 for a Variable."""
+    if not isinstance(size, int) and not is_dense(size):
+        return 1
+    return max(n for n in range(1, most + 1) if exact_quotient(size, n) is not None)
 
 
 def _cut(x: UOp, axis: int, pieces: int) -> UOp:
@@ -97,12 +100,13 @@ def split_reduce(ctx: Splits, node: UOp) -> UOp | None:
     if axis is None:
         axis = max(axes, key=lambda axis: capacity([source.shape[axis]]))
         size = source.shape[axis]
-        if not isinstance(size, int) or size < 8 * most:
+        if not (isinstance(size, int) or is_dense(size)) or upper(size) < 8 * most:
             return None
         shape = tensors.replaced(source.shape, axis, ceildiv(size, most) * most)
         source = tensors.pad(source, (0,) * len(shape), shape)
         if op is not Ops.ADD:
-            is_real = positions_along(source, axis) < size
+            at = positions_along(source, axis)
+            is_real = at < (size if isinstance(size, int) else size.cast(at.dtype))
             source = is_real.where(source, tensors.identity_of(op, node.dtype))
     pieces = _cut(source, axis, _pieces(source.shape[axis], most))
     first = tensors.reduce(pieces, op, (other + (other >= axis) for other in axes))

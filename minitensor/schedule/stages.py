@@ -69,6 +69,7 @@ class Stage:
     columns: Index  # the counters that are reduced over, or that must run in order
     reads: list[Read] = field(default_factory=list)
     size: int = 0  # the nodes that are inlined
+    numbers: int = 0  # their operands that are known only at run time
 
     @property
     def kind(self) -> KernelKind:
@@ -174,7 +175,7 @@ def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
 
     elements = Elements(stored, note)
     stage.define(elements, counters)
-    stage.size = len(elements)
+    stage.size, stage.numbers = len(elements), len(elements.numbers)
     return stage
 
 

@@ -3,13 +3,54 @@
 from __future__ import annotations
 
 import enum
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minitensor.uop.index import is_dense
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.loops import Loop
-from minitensor.uop.node import UOp, capacity
+from minitensor.uop.node import Dim, UOp, capacity
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Exchange
+
+_ARITHMETIC: dict[Ops, Callable[..., int]] = {
+    Ops.FACTOR: int,
+    Ops.MUL: operator.mul,
+    Ops.FLOORDIV: operator.floordiv,
+    Ops.MOD: operator.mod,
+    Ops.MAX: max,
+    Ops.MIN: min,
+}
+
+
+class Sizes:
+    """Gives the room that a size takes: a dense one its value, and any other its bound."""
+
+    def __init__(self, values: Mapping[UOp, int]) -> None:
+        self._known = dict(values)  # at first, those of the dense variables
+
+    def __call__(self, size: Dim) -> int:
+        if isinstance(size, int):
+            return size
+        if (value := self._known.get(size)) is None:
+            if not self._known or not is_dense(size):
+                return size.vmax
+            terms = map(self, size.src)
+            if size.op is Ops.AFFINE:
+                value = sum(map(operator.mul, terms, size.arg.coefficients), size.arg.constant)
+            else:
+                value = _ARITHMETIC[size.op](*terms)
+            self._known[size] = value
+        return value
+
+    def nbytes(self, value: UOp) -> int:
+        return math.prod(map(self, value.shape)) * value.dtype.itemsize
+
+
+BOUNDS = Sizes({})
 
 
 class LoopEdge(NamedTuple):
@@ -68,9 +109,12 @@ class Schedule:
     # The steps are right either way, and none up to the last that checks writes to such memory.
     donors: dict[int, int]
     early: frozenset[int]  # the outputs whose memory is written before the last check is over
+    roots: Sequence[Sequence[UOp]]  # the parts of each output
+    sizes: Sizes  # those that the memory is planned for
 
 
 def nbytes(value: UOp) -> int:
+    """At most."""
     return capacity(value.shape) * value.dtype.itemsize
 
 

@@ -30,6 +30,10 @@ Pinned = dict[Mesh, dict[UOp, UOp]]
 
 def is_immediate(node: UOp) -> bool:
     """Whether a node is a scalar that every kernel has without any memory."""
+    if node.op is Ops.BITCAST:  # a number that is given as its bits
+        node = node.src[0]
+    if node.op is Ops.CAST and node.src[0].op is Ops.VAR and node.src[0].dtype is dtypes.int64:
+        return True
     operand = node.src[0] if node.op in COMPARISONS else node
     symbolic = operand.dtype is dtypes.index and node.device is None
     return symbolic or node.op in (Ops.CONST, Ops.VAR)

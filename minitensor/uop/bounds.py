@@ -37,7 +37,7 @@ def bounds_of(op: Ops, src: Sequence[Bounded], arg: Any) -> tuple[int, int]:
         return 0, (ENDLESS if arg.length is None else getattr(arg.length, "vmax", arg.length)) - 1
     if op is Ops.CHECK:
         return 0, src[1].vmax - 1
-    if op is Ops.BIND:
+    if op is Ops.BIND or op is Ops.FACTOR:
         return src[0].vmin, src[0].vmax
     if op is Ops.WHERE:
         return min(src[1].vmin, src[2].vmin), max(src[1].vmax, src[2].vmax)

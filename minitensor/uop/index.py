@@ -4,16 +4,24 @@ An index is a constant, a term, or an AFFINE sum of terms times constants. A ter
 else: a loop counter, a variable, a quotient. Because nodes are interned, two ways of writing
 the same sum give the same node. Division rounds down, as in Python, and every rule holds for
 all values within the bounds, negative ones too.
+
+A *dense* size is an expression of variables that the engine has put in for sizes that change.
+Memory follows its value, so it also appears in strides, and the rules for constant factors have
+their like for products of such sizes:
+
+    (i * T + j) // T  is  i, if j counts to T;    (x // T) * T + x % T  is  x
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minitensor.dtype import dtypes
-from minitensor.uop.node import SIMPLIFYING, Dim, UOp, as_index, row_major
+from minitensor.helpers import partition
+from minitensor.uop.node import SIMPLIFYING, Dim, UOp, as_dim, as_index, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import AffineArg
 
@@ -45,7 +53,7 @@ def weighted_sum(parts: Iterable[tuple[UOp, int]], constant: int = 0) -> UOp:
         else:
             terms[index] = terms.get(index, 0) + factor
     terms = {term: coefficient for term, coefficient in terms.items() if coefficient}
-    if (merged := _merge_digits(terms)) is not None:
+    if (merged := _merge_digits(terms) or _merge_dense_digits(terms)) is not None:
         return weighted_sum(merged, constant)
     if not terms:
         return as_index(constant)
@@ -135,6 +143,7 @@ def _mod(x: UOp, divisor: int) -> UOp:
 def _multiply(a: UOp, b: UOp) -> UOp:
     if a.op is Ops.CONST or b.op is Ops.CONST:
         return weighted_sum([(b, a.arg) if a.op is Ops.CONST else (a, b.arg)])
+    a, b = as_factor(a), as_factor(b)
     (a_terms, a_constant), (b_terms, b_constant) = terms_of(a), terms_of(b)
     parts = [(_product(x, y), j * k) for x, j in a_terms.items() for y, k in b_terms.items()]
     return weighted_sum([*parts, (a, b_constant), (b, a_constant)], -a_constant * b_constant)
@@ -145,8 +154,9 @@ def _factors(term: UOp) -> list[UOp]:
 
 
 def _product(*terms: UOp) -> UOp:
-    """A product of terms, with its factors in one order."""
-    first, *rest = sorted((f for term in terms for f in _factors(term)), key=lambda f: f.serial)
+    """A product of terms, with its factors in one order: dense sizes first, to be hoisted."""
+    factors = (factor for term in terms for factor in _factors(term))
+    first, *rest = sorted(factors, key=lambda factor: (not is_dense(factor), factor.serial))
     for factor in rest:
         first = UOp(Ops.MUL, dtypes.index, (first, factor))
     return first
@@ -157,6 +167,8 @@ def _divide(op: Ops, x: UOp, divisor: UOp) -> UOp:
         return (_floordiv if op is Ops.FLOORDIV else _mod)(x, divisor.arg)
     if divisor.op is Ops.CONST and divisor.arg < 0:
         return _floordiv(-x, -divisor.arg) if op is Ops.FLOORDIV else -_mod(-x, -divisor.arg)
+    if is_dense(divisor):
+        return _divide_dense(x, as_factor(divisor))[op is Ops.MOD]
     if (parts := _split_symbolic(x, divisor)) is not None:
         return parts[op is Ops.MOD]
     return UOp(op, dtypes.index, (x, divisor))
@@ -177,6 +189,133 @@ def _split_symbolic(x: UOp, divisor: UOp) -> tuple[UOp, UOp] | None:
     rest = x - quotient * divisor
     below = rest.vmax < divisor.vmin or (rest.op is Ops.RANGE and rest.src[0] is divisor)
     return (quotient, rest) if rest.vmin >= 0 and below else None
+
+
+def is_dense(size: Dim) -> bool:
+    """Whether it is made of dense variables, and otherwise only of constants."""
+    if isinstance(size, int):
+        return False
+    if size.op is Ops.VAR:
+        return bool(size.arg.is_dense)
+    return size.op in SIMPLIFYING and all(x.op is Ops.CONST or is_dense(x) for x in size.src)
+
+
+def as_factor(size: UOp) -> UOp:
+    """A dense size as a constant times a product of terms. Any other index stays as it is."""
+    if size.op is not Ops.AFFINE or (len(size.src), size.arg.constant) == (1, 0):
+        return size
+    if not is_dense(size):
+        return size
+    common = math.gcd(size.arg.constant, *size.arg.coefficients)
+    return UOp(Ops.FACTOR, dtypes.index, (_split(size, common)[0],)) * common
+
+
+def footprint(shape: Iterable[Dim]) -> Dim:
+    """The elements that memory has room for. Equal footprints of dense shapes are one node."""
+    total = math.prod(size if is_dense(size) else upper(size) for size in shape)
+    return total if isinstance(total, int) else as_dim(as_factor(total))
+
+
+def strides_in(index: UOp) -> dict[UOp, Dim]:
+    """Each term with its coefficient, which takes in the term's dense factors."""
+    strides: dict[UOp, Dim] = {}
+    for term, coefficient in terms_of(index)[0].items():
+        stride: Dim = coefficient
+        if term.op is Ops.MUL:
+            sizes, others = partition(_factors(term), is_dense)
+            if sizes and others:
+                term, stride = _product(*others), _product(*sizes) * coefficient
+        strides[term] = as_dim(strides[term] + stride) if term in strides else stride
+    return strides
+
+
+def _monomial(size: Dim) -> tuple[int, Counter[UOp]]:
+    if isinstance(size := as_dim(size), int):
+        return size, Counter()
+    terms, constant = terms_of(as_factor(size))
+    if constant or len(terms) > 1:
+        return 1, Counter([size])
+    ((term, coefficient),) = terms.items()
+    return coefficient, Counter(_factors(term))
+
+
+def _from_monomial(coefficient: int, factors: Counter[UOp]) -> Dim:
+    return _product(*factors.elements()) * coefficient if factors else coefficient
+
+
+def exact_quotient(size: Dim, divisor: Dim) -> Dim | None:
+    """The quotient of two sizes, if it leaves nothing over whatever the variables are."""
+    (a, ours), (b, theirs) = _monomial(size), _monomial(divisor)
+    return _from_monomial(a // b, ours - theirs) if b and a % b == 0 and theirs <= ours else None
+
+
+def _split_dense(x: UOp, divisor: Dim) -> tuple[UOp, UOp]:
+    """`x` as `whole * divisor + rest`, where `whole` takes every term that it can."""
+    terms, constant = terms_of(x)
+    whole, rest = [], []
+    for term, coefficient in terms.items():
+        if (quotient := exact_quotient(term * coefficient, divisor)) is None:
+            rest.append((term, coefficient))
+        else:
+            whole.append((as_index(quotient), 1))
+    return weighted_sum(whole), weighted_sum(rest, constant)
+
+
+def _end_of(x: UOp) -> UOp:
+    """What `x` stays below, in terms of dense sizes where its bounds would say less."""
+    if x.op in (Ops.RANGE, Ops.MOD) and is_dense(x.src[-1]):
+        return as_factor(x.src[-1])
+    if x.op is Ops.FLOORDIV and (x.src[1].op is Ops.CONST or is_dense(x.src[1])):
+        quotient = exact_quotient(_end_of(x.src[0]), x.src[1])
+        return as_index(x.vmax + 1 if quotient is None else quotient)
+    if x.op is not Ops.AFFINE and not (x.op is Ops.MUL and is_dense(x.src[0])):
+        return x + 1 if is_dense(x) else as_index(x.vmax + 1)
+    end = as_index(terms_of(x)[1] + 1)
+    for term, stride in strides_in(x).items():
+        if is_dense(term):
+            end += term * stride
+        elif as_index(stride).vmin >= 0:
+            end += _end_of(term) * stride - as_factor(as_index(stride))
+        else:
+            end += (term * stride).vmax
+    return end
+
+
+def _is_below(x: UOp, size: Dim) -> bool:
+    return x.vmin >= 0 and (size - _end_of(x)).vmin >= 0
+
+
+def _divide_dense(x: UOp, divisor: UOp) -> tuple[UOp, UOp]:
+    """Quotient and remainder by a product of dense sizes."""
+    whole, rest = _split_dense(as_factor(x), divisor)
+    if rest is ZERO or _is_below(rest, divisor):
+        return whole, rest
+    coefficient, factors = _monomial(divisor)
+    for stride in strides_in(rest).values():  # as in `_coarser`
+        its_coefficient, its_factors = _monomial(stride)
+        common = _from_monomial(math.gcd(coefficient, its_coefficient), factors & its_factors)
+        high, low = _split_dense(rest, common)
+        if common != 1 and high is not ZERO and _is_below(low, common):
+            left = _split_dense(divisor, common)[0]
+            return whole + high // left, high % left * common + low
+    quotient, remainder = (UOp(op, dtypes.index, (rest, divisor)) for op in (Ops.FLOORDIV, Ops.MOD))
+    return whole + quotient, remainder
+
+
+def _merge_dense_digits(terms: Terms) -> list[tuple[UOp, int]] | None:
+    """`_merge_digits`, where the base or the digits' strides are dense."""
+    for term, coefficient in terms.items() if len(terms) > 1 else ():
+        low = term.src[1] if term.op is Ops.MUL and is_dense(term.src[0]) else term
+        if low.op is not Ops.MOD or (low is term and not is_dense(low.src[1])) or is_dense(low):
+            continue
+        (x, base), stride = low.src, as_index(1) if low is term else term.src[0]
+        high = x // base * base * stride
+        if (inside := terms_of(high)[0]).keys() - {term} and all(
+            terms.get(other) == k * coefficient for other, k in inside.items()
+        ):
+            changes = [(term, -1), (x * stride, 1), (high, -1)]
+            return [*terms.items(), *((index, k * coefficient) for index, k in changes)]
+    return None
 
 
 def _compare(op: Ops, a: UOp, b: UOp) -> UOp:
@@ -218,6 +357,7 @@ SIMPLIFYING.update(
         Ops.SUB: lambda src, arg: weighted_sum([(src[0], 1), (src[1], -1)]),
         Ops.NEG: lambda src, arg: weighted_sum([(src[0], -1)]),
         Ops.MUL: lambda src, arg: _multiply(*src),
+        Ops.FACTOR: lambda src, arg: as_factor(src[0]),
         Ops.WHERE: _choose,
     }
 )
@@ -233,13 +373,19 @@ def both(a: UOp, b: UOp) -> UOp:
     return b if a is TRUE or b is FALSE else a & b
 
 
-def offset_of(indices: Sequence[UOp], strides: Sequence[int]) -> UOp:
-    return weighted_sum(zip(indices, strides, strict=True))
+def offset_of(indices: Sequence[UOp], strides: Sequence[Dim]) -> UOp:
+    pairs = zip(indices, strides, strict=True)
+    return weighted_sum((at, k) if isinstance(k, int) else (at * k, 1) for at, k in pairs)
+
+
+def strides_of(shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    """Those of row-major memory, in elements."""
+    return tuple(footprint(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def position_of(indices: Sequence[UOp], shape: Sequence[Dim]) -> UOp:
     """The offset of an element in row-major memory."""
-    return offset_of(indices, row_major(shape))
+    return offset_of(indices, strides_of(shape))
 
 
 def flatten(indices: Sequence[UOp], shape: Sequence[Dim]) -> UOp:

@@ -210,7 +210,7 @@ class UOp:
         if self.op is not Ops.VAR:
             raise DTypeError(f"bind: {self!r} is not an unbound Variable")
         if not self.arg.low <= value <= self.arg.high:
-            raise IndexingError(f"bind: {value} is outside {self!r}'s bounds {self.arg[1:]}")
+            raise IndexingError(f"bind: {value} is outside {self!r}'s bounds {self.arg[1:3]}")
         return UOp(Ops.BIND, self.dtype, (self,), int(value))
 
     @property

@@ -13,6 +13,7 @@ class Ops(enum.IntEnum):
     VAR = auto()  # ; Symbol. An integer that is known only when the program runs
     BIND = auto()  # VAR; its value
     AFFINE = auto()  # *terms; AffineArg. The normal form of index arithmetic
+    FACTOR = auto()  # a sum of dense sizes. The same, as one term that products do not multiply out
 
     # Elementwise, at every level. Sources have one shape, or are scalars.
     # Tests take those from NEG to ERF to be the unary ones.

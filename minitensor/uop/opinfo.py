@@ -166,6 +166,7 @@ INFO: dict[Ops, OpInfo] = {
     Ops.VAR: _other(IR.ALL, _scalar, records.Symbol),
     Ops.BIND: _other(IR.NONE, _scalar, int),
     Ops.AFFINE: _other(IR.UNLEGALIZED, _scalar, records.AffineArg),
+    Ops.FACTOR: _other(IR.UNLEGALIZED, _scalar),
     # Elementwise.
     **dict.fromkeys((Ops.NEG, Ops.ABS, Ops.FLOOR, Ops.ROUND), _INSTRUCTION),
     **dict.fromkeys((Ops.ADD, Ops.SUB, Ops.MUL, Ops.DIV, Ops.REM, Ops.FMA), _INSTRUCTION),

@@ -23,6 +23,8 @@ class Symbol(NamedTuple):
     name: Any
     low: int
     high: int
+    # Memory has room for the bound of a user's Variable, but only for the value of a dense one.
+    is_dense: bool = False
 
 
 @dataclass(frozen=True)

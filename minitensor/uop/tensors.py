@@ -8,6 +8,7 @@ from typing import Any
 
 from minitensor.base.mesh import Mesh, Sharding, to_mesh
 from minitensor.dtype import DType, Scalar, dtypes
+from minitensor.uop.index import is_dense
 from minitensor.uop.node import Dim, Shape, UOp, as_dim, as_index, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ANNOTATIONS, VIEWS
@@ -264,6 +265,13 @@ def is_zero(node: UOp) -> bool:
 def behind_strides(x: UOp) -> UOp:
     """What is under the views that only change strides. Padding is more than that."""
     while x.op in VIEWS and x.op is not Ops.PAD:
+        x = x.src[0]
+    return x
+
+
+def behind_reshapes(x: UOp) -> UOp:
+    """Row-major memory is the same in any shape, unless it has room for a Variable's bound."""
+    while x.op is Ops.RESHAPE and (isinstance(size := x.size, int) or is_dense(size)):
         x = x.src[0]
     return x
 

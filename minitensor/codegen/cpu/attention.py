@@ -15,15 +15,15 @@ from dataclasses import dataclass
 
 from minitensor.base.target import Target
 from minitensor.codegen.cpu.tiles import Square, Tile, tile_cycles, tile_shapes
-from minitensor.codegen.loops.axes import count
+from minitensor.codegen.loops.axes import count, extent
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
-from minitensor.codegen.loops.nest import Nest, sweep, vector_at
+from minitensor.codegen.loops.nest import Nest, pieces, sweep, vector_at
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
 from minitensor.uop import tensors
 from minitensor.uop.kernel import Kernel
-from minitensor.uop.node import Dim, UOp
+from minitensor.uop.node import Dim, UOp, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Attention
 
@@ -137,9 +137,9 @@ class _Writer:
         """A line for each value of a counter, and for the rows of a last tile that pass its end."""
         return _Lines(self, round_up(count([counter]), self.config.rows), vectors)
 
-    def loops(self, units: int) -> Loops:
+    def loops(self, units: Dim) -> Loops:
         work = count([*self.kernel.rows, self.query, self.key, self.feature])
-        parts = max(1, min(units, MOST_PARTS, work // _PART_MULTIPLIES))
+        parts = max(1, min(upper(units), MOST_PARTS, work // _PART_MULTIPLIES))
         return Loops(self.builder.sink(), parts)
 
     def pack(
@@ -289,7 +289,7 @@ def _finite(top: UOp) -> UOp:
 
 class _Forward(_Writer):
     def write(self) -> Loops:
-        builder, blocks = self.builder, ceildiv(count([self.query]), self.block_queries)
+        builder, blocks = self.builder, pieces(extent(self.query), self.block_queries)
         self.sums = self.lines_for(self.value_feature)
         self.top, self.total, self.factor = (_Lines(self, 1) for _ in range(3))
         first, end = share(self.entries.blocks * blocks)

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from minitensor.codegen.cpu.tiles import Tile, transposed
-from minitensor.codegen.loops.axes import accesses, count, extent
+from minitensor.codegen.loops.axes import accesses, count, extent, iterations
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
 from minitensor.codegen.loops.contraction_axes import ContractionAxes, steps_by
-from minitensor.codegen.loops.nest import Nest, sweep, vector_at
+from minitensor.codegen.loops.nest import Nest, pieces, sweep, vector_at
 from minitensor.codegen.loops.point import LINE_BYTES, Point
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import TRUE, ZERO, offset_of, unflatten
 from minitensor.uop.kernel import Kernel
-from minitensor.uop.node import Dim, UOp, as_index, row_major, volume
+from minitensor.uop.node import UOp, as_index, row_major, upper, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute
 
@@ -59,12 +59,10 @@ class Blocking:
         writer.write()
         worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
         # Parts that share a block each pack it.
-        cheap = writer.all_tiles // writer.tiles * max(1, writer.tiles // _TILES_PER_PACKING)
-        return Loops(writer.builder.sink(), max(1, min(worth, MOST_PARTS, writer.all_tiles)), cheap)
-
-
-def _total(counters: Sequence[UOp]) -> Dim:
-    return volume(map(extent, counters))
+        tiles, blocks = (as_index(n).vmin for n in (writer.tiles, writer.all_blocks))
+        cheap = blocks * max(1, tiles // _TILES_PER_PACKING)
+        parts = max(1, min(worth, MOST_PARTS, upper(writer.all_blocks * writer.tiles)))
+        return Loops(writer.builder.sink(), parts, cheap)
 
 
 def _at(counters: Sequence[UOp], flat: UOp) -> dict[UOp, UOp]:
@@ -101,20 +99,22 @@ class _Writer:
         )
         self.width = tiling.vectors * lanes
         self.per_line = ceildiv(extent(roles.axis), lanes)  # vectors along the vector axis itself
-        self.vectors = as_index(self.per_line * _total(roles.across[:-1]))
-        self.rows = as_index(_total(roles.down))
-        self.tiles = ceildiv(count(roles.down), tiling.rows)
-        self.blocks = ceildiv(ceildiv(self.vectors.vmax, tiling.vectors), tiling.block_panels)
-        self.all_tiles = count(roles.batch) * self.blocks * self.tiles
+        self.vectors = as_index(self.per_line * iterations(roles.across[:-1]))
+        self.rows = as_index(iterations(roles.down))
+        self.tiles = pieces(self.rows, tiling.rows)
+        self.blocks = pieces(self.vectors, tiling.vectors * tiling.block_panels)
+        self.entries = [pieces(extent(counter), 1) for counter in roles.batch]
+        self.all_blocks = volume([*self.entries, self.blocks])
 
         self.panel_size = (self.depth.size + 1) * self.width  # a spare line takes what is masked
         self.panels = builder.scratch(
             roles.vector_operand.dtype, tiling.block_panels * self.panel_size
         )
         # With several blocks of depth, every tile of a run keeps its sums until the last.
-        self.run = tiling.run_tiles if self.depth.blocks > 1 else self.tiles
+        self.is_deep = self.depth.blocks != 1
+        self.run = tiling.run_tiles if self.is_deep else upper(self.tiles)
         self.line_size = tiling.block_panels * self.width
-        waiting = self.run if self.depth.blocks > 1 else 1
+        waiting = self.run if self.is_deep else 1
         self.sums = builder.scratch(dtype, waiting * tiling.rows * self.line_size)
 
     def write(self) -> None:
@@ -123,7 +123,7 @@ class _Writer:
                 self._pack_vectors(block, deep)
                 for step in self.builder.loop(end - first):
                     tile, at = first + step, step * self.tiling.rows * self.line_size
-                    at = at if self.depth.blocks > 1 else ZERO
+                    at = at if self.is_deep else ZERO
                     read = self._scalars(block, deep, tile, step, end)
                     for panel in self.builder.loop(block.panels):
                         self._multiply(block, deep, tile, read, panel, at)
@@ -133,8 +133,8 @@ class _Writer:
     def _runs(self) -> Iterator[tuple[_Block, UOp, UOp]]:
         """This part's tiles, as runs within one block. Any number of parts gets equal shares."""
         builder, tiling, batch = self.builder, self.tiling, self.roles.batch
-        low, high = share(self.all_tiles)
-        per_block = ceildiv(self.tiles, self.run)
+        low, high = share(self.all_blocks * self.tiles)
+        per_block = pieces(self.tiles, self.run)
         first, last = (
             tile // self.tiles * per_block + tile % self.tiles // self.run
             for tile in (low, (high - 1).maximum(0))
@@ -142,7 +142,7 @@ class _Writer:
         for step in builder.loop(last + 1 - first):
             column, run = (first + step) // per_block, (first + step) % per_block
             entry, block = column // self.blocks, column % self.blocks
-            where = unflatten(entry, [count([counter]) for counter in batch])
+            where = unflatten(entry, self.entries)
             point = Point(builder, dict(zip(batch, where, strict=True)))
             left = ceildiv(self.vectors, tiling.vectors) - block * tiling.block_panels
             start = (low - column * self.tiles).maximum(run * self.run)
@@ -209,7 +209,7 @@ class _Writer:
         while any(chunks[inner] < count([inner]) for inner in run[1:]):
             run = run[1:]
         outer = [counter for counter in roles.summed if counter not in run]
-        flat = UOp.range(_total(run), -1)
+        flat = UOp.range(iterations(run), -1)
         (operand,) = substitute([roles.vector_operand], _at(run, flat))
         first, length = (n * count(run[1:]) for n in self.depth.span(deep, run[0]))
         strides = row_major([chunks[counter] for counter in roles.summed])
@@ -302,7 +302,7 @@ class _Writer:
 
         for row, n, total in sums.totals():
             at = sums_at + row * self.line_size + panel * self.width + n * tiling.lanes
-            if self.depth.blocks > 1:
+            if self.is_deep:
                 total = total + (deep > 0).where(builder.load(self.sums, at, shape), 0)
             builder.store(self.sums, at, total)
 

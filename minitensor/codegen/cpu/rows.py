@@ -35,7 +35,7 @@ from minitensor.codegen.loops.point import Point, lane_cost
 from minitensor.helpers import ceildiv, partition, round_up
 from minitensor.uop.index import TRUE, ZERO
 from minitensor.uop.kernel import Kernel, KernelKind
-from minitensor.uop.node import Shape, UOp, as_index
+from minitensor.uop.node import Shape, UOp, as_index, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
 
@@ -160,7 +160,7 @@ def _lower(kernel: Kernel, config: RowConfig) -> Loops:
     column_nest = Nest(columns, terms, axis, config.lanes)
     runner = _Runner(builder, column_nest, () if axis is None else (config.lanes,), config)
 
-    parts = min(config.parts, row_nest.blocks)
+    parts = min(config.parts, upper(row_nest.blocks))
     first, end = share(row_nest.blocks) if parts > 1 else (ZERO, as_index(row_nest.blocks))
     for block in builder.loop(end - first):
         strip = functools.partial(row_nest.visit, Point(builder), first + block)

@@ -13,7 +13,7 @@ from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.uop.index import ZERO
 from minitensor.uop.kernel import Kernel
-from minitensor.uop.node import UOp
+from minitensor.uop.node import UOp, upper
 
 _PART_ELEMENTS = 1 << 10  # less than this is not worth waking a thread for
 
@@ -38,7 +38,7 @@ def _lower(kernel: Kernel, threads: bool) -> Loops:
     levels = (room - 1).bit_length()
 
     rows = Nest(kernel.rows, 1)
-    worth = rows.blocks * room // _PART_ELEMENTS if threads else 1
+    worth = upper(rows.blocks) * room // _PART_ELEMENTS if threads else 1
     first, end = share(rows.blocks)
     for block in builder.loop(end - first):
         for row, _ in rows.visit(Point(builder), first + block):
@@ -52,7 +52,7 @@ def _lower(kernel: Kernel, threads: bool) -> Loops:
             for at in builder.loop(length):
                 origin = builder.load(origins, levels % 2 * room + at)
                 row.knowing({column: at, ranked: origin}).store([store])
-    return Loops(builder.sink(), max(1, min(worth, rows.blocks, MOST_PARTS)))
+    return Loops(builder.sink(), max(1, min(worth, upper(rows.blocks), MOST_PARTS)))
 
 
 def _merge(

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 from minitensor.base.target import Target
 from minitensor.codegen.cpu.tiles import Square
-from minitensor.codegen.loops.axes import accesses, by_stride, count, stride
+from minitensor.codegen.loops.axes import accesses, by_stride, count, extent, stride
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
-from minitensor.codegen.loops.nest import Nest, vector_at
+from minitensor.codegen.loops.nest import Nest, pieces, vector_at
 from minitensor.codegen.loops.point import Point, lane_cost
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import unflatten
 from minitensor.uop.kernel import Kernel, KernelKind
-from minitensor.uop.node import UOp
+from minitensor.uop.node import UOp, upper, volume
 from minitensor.uop.opcodes import Ops
 
 _PART_ELEMENTS = 1 << 15  # less than this is not worth waking a thread for
@@ -40,11 +40,7 @@ class Transposition:
         squares = {x: Square(builder, x.dtype, lanes) for x in _crossing(kernel, written, read)}
         others = [counter for counter in kernel.rows if counter not in (written, read)]
         outer = Nest(by_stride(others, kernel.stores), 1)
-        grid = (
-            outer.blocks,
-            ceildiv(count([read]), self.read),
-            ceildiv(count([written]), self.written),
-        )
+        grid = outer.blocks, pieces(extent(read), self.read), pieces(extent(written), self.written)
 
         def starts(counter: UOp, cell: UOp, chunk: int) -> Iterator[UOp]:
             length = (counter.src[0] - cell * chunk).minimum(chunk)
@@ -56,7 +52,7 @@ class Transposition:
                 for point in vector_at(corner.knowing({across: first + line}), along, lanes):
                     yield line, point
 
-        blocks = grid[0] * grid[1] * grid[2]
+        blocks = volume(grid)
         first, end = share(blocks)
         for block in builder.loop(end - first):
             entry, read_cell, written_cell = unflatten(first + block, grid)
@@ -71,7 +67,7 @@ class Transposition:
                         for line, point in lines(corner, read, written):
                             values = {load: square.get(line) for load, square in squares.items()}
                             point.knowing(values).store(kernel.stores)
-        parts = max(1, min(blocks, MOST_PARTS, count(kernel.rows) // _PART_ELEMENTS))
+        parts = max(1, min(upper(blocks), MOST_PARTS, count(kernel.rows) // _PART_ELEMENTS))
         return Loops(builder.sink(), parts)
 
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Transposition]:

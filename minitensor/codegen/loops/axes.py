@@ -15,9 +15,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from minitensor.uop.index import ZERO, terms_of
+from minitensor.uop.index import ZERO, exact_quotient, footprint, is_dense, strides_in
 from minitensor.uop.kernel import Kernel, KernelKind
-from minitensor.uop.node import Dim, UOp, as_dim, capacity
+from minitensor.uop.node import Dim, UOp, as_dim, as_index, capacity, upper, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COSTLY, ELEMENTWISE
 from minitensor.uop.rewrite import substitute, toposort
@@ -32,6 +32,11 @@ def count(counters: Iterable[UOp]) -> int:
     return capacity([counter.src[0] for counter in counters])
 
 
+def iterations(counters: Iterable[UOp]) -> Dim:
+    """The iterations that they really make."""
+    return volume(map(extent, counters))
+
+
 def counters_in(*expressions: UOp) -> set[UOp]:
     return {node for node in toposort(expressions) if node.op is Ops.RANGE}
 
@@ -40,11 +45,17 @@ def accesses(*expressions: UOp) -> list[UOp]:
     return [node for node in toposort(expressions) if node.op in (Ops.LOAD, Ops.STORE)]
 
 
-def stride(access: UOp, counter: UOp) -> int | None:
+def exact_stride(access: UOp, counter: UOp) -> Dim | None:
     """How far a load or store moves when the counter steps; None if that varies."""
-    terms = terms_of(access.src[1])[0]
-    others = [term for term in terms if term.op is not Ops.RANGE]
-    return None if others and counter in counters_in(*others) else terms.get(counter, 0)
+    strides = strides_in(access.src[1])
+    others = [term for term in strides if term.op is not Ops.RANGE]
+    return None if others and counter in counters_in(*others) else strides.get(counter, 0)
+
+
+def stride(access: UOp, counter: UOp) -> int | None:
+    """The same, with a dense stride at its bound: enough to choose a config by."""
+    step = exact_stride(access, counter)
+    return max(step.vmin, step.vmax, key=abs) if isinstance(step, UOp) else step
 
 
 def by_stride(counters: Iterable[UOp], among: Sequence[UOp]) -> list[UOp]:
@@ -61,10 +72,14 @@ def instructions(nodes: Iterable[UOp]) -> int:
     return sum(16 if node.op in COSTLY else 1 for node in nodes if node.op in ELEMENTWISE)
 
 
-def operations(kernel: Kernel) -> int:
+def operations(kernel: Kernel) -> Dim:
     """The arithmetic that a kernel does, for `GlobalCounters`. A multiply-add counts two."""
+
+    def count(counters: Iterable[UOp]) -> Dim:
+        return footprint(map(extent, counters))
+
     loops: dict[UOp, frozenset[UOp]] = {}
-    total = 0
+    total: Dim = 0
     for node in () if kernel.is_rare else toposort(kernel.stores):
         inside = frozenset().union(*(loops[source] for source in node.src))
         if node.op is Ops.ACCUMULATE:
@@ -90,7 +105,7 @@ def normalise(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _fresh(kernel: Kernel, size: int, nth: int = 0) -> UOp:
+def _fresh(kernel: Kernel, size: Dim, nth: int = 0) -> UOp:
     return UOp.range(size, max(c.arg.id for c in kernel.rows + kernel.columns) + 1 + nth)
 
 
@@ -104,35 +119,42 @@ def _replaced(kernel: Kernel, changes: dict[UOp, tuple[UOp, list[UOp]]]) -> Kern
     return dataclasses.replace(kernel, rows=rows, columns=columns, stores=stores)
 
 
+def _is_exact(size: Dim) -> bool:
+    """Whether memory has room for just this size, and not for a Variable's bound."""
+    return isinstance(size, int) or is_dense(size)
+
+
 def _split_one(kernel: Kernel) -> Kernel | None:
     for node in toposort(kernel.stores):
         divides = node.op in (Ops.FLOORDIV, Ops.MOD) and node.dtype.name == "index"
-        if divides and node.src[1].op is Ops.CONST:
-            terms = terms_of(node.src[0])[0]
-            for counter in (c for c in kernel.rows + kernel.columns if c in terms):
-                inner, rest = divmod(node.src[1].arg, abs(terms[counter]))
-                size = extent(counter)
-                if not rest and isinstance(size, int) and 1 < inner < size and size % inner == 0:
-                    high, low = _fresh(kernel, size // inner), _fresh(kernel, inner, 1)
-                    return _replaced(kernel, {counter: (high * inner + low, [high, low])})
+        if not divides or not _is_exact(divisor := as_dim(node.src[1])):
+            continue
+        strides = strides_in(node.src[0])
+        for counter in kernel.rows + kernel.columns:
+            if counter not in strides or not _is_exact(size := extent(counter)):
+                continue
+            step = strides[counter]
+            inner = exact_quotient(divisor, -step if as_index(step).vmin < 0 else step)
+            outer = None if inner is None else exact_quotient(size, inner)
+            if inner is not None and outer is not None and min(upper(inner), upper(outer)) > 1:
+                high, low = _fresh(kernel, outer), _fresh(kernel, inner, 1)
+                return _replaced(kernel, {counter: (high * inner + low, [high, low])})
     return None
 
 
 def _merge_two(kernel: Kernel) -> Kernel | None:
-    # For each counter, its coefficient in every sum. Any other use is a sum of its own.
-    uses: dict[UOp, dict[object, int]] = defaultdict(dict)
+    uses: dict[UOp, dict[UOp, Dim]] = defaultdict(dict)  # each counter's stride in every index
     for node in toposort(kernel.stores):
-        for position, source in enumerate(node.src):
-            if source.op is Ops.RANGE:
-                in_sum = node.op is Ops.AFFINE
-                uses[source][node if in_sum else source] = (
-                    node.arg.coefficients[position] if in_sum else 1
-                )
+        if node.op is not Ops.AFFINE and not (node.op is Ops.MUL and is_dense(node.src[0])):
+            for index in (source for source in node.src if source.dtype.name == "index"):
+                for term, step in strides_in(index).items():
+                    uses[term][index] = step
     ordered = kernel.kind is KernelKind.SERIAL
     for loops in (kernel.rows, () if ordered else kernel.columns):
-        known = [counter for counter in loops if isinstance(extent(counter), int)]
+        known = [counter for counter in loops if _is_exact(extent(counter))]
         for outer, inner in itertools.permutations(known, 2):
-            if uses[outer] == {use: k * count([inner]) for use, k in uses[inner].items()}:
-                both = _fresh(kernel, count([outer, inner]))
+            size = footprint([extent(inner)])
+            if uses[outer] == {use: step * size for use, step in uses[inner].items()}:
+                both = _fresh(kernel, iterations([outer, inner]))
                 return _replaced(kernel, {outer: (ZERO, []), inner: (both, [both])})
     return None

@@ -9,7 +9,7 @@ from minitensor.codegen.loops.axes import count, extent
 from minitensor.codegen.loops.point import Point, lanes_below
 from minitensor.helpers import ceildiv, round_up
 from minitensor.uop.index import ZERO, both, unflatten
-from minitensor.uop.node import Dim, UOp, as_index
+from minitensor.uop.node import Dim, UOp, as_dim, as_index, volume
 
 _UNROLLED = 4  # inner loops are written out while they make at most this many iterations in all
 
@@ -35,15 +35,15 @@ class Nest:
             whole = whole and chunk == size
             self.chunks = {counter: chunk, **self.chunks}
             self.size *= chunk
-        self._grid = [ceildiv(count([counter]), chunk) for counter, chunk in self.chunks.items()]
-        self.blocks = math.prod(self._grid)
+        self._grid = [pieces(extent(counter), chunk) for counter, chunk in self.chunks.items()]
+        self.blocks: Dim = volume(self._grid)
 
     def span(self, block: UOp, counter: UOp) -> tuple[UOp, UOp]:
         """A counter's first value in a block, and how many it has there."""
         chunk, depth = self.chunks[counter], list(self.chunks).index(counter)
-        start = unflatten(block, self._grid)[depth] * chunk if self._grid[depth] > 1 else ZERO
+        start = unflatten(block, self._grid)[depth] * chunk if self._grid[depth] != 1 else ZERO
         # Where chunks divide the loop evenly, the length is plainly the chunk.
-        even = isinstance(extent(counter), int) and count([counter]) % chunk == 0
+        even = counter.src[0].vmin > 0 and counter.src[0] % chunk is ZERO
         return start, as_index(chunk) if even else (counter.src[0] - start).minimum(chunk)
 
     def visit(
@@ -72,6 +72,11 @@ class Nest:
                 yield from descend(here, left[1:], position * self.chunks[counter] + at)
 
         return descend(point, list(self.chunks if order is None else order), ZERO)
+
+
+def pieces(size: Dim, chunk: int) -> Dim:
+    """How many chunks cover a size. There is at least one, so that it can be a divisor."""
+    return as_dim(as_index(ceildiv(size, chunk)).maximum(1))
 
 
 def sweep(point: Point, axis: UOp, length: Dim, lanes: int) -> Iterator[tuple[Point, UOp]]:

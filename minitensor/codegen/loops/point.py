@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from minitensor.codegen.loops.axes import stride
+from minitensor.codegen.loops.axes import exact_stride
 from minitensor.codegen.loops.builder import Builder, lane, shuffle, stack
 from minitensor.dtype import AddrSpace, DType, dtypes
 from minitensor.uop import tensors
@@ -96,8 +96,8 @@ class Point:
     def prefetch(self, memory: Iterable[UOp], counter: UOp, ahead: int) -> None:
         """Asks the cache for what these accesses will touch when `counter` is further on."""
         for access in memory:
-            pointer, step = access.src[0], stride(access, counter)
-            if step and pointer.arg.space is AddrSpace.GLOBAL:
+            pointer, step = access.src[0], exact_stride(access, counter)
+            if step is not None and step != 0 and pointer.arg.space is AddrSpace.GLOBAL:
                 index = self._evaluate([access.src[1]])[access.src[1]]
                 if isinstance(index, _Ramp) and index.step == 1:
                     for lane_number in range(0, self.lanes, LINE_BYTES // pointer.dtype.itemsize):
