@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from minitensor import Context, Device, GlobalCounters, Tensor
-from minitensor.engine import compile, programs
+from minitensor.engine import programs, templates
 from minitensor.helpers import LruCache
 from minitensor.runtime.backend import target_of
 
@@ -72,7 +72,7 @@ def forgetting_everything(folder=None):
     with (
         tempfile.TemporaryDirectory() as empty,
         Context(MINITENSOR_CACHE=str(folder or empty)),
-        mock.patch.object(compile, "_executables", LruCache(64)),
+        mock.patch.object(templates, "_executables", LruCache(64)),
         mock.patch.object(programs, "_loaded", LruCache(1024)),
     ):
         yield

@@ -216,9 +216,24 @@ def formulas(rng, x, new):
     return Tensor.einsum("...i,iji->j...", x, new(x.shape[-1], 3, x.shape[-1])) / 2
 
 
-def run(seed, place=lambda tensor: tensor, length=6):
+class Resized(random.Random):
+    """Makes the same choices whatever `more` is, but adds a multiple of that to most sizes."""
+
+    def __init__(self, seed, more):
+        super().__init__(seed)
+        self.more = more
+
+    def _randbelow(self, n):
+        return int(self.random() * n)
+
+    def choice(self, options):
+        picked = super().choice(options)
+        return picked + self.more * (picked % 3) if options is SIZES and picked > 1 else picked
+
+
+def run(seed, place=lambda tensor: tensor, length=6, rng=None):
     """A program's result, then each input's gradient. `place` moves inputs and intermediates."""
-    rng, data, inputs = random.Random(seed), np.random.default_rng(seed), []
+    rng, data, inputs = rng or random.Random(seed), np.random.default_rng(seed), []
     dtype = np.float64 if seed % 4 == 3 else np.float32
     Tensor.manual_seed(seed)
 
