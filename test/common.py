@@ -73,6 +73,7 @@ def forgetting_everything(folder=None):
         tempfile.TemporaryDirectory() as empty,
         Context(MINITENSOR_CACHE=str(folder or empty)),
         mock.patch.object(templates, "_executables", LruCache(64)),
+        mock.patch.object(templates.eager, "_families", LruCache(64)),
         mock.patch.object(programs, "_loaded", LruCache(1024)),
     ):
         yield

@@ -193,7 +193,7 @@ class Compiled:
         if sizes is not BOUNDS:
             schedule = plan_memory(schedule.steps, schedule.roots, target_of, sizes)
         inputs, outputs = (
-            [TensorSpec(tuple(map(sizes, shape)), *rest) for shape, *rest in specs]
+            [TensorSpec(tuple(map(sizes, x.shape)), x.dtype, x.sharding) for x in specs]
             for specs in (self._inputs, self._outputs)
         )
         linked = link(schedule, self._kernels, inputs, outputs)

@@ -63,7 +63,7 @@ class SymbolicSizes:
     def __init__(self, skeleton: Skeleton, seen: Sequence[Filling], reach: int) -> None:
         graphs = [nodes_of(join(skeleton, filling)) for filling in seen]
         self._shapes: list[Histories] = [
-            tuple(zip(*(node.shape for node in nodes), strict=True))  # type: ignore[arg-type]
+            tuple(zip(*(node.shape for node in nodes), strict=True))
             for nodes in zip(*graphs, strict=True)
         ]
         blanks: Histories = tuple(zip(*(filling.sizes for filling in seen), strict=True))

@@ -173,7 +173,11 @@ def test_a_guess_at_how_sizes_are_related_is_tested_for_each_graph():
 
     for n in [8, 12, 16, 10, 9, 13]:  # n // 2 and (n + 1) // 2 are equal at first
         x = normal(1, 2, n, n)
-        close(both(Tensor(x), Tensor.max_pool2d, Tensor.conv2d), both(torch.tensor(x), F.max_pool2d, F.conv2d), 1e-4)
+        close(
+            both(Tensor(x), Tensor.max_pool2d, Tensor.conv2d),
+            both(torch.tensor(x), F.max_pool2d, F.conv2d),
+            1e-4,
+        )
 
 
 def _cost_of(step):
@@ -202,7 +206,9 @@ def test_an_index_is_checked_against_the_real_size():
         return Tensor(np.arange(n))[Tensor([at])].item()
 
     assert [pick(n, n - 1) for n in (20, 30, 40, 25)] == [19, 29, 39, 24]
-    with pytest.raises(IndexingError, match=r"test_templates.py:\d+.*26 is out of range for size 26"):
+    with pytest.raises(
+        IndexingError, match=r"test_templates.py:\d+.*26 is out of range for size 26"
+    ):
         pick(26, 26)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from minitensor import Context, GlobalCounters, Tensor, TinyJit, getenv, nn
 from minitensor.backends.cpu import llvm
-from minitensor.engine import compile, programs
+from minitensor.engine import compile, programs, templates
 from minitensor.helpers import LruCache
 from minitensor.runtime import allocator, cache
 from test.common import close, counted, forgetting_everything, normal, run_python
@@ -206,11 +206,12 @@ def test_settings_that_other_tools_wrote(monkeypatch):
 
 
 def test_many_shapes_leave_a_bounded_number_of_kernels_loaded(monkeypatch):
-    for owner, name in ((compile, "_executables"), (programs, "_loaded")):
+    for owner, name in ((templates, "_executables"), (programs, "_loaded")):
         monkeypatch.setattr(owner, name, LruCache(4))
 
     def loaded_after(sizes):
         for size in sizes:
+            templates.eager.clear()  # so that each size is compiled
             assert Tensor.ones(size).contiguous().sum().item() == size
         gc.collect()
         return sum(type(thing) is llvm.Library for thing in gc.get_objects())
