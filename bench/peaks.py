@@ -1,14 +1,9 @@
 """What the machine can do at best, and how much of that a workload reaches."""
 
 import math
-import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from bench import workloads
-
-_CHAINS, _STEPS = 12, 1 << 20  # enough independent sums to hide the latency, in 16 registers
-_STREAMED = 1 << 26  # elements: far more than any cache holds
 
 
 class Peaks(NamedTuple):
@@ -28,43 +23,10 @@ class Peaks(NamedTuple):
         return f"{shares[limit] / seconds:.0%} {limit}"
 
 
-def _best_seconds(function: Callable[[], object]) -> float:
-    times = []
-    for _ in range(20):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def measure() -> Peaks:
-    """Multiply-adds on registers alone, and an update in place of a large tensor, on all cores."""
-    from minitensor import Tensor, TinyJit, UOp, dtypes
-    from minitensor.backends.cpu import llvm, pool
-    from minitensor.codegen.loops.builder import Builder, lane
-    from minitensor.uop.opcodes import AxisType
+    from minitensor.viz import peaks
 
-    lanes, threads = llvm.compiler_for("").target.lanes(dtypes.float32), pool.current().count
-
-    def spin(out: UOp) -> UOp:
-        builder, thread = Builder([]), UOp.range(threads, 0, AxisType.GLOBAL)
-        factor = out[thread].expand((lanes,))
-        sums = [builder.registers(dtypes.float32, (lanes,)) for _ in range(_CHAINS)]
-        for number, total in enumerate(sums):
-            builder.store(total, 0, factor + number)
-        for _ in builder.loop(_STEPS):
-            for total in sums:
-                builder.store(total, 0, factor.fma(factor, builder.load(total, 0, (lanes,))))
-        whole = sum(builder.load(total, 0, (lanes,)) for total in sums)
-        return out[thread].store(sum(lane(whole, n) for n in range(lanes))).end(thread).sink()
-
-    seeds, large = Tensor.zeros(threads).realize(), Tensor.zeros(_STREAMED).realize()
-    arithmetic = TinyJit(lambda: Tensor.custom_kernel(seeds, fxn=spin)[0])
-    streaming = TinyJit(lambda: large.assign(large + 1).shape)
-    return Peaks(
-        2 * threads * lanes * _CHAINS * _STEPS / _best_seconds(arithmetic),
-        2 * large.nbytes() / _best_seconds(streaming),
-    )
+    return Peaks(*peaks.measure("LLVM", rounds=100))
 
 
 def least_work(name: str) -> tuple[float, float]:

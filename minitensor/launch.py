@@ -27,6 +27,7 @@ from minitensor import registry
 from minitensor.backends.cpu import pool
 from minitensor.backends.mpi.world import World, flush_output, names, running
 from minitensor.base.mesh import device_name
+from minitensor.base.observers import drop_observers
 from minitensor.base.settings import DEBUG, DEV, PROFILE, THREADS, VIZ
 from minitensor.base.target import Target
 from minitensor.errors import MinitensorError
@@ -156,7 +157,8 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     job = _join_job()
     if job.rank > 0:
-        DEBUG.value, PROFILE.value, VIZ.value = 0, "", ""  # rank 0 reports for all
+        drop_observers()  # rank 0 reports for all
+        DEBUG.value, PROFILE.value, VIZ.value = 0, "", ""
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends the job
         try:
             job.serve()

@@ -15,8 +15,8 @@ from minitensor.autodiff.accumulate import accumulate
 from minitensor.autodiff.loops import Arrived, loop_gradients
 from minitensor.autodiff.rematerialize import Rematerializer
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
-from minitensor.base.origins import NOWHERE, origin_scope
-from minitensor.base.settings import this_thread
+from minitensor.base.origins import NOWHERE, Origin, origin_scope
+from minitensor.base.settings import Switch, this_thread
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
@@ -70,9 +70,14 @@ def _propagate(
     """Applies the nodes' rules, last to first, and gives the gradient of each LEAF among them."""
     by_kernel: dict[UOp, dict[int, UOp]] = {}
     by_leaf: dict[UOp, UOp] = {}
+    senders: dict[UOp, Origin] = {}
     for node in reversed(order):
-        if node.origin is not None:
-            this_thread.origin = node.origin._replace(is_backward=True)
+        if Switch.on:  # what arrives is added up by the line whose gradient came last
+            if node in arrived:
+                this_thread.origin = senders.get(node, NOWHERE)
+                arrived[node] = [accumulate(arrived[node])]
+            this_thread.origin = (node.origin or NOWHERE)._replace(is_backward=True)
+            senders.update(dict.fromkeys(node.src, this_thread.origin))
         flows: Iterable[tuple[UOp, UOp | None]]
         if node in by_kernel and node.op is Ops.LOOP:
             if node not in wanted:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, S
 
 from minitensor.autodiff.accumulate import accumulate
 from minitensor.autodiff.rematerialize import Rematerializer, remat_of
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.errors import MinitensorError
 from minitensor.uop import loops, tensors
 from minitensor.uop.hoisting import results_with_products_after
@@ -63,7 +64,8 @@ def loop_gradients(
             arrived[root].append(gradient if is_sum else loops.slice_at(gradient, counter))
     captured = (source for x in body for source in x.src if source not in body)
     inner_remat = remat.for_loop(captured, next(iter(by_result.values())))
-    propagate([x for x in body if x in varying], arrived, varying, inner_remat)
+    with origin_scope(NOWHERE):  # it sets each node's, and what follows is the loop's own again
+        propagate([x for x in body if x in varying], arrived, varying, inner_remat)
 
     to_carries: dict[int, list[UOp]] = defaultdict(list)
     targets, outputs = [loop.carries[at].src[0] for at in carries], []

@@ -1,6 +1,9 @@
 """`GlobalCounters`, which counts the work done and the memory held, and `log` for DEBUG output."""
 
+import contextlib
+import copy
 import sys
+from collections.abc import Iterator
 from typing import ClassVar
 
 
@@ -25,6 +28,18 @@ class GlobalCounters:
         cls.compile_count = cls.bytes_moved = cls.messages_sent = 0
         cls.time_sum_s = 0.0
         cls.mem_peak_per_device.update(cls.mem_used_per_device.copy())
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For work that is not the user's, and that frees its memory. Totals and peaks stay."""
+    names = [name for name in GlobalCounters.__annotations__ if not name.startswith("mem_used")]
+    before = {name: copy.copy(getattr(GlobalCounters, name)) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(GlobalCounters, name, value)
 
 
 def count_memory(device: str, change: int) -> None:

@@ -27,6 +27,13 @@ class Run(NamedTuple):
     start: float  # by perf_counter
     seconds: Mapping[str, float]  # by device
     is_emulated: bool = False  # if so, the times say nothing of the device
+    stream: str = ""  # work on two streams of a device may overlap
+
+    @property
+    def lanes(self) -> dict[tuple[str, str], float]:
+        """The seconds by device and stream. Without a stream, collectives get one of their own."""
+        stream = self.stream or ("compute" if self.launch.kernels else "copy")
+        return {(device, stream): seconds for device, seconds in self.seconds.items()}
 
 
 class Observer:
@@ -35,11 +42,14 @@ class Observer:
     def on_pass(self, name: str, root: Any, fired: Mapping[str, int]) -> None:
         """A pass is over. `fired` counts its rules."""
 
-    def on_schedule(self, launches: Sequence[Any], sources: Callable[[int], str]) -> None:
-        """The passes since the last plan have made these. `sources` gives each one's code."""
+    def on_schedule(self, schedule: Any, linked: Any) -> None:
+        """A plan is made, with a launch for each step. Those for other sizes share its steps."""
 
     def on_host_work(self, name: str, start: float, seconds: float) -> None:
         """The host has scheduled or compiled."""
+
+    def on_start(self, launches: Sequence[Any], memory: Sequence[Any]) -> None:
+        """Launches of one plan are about to run, on its inputs, outputs and arenas."""
 
     def on_run(self, run: Run) -> None: ...
 
@@ -51,9 +61,10 @@ _open: dict[Switch[Any], Observer] = {}
 
 
 def register_observer(setting: Switch[Any], make: Callable[[Any], Observer]) -> None:
-    """`make` gets the setting's value, when there is first something to tell."""
+    """`make` gets the setting's value, when that is given or there is first something to tell."""
     _makers[setting] = make
-    setting.on_change = functools.partial(_close, setting)
+    setting.on_change, setting.on_enter = functools.partial(_close, setting), observers
+    observers()
 
 
 def observers() -> list[Observer]:
@@ -90,6 +101,10 @@ def _close_all() -> None:
         _close(setting)
 
 
-# The files are the parent's to write.
-os.register_at_fork(after_in_child=_open.clear)
-os.register_at_fork(after_in_child=_makers.clear)
+def drop_observers() -> None:
+    """For a process whose parent, or whose rank 0, writes the files."""
+    _open.clear()
+    _makers.clear()
+
+
+os.register_at_fork(after_in_child=drop_observers)

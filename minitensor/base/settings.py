@@ -84,6 +84,7 @@ class Switch(ContextVar[T]):
 
     on: ClassVar[set[Switch[Any]]] = set()
     on_change: Callable[[], None] | None = None
+    on_enter: Callable[[], object] | None = None  # a `Context` has given it its value
 
     def __init__(self, key: str, default_value: T, least: int = 1) -> None:
         self._least = least
@@ -137,6 +138,8 @@ def Context(**settings: Any) -> Iterator[None]:
     try:
         for key, value in settings.items():
             known[key].value = value
+            if isinstance(setting := known[key], Switch) and setting.on_enter is not None:
+                setting.on_enter()
         yield
     finally:
         for key, value in before.items():
@@ -148,6 +151,7 @@ class _ThreadState(threading.local):
     # `created`, `touched`, `grad_touched` and `drew` in trace/tracer.py.
     tracer: Any = None
     origin: Any = None  # of new nodes, where they do not come straight from the user's line
+    labels: tuple[str, ...] = ()  # see `labelled` in base/origins.py
     autocast: Any = None  # the 16-bit dtype, inside an `autocast` block
 
 

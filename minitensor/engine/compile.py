@@ -7,7 +7,6 @@ The cache key is the graph's structure (`graph.py`) with the settings that chang
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import io
 import operator
@@ -21,7 +20,7 @@ from numpy.typing import NDArray
 from minitensor.base.counters import GlobalCounters, log
 from minitensor.base.mesh import Mesh
 from minitensor.base.observers import brief_names, observer_for, observers, without_observers
-from minitensor.base.origins import NOWHERE, Origin, origin_scope, user_line
+from minitensor.base.origins import NOWHERE, Origin, current_origin, origin_scope
 from minitensor.base.settings import CHECK_NAN, DEBUG, VIZ, CodeSetting, Switch
 from minitensor.engine import programs
 from minitensor.engine.executable import Blocks, Executable, PreRunHook
@@ -29,20 +28,19 @@ from minitensor.engine.graph import Structure, build, input_specs
 from minitensor.engine.link import Kernels, Linked, link
 from minitensor.engine.nans import NanCheck
 from minitensor.engine.sparse import use_sparsity
-from minitensor.engine.transfers import describe_transfers
 from minitensor.runtime import cache
 from minitensor.runtime.backend import backend_of, target_of, toolchain_of
 from minitensor.runtime.commands import KernelCall, Library
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.schedule import create_schedule
 from minitensor.schedule.memory import plan_memory
-from minitensor.schedule.steps import BOUNDS, LoopEdge, Schedule, Sizes, devices_of
+from minitensor.schedule.steps import BOUNDS, Schedule, Sizes
 from minitensor.sharding import partition
 from minitensor.uop.distinct_loops import distinct_loops
 from minitensor.uop.index import footprint
 from minitensor.uop.node import UOp
 from minitensor.uop.printer import fingerprint
-from minitensor.uop.records import Exchange
+from minitensor.uop.rewrite import after_pass, numbered
 from minitensor.uop.verify import verify
 
 _WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
@@ -122,17 +120,6 @@ def _nan_hook(check: NanCheck, inputs: Sequence[TensorSpec]) -> PreRunHook | Non
     return lambda *run: check.raise_first([bool(value.any()) for value in probe(*run)])
 
 
-def _source(schedule: Schedule, position: int) -> str:
-    step = schedule.steps[position]
-    if isinstance(step.call, LoopEdge):
-        return "Repeats the steps " + (
-            "since the loop's start." if step.call.is_end else "that follow."
-        )
-    if isinstance(step.call, Exchange):
-        return describe_transfers(step.call)
-    return programs.describe(step.call, devices_of(step.writes[0])[0], level=4)
-
-
 def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     found = {}
     for call in (c for x in linked.launches for c in x.commands if isinstance(c, KernelCall)):
@@ -161,17 +148,16 @@ class Compiled:
     """A graph's schedule and machine code. It can be linked for any values of its dense sizes."""
 
     def __init__(self, sink: UOp, inputs: Sequence[TensorSpec]) -> None:
-        self._inputs, self._hook, self._line = inputs, None, ""
+        self._inputs, self._hook, self._reader = inputs, None, NOWHERE
         if not Switch.on:
             self._compile(sink)
             return
-        self._line = user_line()
+        self._reader = current_origin()
         with origin_scope(NOWHERE):
             if CHECK_NAN:
                 self._hook = _nan_hook(NanCheck(sink), inputs)
-            for observer in observers():
-                observer.on_pass("as written", sink, {})
-            self._compile(sink)
+            with numbered(sink):
+                self._compile(after_pass("as written", sink))
 
     def _compile(self, sink: UOp) -> None:
         started, compiled = time.perf_counter(), GlobalCounters.compile_count
@@ -197,15 +183,16 @@ class Compiled:
             for specs in (self._inputs, self._outputs)
         )
         linked = link(schedule, self._kernels, inputs, outputs)
-        for launch in linked.launches if self._line else ():
-            launch.place = launch.place or self._line
+        if Switch.on:
+            for launch in linked.launches:  # what was made before the setting was on has no line
+                launch.origin = launch.origin if launch.origin.place else self._reader
+            for observer in observers():
+                observer.on_schedule(schedule, linked)
         if self._unreported:
-            self._report(schedule, linked)
+            self._report(linked)
         return linked
 
-    def _report(self, schedule: Schedule, linked: Linked) -> None:
-        for observer in observers() if Switch.on else ():
-            observer.on_schedule(linked.launches, functools.partial(_source, schedule))
+    def _report(self, linked: Linked) -> None:
         if DEBUG >= 1:
             devices = dict.fromkeys(name for launch in linked.launches for name in launch.devices)
             log(

@@ -93,6 +93,8 @@ class LaunchSequence:
             return
         if self._hook is not None:
             self._hook(memory, given)
+        for observer in observers():
+            observer.on_start(self._launches, memory)
         for batch in self._observed:
             batch.run(table)
 

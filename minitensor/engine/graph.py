@@ -92,7 +92,8 @@ class Graph:
         self.origins = {
             position: node.origin
             for node, position in watched
-            if node.origin and node.src and not is_annotation(node) and node.memory is None
+            if node.origin and node.op not in _SCALARS and not is_annotation(node)
+            if node.memory is None
         }
 
         outputs: dict[int, int] = {}

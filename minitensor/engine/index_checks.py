@@ -52,7 +52,7 @@ class IndexChecks:
             except IndexingError:
                 break
             if found.item():
-                op, place, _ = origin or NOWHERE
+                op, place = (origin or NOWHERE).op, (origin or NOWHERE).where
                 what = f"index {index.item()} is out of range for size {limit.item()}"
                 return IndexingError(": ".join(filter(None, (place, op, what))))
         return error

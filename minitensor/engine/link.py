@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+from minitensor.base.origins import NOWHERE, Origin
 from minitensor.codegen.loops.axes import count, extent, operations
 from minitensor.engine import programs
 from minitensor.engine.loops import SLOTS_PER_LOOP
@@ -62,7 +63,7 @@ class Launch:
     operations: int = 0
     memory: int = 0
     sent: int = 0
-    place: str = ""  # the user's file and line
+    origin: Origin = NOWHERE  # see Step
     opens: Repeat | None = None  # the loop that follows it, without its body
     closes: bool = False  # whether it is the last of a loop's body
 
@@ -108,7 +109,7 @@ def link(
     linker = _Linker(schedule, kernels, inputs, outputs)
     launches = list(map(linker.launch, schedule.steps))
     for launch, step in zip(launches, schedule.steps, strict=True):
-        launch.place = step.place
+        launch.origin = step.origin
     checking = max((at + 1 for at, step in enumerate(schedule.steps) if step.checks), default=0)
     donors = usable_donors(schedule, inputs, outputs)
     arenas = tuple((device, size) for (device, _), size in schedule.arena_bytes.items())

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minitensor.base.mesh import to_mesh
-from minitensor.base.origins import NOWHERE
+from minitensor.base.origins import NOWHERE, Origin
 from minitensor.engine.probes import after_loops
 from minitensor.errors import NanError
 from minitensor.runtime.backend import backend_of
@@ -67,16 +67,22 @@ class NanCheck:
             if node in tested and node.op is not Ops.EMPTY:
                 self._tested.append((node, nearest[node]))
                 nearest[node] = frozenset([len(self._tested) - 1])
+        # Nodes that read no input are shared, and a later graph may give them its own lines.
+        self._origins = {node: node.origin or NOWHERE for node in tested}
         flags = after_loops(sink.src, [(_has_nan(node),) for node, _ in self._tested])
         self.flags = UOp.sink(*(flag for (flag,) in flags))
 
     def raise_first(self, flags: Sequence[bool]) -> None:
         for (node, sources), has_nan in zip(self._tested, flags, strict=True):
             if has_nan and not _is_given(node) and not any(flags[at] for at in sources):
-                op, place, is_backward = node.origin or NOWHERE
-                what = f"{'the gradient of ' * is_backward}{op or node.op.name.lower()}"
-                where = place or "a line that ran before CHECK_NAN was set"
-                raise NanError(f"{where}: {what} made a NaN, in a result of shape {node.shape}")
+                raise NanError(_message(self._origins[node], node))
+
+
+def _message(origin: Origin, node: UOp) -> str:
+    what = f"{'the gradient of ' * origin.is_backward}{origin.op or node.op.name.lower()}"
+    where = origin.where or "a line that ran before CHECK_NAN was set"
+    callers = "".join(f"\n  called from {place}" for place in reversed(origin.callers))
+    return f"{where}: {what} made a NaN, in a result of shape {node.shape}{callers}"
 
 
 def _has_nan(node: UOp) -> UOp:

@@ -40,7 +40,7 @@ def load(kernels: Iterable[Kernel], device: str) -> dict[Kernel, Loaded]:
     missing: dict[Kernel, str] = {}
     for kernel in dict.fromkeys(kernels):
         if DEBUG >= 3:
-            log(describe(kernel, device, DEBUG.value))
+            log("\n".join(describe(kernel, device, DEBUG.value).values()))
         if (loaded := _loaded.find((kernel, setting))) is None:
             key = _key(kernel, tools)
             if (loaded := _from_disk(key, tools)) is None:
@@ -158,16 +158,17 @@ def _with_smaller_groups(
     return smaller
 
 
-def describe(kernel: Kernel, device: str, level: int) -> str:
-    """The config, and whatever else `DEBUG=level` shows of a kernel."""
+def describe(kernel: Kernel, device: str, level: int) -> dict[str, str]:
+    """The config, and whatever other forms of a kernel `DEBUG=level` shows, by name."""
     tools = toolchain_of(device)
     symbol, target = _symbol(kernel, _key(kernel, tools)), tools.compiler.target
     kernel, config = codegen.choose(kernel, target, optimise=not NOOPT)
-    parts = [f"{kernel.name} for {target.name}: {config}"]
+    forms = {"config": f"{kernel.name} for {target.name}: {config}"}
     if level >= 4:
         nodes = line_of(codegen.lower(kernel, config, target).sink, tools)
         source = tools.render(symbol, nodes, target)
-        parts += [format_nodes(toposort(kernel.stores))] if level >= 5 else []
-        parts += [format_nodes(nodes)] if level >= 6 else []
-        parts += [joined([source]), *([tools.compiler.assembly(source)] if level >= 7 else [])]
-    return "\n".join(parts)
+        forms |= {"definition": format_nodes(toposort(kernel.stores))} if level >= 5 else {}
+        forms |= {"loops": format_nodes(nodes)} if level >= 6 else {}
+        forms["source"] = joined([source])
+        forms |= {"assembly": tools.compiler.assembly(source)} if level >= 7 else {}
+    return forms

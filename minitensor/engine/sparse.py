@@ -16,6 +16,7 @@ import math
 from typing import NamedTuple
 
 from minitensor.base.mesh import Sharding
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.base.settings import NOOPT
 from minitensor.dtype import DType, dtypes
 from minitensor.sharding.placement import sharding_of
@@ -24,7 +25,7 @@ from minitensor.uop.kernel import CustomKernel, Kernel, KernelKind
 from minitensor.uop.node import Shape, UOp, as_index, capacity
 from minitensor.uop.opcodes import AxisType, Ops
 from minitensor.uop.pattern import PatternMatcher
-from minitensor.uop.rewrite import graph_rewrite, toposort
+from minitensor.uop.rewrite import after_pass, graph_rewrite, toposort
 from minitensor.uop.sparse import Rows, Sparse, sparse_form
 
 
@@ -110,18 +111,20 @@ def _adding(shape: Shape, dtype: DType) -> Kernel:
 def use_sparsity(sink: UOp) -> UOp:
     order = toposort([sink])
     if NOOPT or not any(node.op is Ops.SCATTER for node in order):
-        return sink
+        return after_pass("use sparsity", sink)
     updates: dict[UOp, _Update] = {}
     rewritten: dict[UOp, UOp] = {}
     for node in order:
         if node.device is None:
             continue
-        if node.op is Ops.REDUCE and (total := _sum_of_rows(node)) is not None:
-            rewritten[node] = total
-        elif (update := _as_update(node, updates)) is not None:
-            updates[node] = update
+        with origin_scope(node.origin or NOWHERE):
+            if node.op is Ops.REDUCE and (total := _sum_of_rows(node)) is not None:
+                rewritten[node] = total
+            elif (update := _as_update(node, updates)) is not None:
+                updates[node] = update
     for root in sink.src:  # only a result can have the memory of an input
         table, terms = updates.get(root, (root, {}))
         if terms and root.dtype is table.dtype and sharding_of(root) == sharding_of(table):
-            rewritten[root] = _in_place(root, updates[root])
+            with origin_scope(root.origin or NOWHERE):
+                rewritten[root] = _in_place(root, updates[root])
     return graph_rewrite(sink, PatternMatcher([]), None, rewritten, name="use sparsity")

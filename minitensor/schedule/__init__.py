@@ -17,11 +17,13 @@ from minitensor.schedule.precision import within_precision
 from minitensor.schedule.stages import find_stages
 from minitensor.schedule.steps import Schedule
 from minitensor.uop.node import UOp
+from minitensor.uop.rewrite import after_pass
 
 
 def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     """Schedules a partitioned graph, whose roots are each a MULTI."""
-    roots = canonicalize(within_precision(lower_loops(sink), target_of), target_of)
+    sink = after_pass("fit precision", within_precision(lower_loops(sink), target_of))
+    roots = canonicalize(sink, target_of)
     parts = [part for root in roots for part in root]
     stages, outputs = find_stages(parts), set(parts)
     layouts = choose_layouts(stages)

@@ -137,7 +137,9 @@ def fold_of_sum(fold: UOp, a: UOp, b: UOp) -> UOp | None:
     """Brings each DOT of a sum next to the FOLD, as when two convolutions share an input."""
     if Ops.DOT not in (a.op, b.op) or a.shape != b.shape:  # a scalar has no windows
         return None
-    return fold.with_src(a) + fold.with_src(b)
+    folds = fold.with_src(a), fold.with_src(b)
+    folds[0].origin, folds[1].origin = a.origin, b.origin  # each is one convolution's gradient
+    return folds[0] + folds[1]
 
 
 def fold_of_dot(fold: UOp, dot: UOp) -> UOp | None:
@@ -307,9 +309,11 @@ def canonicalize(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     claimed: set[UOp] = set()
 
     def own(part: UOp) -> UOp:
+        origin = part.origin
         part = tensors.behind_reshapes(part)  # a last reshape needs no kernel
         while part in claimed or part.op is Ops.PARAM:
             part = UOp(Ops.CONTIGUOUS, part.dtype, (part,))
+            part.origin = origin
         claimed.add(part)
         return part
 

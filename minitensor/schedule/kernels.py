@@ -66,7 +66,7 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
             steps[group] = _custom_step(group.call)
     for group, step in steps.items():
         if group.call is not None and group.call.origin is not None:
-            step.place = group.call.origin.place
+            step.origin, step.nodes = group.call.origin, (group.call,)
         step.follows = {steps[source] for source in group.sources if source in steps}
     return list(steps.values())
 
@@ -176,10 +176,10 @@ class _KernelWriter:
             for node, store in zip(writes, stores, strict=True):
                 may_overwrite[node] = self._read_only_at(store, node)
         nodes = (list(self._defined), self._elements.inlined()) if Switch.on else ([], [])
-        name, place = kernel_name(group.kind, (*group.rows, *group.columns), *nodes)
+        name, origin = kernel_name(group.kind, (*group.rows, *group.columns), *nodes)
         kernel = Kernel(name, group.kind, group.rows, group.columns, tuple(stores))
         step = _kernel_step(kernel, list(self._pointers), writes, seeds, may_overwrite)
-        step.place = place
+        step.origin, step.nodes = origin, (*nodes[0], *nodes[1])
         return step
 
     def _read_only_at(self, store: UOp, output: UOp) -> tuple[UOp, ...]:

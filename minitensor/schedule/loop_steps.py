@@ -108,10 +108,10 @@ def _expanded(step: Step, body: list[Step] | None) -> list[Step]:
         return [step]
     loop, finals = step.call.loop, step.writes
     carry_of = dict(zip(finals, loop.carries, strict=True))
-    start = Step(step.call, loop.carries, loop.carries, place=step.place)
+    start = Step(step.call, loop.carries, loop.carries, origin=step.origin, nodes=step.nodes)
     start.seeds = {carry_of[final]: initial for final, initial in step.seeds.items()}
     start.may_overwrite = {carry_of[final]: x for final, x in step.may_overwrite.items()}
-    end = Step(LoopEdge(loop, is_end=True), step.arguments, finals, place=step.place)
+    end = Step(LoopEdge(loop, is_end=True), step.arguments, finals)
     end.seeds, end.takes = dict(zip(finals, loop.nexts, strict=True)), carry_of
-    end.checks = step.checks
+    end.checks, end.origin, end.nodes = step.checks, step.origin, step.nodes
     return [start, *body, end]

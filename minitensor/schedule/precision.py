@@ -15,6 +15,7 @@ import math
 import warnings
 from collections.abc import Sequence
 
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.base.settings import NOOPT
 from minitensor.base.target import Target, TargetOf
 from minitensor.dtype import dtypes
@@ -23,7 +24,7 @@ from minitensor.schedule.steps import devices_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.rewrite import toposort
+from minitensor.uop.rewrite import map_graph, toposort
 
 _NEED_THE_BITS = (Ops.PARAM, Ops.MULTI, Ops.BITCAST, Ops.RESULT, Ops.EXCHANGE, Ops.CUSTOM_KERNEL)
 
@@ -53,14 +54,14 @@ def _accurate_scan(scan: UOp, target: Target) -> UOp:
 
 
 def within_precision(sink: UOp, target_of: TargetOf) -> UOp:
+    def accurate(node: UOp, sources: tuple[UOp, ...]) -> UOp:
+        if node.op is not Ops.SCAN or node.dtype.kind != "float":
+            return node.with_src(*sources)
+        return _accurate_scan(node.with_src(*sources), target_of(devices_of(node)[0]))
+
     order = toposort([sink])
     if any(node.op is Ops.SCAN for node in order):
-        new: dict[UOp, UOp] = {}
-        for node in order:
-            new[node] = node.with_src(*(new[source] for source in node.src))
-            if node.op is Ops.SCAN and node.dtype.kind == "float":
-                new[node] = _accurate_scan(new[node], target_of(devices_of(node)[0]))
-        order = toposort([new[sink]])
+        order = toposort([map_graph([sink], accurate, lambda node: False)[sink]])
     return _without_float64(order, target_of)
 
 
@@ -80,12 +81,13 @@ def _without_float64(order: Sequence[UOp], target_of: TargetOf) -> UOp:
                 f"{devices_of(wide[0])[0]} has no float64. Make the tensor with "
                 "dtype=dtypes.float32, or compute it on another device."
             )
-        narrowed[node] = _in_float32(node, tuple(narrowed[source] for source in node.src))
-        if node.device in lacking and node.op not in _NEED_THE_BITS:
-            kept[node] = narrowed[node]
-        else:
-            kept[node] = node.with_src(*(kept[source] for source in node.src))
-            if node.device is not None or node.op in _NEED_THE_BITS:
-                narrowed[node] = kept[node]
+        with origin_scope(node.origin or NOWHERE):
+            narrowed[node] = _in_float32(node, tuple(narrowed[source] for source in node.src))
+            if node.device in lacking and node.op not in _NEED_THE_BITS:
+                kept[node] = narrowed[node]
+            else:
+                kept[node] = node.with_src(*(kept[source] for source in node.src))
+                if node.device is not None or node.op in _NEED_THE_BITS:
+                    narrowed[node] = kept[node]
     warnings.warn("this device has no float64, so values in between have float32", stacklevel=1)
     return kept[sink]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minitensor.base.origins import NOWHERE, Origin
 from minitensor.uop.index import is_dense
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.loops import Loop
@@ -79,8 +80,9 @@ class Step:
         default_factory=dict
     )  # outputs that get another's memory for sure
     follows: set[Step] = field(default_factory=set)  # these may include some that it does not read
-    place: str = ""  # the user's file and line, if that is known
+    origin: Origin = NOWHERE  # that of its main op, while something inspects
     checks: bool = False  # whether it can report an index that is out of range
+    nodes: tuple[UOp, ...] = ()  # all that it computes, while something inspects
 
     @property
     def reads(self) -> tuple[UOp, ...]:

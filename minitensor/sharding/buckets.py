@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from minitensor.base.mesh import Sharding
-from minitensor.base.origins import NOWHERE, Origin, origin_scope
+from minitensor.base.origins import BUCKET, NOWHERE, origin_scope
 from minitensor.sharding.costs import SMALL_BYTES
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
@@ -48,13 +48,14 @@ def bucket_all_reduces(sink: UOp) -> UOp:
     replacements = {}
     for members in buckets.values():
         if len(members) > 1:
-            with origin_scope(Origin("bucket", (members[0].origin or NOWHERE).place)):
+            with origin_scope((members[0].origin or NOWHERE)._replace(op=BUCKET)):
                 joined = tensors.cat([member.src[0].flatten() for member in members], 0)
                 reduced, start = tensors.reshard(joined, members[0].arg), 0
             for member in members:
-                piece = tensors.narrow(reduced, 0, start, member.size)
-                replacements[member] = piece.reshape(member.shape)
+                with origin_scope(member.origin or NOWHERE):
+                    piece = tensors.narrow(reduced, 0, start, member.size)
+                    replacements[member] = piece.reshape(member.shape)
                 start += capacity(member.shape)
     if not replacements:
         return sink
-    return graph_rewrite(sink, PatternMatcher([]), None, replacements, name="share all-reduces")
+    return graph_rewrite(sink, PatternMatcher([]), None, replacements)

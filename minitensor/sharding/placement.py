@@ -55,6 +55,13 @@ def sharding_of(node: UOp) -> Sharding:
     return choice_of(node).output
 
 
+def is_partial(node: UOp) -> bool:
+    """Whether the devices' parts of a node have yet to be reduced."""
+    if node.device is None or len(node.device) == 1 or node.op is Ops.CUSTOM_KERNEL:
+        return False
+    return (sharding := sharding_of(node)) != sharding.without_partial()
+
+
 def choice_of(node: UOp) -> Choice:
     if node not in _choices:
         for pending in toposort([node], lambda n: n in _choices or _is_given(n)):

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 from minitensor.base.counters import log
 from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
-from minitensor.base.settings import DEBUG
+from minitensor.base.settings import DEBUG, Switch
 from minitensor.dtype import dtypes
 from minitensor.sharding.costs import next_reduction
-from minitensor.sharding.placement import choice_of, sharding_of
+from minitensor.sharding.placement import choice_of, is_partial, sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp
@@ -169,7 +169,22 @@ def split_reshard(ctx: Pinned, node: UOp, source: UOp) -> UOp | None:
     if source.op is Ops.RESHARD and source.src[0].device and sharding_of(source.src[0]) == node.arg:
         return source.src[0]  # there and back again
     step = _next_step(held, node.arg, node.shape)
-    return None if step == node.arg else node.with_src(node.rebuilt(node.src, step))
+    if step != node.arg:
+        return node.with_src(node.rebuilt(node.src, step))
+    if Switch.on and is_partial(source):
+        node.origin = _start_of_sum(source).origin
+    return None
+
+
+def _start_of_sum(node: UOp) -> UOp:
+    """The product or reduction that left a value partial. Its line is that of the collectives."""
+
+    def carries_sum(x: UOp) -> bool:
+        return is_partial(x) and (x.op is not Ops.RESHARD or is_partial(x.src[0]))
+
+    while (source := next(filter(carries_sum, node.src), None)) is not None:
+        node = source
+    return node
 
 
 def reduce_partial_results(node: UOp) -> UOp:

@@ -10,22 +10,16 @@ from __future__ import annotations
 
 from collections import Counter
 
-from minitensor.sharding.placement import choice_of, sharding_of
+from minitensor.sharding.placement import choice_of, is_partial, sharding_of
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import map_graph, toposort
 
 
-def _is_partial(node: UOp) -> bool:
-    if node.device is None or len(node.device) == 1 or node.op is Ops.CUSTOM_KERNEL:
-        return False
-    return (sharding := sharding_of(node)) != sharding.without_partial()
-
-
 def finish_shared_sums(sink: UOp) -> UOp:
     order = toposort(sink.src)
-    if not (partial := set(filter(_is_partial, order))):
+    if not (partial := set(filter(is_partial, order))):
         return sink
     readers, finished = Counter(set(sink.src)), partial.intersection(sink.src)
     for node in reversed(order):

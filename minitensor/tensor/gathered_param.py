@@ -18,7 +18,7 @@ from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ELEMENTWISE, VIEWS
 from minitensor.uop.records import Callee, Remat
-from minitensor.uop.rewrite import toposort
+from minitensor.uop.rewrite import map_graph
 
 _ONE_TO_ONE = ELEMENTWISE | VIEWS | {Ops.DETACH, Ops.CONTIGUOUS, Ops.CAT, Ops.UPDATE, Ops.SCATTER}
 
@@ -43,13 +43,9 @@ class GatheredParam(NamedTuple):
 def from_stored(value: UOp, stored: UOp) -> UOp:
     """For an update such as `w - lr * grad`, which must not start from a rounded copy of `w`."""
 
-    def passes(node: UOp) -> bool:
-        return node.op in _ONE_TO_ONE
-
-    new: dict[UOp, UOp] = {}
-    for node in toposort([value], lambda node: not passes(node)):
+    def rebuild(node: UOp, sources: tuple[UOp, ...]) -> UOp:
         if remat_of(node) is Remat.RESULT and node.src[1] is stored:
-            new[node] = unannotated(stored).detach()
-        else:
-            new[node] = node.with_src(*(new[x] for x in node.src)) if passes(node) else node
-    return new[value]
+            return unannotated(stored).detach()
+        return node.with_src(*sources)
+
+    return map_graph([value], rebuild, lambda node: node.op not in _ONE_TO_ONE)[value]

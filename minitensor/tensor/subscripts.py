@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from minitensor.base.origins import Origin, user_line
+from minitensor.base.settings import this_thread
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from minitensor.tensor.arguments import broadcast_shape, require_within
@@ -27,7 +28,8 @@ def bounds_checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp
     index = index.cast(tensors.position_dtype(max(upper(size), int(index.dtype.max))))
     limit = _scalar(size, index)
     check = ((index < 0).where(index + limit, index) if wraps else index).alu(Ops.CHECK, limit)
-    check.origin = check.origin or Origin(name, user_line())  # for the error, which comes later
+    if check.origin is None:  # for the error, which comes later
+        check.origin = Origin(name, user_line(), labels=this_thread.labels)
     return check
 
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.errors import JitError
 from minitensor.uop import loops
 from minitensor.uop.loops import Loop, Output
@@ -20,7 +21,7 @@ from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.pattern import PatternMatcher
 from minitensor.uop.records import Collect
-from minitensor.uop.rewrite import graph_rewrite, map_graph, toposort
+from minitensor.uop.rewrite import after_pass, graph_rewrite, map_graph, toposort
 
 
 def distinct_loops(sink: UOp) -> UOp:
@@ -34,9 +35,9 @@ def distinct_loops(sink: UOp) -> UOp:
         )
     # What an outer loop drops may be all that read a result of an inner one.
     while replacements := _merged_results(order):
-        sink = graph_rewrite(sink, PatternMatcher([]), None, replacements, name="merge loops")
+        sink = graph_rewrite(sink, PatternMatcher([]), None, replacements)
         order = toposort([sink])
-    return _with_own_counters(sink)
+    return after_pass("merge loops", _with_own_counters(sink))
 
 
 def _merged_results(order: list[UOp]) -> dict[UOp, UOp]:
@@ -58,7 +59,8 @@ def _merged_results(order: list[UOp]) -> dict[UOp, UOp]:
         outputs = list(dict.fromkeys(outputs + [x for x in wanted if not isinstance(x, int)]))
         kept = _live_carries(loop, {x for x in wanted if isinstance(x, int)}, outputs)
         carries, nexts = (tuple(side[at] for at in kept) for side in (loop.carries, loop.nexts))
-        merged = Loop(loop.counter, carries, nexts, tuple(outputs)).results()
+        with origin_scope(next(iter(results)).src[0].origin or NOWHERE):
+            merged = Loop(loop.counter, carries, nexts, tuple(outputs)).results()
         new = dict(zip([*kept, *outputs], merged, strict=True))
         replacements |= {old: new[x] for old, x in results.items() if new[x] is not old}
     return replacements

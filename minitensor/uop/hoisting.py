@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.dtype import accumulator_dtype
 from minitensor.uop import loops, tensors
 from minitensor.uop.loops import Loop, Output
@@ -35,6 +36,11 @@ def _is_marked_cast(node: UOp) -> bool:
 
 def _for_all(node: UOp, stacks: Sequence[UOp | None], length: Dim) -> UOp:
     """A node's values in all iterations, from its sources'. One that does not change has None."""
+    with origin_scope(node.origin or NOWHERE):
+        return _stacked(node, stacks, length)
+
+
+def _stacked(node: UOp, stacks: Sequence[UOp | None], length: Dim) -> UOp:
     op, arg, shape = node.op, node.arg, (length, *node.shape)
     pairs = list(zip(node.src, stacks, strict=True))
     if op is Ops.DOT:
@@ -165,6 +171,10 @@ class _After:
         return node.op is Ops.DOT and all(source in self._body for source in node.src)
 
     def _hoisted(self, node: UOp) -> UOp:
+        with origin_scope(node.origin or NOWHERE):
+            return self._summed(node)
+
+    def _summed(self, node: UOp) -> UOp:
         if node.op is Ops.DOT:
             labels = node.arg
             new, (a, b) = max(labels.a + labels.b) + 1, map(self.stack, node.src)

@@ -5,8 +5,9 @@ Nothing here recurses, because graphs get 100,000 nodes deep.
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from minitensor.base.observers import observers
@@ -14,6 +15,7 @@ from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.base.settings import Switch, this_thread
 from minitensor.errors import CompileError
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.pattern import PatternMatcher
 
 
@@ -43,6 +45,10 @@ def substitute(roots: Iterable[UOp], replacements: Mapping[UOp, UOp]) -> tuple[U
     """The roots with all the replacements made at once. Replacements are not searched again."""
     roots = tuple(roots)
     new = dict(replacements)
+    if Switch.on:  # the same, but the copies keep their origins
+        stop = replacements.__contains__
+        map_graph(roots, lambda x, src: new[x] if stop(x) else x.with_src(*src), stop, new)
+        return tuple(new[root] for root in roots)
     for node in toposort(roots, replacements.__contains__):
         if node not in new:
             new[node] = node.with_src(*(new[source] for source in node.src))
@@ -78,13 +84,33 @@ def graph_rewrite(
 
     `replacements` act like rules that have matched already. `VIZ` shows a pass that has a `name`.
     """
-    if name is None or not Switch.on:
+    if not Switch.on:
         return _rewrite(root, matcher, ctx, replacements, None)
     with origin_scope(NOWHERE):
         result = _rewrite(root, matcher, ctx, replacements, fired := Counter[str]())
-    for observer in observers():
-        observer.on_pass(name, result, fired)
-    return result
+    return result if name is None else after_pass(name, result, fired)
+
+
+def after_pass(name: str, root: UOp, fired: Mapping[str, int] | None = None) -> UOp:
+    """Shows the observers the graph that a pass has made, and returns it."""
+    for observer in observers() if Switch.on else ():
+        observer.on_pass(name, root, fired or {})
+    return root
+
+
+@contextlib.contextmanager
+def numbered(sink: UOp) -> Iterator[None]:
+    """While a graph is compiled, each origin says which of its nodes a later one has come from."""
+    before = {node: node.origin for node in toposort(sink.src)}
+    for number, (node, origin) in enumerate(before.items()):
+        # Every line that uses a constant makes the same node.
+        known = origin if origin and node.op is not Ops.CONST else NOWHERE
+        node.origin = known._replace(number=number)
+    try:
+        yield
+    finally:  # nodes that read no input are in the user's graphs too
+        for node, origin in before.items():
+            node.origin = origin
 
 
 def _rewrite(

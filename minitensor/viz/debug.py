@@ -28,6 +28,6 @@ class DebugLog(Observer):
             f"{(launch.sent or launch.memory) / seconds / 1e9:7.1f} GB/s",
             *["(emulated)"] * run.is_emulated,
             *[f"{launch.sent} bytes sent"] * (not launch.kernels),
-            _colored_on_terminal(short_location(launch.place), "BLACK"),
+            _colored_on_terminal(short_location(launch.origin.where), "BLACK"),
         ]
         log(" ".join(fields))

@@ -128,7 +128,8 @@ def test_float32_training_has_no_doubles_even_on_a_gpu_that_has_them():
         with mock.patch.object(compile, "link", wraps=compile.link) as link:
             train()
         calls = [step.call for made in link.call_args_list for step in made.args[0].steps]
-        text = "".join(programs.describe(x, "NULL", 4) for x in calls if isinstance(x, Kernel))
+        kernels = (x for x in calls if isinstance(x, Kernel))
+        text = "".join(programs.describe(x, "NULL", 4)["source"] for x in kernels)
     assert text.count("__kernel") > 5 and "double" not in text
 
 
