@@ -45,6 +45,10 @@ class IndexingError(MinitensorError, IndexError):
     """An index or a label is out of range or malformed."""
 
 
+class LinAlgError(IndexingError, ValueError):
+    """A matrix is singular, or not positive definite. Kernels report it as they do a bad index."""
+
+
 class ShardingError(MinitensorError, ValueError):
     """A mesh or a placement is malformed."""
 

@@ -13,7 +13,7 @@ from minitensor.engine.compile import compile_probe
 from minitensor.engine.executable import Blocks
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.probes import Finding, after_loops
-from minitensor.errors import IndexingError
+from minitensor.errors import IndexingError, LinAlgError
 from minitensor.uop import tensors
 from minitensor.uop.loops import open_counters
 from minitensor.uop.node import UOp
@@ -44,7 +44,7 @@ class IndexChecks:
         new, checks = map_graph(nodes, passing, lambda x: not x.src), nodes[: len(self._origins)]
         findings = [_finding(check.with_src(*map(new.__getitem__, check.src))) for check in checks]
         findings = after_loops([new[node] for node in nodes], findings)
-        for roots, origin in zip(findings, self._origins.values(), strict=True):
+        for check, roots, origin in zip(checks, findings, self._origins.values(), strict=True):
             try:
                 found, index, limit = compile_probe(UOp.sink(*roots), self._inputs)(
                     memory, variables
@@ -53,8 +53,9 @@ class IndexChecks:
                 break
             if found.item():
                 op, place = (origin or NOWHERE).op, (origin or NOWHERE).where
-                what = f"index {index.item()} is out of range for size {limit.item()}"
-                return IndexingError(": ".join(filter(None, (place, op, what))))
+                what = check.arg or f"index {index.item()} is out of range for size {limit.item()}"
+                kind = LinAlgError if check.arg else IndexingError
+                return kind(": ".join(filter(None, (place, op, what))))
         return error
 
 

@@ -36,6 +36,7 @@ from minitensor.tensor.spellings import same_as, with_spellings
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.sparse import Rows, sparse_form
 
 __all__ = [
     "LAMB",
@@ -341,8 +342,15 @@ class SparseAdam(LAMB):
         updates = [(self.steps, steps)]
         for at, (lr, weight, gradient, m, v) in self._operands(active):
             m_scale, v_scale = (_entry(x, at, weight) for x in corrections)
-            new = self._stepped(lr * m_scale / v_scale, gradient, weight, m, v)
-            updates += zip((self.params[at], self.m[at], self.v[at]), new, strict=True)
+            rate, owners = lr * m_scale / v_scale, (self.params[at], self.m[at], self.v[at])
+            if (sparse := sparse_form(gradient)) is None or sparse.formula.axis != 0:
+                updates += zip(owners, self._stepped(rate, gradient, weight, m, v), strict=True)
+                continue
+            rows, tables = Rows(weight, 0, sparse.indices), (self.params[at]._stored.detach(), m, v)
+            olds = (rows.of_dense(x).cast(weight.dtype) for x in tables)
+            news = self._stepped(rate, rows.of_sparse(sparse), *olds)
+            for owner, table, new in zip(owners, tables, news, strict=True):
+                updates.append((owner, rows.written(table, new.cast(table.dtype))))
         return updates
 
     def _stepped(self, rate: UOp, gradient: UOp, weight: UOp, m: UOp, v: UOp) -> list[UOp]:

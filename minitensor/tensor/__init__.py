@@ -10,6 +10,7 @@ from minitensor.tensor.ops.attention import FusedAttention
 from minitensor.tensor.ops.autograd import Autograd
 from minitensor.tensor.ops.conv import Convolution
 from minitensor.tensor.ops.creation import Creation
+from minitensor.tensor.ops.ctc import CTC
 from minitensor.tensor.ops.custom_kernel import CustomKernels
 from minitensor.tensor.ops.devices import Devices
 from minitensor.tensor.ops.einsum import Einsum
@@ -27,6 +28,7 @@ from minitensor.tensor.ops.reduce import Reductions
 from minitensor.tensor.ops.resampling import Resampling
 from minitensor.tensor.ops.scans import Scans
 from minitensor.tensor.ops.scatter import Scatter
+from minitensor.tensor.ops.solvers import Solvers
 from minitensor.tensor.ops.sorting import Sorting
 from minitensor.tensor.ops.special import Special
 
@@ -52,11 +54,13 @@ class Tensor(
     Convolution,
     Einsum,
     Linalg,
+    Solvers,
     Pooling,
     Resampling,
     Normalization,
     FusedAttention,
     Losses,
+    CTC,
     Interop,
     CustomKernels,
 ):

@@ -27,7 +27,12 @@ def bounds_checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp
     wraps = wraps and index.dtype.kind == "int"  # the top half of uint64 is not negative
     index = index.cast(tensors.position_dtype(max(upper(size), int(index.dtype.max))))
     limit = _scalar(size, index)
-    check = ((index < 0).where(index + limit, index) if wraps else index).alu(Ops.CHECK, limit)
+    position = (index < 0).where(index + limit, index) if wraps else index
+    return located(name, position.alu(Ops.CHECK, limit))
+
+
+def located(name: str, check: UOp) -> UOp:
+    """A CHECK that knows the op and the user's line."""
     if check.origin is None:  # for the error, which comes later
         check.origin = Origin(name, user_line(), labels=this_thread.labels)
     return check

@@ -57,7 +57,9 @@ class Ops(enum.IntEnum):
     DOT2 = auto()  # a, b, c. c plus both products of a's and b's bfloat16 halves; kernels only
     CAST = auto()
     BITCAST = auto()
-    CHECK = auto()  # index, size. The index; outside [0, size) the kernel reports an error
+    # index, size. The index; outside [0, size) the kernel reports an error. If the index is a flag
+    # about a matrix, the arg says what is wrong with that.
+    CHECK = auto()
 
     # Tensors that come from nothing.
     BUFFER = auto()  # ; Stored. One value, for ever

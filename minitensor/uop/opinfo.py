@@ -179,7 +179,7 @@ INFO: dict[Ops, OpInfo] = {
     **dict.fromkeys((Ops.FLOORDIV, Ops.MOD), _INSTRUCTION._replace(ir=IR.UNLEGALIZED)),
     **dict.fromkeys((Ops.TRUNCDIV, Ops.DOT2), _INSTRUCTION._replace(ir=IR.KERNELS)),
     Ops.BITCAST: _INSTRUCTION._replace(differentiable=_no_source),
-    Ops.CHECK: _INSTRUCTION._replace(is_stored=True),
+    Ops.CHECK: _INSTRUCTION._replace(is_stored=True, arg=object),
     # Tensors that come from nothing.
     Ops.BUFFER: _other(IR.GLOBAL, _in_arg, records.Stored, mesh=_sharded_mesh),
     Ops.EMPTY: _other(IR.TENSORS, _is_arg, tuple),

@@ -132,8 +132,8 @@ def resumed(make, old, folder):
 @pytest.mark.parametrize(("count", "jit"), [(1, False), (1, True), (3, True)])
 def test_optimizers_follow_pytorch_and_resume(name, options, count, jit, tmp_path):
     def make():
-        table = nn.Embedding(41, 3, padding_idx=2)
-        table.weight.assign(normal(41, 3)).shard_(devices(count), 0)
+        table = nn.Embedding(6001, 3, padding_idx=2)
+        table.weight.assign(normal(6001, 3)).shard_(devices(count), 0)
         return table, getattr(nn.optim, name)([table.weight], 0.02, **options)
 
     def step(table, optimizer, rows):
@@ -142,15 +142,31 @@ def test_optimizers_follow_pytorch_and_resume(name, options, count, jit, tmp_pat
         optimizer.step()
 
     twin = torch.nn.Embedding.from_pretrained(
-        torch.tensor(normal(41, 3)), False, 2, sparse=name == "SparseAdam"
+        torch.tensor(normal(6001, 3)), False, 2, sparse=name == "SparseAdam"
     )
     ours, theirs = make(), (twin, getattr(torch.optim, name)([twin.weight], 0.02, **options))
     our_step = TinyJit(step) if jit else step
-    for n, rows in enumerate(np.random.default_rng(0).integers(0, 12, (20, 2, 3))):
+    for n, rows in enumerate(np.random.default_rng(0).choice([*range(9), 3000, 6000], (20, 2, 3))):
         ours = resumed(make, ours, tmp_path) if n == 11 else ours
         our_step(*ours, Tensor(rows, devices(count)))
         step(*theirs, torch.tensor(rows))
     close(ours[0].weight, twin.weight, 2e-5)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_sparse_adam_step_costs_the_rows_that_were_looked_up(jit):
+    def step(rows):
+        optimizer.zero_grad()
+        loss = table(rows).square().sum().backward()
+        optimizer.step()
+        return loss
+
+    table = nn.Embedding(100_000, 8, device="NULL")
+    optimizer, step = nn.optim.SparseAdam([table.weight]), TinyJit(step) if jit else step
+    for _ in range(4):
+        GlobalCounters.reset()
+        step(Tensor([1, 5, 1], "NULL"))
+    assert GlobalCounters.global_mem < table.weight.nbytes() / 100
 
 
 METRICS = [5, 4, 4, 4.1, 3.9999, 4, 3, 3.5, np.nan, 3, 3.2, 6, 3, 2, 2, 2.05, 7, 2, 2, 2]

@@ -103,10 +103,11 @@ def test_a_missing_name_proposes_ours(owner, name, proposal):
     assert not hasattr(owner, name) and name not in dir(owner)
 
 
-def test_hints_are_for_missing_names():
+def test_hints_are_for_missing_names_and_propose_existing_ones():
     for owner, table in ((Tensor, hints.TENSOR), (nn, nn_hints.NN), (nn.optim, nn_hints.OPTIM)):
-        for name in hints._by_name(table):
+        for name, instead in hints._by_name(table).items():
             assert not hasattr(owner, name), name
+            assert all(hasattr(Tensor, x) for x in re.findall(r"(?:\bx|Tensor|\))\.(\w+)", instead))
     x = Tensor([1.0])
     x.values = 3
     assert x.values == 3 and "values" in dir(x)
@@ -273,3 +274,21 @@ def test_grid_sample_far_outside_and_beside_infinity(mode):
 def test_mistakes_are_named(mistake, words):
     with pytest.raises(MinitensorError, match=words):
         mistake(Tensor.ones(2, 3))
+
+
+def test_ctc_loss_without_a_batch_without_an_alignment_and_with_bad_lengths():
+    x, twin = both(normal(6, 4))
+    x.log_softmax(1).ctc_loss(Tensor([1, 3]), 5, 2).backward()
+    F.ctc_loss(twin.log_softmax(1), torch.tensor([1, 3]), (5,), (2,)).backward()
+    close(x.grad, twin.grad)
+    assert x.ctc_loss(Tensor([1, 1, 1, 1]), 6, 4).item() == math.inf
+    certain = Tensor([[0.0, 1.0], [1.0, 0.0]]).log().requires_grad_()
+    assert certain.ctc_loss(Tensor([1]), 2, 1).backward().item() == 0
+    assert not certain.grad.numpy().any()
+    for wrong, words in [
+        (([1], 7, 1), "input_lengths"),
+        (([1], 6, 2), "target_lengths"),
+        (([4], 6, 1), "index 4"),
+    ]:
+        with pytest.raises(IndexingError, match=words):
+            x.ctc_loss(*wrong).item()

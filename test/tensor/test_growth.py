@@ -217,6 +217,10 @@ entry(
 entry("scaled_dot_product_attention", inputs=lambda n: [(1, 2, n, 16)] * 3, work=square)
 entry("rotary", given(0), lambda n: [(2, n, 8)])
 entry("newton_schulz", given(2, (1.5, -0.5)), lambda n: [(n, 4)])
+MATRICES = {"work": cube, "memory": square, "size": 96}
+entry("cholesky inverse qr/square svd/square", inputs=lambda n: [(n, n)], **MATRICES)
+entry("solve", inputs=lambda n: [(n, n)] * 2, **MATRICES)
+entry("solve/many", inputs=lambda n: [(4, 4), (n, 4, 2)])
 entry("qr/thin", given("reduced"), lambda n: [(n, 3)])
 entry("svd/thin", given(False), lambda n: [(n, 2)])
 entry("svd/wide", given(False), lambda n: [(2, n)])
@@ -240,6 +244,7 @@ entry("grid_sample", inputs=lambda n: [(1, 2, 8, n), (1, 4, n, 2)])
 entry("pixel_shuffle", given(2), lambda n: [(8, 2, n)])
 for mode in ("linear", "nearest", "bicubic"):
     entry(f"interpolate/{mode}", lambda op, n, x, m=mode: op(x, (5, 2 * n), m), images, sized=True)
+entry("ctc_loss", inputs=lambda n: [(n, 2, 5), integers(2, 7), integers(2), integers(2)])
 entry("batchnorm", inputs=lambda n: [(n, 4), *[(4,)] * 4])
 entry("binary_crossentropy binary_crossentropy_logits cross_entropy/probabilities", inputs=pair)
 LABELLED = "cross_entropy nll_loss sparse_categorical_crossentropy"

@@ -1,11 +1,14 @@
-"""QR and SVD: thin forms, and gradients where a matrix is special."""
+"""Decompositions and solvers: thin forms, large sizes, and matrices that are special."""
 
 import numpy as np
 import pytest
 import torch
 
-from minitensor import Context, GlobalCounters, Tensor, autocast
-from test.common import close, normal
+from minitensor import Context, GlobalCounters, Tensor, TinyJit, Variable, autocast
+from minitensor.engine.compile import schedule_graph
+from minitensor.engine.graph import Graph, build
+from minitensor.errors import LinAlgError
+from test.common import close, devices, normal
 
 ROTATION = np.array([[0.28, -0.96], [0.96, 0.28]], np.float32)
 
@@ -113,3 +116,132 @@ def test_thin_factors_and_their_gradient_take_memory_like_the_matrix(factors, sh
         before, results = GlobalCounters.mem_used_per_device[x.device], factors(x)
         sum(result.square().sum() for result in results).gradient(x)[0].realize(*results)
     assert GlobalCounters.mem_peak_per_device[x.device] - before < 16 * x.nbytes()
+
+
+@pytest.mark.parametrize("shape", [(70, 70), (2, 75, 33), (33, 75), (0, 3), (3, 0), (0, 2, 2)])
+def test_qr_and_svd_of_several_panels(shape):
+    array = normal(*shape)
+    for ours, theirs in zip(Tensor(array).qr(), np.linalg.qr(array, "complete"), strict=True):
+        close(ours, theirs, 1e-4)
+    u, values, v = (x.numpy() for x in Tensor(array).svd(False))
+    close(values, np.linalg.svd(array)[1])
+    close(u * values[..., None, :] @ v, array, 3e-5)
+
+
+@pytest.mark.parametrize("shape", [(41, 35), (35, 35), (3, 6)])
+def test_qr_gradient_matches_pytorch(shape):
+    ours = gradient(lambda x: sum(map(weighed, x.qr("reduced"))), normal(*shape))
+    close(ours, reference(lambda x: sum(map(weighed, torch.linalg.qr(x))), normal(*shape)), 1e-4)
+
+
+def test_qr_gradient_through_the_columns_that_complete_q():
+    def loss(x):
+        return sum(map(weighed, x.qr()))
+
+    array, direction = normal(6, 3).astype(np.float64), normal(6, 3, seed=2) * 1e-3
+    array[1:, 0] = 0.0  # its sign is kept, which is the one case where that of Q may jump
+    direction[1:, 0] = 0.0
+    ends = [
+        sum(weighed(torch.tensor(x)) for x in np.linalg.qr(array + n * direction, "complete"))
+        for n in (1, -1)
+    ]
+    slope = (gradient(loss, array.astype(np.float32)) * direction).sum()
+    assert slope == pytest.approx((ends[0] - ends[1]).item() / 2, rel=1e-3)
+
+
+def test_svd_of_a_graded_matrix_has_orthogonal_factors_that_rebuild_it():
+    array = positive(40, 1e9) @ np.linalg.qr(normal(40, 40, seed=3))[0]
+    u, values, v = (x.numpy() for x in Tensor(array).svd())
+    close(u * values @ v, array), close(u.T @ u, np.eye(40)), close(v @ v.T, np.eye(40))
+
+
+def positive(size, condition=10.0):
+    turn = np.linalg.qr(normal(size, size).astype(np.float64))[0]
+    return (turn * np.geomspace(1, 1 / condition, size) @ turn.T).astype(np.float32)
+
+
+def test_an_ill_conditioned_system_is_solved_with_a_small_residual():
+    a = positive(100, 1e6)
+    b = a @ normal(100, 3)
+    close(a.astype(np.float64) @ Tensor(a).solve(Tensor(b)).numpy(), b, 2e-6)
+    lower = Tensor(a).cholesky().numpy().astype(np.float64)
+    close(lower @ lower.T, a, 1e-6)
+    scaled = np.diag(np.array([1e20, 1, 1e-20], np.float32))
+    np.testing.assert_allclose(Tensor(scaled).inverse(), np.linalg.inv(scaled), rtol=1e-6)
+
+
+def test_cholesky_reads_one_triangle():
+    a = positive(40)
+    lower = np.where(np.tri(40, dtype=bool), a, np.nan).astype(np.float32)
+    close(Tensor(lower).cholesky(), np.linalg.cholesky(a))
+    close(Tensor(lower.T).cholesky(upper=True), np.linalg.cholesky(a).T)
+
+
+TWIN_ROWS = normal(70, 70)[[*range(69), 3]]
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "words"),
+    [
+        ("inverse", [[1.0, 2.0], [2.0, 4.0]], "singular"),
+        ("inverse", [np.eye(3), np.arange(1.0, 10.0).reshape(3, 3)], "singular"),
+        ("inverse", TWIN_ROWS, "singular"),
+        ("solve", np.zeros((2, 2)), "singular"),
+        ("cholesky", [[1.0, 2.0], [2.0, 1.0]], "not positive definite"),
+        ("cholesky", [[1.0, 1.0], [1.0, 1.0]], "not positive definite"),
+        ("cholesky", [[np.nan, 0.0], [0.0, 1.0]], "not positive definite"),
+    ],
+)
+def test_a_bad_matrix_is_an_error_that_says_so(make, name, array, words):
+    def op(x):
+        return x.solve(x) if name == "solve" else getattr(x, name)()
+
+    bad = make(np.array(array, np.float32))
+    good, jitted = (bad.zeros_like() + Tensor.eye(bad.shape[-1])).realize(), TinyJit(op)
+    for run in (op, jitted, jitted, jitted):
+        close(run(good), good)
+        with pytest.raises(LinAlgError, match=f"test_linalg.py:.*{name}: the matrix is {words}"):
+            run(bad).numpy()
+
+
+def test_nan_goes_through_a_solve():
+    assert np.isnan(Tensor([[1.0, np.nan], [2.0, 3.0]]).solve(Tensor([1.0, 1.0])).numpy()).all()
+
+
+OPS = {
+    "cholesky": (lambda x: (x @ x.T).cholesky(), lambda x: torch.linalg.cholesky(x @ x.T)),
+    "inverse": (Tensor.inverse, torch.inverse),
+    "solve": (lambda x: x.solve(x.exp()), lambda x: torch.linalg.solve(x, x.exp())),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_second_derivatives_of_the_solvers(name):
+    array, (our_op, their_op) = positive(4), OPS[name]
+
+    def theirs(x):
+        return weighed(torch.autograd.grad(weighed(their_op(x)), x, create_graph=True)[0])
+
+    ours = gradient(lambda x: weighed(weighed(our_op(x)).gradient(x)[0]), array)
+    close(ours, reference(theirs, array), 1e-4)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_solvers_take_a_symbolic_size_and_a_tensor_without_devices(name):
+    array, (ours, theirs) = positive(9), OPS[name]
+    step = TinyJit(lambda x, n: ours(x[:n, :n]))
+    for n in (9, 4, 1):
+        result = step(Tensor(array), Variable("n", 1, 9).bind(n))
+        close(result, theirs(torch.tensor(array[:n, :n])), 3e-5)
+    spread = ours(Tensor.eye(3) * 2) + Tensor(array[:3, :3]).shard(devices(2), 0)
+    close(spread, theirs(torch.eye(3) * 2) + torch.tensor(array[:3, :3]))
+
+
+@pytest.mark.parametrize("name", ["cholesky", "inverse", "qr", "svd"])
+def test_the_kernels_to_compile_do_not_grow_with_the_matrix(name):
+    def count(size):
+        results = getattr(Tensor.empty(size, size, device="NULL").realize(), name)()
+        roots = [x.uop for x in (results if isinstance(results, tuple) else [results])]
+        return len(schedule_graph(build(Graph(roots).structure, {}))[0].steps)
+
+    assert count(1024) <= 1.1 * count(64)  # a long sum takes two steps

@@ -581,6 +581,40 @@ case(
     lambda x, y: x.cross_entropy(y.softmax(dim=1), label_smoothing=0.1, weight=Tensor.arange(4.0)),
     lambda x, y: F.cross_entropy(x, y.softmax(dim=1), torch.arange(4.0), label_smoothing=0.1),
 )
+
+
+def positive_definite(x):
+    identity = (Tensor if isinstance(x, Tensor) else torch).eye(x.shape[-1])
+    return x @ x.transpose(-2, -1) / 8 + identity
+
+
+MATRICES = [(2, 5, 5), (37, 37), (2, 0, 0)]
+case(
+    "cholesky",
+    MATRICES,
+    lambda x: positive_definite(x).cholesky(),
+    lambda x: torch.linalg.cholesky(positive_definite(x)),
+)
+case("inverse", MATRICES, lambda x: (positive_definite(x) + x / 8).flip(-1).inverse())
+case(
+    "solve",
+    [[(2, 1, 5, 5), (4, 5, 2)], [(2, 37, 37), (37,)], [(2, 3, 3), (2, 3)], [(3, 3), (3, 0)]],
+    lambda a, b: (positive_definite(a) + a / 8).flip(-2).solve(b),
+    lambda a, b: torch.linalg.solve((positive_definite(a) + a / 8).flip(-2), b),
+)
+for targets, options in [
+    ([[1, 1, 2, 3], [3, 2, -1, -1], [0, 0, 0, 0], [2, 2, 2, 0]], {"zero_infinity": True}),
+    ([0, 0, 2, 3, 3, 2, 0, 3, 2], {"blank": 1, "reduction": "none"}),
+]:
+    lengths = [11, 7, 3, 4], [4, 2, 0, 3]
+    case(
+        f"ctc_loss{options}",
+        [(11, 4, 5)],
+        lambda x, given_=(targets, *lengths), o=options: x.ctc_loss(*map(given, given_), **o),
+        lambda x, given_=(targets, *lengths), o=options: F.ctc_loss(
+            x, *map(torch.tensor, given_), **o
+        ),
+    )
 case("qr", [(2, 4, 4)], lambda x: x.qr()[0] + x.qr()[1], lambda x: sum(torch.linalg.qr(x)))
 case("singular_values", [(4, 3)], lambda x: x.svd()[1], torch.linalg.svdvals)
 

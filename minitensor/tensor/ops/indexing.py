@@ -191,7 +191,9 @@ class Indexing(OpsMixin):
         """The slices along `dim` at the positions in the vector `index`."""
         axis = self._existing_axis("index_select", dim)
         picks = self._positions("index_select", axis, index)
-        return self._result(tensors.gather(self.uop, picks, axis))
+        found = tensors.gather(self.uop, picks, axis)
+        self._own.looked_up(found)
+        return self._result(found)
 
     def one_hot(self, num_classes: int) -> Self:
         """A new last axis that is 1 at each element's value and 0 elsewhere."""

@@ -1,25 +1,24 @@
-"""Linear algebra: decompositions of the last two axes, as fixed sequences of ordinary ops.
-
-The graph grows with the number of columns, so they suit matrices of up to a few hundred.
-"""
+"""Linear algebra: decompositions of the last two axes. Their graphs do not grow with the size."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
-import numpy as np
-
-from minitensor.dtype import dtypes, to_numpy
+from minitensor.dtype import dtypes
 from minitensor.errors import ShapeError
+from minitensor.tensor import factorizations
 from minitensor.tensor.arguments import static_size
+from minitensor.tensor.batch_loops import Batch
+from minitensor.tensor.factorizations import epsilon, identity_like, swapped, tril, triu
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
+from minitensor.tensor.ops.solvers import lower_inverse, unchecked_inverse
 from minitensor.tensor.options import require_choice
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp
+from minitensor.uop.node import Dim, UOp, upper, volume
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.tensors import batched_dot
 
@@ -28,13 +27,58 @@ _MATRIX = (-2, -1)
 _TIE = 64
 
 
-def _undefined_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
-    return y.src[2].where(math.nan, g), None
+def _qr_factors(packed: UOp, rows: Dim) -> tuple[UOp, UOp]:
+    """The reduced Q and R, from Q transposed with R beside it."""
+    r = tensors.narrow(packed, 2, rows, packed.shape[2] - rows)
+    return swapped(tensors.narrow(packed, 2, 0, rows)), triu(r)
 
 
-def _swapped(x: UOp) -> UOp:
-    rank = len(x.shape)
-    return tensors.permute(x, [*range(rank - 2), rank - 1, rank - 2])
+def _qr_gradient(g: UOp, y: UOp) -> tuple[UOp]:
+    """The closed form. It is not finite if a column that Q depends on adds nothing to the rank."""
+    a = y.src[1]
+    (q, r), (by_q, by_r) = _qr_factors(y, a.shape[1]), _qr_factors(g, a.shape[1])
+    direct, count = batched_dot(q, by_r, "ik kj ij"), min(upper(a.shape[1]) - 1, upper(a.shape[2]))
+    if not count:
+        return (direct,)
+    along = batched_dot(q, by_q, "ki kj ij")
+    turn = along - batched_dot(by_r, r, "ik jk ij")
+    turn = tril(turn - swapped(turn), -1)
+    if q.shape[1] == q.shape[2]:
+        moved = batched_dot(q, turn, "ik kj ij")
+    else:  # Q can also turn out of the space that it spans
+        moved = batched_dot(q, turn - along, "ik kj ij") + by_q
+    inverse = lower_inverse(swapped(tensors.shrink(r, (0, 0, 0), (r.shape[0], count, count))))
+    moved = batched_dot(tensors.narrow(moved, 2, 0, count), inverse, "ik kj ij")
+    return (direct + tensors.pad(moved, (0, 0, 0), a.shape),)
+
+
+def _completion_gradient(g: UOp, y: UOp) -> tuple[UOp]:
+    """The reflections, and so the other columns of Q, follow from their first columns `Q1`.
+
+    With `W = I - Q1`, whose square top is `W1` and whose rest is `W2`, those other columns are
+    `I - W @ X` for `X = inv(W1).T @ W2.T`.
+    """
+    w = identity_like(y.src[1]) - y.src[1]
+    rows, columns = w.shape[1:]
+    inverse = unchecked_inverse(tensors.narrow(w, 1, 0, columns))
+    x = batched_dot(inverse, tensors.narrow(w, 1, columns, rows - columns), "ki jk ij")
+    h = batched_dot(inverse, batched_dot(w, g, "ki kj ij"), "ik kj ij")
+    through_x = tensors.cat([-batched_dot(x, h, "ik jk ij"), swapped(h)], 1)
+    return (batched_dot(g, x, "ik jk ij") + through_x,)
+
+
+def _qr(a: UOp, width: int) -> tuple[UOp, UOp]:
+    whole, r, signs = factorizations.qr(tensors.stop_gradient(a), width)
+    rank = min(map(upper, a.shape[1:]))
+    # One node, since the gradient of each factor needs the other.
+    packed = tensors.cat([tensors.narrow(x, 1, 0, rank) for x in (swapped(whole), r)], 2)
+    q, top = _qr_factors(tensors.with_gradient(packed, [a], _qr_gradient), a.shape[1])
+    if width == rank:
+        return q, top
+    reflected = q * tensors.narrow(signs, 2, 0, rank).expand(q.shape)
+    rest = tensors.narrow(whole, 2, rank, width - rank)
+    rest = tensors.with_gradient(rest, [reflected], _completion_gradient)
+    return tensors.cat([q, rest], 2), tensors.pad(top, (0, 0, 0), r.shape)
 
 
 def _factors(packed: UOp) -> tuple[UOp, UOp, UOp]:
@@ -59,13 +103,13 @@ def _svd_gradient(g: UOp, y: UOp) -> tuple[UOp]:
     (u, v, values), (gu, gv, by_values) = _factors(y), _factors(g)
     axis, s = len(y.shape) - 2, values.expand(v.shape)
     along_u, along_v = batched_dot(u, gu, "ki kj ij"), batched_dot(v, gv, "ki kj ij")
-    a, b = along_u - _swapped(along_u), along_v - _swapped(along_v)
-    gap, total = s - _swapped(s), s + _swapped(s)
-    is_tie = gap.abs() <= s.maximum(_swapped(s)) * (_TIE * float(np.finfo(to_numpy(s.dtype)).eps))
+    a, b = along_u - swapped(along_u), along_v - swapped(along_v)
+    gap, total = s - swapped(s), s + swapped(s)
+    is_tie = gap.abs() <= s.maximum(swapped(s)) * (_TIE * epsilon(s))
     # A gradient that is in proportion to a value of zero does not show, so zeros count as used.
     in_u, in_v = (tensors.reduce(x.ne(0.0), Ops.MAX, [axis]) for x in (gu, gv))
     is_used = (in_u | in_v | values.eq(0.0)).expand(v.shape)
-    at_tie = (is_used | _swapped(is_used)).where(math.nan, tensors.zeros_like(gap))
+    at_tie = (is_used | swapped(is_used)).where(math.nan, tensors.zeros_like(gap))
     turning = (is_tie.where(at_tie, (a + b) / gap) + (a - b) / total) * 0.5
     row, column = (tensors.iota_along(v.shape, axis + n, dtypes.int32) for n in (0, 1))
     left = batched_dot(u, row.eq(column).where(by_values.expand(v.shape), turning), "ik kj ij")
@@ -81,7 +125,7 @@ class Linalg(OpsMixin):
         return static_size(name, self.shape[-2]), static_size(name, self.shape[-1])
 
     def _swapped(self) -> Self:
-        return self._result(_swapped(self.uop))
+        return self._result(swapped(self.uop))
 
     def newton_schulz(self, steps: int, params: Sequence[float], eps: float = 1e-7) -> Self:
         """Brings the singular values towards 1, by `steps` rounds of an odd polynomial.
@@ -111,34 +155,19 @@ class Linalg(OpsMixin):
         rows, columns = self._matrix_size("qr")
         require_choice("qr", ("complete", "reduced"), mode=mode)
         width = rows if mode == "complete" else min(rows, columns)
-        r, scale = self._scaled(_MATRIX)
-        line, reflections = self.arange(rows).unsqueeze(1), []
-        signs = self.full((*self.shape[:-2], rows, 1), 1.0, r.dtype)
-        for step in range(min(rows - 1, columns)):
-            # A variable, so that all steps share their kernels.
-            at = UOp.variable("column", 0, min(rows, columns) - 1).bind(step)
-            column = (line >= at).where(r[..., at : at + 1], 0)._scaled(-2)[0]
-            normal, is_aligned = column._reflection(line.eq(at), column[..., at : at + 1, :])
-            r = (r - normal @ (normal._swapped() @ r)).contiguous()
-            # As in LAPACK, a column with nothing below the diagonal keeps its sign.
-            signs = (is_aligned & line.eq(at)).where(-1.0, signs).contiguous()
-            reflections.append(normal)
-        q = self.eye(rows, width, dtype=r.dtype) * signs
-        for normal in reversed(reflections):
-            q = (q - normal @ (normal._swapped() @ q)).contiguous()
-        r = (r * signs * scale)[..., :width, :].triu()
-        return q.cast(floating(self.dtype)), r.cast(floating(self.dtype))
+        x, scale = self._scaled(_MATRIX)
+        if 0 in self.shape:
+            q, r = self.eye(rows, width, dtype=x.dtype) + x.sum(_MATRIX, True), x[..., :width, :]
+        else:
+            q, r = x._on_batch(lambda a: _qr(a, width))
+        return q.cast(floating(self.dtype)), (r * scale).cast(floating(self.dtype))
 
-    def _reflection(self, is_pivot: Self, pivot: Self) -> tuple[Self, Self]:
-        """The `n` for which `I - n @ n.T` takes a column to its pivot, and whether it is there."""
-        tail = is_pivot.where(0, self).square().sum(-2, keepdim=True)
-        length = (pivot.square() + tail).sqrt()
-        normal = is_pivot.where(pivot + length.copysign(pivot), self)
-        normal = length.eq(0).where(0, normal * (length * (length + pivot.abs())).rsqrt())
-        # A column of zeros points nowhere, so Q has no derivative there.
-        is_zero = length.eq(0).expand(self.shape).uop
-        node = tensors.with_gradient(normal.uop, [normal.uop, is_zero], _undefined_gradient)
-        return self._result(node).contiguous(), tail.eq(0) & length.ne(0)
+    def _on_batch(self, factor: Callable[[UOp], Sequence[UOp]]) -> list[Self]:
+        """Applies a factorization, which takes matrices with one axis before them."""
+        lead = self.shape[:-2]
+        matrices = self.uop.reshape((volume(lead), *self.shape[-2:]))
+        results = map(Batch(matrices).released, factor(matrices))
+        return [self._result(x.reshape(lead + x.shape[1:])) for x in results]
 
     def svd(self, full_matrices: bool = True) -> tuple[Self, Self, Self]:
         """U, the singular values from the largest down, and V transposed, by Jacobi rotations.
@@ -165,39 +194,18 @@ class Linalg(OpsMixin):
 
     def _thin_svd(self) -> tuple[Self, Self, Self]:
         """U, V and a row of singular values, of a matrix that is not wide."""
-        rows, columns = self._matrix_size("svd")
-        # A row per column of the matrix, with that column of V behind it.
+        columns = self._matrix_size("svd")[1]
+        if 0 in self.shape:
+            return self, self[..., :columns, :], self.sum(-2, keepdim=True)
         x, scale = self._swapped()._scaled(_MATRIX)
-        identity = self.eye(columns, dtype=x.dtype).expand(*self.shape[:-2], columns, columns)
-        work = x.cat(identity, dim=-1)._orthogonalised(rows)
-        values, order = work[..., :rows].square().sum(-1).sqrt().sort(descending=True)
-        work = work.gather(-2, order.unsqueeze(-1).expand(work.shape))
-        # QR normalises the columns, and finds orthogonal ones where the rank runs out.
-        q, r = work[..., :rows]._swapped().qr("reduced")
-        u = (r.diagonal(0, -2, -1) < 0).unsqueeze(-2).where(-q, q)
-        return u, work[..., rows:]._swapped(), values.unsqueeze(-2) * scale
+        (turned,) = x._on_batch(lambda rows: [factorizations.orthogonalise(rows)])
+        values, order = (t[..., :columns] for t in turned.square().sum(-1).sqrt().sort(-1, True))
+        turned = turned.gather(-2, order.unsqueeze(-1).expand(x.shape))
+        # V is not carried through the rotations, since `x.T @ U` has its columns, times the values.
+        u = turned._swapped()._normalised()
+        return u, (x @ u)._normalised(), values.unsqueeze(-2) * scale
 
-    def _orthogonalised(self, length: int) -> Self:
-        """Rotates pairs of rows until their first `length` elements are orthogonal."""
-        count = static_size("svd", self.shape[-2])
-        if count < 2:
-            return self
-        half = (count + 1) // 2
-        work = self.pad((0, 0, 0, count % 2))
-        # A round robin: the first row stays and the others move one seat on, so that all meet.
-        seats = [*range(1, half), *reversed(range(half, 2 * half))]
-        moves = dict(zip(seats, [seats[-1], *seats[:-1]], strict=True))
-        turn = self._as_tensor("svd", [moves.get(seat, 0) for seat in range(2 * half)])
-        for _ in range((2 * half - 1) * (count.bit_length() + 4)):
-            a, b = work.split(half, -2)
-            aa, bb, ab = (
-                (x * y)[..., :length].sum(-1, keepdim=True) for x, y in ((a, a), (b, b), (a, b))
-            )
-            gap = bb - aa
-            tangent = ab.eq(0).where(
-                0, ab * 2 / (gap + (gap.square() + ab.square() * 4).sqrt().copysign(gap))
-            )
-            cosine = (tangent.square() + 1).rsqrt()
-            a, b = (a - b * tangent) * cosine, (b + a * tangent) * cosine
-            work = a.cat(b, dim=-2)[..., turn, :].contiguous()
-        return work[..., :count, :]
+    def _normalised(self) -> Self:
+        """Orthogonal columns at a length of 1. QR also finds some where the rank runs out."""
+        q, r = self.qr("reduced")
+        return (r.diagonal(0, -2, -1) < 0).unsqueeze(-2).where(-q, q)

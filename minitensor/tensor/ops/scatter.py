@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any, Self
 
 from minitensor.dtype import accumulator_dtype, dtypes
-from minitensor.errors import DTypeError, ShapeError
-from minitensor.tensor.arguments import as_axis, as_number, at_most, has_value
+from minitensor.errors import DTypeError, IndexingError, ShapeError
+from minitensor.tensor.arguments import as_axis, as_number, as_shape, at_most, has_value
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import COUNT, require, require_choice
@@ -116,9 +116,19 @@ class Scatter(OpsMixin):
         weights = self._as_tensor("bincount", weights)
         if weights.shape != self.shape:
             raise ShapeError(f"bincount: weights of shape {weights.shape} do not fit {self.shape}")
-        # The padding is for an empty vector. A negative value is left to the kernel's check.
-        largest = self.pad((0, 1)).max().item()
-        length = max(largest + (not has_value(self.shape[0], 0)), minlength)
-        dtype = weights.dtype if weights.is_floating_point() else accumulator_dtype(weights.dtype)
-        bins = bounds_checked("bincount", self.uop, length)
-        return self.zeros(length, dtype=dtype).index_add(0, self._result(bins), weights)
+        least, most = (0, -1) if has_value(self.shape[0], 0) else self._extent()
+        if least < 0:
+            raise IndexingError(f"bincount: index {least} is negative")
+        check_devices("bincount", self.uop, weights.uop)
+        wide, length = accumulator_dtype(weights.dtype), max(most + 1, minlength)
+        bins = self.uop if self.dtype.itemsize >= 4 else self.uop.cast(dtypes.int32)
+        totals = tensors.full(as_shape("bincount", [length]), 0, wide)
+        totals = tensors.scatter(totals, bins, weights.uop.cast(wide), 0, Ops.ADD)
+        return weights._result(
+            totals.cast(weights.dtype if weights.is_floating_point() else wide), self
+        )
+
+    def _extent(self) -> tuple[int, int]:
+        least, most = self.min(), self.max()
+        least._realize_for_read(most)
+        return least.item(), most.item()
