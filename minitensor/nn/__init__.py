@@ -25,10 +25,13 @@ from minitensor.nn.norms import (
     RMSNorm,
 )
 from minitensor.nn.quantization import quantize
+from minitensor.nn.recurrent import GRU, LSTM, GRUCell
 from minitensor.nn.summaries import summary
 from minitensor.tensor.hints import hint_module as _hint_module
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "BatchNorm",
     "BatchNorm1d",
     "BatchNorm2d",
@@ -39,6 +42,7 @@ __all__ = [
     "ConvTranspose2d",
     "Dropout",
     "Embedding",
+    "GRUCell",
     "GroupNorm",
     "InstanceNorm",
     "LSTMCell",

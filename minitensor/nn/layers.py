@@ -10,6 +10,7 @@ from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import DTypeLike
 from minitensor.errors import OptionError, ShapeError
 from minitensor.nn.layer import Layer, TensorOptions, tensor_options
+from minitensor.nn.recurrent import lstm_gates
 from minitensor.tensor import Tensor
 from minitensor.tensor.arguments import per_axis
 from minitensor.tensor.ops.conv import Sizes
@@ -243,6 +244,4 @@ class LSTMCell(Layer):
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         h, c = hc or (Tensor.zeros(*x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype),) * 2
         gates = x.linear(self.weight_ih.T, self.bias_ih) + h.linear(self.weight_hh.T, self.bias_hh)
-        admit, keep, candidate, show = gates.chunk(4, -1)
-        c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
-        return show.sigmoid() * c.tanh(), c
+        return lstm_gates(gates, c)
