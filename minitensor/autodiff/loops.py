@@ -10,7 +10,7 @@ same nodes as any loop, so it can be differentiated again.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 
 from minitensor.autodiff.accumulate import accumulate
@@ -134,6 +134,12 @@ def _kept(loop: Loop) -> set[UOp]:
             if (is_fused or node.op in _WORTH_KEEPING) and node.device and node not in inner:
                 kept.add(node)
             pending += node.src[1:] if is_fused or remat_of(node) is Remat.INSIDE else node.src
+
+    # A sum is as large as the product that only it reads, and spares reading its other operand.
+    readers = Counter(source for node in body for source in node.src)
+    for node in (x for x in body if x in seen and x.op in (Ops.ADD, Ops.SUB) and x not in inner):
+        if any(x in kept and readers[x] == 1 and x.shape == node.shape for x in node.src):
+            kept.add(node)
     return kept
 
 

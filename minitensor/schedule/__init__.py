@@ -14,6 +14,7 @@ from minitensor.schedule.loop_steps import order_with_loops
 from minitensor.schedule.loops import lower_loops
 from minitensor.schedule.memory import plan_memory
 from minitensor.schedule.precision import within_precision
+from minitensor.schedule.prepacking import prepack_weights
 from minitensor.schedule.stages import find_stages
 from minitensor.schedule.steps import Schedule
 from minitensor.uop.node import UOp
@@ -22,7 +23,7 @@ from minitensor.uop.rewrite import after_pass
 
 def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     """Schedules a partitioned graph, whose roots are each a MULTI."""
-    sink = after_pass("fit precision", within_precision(lower_loops(sink), target_of))
+    sink = after_pass("fit precision", within_precision(lower_loops(prepack_weights(sink, target_of)), target_of))
     roots = canonicalize(sink, target_of)
     parts = [part for root in roots for part in root]
     stages, outputs = find_stages(parts), set(parts)

@@ -48,6 +48,7 @@ class Blocking:
     prefetches_scalars: bool
     prefetches_vectors: bool
     stores_vectors: bool
+    packs_vectors: bool = True  # False where the operand already lies as vectors along the depth
 
     def roles(self, kernel: Kernel) -> ContractionAxes:
         return next(
@@ -120,7 +121,8 @@ class _Writer:
     def write(self) -> None:
         for block, first, end in self._runs():
             for deep in self.builder.loop(self.depth.blocks):
-                self._pack_vectors(block, deep)
+                if self.tiling.packs_vectors:
+                    self._pack_vectors(block, deep)
                 for step in self.builder.loop(end - first):
                     tile, at = first + step, step * self.tiling.rows * self.line_size
                     at = at if self.is_deep else ZERO
@@ -275,6 +277,16 @@ class _Writer:
                 builder.store(packed, row * pitch + position, value)
         return lambda point, position, row: builder.load(packed, row * pitch + position)
 
+    def _vector(self, block: _Block, point: Point, position: UOp, panel: UOp, n: int) -> UOp:
+        """A panel's nth vector, at a position in the block of depth."""
+        tiling = self.tiling
+        if tiling.packs_vectors:
+            at = panel * self.panel_size + position * self.width + n * tiling.lanes
+            return self.builder.load(self.panels, at, (tiling.lanes,))
+        number = ((block.first_panel + panel) * tiling.vectors + n).minimum(self.vectors - 1)
+        vector = self._vector_start(point, number).across(self.roles.axis, tiling.lanes)
+        return vector.values([self.roles.vector_operand])[0]
+
     def _multiply(
         self,
         block: _Block,
@@ -289,11 +301,7 @@ class _Writer:
         shape, operand = (tiling.lanes,), roles.scalar_operand
         sums = Tile(builder, roles.product.dtype, tiling.rows, tiling.vectors, tiling.lanes)
         for point, position in self._positions(block.point, deep, unroll=True):
-            line = panel * self.panel_size + position * self.width
-            vectors = [
-                builder.load(self.panels, line + n * tiling.lanes, shape)
-                for n in range(tiling.vectors)
-            ]
+            vectors = [self._vector(block, point, position, panel, n) for n in range(tiling.vectors)]
             if tiling.prefetches_scalars and operand.op is Ops.LOAD:
                 next_line = LINE_BYTES // operand.dtype.itemsize  # where a later tile begins
                 first_row = point.knowing(self._places(tile)[0]).across(roles.down[-1], 1)

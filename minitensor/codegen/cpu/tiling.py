@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from minitensor.base.target import Target
 from minitensor.codegen.cpu.contraction import Blocking
 from minitensor.codegen.cpu.tiles import tile_cycles, tile_shapes
-from minitensor.codegen.loops.axes import accesses, count, stride
+from minitensor.codegen.loops.axes import accesses, count, extent, stride
 from minitensor.codegen.loops.contraction_axes import ContractionAxes, steps_by
 from minitensor.codegen.loops.point import lane_cost
 from minitensor.helpers import ceildiv, round_up
@@ -69,6 +69,13 @@ def _is_far(operand: UOp, roles: ContractionAxes) -> bool:
     return any(step * operand.dtype.itemsize >= _FAR_BYTES for step in steps)
 
 
+def _is_packed(roles: ContractionAxes, lanes: int) -> bool:
+    """Whether the vector operand is stored as whole vectors, one for each summed position."""
+    operand = roles.vector_operand
+    is_plain = operand.op is Ops.LOAD and len(operand.src) == 2 and extent(roles.axis) == lanes
+    return is_plain and steps_by(operand, roles.axis) and steps_by(operand, roles.summed[-1], lanes)
+
+
 def _tiling(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[float, Tiling]:
     """The best tiling for one vector axis, and roughly its cycles."""
     itemsize, lanes = roles.product.dtype.itemsize, target.lanes(roles.product.dtype)
@@ -103,9 +110,9 @@ def _tiling(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[flo
         sum(lane_cost(stride(access, roles.axis), lanes) for access in memory)
         for memory in (accesses(roles.vector_operand), epilogue)
     )
-    estimate = depth * (
-        _cycles(roles, target, (rows, vectors)) + width * (4 if transposes else 1 + packing)
-    )
+    is_packed = _is_packed(roles, lanes)
+    packing = 0 if is_packed else 4 if transposes else 1 + packing
+    estimate = depth * (_cycles(roles, target, (rows, vectors)) + width * packing)
     return (estimate + height * width * finishing) * count(roles.batch), Tiling(
         kernel.rows.index(roles.axis),
         lanes,
@@ -119,4 +126,5 @@ def _tiling(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[flo
         prefetches_scalars=far_scalars and not packs,
         prefetches_vectors=direct and far_vectors,
         stores_vectors=all(stride(access, roles.axis) in (0, 1) for access in epilogue),
+        packs_vectors=not is_packed,
     )
