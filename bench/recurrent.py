@@ -97,7 +97,9 @@ def main() -> None:
         )
         print(f"{model}: PyTorch {theirs * 1e3:.1f} ms")
         for label, (ready, step) in zip(("plain", "TinyJit"), ours, strict=True):
-            print(f"  {label}: {step * 1e3:.1f} ms, ratio {theirs / step:.2f}, ready in {ready:.1f} s")
+            print(
+                f"  {label}: {step * 1e3:.1f} ms, ratio {theirs / step:.2f}, ready in {ready:.1f} s"
+            )
 
 
 if __name__ == "__main__":

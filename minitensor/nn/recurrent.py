@@ -169,7 +169,9 @@ class _Recurrent(Layer):
         if not dtypes.is_int(lengths.dtype):
             raise DTypeError(f"{name}: lengths must be integers, not {lengths.dtype}")
         if lengths.shape != x.shape[1:-1]:
-            raise ShapeError(f"{name}: lengths needs the shape {x.shape[1:-1]}, not {lengths.shape}")
+            raise ShapeError(
+                f"{name}: lengths needs the shape {x.shape[1:-1]}, not {lengths.shape}"
+            )
         checked = Tensor(bounds_checked(f"{name}'s lengths", lengths.uop, x.shape[0] + 1))
         if checked.uop.device is not None and checked.device != x.device and x.uop.device:
             checked = checked.to(x.device)  # PyTorch wants them on the CPU

@@ -63,7 +63,9 @@ def sharding_rules(fn: Callable[..., Any], *example_tensors: Tensor) -> list[Sha
         outputs = [x.uop for x in results]
 
     choices: list[list[Placement]] = [[R, *map(Shard, range(len(x.shape))), SUM] for x in inputs]
-    found = dict(_search(toposort(outputs), inputs, choices, outputs))
+    found: dict[tuple[Placement, ...], tuple[Placement, ...]] = {}
+    for given, placed in _search(toposort(outputs), inputs, choices, outputs):
+        found.setdefault(given, placed)  # a loop may give several, of which the first splits least
     return [
         ShardingRule(given, placed[0] if isinstance(result, Tensor) else placed)
         for given, placed in found.items()
@@ -88,6 +90,10 @@ def _search(
             if node in options:
                 branches += [(at + 1, {**placed, node: p}) for p in reversed(options[node])]
                 break
+            if node.op is Ops.CARRY and placed[node.src[0]] == R:  # it may be split from the start
+                splits = (Shard(axis) for axis in range(len(node.shape)))
+                branches += [(at + 1, {**placed, node: p}) for p in (*splits, R)]
+                break
             if (placement := _placement(node, placed, rows.get(node, ()))) is None:
                 break
             placed[node] = placement
@@ -103,6 +109,8 @@ _NO_ROWS = (
     Ops.PART,
     Ops.CUSTOM_KERNEL,
     Ops.RESULT,
+    Ops.LOOP,
+    Ops.CARRY,
     Ops.BIND,
     Ops.AFFINE,
 )
@@ -110,7 +118,17 @@ _NO_ROWS = (
 
 def _placement(node: UOp, placed: dict[UOp, Placement], rows: Sequence[Row]) -> Placement | None:
     held = [placed[source] for source in node.src]
-    if node.op in _SAME_VALUE:
+    if node.op is Ops.LOOP:  # each carry must come round as it was
+        count = node.arg.carries
+        rounds = zip(held[1 : 1 + count], held[1 + count :], strict=False)
+        return (
+            R if all(after in (before, R) and before != SUM for before, after in rounds) else None
+        )
+    if node.op is Ops.RESULT and (loop := node.src[0]).op is Ops.LOOP:
+        at = 1 + node.arg.position + loop.arg.carries * (node.arg.position >= loop.arg.carries)
+        each, added = placed[loop.src[at]], len(node.shape) - len(loop.src[at].shape)
+        return Shard(each.dim + added) if isinstance(each, Shard) else each
+    if node.op in (*_SAME_VALUE, Ops.CARRY):
         return held[0]
     if all(placement == R for placement in held):
         return R

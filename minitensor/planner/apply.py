@@ -17,6 +17,7 @@ from minitensor.sharding.costs import Placements
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
+from minitensor.uop.loops import Loop
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import VIEWS
@@ -72,6 +73,11 @@ class _Writer:
             return self._rebuilt(node, wanted)
         if self._step.is_source(node):
             return node
+        if node.op is Ops.LOOP:
+            old, new = Loop.of(node), Loop.of(node.with_src(*sources))
+            pairs = zip(old.nexts, new.carries, strict=True)
+            nexts = tuple(self.placed(x, carry.arg.sharding.placements) for x, carry in pairs)
+            return new._replace(nexts=nexts).node()
         # In case a user that was not planned for reads it.
         return self._with_operands(node, [self.made[x] for x in operands(node)], None)
 
@@ -87,6 +93,10 @@ class _Writer:
         return self._placed[node, wanted]
 
     def _rebuilt(self, node: UOp, wanted: Sequence[Placements]) -> UOp:
+        if node.op is Ops.CARRY:
+            sharding = Sharding.even(self._step.mesh, wanted[0], node.shape)
+            initial = self.placed(node.src[0], wanted[0])
+            return node.rebuilt((initial, node.src[1]), node.arg._replace(sharding=sharding))
         pairs = list(zip(operands(node), wanted, strict=True))
         shardings = None
         if node.op is Ops.CUSTOM_KERNEL:

@@ -27,7 +27,7 @@ from minitensor.planner.dry_run import checked_loss, dry_run
 from minitensor.planner.machine import Machine
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import TensorSpec, parts_of
-from minitensor.schedule.steps import Step, nbytes
+from minitensor.schedule.steps import LoopEdge, Step, nbytes
 from minitensor.sharding.costs import CostModel
 from minitensor.tensor import Tensor
 from minitensor.trace.tracer import Traced
@@ -156,16 +156,26 @@ def _priced(steps: Sequence[Step], peak: int, costs: CostModel) -> Prediction:
     waited = 0.0
     busy: dict[Mesh | None, float] = defaultdict(float)  # groups of devices compute side by side
     collectives: dict[str, tuple[int, int]] = {}
+    runs = [1]  # of a step in each of the loops that are open. One with a condition counts once
     for step in steps:
-        if isinstance(step.call, Exchange):
+        if isinstance(step.call, LoopEdge):
+            length = step.call.loop.counter.arg.name.length
+            times = 1 if length is None else upper(length)
+            runs = runs[:-1] if step.call.is_end else [*runs, runs[-1] * times]
+        elif isinstance(step.call, Exchange):
             itemsize = step.writes[0].dtype.itemsize
             count, size = collectives.get(step.call.name, (0, 0))
-            collectives[step.call.name] = count + 1, size + elements_sent(step.call) * itemsize
-            waited += max(busy.values(), default=0) + exchange_seconds(step.call, itemsize)
+            collectives[step.call.name] = (
+                count + runs[-1],
+                size + runs[-1] * elements_sent(step.call) * itemsize,
+            )
+            waited += max(busy.values(), default=0) + runs[-1] * exchange_seconds(
+                step.call, itemsize
+            )
             busy.clear()
         else:
             seeds = 2 * sum(nbytes(x) for x in step.seeds if x not in step.may_overwrite)
             seconds = costs.kernel(work(step.call), traffic(step, step.call) + seeds)
-            busy[step.writes[0].device] += seconds
+            busy[step.writes[0].device] += runs[-1] * seconds
     moved = sum(size for _, size in collectives.values())
     return Prediction(waited + max(busy.values(), default=0), peak, moved, collectives)

@@ -118,7 +118,7 @@ class Solver:
         for reads in readers.values():
             edges, is_kept = dict.fromkeys(e for _, e in reads), any(p.is_kept for p, _ in reads)
             value = _Value(reads[0][0], list(edges), is_kept)
-            values.setdefault((frozenset(edges), is_kept), value).count += 1
+            values.setdefault((frozenset(edges), is_kept), value).count += value.port.cluster.runs
         self._values = list(values.values())
 
         def least(figure: Callable[[Strategy], float]) -> float:

@@ -13,12 +13,13 @@ from collections.abc import Collection, Sequence
 
 from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
 from minitensor.sharding.costs import Placements
-from minitensor.sharding.rules import R, Row, rows_of
+from minitensor.sharding.rules import SUM, R, Row, rows_of
 from minitensor.uop import tensors
-from minitensor.uop.node import UOp
+from minitensor.uop.loops import Loop, open_counters
+from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import PRIMITIVES
-from minitensor.uop.rewrite import map_graph
+from minitensor.uop.rewrite import map_graph, toposort
 from minitensor.uop.tensors import is_annotation
 
 
@@ -31,6 +32,8 @@ def operands(node: UOp) -> tuple[UOp, ...]:
 
 def rows(node: UOp) -> list[Row]:
     """Its rules along one mesh axis. A custom kernel's output stands for all of its arguments."""
+    if node.op is Ops.CARRY or is_loop_output(node):
+        return _rows_across_iterations(node)
     count = len(operands(node))
     found = [Row((R,) * count, R)]
     if node.op is Ops.CUSTOM_KERNEL:
@@ -50,6 +53,25 @@ def rows(node: UOp) -> list[Row]:
     return [row for row in found if not splits_nothing(row)]
 
 
+def is_loop_output(node: UOp) -> bool:
+    """Whether it is the stack or the sum of a value in a loop, and not a carry's last value."""
+    is_result = node.op is Ops.RESULT and node.src[0].op is Ops.LOOP
+    return is_result and node.arg.position >= node.src[0].arg.carries
+
+
+def _collected(output: UOp) -> UOp:
+    return Loop.of(output.src[0]).roots[output.arg.position]
+
+
+def _rows_across_iterations(node: UOp) -> list[Row]:
+    """For the operands that `StepGraph.reads` gives."""
+    each = node if node.op is Ops.CARRY else _collected(node)
+    count, added = 1 + (node.op is Ops.CARRY), len(node.shape) - len(each.shape)
+    axes = (axis for axis, size in enumerate(each.shape) if isinstance(size, int) and size > 1)
+    found = [Row((R,) * count, R), *(Row((Shard(x),) * count, Shard(x + added)) for x in axes)]
+    return found if added or node.op is Ops.CARRY else [*found, Row((SUM,), SUM)]
+
+
 def operand_placements(table: Sequence[Row], wanted: Placements) -> tuple[Placements, ...] | None:
     """Each operand's placements under which a node gives `wanted`, or a copy to take it from."""
     chosen = [next((row for row in table if row.output == p), None) for p in wanted]
@@ -65,6 +87,14 @@ def _unplaced(node: UOp, sources: tuple[UOp, ...], mesh: Mesh) -> UOp:
         return tensors.shrink(sources[0], [start for start, _ in node.arg.box], node.shape)
     if node.op is Ops.RESULT:
         return tensors.result(sources[0], node.arg.position, node, mesh)
+    if node.op is Ops.CARRY:
+        return node.rebuilt(sources, node.arg._replace(sharding=Sharding.replicated(mesh)))
+    if node.op is Ops.LOOP:
+        copied = Sharding.replicated(mesh)
+        sources = (
+            sources[0],
+            *(x if x.device else tensors.reshard(x, copied) for x in sources[1:]),
+        )
     return node.with_src(*sources)
 
 
@@ -102,6 +132,23 @@ class StepGraph:
                 seen.add(node)
                 under = () if self.is_source(node) else operands(node)
                 pending += [(node, True), *((source, False) for source in reversed(under))]
+
+        self._counters = open_counters(toposort(self.roots, self.is_source))
+        every_loop = (Loop.of(node) for node in self.order if node.op is Ops.LOOP)
+        self._nexts = {
+            c: x for loop in every_loop for c, x in zip(loop.carries, loop.nexts, strict=True)
+        }
+
+    def reads(self, node: UOp) -> tuple[UOp, ...]:
+        """Its operands, seen through the LOOP that brings a value from one iteration to another."""
+        if node.op is Ops.CARRY:
+            return node.src[0], self._nexts.get(node, node.src[0])
+        return (_collected(node),) if is_loop_output(node) else operands(node)
+
+    def runs(self, node: UOp) -> int:
+        """How often a step computes it. A loop with a condition counts as one iteration."""
+        lengths = (counter.arg.length for counter in self._counters.get(node, ()))
+        return capacity([length for length in lengths if length is not None])
 
     def is_source(self, node: UOp) -> bool:
         return node in self._sources

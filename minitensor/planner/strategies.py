@@ -22,7 +22,13 @@ from typing import NamedTuple
 from minitensor.base.mesh import Partial, Placement, Shard
 from minitensor.codegen.loops.axes import operations
 from minitensor.planner.apply import Decisions
-from minitensor.planner.step_graph import StepGraph, operand_placements, operands, rows
+from minitensor.planner.step_graph import (
+    StepGraph,
+    is_loop_output,
+    operand_placements,
+    operands,
+    rows,
+)
 from minitensor.sharding.costs import CostModel, Placements, Sizes
 from minitensor.sharding.placement import sharding_of
 from minitensor.sharding.rules import SUM, R
@@ -61,6 +67,7 @@ class Cluster:
     ports: list[Port] = field(default_factory=list)
     kind: int = 0  # equal for clusters with the same strategies
     strategies: Sequence[Strategy] = ()
+    runs: int = 1  # in one step; more inside a loop
     penalty: float = 0  # seconds that are added to each resharding of its result
 
 
@@ -102,10 +109,13 @@ class Clusters:
         calls: dict[object, Cluster] = {}
         depths: Counter[UOp] = Counter()
         self.all: list[Cluster] = []
-        for node in step.order:
+        for node in (x for x in step.order if x.op is not Ops.LOOP):
             is_source = step.is_source(node)
             depth = 0 if is_source else 1 + max(depths[x] for x in operands(node))
-            if node.op is Ops.RESULT and not is_source:
+            is_result = node.op is Ops.RESULT and not is_source and not is_loop_output(node)
+            if is_result and node.src[0].op is Ops.LOOP:
+                self.of[node] = self.of[node.src[0].src[1 + node.arg.position]]
+            elif is_result:
                 self.of[node] = self.of[node.src[0]][0], node.arg.position
             elif node.op is Ops.DELAY and node.arg and node.src[0] in self.of:
                 self.of[node] = self.of[node.src[0]]
@@ -116,13 +126,16 @@ class Clusters:
             ):
                 key = (node.arg.fused, operands(node)) if node.op is Ops.CALL else node
                 if key not in calls:
-                    self.all.append(calls.setdefault(key, Cluster(node)))
+                    self.all.append(calls.setdefault(key, Cluster(node, runs=step.runs(node))))
                 self.of[node] = calls[key], 0
             else:
                 depths[node] = depth
 
         later = (x for node in inner if node not in self._forward for x in self._under(node))
         self._saved = {self.of[x][0] for x in later if x in self._forward}
+        self._saved |= {
+            self.of[x][0] for x in inner if is_loop_output(x) and x.shape != step.reads(x)[0].shape
+        }
         kinds: dict[object, tuple[int, list[Strategy]]] = {}
         for cluster in self.all:
             description = self._connect(cluster)
@@ -144,7 +157,7 @@ class Clusters:
 
     def _under(self, node: UOp) -> Iterator[UOp]:
         """The results of clusters that a node reads, once for each way."""
-        for source in operands(node):
+        for source in self._step.reads(node):
             yield from self._leaves(source)
 
     def _leaves(self, node: UOp) -> Iterator[UOp]:
@@ -156,7 +169,7 @@ class Clusters:
     def _reads(self, cluster: Cluster) -> list[UOp]:
         """A tensor of the model takes in its gradient or its new value."""
         if not self._step.is_source(cluster.node):
-            return list(operands(cluster.node))
+            return list(self._step.reads(cluster.node))
         return self._incoming.get(cluster.node, [])
 
     @functools.cached_property
@@ -175,7 +188,7 @@ class Clusters:
                 return own
             inside = (
                 described(x, x not in self.of and x.device == self._step.mesh)
-                for x in operands(node)
+                for x in self._step.reads(node)
             )
             return node.op, node.arg, own, *inside
 
@@ -185,7 +198,7 @@ class Clusters:
             is_kept = node in self._forward and self._is_saved(source) and not is_source
             cluster.ports.append(Port(source, result, value, is_kept))
         if not is_source:
-            return described(node, True), self._is_saved(cluster)
+            return described(node, True), self._is_saved(cluster), cluster.runs
         reads = (
             described(x, x not in self.of and x.device is not None) for x in self._reads(cluster)
         )
@@ -230,22 +243,24 @@ class Clusters:
                 else [(node, output)]
             )
             size = sum(local(sizes_of(x), placed) * x.dtype.itemsize for x, placed in results)
-            if math.isinf(size) or (needs := self._all_needs(operands(node), wanted)) is None:
+            if math.isinf(size) or (needs := self._all_needs(self._reads(cluster), wanted)) is None:
                 continue
             read = {(port.value, need) for port, need in zip(cluster.ports, needs, strict=True)}
-            most = size if node.op is Ops.GATHER else math.inf
+            most = size if node.op in (Ops.GATHER, Ops.SLICE) else math.inf
             traffic = size + sum(
                 min(local(sizes_of(x), at) * x.dtype.itemsize, most) for x, at in read
             )
             # Elementwise work mostly fuses into a neighbour, and then reads or writes nothing.
             traffic *= 1 if node.op in _STORED else 0.5
             seconds = self._costs.kernel(self._operations(node, wanted, output), traffic)
+            seconds *= cluster.runs
             gives = wanted if is_kernel else (output,)
             yield Strategy(wanted, tuple(needs), gives, seconds, size * is_saved, size)
 
     def _operations(self, node: UOp, wanted: Sequence[Placements], output: Placements) -> float:
         local = [
-            self._costs.local(sizes_of(x), p) for x, p in zip(operands(node), wanted, strict=True)
+            self._costs.local(sizes_of(x), p)
+            for x, p in zip(self._step.reads(node), wanted, strict=True)
         ]
         if node.op is Ops.CALL:
             form, keys = node.arg.fused, upper(node.src[2].shape[-2])

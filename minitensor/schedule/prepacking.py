@@ -4,7 +4,7 @@ A processor's contraction reads one operand as vectors, one after the other alon
 With few rows, copying a weight into that order costs as much as multiplying. For vectors of 8:
 
     before:  h @ w.T, with w: (1024, 256) from outside the loop
-    after:   (h @ p).reshape(-1, 1024), with p: (128, 256, 8) stored, which the kernel reads in place
+    after:   (h @ p).reshape(-1, 1024), with p: (128, 256, 8) stored, and read in place
 """
 
 from __future__ import annotations

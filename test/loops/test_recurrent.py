@@ -131,12 +131,27 @@ def test_the_planner_splits_the_batch_and_prices_every_step():
 
     short, long = (parallel.predict(ours, loss, Tensor.empty(n, 64, 4)) for n in (100, 200))
     assert long.step_seconds == pytest.approx(2 * short.step_seconds, rel=0.1)
-    with pytest.warns(UserWarning, match="loop"):
-        plan = parallel.auto_shard(ours, loss, Tensor(x), mesh=devices(2))
-    assert plan.input_placements[0][0].dim == 1
+    plan = parallel.auto_shard(ours, loss, Tensor(x), mesh=devices(2))
+    assert (plan.method, plan.input_placements[0][0].dim) == ("solver", 1)
+    assert plan.bytes_moved < x.nbytes  # half of the input, and the gradients once
     plan.apply()(Tensor(x)).backward()
     theirs(torch.tensor(x))[0].square().mean().backward()
     close(ours.weight_hh_l0.grad, theirs.weight_hh_l0.grad, 1e-4)
+
+
+def test_a_plan_that_must_split_the_weights_of_a_loop():
+    (ours, theirs), x = pair("GRU", 4, 64, bidirectional=True), normal(3, 2, 4)
+
+    def loss(x, lengths):
+        return loss_of(ours(x, lengths=lengths))
+
+    given, limit = (Tensor(x), Tensor([3, 2])), 0.7
+    limit *= parallel.predict(ours, loss, *given).peak_bytes
+    plan = parallel.auto_shard(ours, loss, *given, mesh=devices(2), memory_limit=limit)
+    assert plan.method == "solver"
+    plan.apply()(*given).backward()
+    expected = by_torch(theirs, x, (), [3, 2])[3:]
+    all_close([weight.grad for weight in nn.state.get_parameters(ours)], expected)
 
 
 def test_sharding_rules_see_through_a_loop():

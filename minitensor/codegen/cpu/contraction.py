@@ -301,7 +301,9 @@ class _Writer:
         shape, operand = (tiling.lanes,), roles.scalar_operand
         sums = Tile(builder, roles.product.dtype, tiling.rows, tiling.vectors, tiling.lanes)
         for point, position in self._positions(block.point, deep, unroll=True):
-            vectors = [self._vector(block, point, position, panel, n) for n in range(tiling.vectors)]
+            vectors = [
+                self._vector(block, point, position, panel, n) for n in range(tiling.vectors)
+            ]
             if tiling.prefetches_scalars and operand.op is Ops.LOAD:
                 next_line = LINE_BYTES // operand.dtype.itemsize  # where a later tile begins
                 first_row = point.knowing(self._places(tile)[0]).across(roles.down[-1], 1)
