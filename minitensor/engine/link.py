@@ -20,7 +20,7 @@ from minitensor.base.origins import NOWHERE, Origin
 from minitensor.codegen.loops.axes import count, extent, operations
 from minitensor.engine import programs
 from minitensor.engine.loops import SLOTS_PER_LOOP
-from minitensor.engine.transfers import copies, elements_sent, transfers
+from minitensor.engine.transfers import copies, elements_sent, rows_of, transfers
 from minitensor.errors import DeviceError
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.commands import (
@@ -48,7 +48,7 @@ from minitensor.uop.index import footprint, is_dense
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import Dim, UOp, as_dim, as_index
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Coordinate, CounterArg, Exchange, Fixed
+from minitensor.uop.records import Coordinate, Copies, CounterArg, Exchange, Fixed
 from minitensor.uop.rewrite import substitute, toposort
 
 
@@ -90,7 +90,8 @@ class Kernels:
 
     def work(self, step: Step, kernel: Kernel) -> tuple[Dim, Dim]:
         """The operations and the iterations."""
-        dense = {len(step.arguments) + at: x for at, x in enumerate(step.variables) if is_dense(x)}
+        values, variables = next(step.by_instance())
+        dense = {at: x for at, x in enumerate(variables, len(values)) if is_dense(x)}
         if (key := (kernel, *dense.items())) not in self._work:
             loops = map(extent, kernel.rows + kernel.columns)
             counts = [as_index(n) for n in (operations(kernel), footprint(loops))]
@@ -172,9 +173,9 @@ class _Linker:
         return self._slots[region, number, device], start + offset
 
     def _variable(self, variable: UOp, device: str) -> Word:
-        name = variable.arg.name
-        if variable.arg.is_dense:
+        if is_dense(variable):
             return 0, self._sizes(variable)
+        name = variable.arg.name
         if isinstance(name, Coordinate):
             return 0, dict(name.by_device)[device]
         if isinstance(name, CounterArg):
@@ -198,6 +199,8 @@ class _Linker:
             return self.loop_edge(step, step.call)
         if isinstance(step.call, Exchange):
             return self.exchange(step, step.call)
+        if isinstance(step.call, Copies):
+            return self.local_copies(step, step.call)
         return self.kernel(step, step.call)
 
     def loop_edge(self, step: Step, edge: LoopEdge) -> Launch:
@@ -225,17 +228,31 @@ class _Linker:
         if backend_of(devices[0]).holds_values:
             commands += self._seeding(step)
             arguments = [
-                [self._address(value, device) for value in step.arguments]
-                + [self._variable(variable, device) for variable in step.variables]
+                [self._address(value, device) for value in values]
+                + [self._variable(variable, device) for variable in variables]
+                for values, variables in step.by_instance()
                 for device in devices
             ]
             loaded = self._kernels.loaded.get((kernel, devices[0]))
             program = kernel if loaded is None else loaded.program
-            commands.append(KernelCall(program, devices, arguments, step.checks))
+            commands.append(KernelCall(program, devices * step.instances, arguments, step.checks))
         arithmetic, rounds = map(self._sizes, self._kernels.work(step, kernel))
-        each = (1, arithmetic, _traffic(step, kernel, rounds, self._sizes))
+        each = (1, arithmetic * step.instances, _traffic(step, kernel, rounds, self._sizes))
         kernels, work, memory = (figure * len(devices) for figure in each)
         return Launch(kernel.name, devices, commands, kernels, work, memory)
+
+    def local_copies(self, step: Step, call: Copies) -> Launch:
+        devices, itemsize = devices_of(step.writes[0]), step.writes[0].dtype.itemsize
+        moves, size = [], 0
+        for move in call.moves:
+            target, source = step.writes[move.target], step.arguments[move.source]
+            for to, start, *extents in rows_of(move, itemsize, self._sizes):
+                size += extents[0] * extents[1]
+                for on in devices if backend_of(devices[0]).holds_values else ():
+                    ends = self._address(target, on, to), self._address(source, on, start)
+                    moves.append(Copy(on, on, *ends, *extents))
+        count = len(devices)
+        return Launch(call.name, devices, _copying(moves), count, memory=2 * size * count)
 
     def exchange(self, step: Step, exchange: Exchange) -> Launch:
         itemsize, moves = step.writes[0].dtype.itemsize, []

@@ -21,8 +21,9 @@ from minitensor.base.settings import NOOPT
 from minitensor.dtype import DType, dtypes
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop import tensors
+from minitensor.uop.index import footprint
 from minitensor.uop.kernel import CustomKernel, Kernel, KernelKind
-from minitensor.uop.node import Shape, UOp, as_index, capacity
+from minitensor.uop.node import Shape, UOp, as_index, upper
 from minitensor.uop.opcodes import AxisType, Ops
 from minitensor.uop.pattern import PatternMatcher
 from minitensor.uop.rewrite import after_pass, graph_rewrite, toposort
@@ -100,8 +101,8 @@ def _plus(table: UOp, addend: UOp) -> UOp:
 
 
 def _adding(shape: Shape, dtype: DType) -> Kernel:
-    size = capacity(shape)
-    table, addend = UOp.placeholder((size,), dtype, 0), UOp.placeholder((1,), dtype, 1)[0]
+    size = footprint(shape)
+    table, addend = UOp.placeholder((upper(size),), dtype, 0), UOp.placeholder((1,), dtype, 1)[0]
     is_idle = (1.0 / addend).eq(-math.inf)
     at = UOp.range(is_idle.where(as_index(0), size), 0, AxisType.GLOBAL)
     loop = table[at].store(table[at] + addend).end(at)

@@ -12,12 +12,13 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from minitensor.base.mesh import Box
-from minitensor.uop.node import row_major
-from minitensor.uop.records import Exchange, Part
+from minitensor.schedule.copies import axes_of
+from minitensor.uop.node import Dim, row_major, upper
+from minitensor.uop.records import Exchange, Move, Part
 
 
 class End(NamedTuple):
@@ -89,25 +90,32 @@ def describe_transfers(exchange: Exchange, most: int = 64) -> str:
 
 
 def copies(transfer: Transfer, itemsize: int) -> Iterator[Copy]:
-    offsets, strides = [], []
-    for end in (transfer.target, transfer.source):
-        steps = [step * itemsize for step in row_major([size for _, size in end.part.box])]
+    ends: list[Any] = []
+    for end in (transfer.source, transfer.target):
+        steps = row_major([size for _, size in end.part.box])
         corners = zip(transfer.box, end.part.box, steps, strict=True)
-        offsets.append(sum((at - origin) * step for (at, _), (origin, _), step in corners))
-        strides.append(steps)
+        offset = sum((at - origin) * step for (at, _), (origin, _), step in corners)
+        ends += [end.argument, offset, steps]
+    return rows_of(Move(tuple(size for _, size in transfer.box), *ends), itemsize, upper)
 
-    # From the inside out, as (count, target step, source step). Axes merge where both sides allow.
-    axes = [(itemsize, 1, 1)]
-    for (_, size), to_step, from_step in reversed(list(zip(transfer.box, *strides, strict=True))):
-        count, inner_to, inner_from = axes[-1]
-        if (to_step, from_step) == (count * inner_to, count * inner_from):
-            axes[-1] = (count * size, inner_to, inner_from)
-        elif size > 1:
-            axes.append((size, to_step, from_step))
-    rows, outer = axes[1] if len(axes) > 1 else (1, 0, 0), axes[2:]
-    for index in itertools.product(*(range(count) for count, _, _ in outer)):
+
+def rows_of(move: Move, itemsize: int, value_of: Callable[[Dim], int]) -> Iterator[Copy]:
+    """A strided box as copies. The longest axis that is left gives their rows."""
+    sizes = (tuple(map(value_of, x)) for x in (move.shape, move.to_strides, move.from_strides))
+    (length, _, _), *outer = (tuple(map(upper, axis)) for axis in axes_of(*sizes))
+    *outer, (rows, to_step, from_step) = sorted(outer) or [(1, 0, 0)]
+    for index in (
+        itertools.product(*(range(count) for count, _, _ in outer)) if length * rows else ()
+    ):
         to, start = (
-            offsets[side] + sum(at * axis[side + 1] for at, axis in zip(index, outer, strict=True))
-            for side in (0, 1)
+            value_of(first) + sum(at * axis[side] for at, axis in zip(index, outer, strict=True))
+            for side, first in ((1, move.to), (2, move.start))
         )
-        yield Copy(to, start, axes[0][0], *rows)
+        yield Copy(
+            to * itemsize,
+            start * itemsize,
+            length * itemsize,
+            rows,
+            to_step * itemsize,
+            from_step * itemsize,
+        )

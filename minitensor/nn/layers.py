@@ -147,12 +147,12 @@ class Embedding(Layer):
         self.weight = Tensor(weight, requires_grad=True)
 
     def __call__(self, idx: Tensor) -> Tensor:
-        width = self.weight.shape[1]
-        rows = idx.flatten().unsqueeze(1).expand(idx.numel(), width)
+        count, width = idx.numel(), self.weight.shape[1]
+        rows = idx._result(idx.uop.reshape((count, 1)).expand((count, width)))
         found = self.weight.gather(0, rows)
         if self.padding_idx is not None:
             found = rows.eq(self.padding_idx).where(tensors.stop_gradient(found.uop), found)
-        return found.reshape(*idx.shape, width)
+        return found if idx.ndim == 1 else found.reshape(*idx.shape, width)
 
 
 class Dropout(Layer):

@@ -350,7 +350,7 @@ class SparseAdam(LAMB):
             olds = (rows.of_dense(x).cast(weight.dtype) for x in tables)
             news = self._stepped(rate, rows.of_sparse(sparse), *olds)
             for owner, table, new in zip(owners, tables, news, strict=True):
-                updates.append((owner, rows.written(table, new.cast(table.dtype))))
+                updates.append((owner, rows.written(table, new)))
         return updates
 
     def _stepped(self, rate: UOp, gradient: UOp, weight: UOp, m: UOp, v: UOp) -> list[UOp]:

@@ -84,7 +84,9 @@ class Optimizer:
         self.lr.assign(value)
 
     def _on_parameter_devices(self, shared: Tensor) -> Tensor:
-        return shared.to_(self.params[0].uop.device)
+        mesh = self.params[0].uop.device
+        is_there = mesh is not None and len(mesh) == 1 and shared.uop.device is mesh
+        return shared if is_there else shared.to_(mesh)
 
     def _state_sharding(self, param: Tensor) -> Sharding:
         return (

@@ -32,7 +32,7 @@ from minitensor.sharding.costs import CostModel
 from minitensor.tensor import Tensor
 from minitensor.trace.tracer import Traced
 from minitensor.uop.node import upper
-from minitensor.uop.records import Exchange
+from minitensor.uop.records import Copies, Exchange
 
 
 @dataclass(frozen=True)
@@ -173,9 +173,13 @@ def _priced(steps: Sequence[Step], peak: int, costs: CostModel) -> Prediction:
                 step.call, itemsize
             )
             busy.clear()
+        elif isinstance(step.call, Copies):
+            seconds = costs.kernel(0, 2 * sum(map(nbytes, step.writes)))
+            busy[step.writes[0].device] += runs[-1] * seconds
         else:
             seeds = 2 * sum(nbytes(x) for x in step.seeds if x not in step.may_overwrite)
-            seconds = costs.kernel(work(step.call), traffic(step, step.call) + seeds)
+            arithmetic = work(step.call) * step.instances
+            seconds = costs.kernel(arithmetic, traffic(step, step.call) + seeds)
             busy[step.writes[0].device] += runs[-1] * seconds
     moved = sum(size for _, size in collectives.values())
     return Prediction(waited + max(busy.values(), default=0), peak, moved, collectives)

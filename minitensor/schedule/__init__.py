@@ -8,6 +8,7 @@ vectorized is left to `codegen/`.
 from minitensor.base.target import TargetOf
 from minitensor.schedule.canonicalize import canonicalize
 from minitensor.schedule.fuse import fuse
+from minitensor.schedule.instances import merge_instances
 from minitensor.schedule.kernels import steps_of
 from minitensor.schedule.layout import choose_layouts
 from minitensor.schedule.loop_steps import order_with_loops
@@ -31,4 +32,5 @@ def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     stages, outputs = find_stages(parts), set(parts)
     layouts = choose_layouts(stages)
     steps = steps_of(fuse(stages, layouts, target_of), layouts, outputs)
+    steps = merge_instances(steps, outputs, stages.scopes)
     return plan_memory(order_with_loops(steps, outputs, stages.scopes), roots, target_of)

@@ -18,6 +18,8 @@ from minitensor.base.target import Target, TargetOf
 from minitensor.dtype import DType, dtypes
 from minitensor.helpers import ceildiv
 from minitensor.schedule import split
+from minitensor.schedule.instances import share_kernels
+from minitensor.schedule.joins import cat_as_copies, slices_as_copies
 from minitensor.schedule.loops import copy_other_carries
 from minitensor.schedule.operands import align_operands
 from minitensor.schedule.parallel_scan import split_scan
@@ -275,6 +277,7 @@ _forms = PatternMatcher(
         (UPat(Ops.CALL, name="node"), lower_call),
         (UPat(Ops.CAST, (dtypes.float16, dtypes.bfloat16), name="cast"), rounded_already),
         (UPat(Ops.DOT, name="dot"), packed_in_float32),
+        (UPat(Ops.CAT, name="cat"), cat_as_copies),
         (UPat(Ops.CAT, name="cat"), cat_as_writes),
         (UPat(Ops.FOLD, src=(_sum,), name="fold"), fold_of_sum),
         (UPat(Ops.FOLD, src=(UPat(Ops.DOT, name="dot"),), name="fold"), fold_of_dot),
@@ -305,6 +308,9 @@ _reductions = PatternMatcher(
 def canonicalize(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     """The parts of each root, rewritten. No two are the same node, and none is an input."""
     sink = graph_rewrite(sink, _forms, target_of, name="canonicalize forms")
+    copies = slices_as_copies([part for root in sink.src for part in root.src])
+    sink = sink.with_src(*(x.with_src(*map(copies.get, x.src, x.src)) for x in sink.src))
+    sink = share_kernels(sink)
     sink = graph_rewrite(sink, _reductions, split.Splits(target_of), name="canonicalize reductions")
     claimed: set[UOp] = set()
 

@@ -62,6 +62,8 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
             steps[group] = whole_loop_step(group.call, results)
         elif group.call.op is Ops.EXCHANGE:
             steps[group] = _exchange_step(group.call, results)
+        elif group.call.op is Ops.COPY:
+            steps[group] = _copy_step(group.call)
         else:
             steps[group] = _custom_step(group.call)
     for group, step in steps.items():
@@ -79,6 +81,12 @@ def _exchange_step(call: UOp, results: dict[tuple[UOp, int], UOp]) -> Step:
         unread = UOp(Ops.RESULT, call.dtype, (call,), ResultArg(position, shape, devices))
         targets.append(results.get((call, position), unread))
     return Step(call.arg, (*call.src, *targets), tuple(targets))
+
+
+def _copy_step(call: UOp) -> Step:
+    places = (ResultArg(*numbered, call.device) for numbered in enumerate(call.arg.shapes))
+    targets = tuple(UOp(Ops.RESULT, call.dtype, (call,), place) for place in places)
+    return Step(call.arg, (*call.src, *targets), targets)
 
 
 def _custom_step(call: UOp) -> Step:

@@ -27,7 +27,7 @@ from minitensor.uop.opinfo import COSTLY, ELEMENTWISE, INFO, VIEWS
 from minitensor.uop.packing import is_unpacked
 from minitensor.uop.rewrite import toposort
 
-OPAQUE = (Ops.EXCHANGE, Ops.CUSTOM_KERNEL, Ops.LOOP)  # each is a step that nothing fuses with
+OPAQUE = (Ops.EXCHANGE, Ops.COPY, Ops.CUSTOM_KERNEL, Ops.LOOP)  # steps that nothing fuses with
 SEEDED = (Ops.UPDATE, Ops.SCATTER)  # the result starts as a copy of the first source
 IN_ORDER = (*SEEDED, Ops.SCAN, Ops.SORT)
 

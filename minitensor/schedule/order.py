@@ -14,7 +14,7 @@ from minitensor.schedule.steps import Step, nbytes
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Exchange
+from minitensor.uop.records import Copies, Exchange
 
 _LATE_DEPTH = 4  # steps in a row, as in a cast, a gather and another cast
 
@@ -91,7 +91,7 @@ def _prepared_late(order: Sequence[Step], outputs: Collection[UOp]) -> list[Step
         origins = [{x.arg.slot} if x.op is Ops.PARAM else inputs.get(x) for x in step.reads]
         slots = set().union(*(origin or () for origin in origins))
         depth[step] = 1 + max((depth[writer.get(value)] for value in step.reads), default=0)
-        is_plain = isinstance(step.call, Exchange) or (
+        is_plain = isinstance(step.call, Exchange | Copies) or (
             isinstance(step.call, Kernel) and step.call.kind is KernelKind.MAP
         )
         is_inner = not step.checks and not any(value in outputs for value in step.writes)

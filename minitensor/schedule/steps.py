@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from minitensor.uop.kernel import Kernel
 from minitensor.uop.loops import Loop
 from minitensor.uop.node import Dim, UOp, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Exchange
+from minitensor.uop.records import Copies, Exchange
 
 _ARITHMETIC: dict[Ops, Callable[..., int]] = {
     Ops.FACTOR: int,
@@ -63,12 +63,12 @@ class LoopEdge(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """A kernel that runs on each device of a group, an exchange, or an edge of a loop.
+    """A kernel that runs on each device of a group, copies, an exchange, or an edge of a loop.
 
     A value is named by the node that computes it.
     """
 
-    call: Kernel | Exchange | LoopEdge
+    call: Kernel | Exchange | Copies | LoopEdge
     arguments: tuple[UOp, ...]  # a kernel's buffers; an exchange's sources, then its targets
     writes: tuple[UOp, ...]
     variables: tuple[UOp, ...] = ()
@@ -83,11 +83,19 @@ class Step:
     origin: Origin = NOWHERE  # that of its main op, while something inspects
     checks: bool = False  # whether it can report an index that is out of range
     nodes: tuple[UOp, ...] = ()  # all that it computes, while something inspects
+    instances: int = 1  # how often the kernel is called, each with its share of the arguments
 
     @property
     def reads(self) -> tuple[UOp, ...]:
-        inputs = (value for value in self.arguments if value not in self.writes)
+        written = set(self.writes)
+        inputs = (value for value in self.arguments if value not in written)
         return tuple(dict.fromkeys((*inputs, *self.seeds.values())))
+
+    def by_instance(self) -> Iterator[tuple[tuple[UOp, ...], tuple[UOp, ...]]]:
+        """The arguments and the variables of each call."""
+        n, m = len(self.arguments) // self.instances, len(self.variables) // self.instances
+        for at in range(self.instances):
+            yield self.arguments[at * n : at * n + n], self.variables[at * m : at * m + m]
 
 
 class Region(enum.Enum):

@@ -59,7 +59,8 @@ def _kernel_from(name: str, kind: KernelKind, table: Any, roots: Any) -> Kernel:
     for op, dtype, positions, arg in table:
         sources = tuple(nodes[at] for at in positions)
         nodes.append(UOp(op, dtype, sources, arg).rebuilt(sources, arg))
-    return Kernel(name, kind, *(tuple(nodes[at] for at in positions) for positions in roots))
+    rows, columns, stores = (tuple(nodes[at] for at in positions) for positions in roots)
+    return Kernel(name, kind, rows, columns, stores)
 
 
 @dataclass(frozen=True)

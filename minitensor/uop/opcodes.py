@@ -90,9 +90,10 @@ class Ops(enum.IntEnum):
     UNPACK = auto()  # bytes; UnpackArg. A quantized weight. In a kernel: its tile, row and column
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
+    COPY = auto()  # *sources; Copies. Boxes move within each device. Made by the scheduler
     ATTENTION = auto()  # *operands; Attention. Made by the scheduler, from a CALL
     LOOP = auto()  # COUNTER, *carries, *their next values, *outputs; LoopArg
-    RESULT = auto()  # one of the last four; ResultArg
+    RESULT = auto()  # one of the last five; ResultArg
 
     # Inside a LOOP, where a node has another value in each iteration.
     COUNTER = auto()  # ; CounterArg. The position along the stacks, an index

@@ -205,6 +205,7 @@ INFO: dict[Ops, OpInfo] = {
     Ops.UNPACK: _other(IR.TENSORS | IR.KERNEL, _in_arg, records.UnpackArg),
     Ops.CUSTOM_KERNEL: _other(IR.TENSORS, _scalar, object),
     Ops.EXCHANGE: _other(IR.LOCAL, _scalar, records.Exchange, mesh=_no_mesh),
+    Ops.COPY: _other(IR.LOCAL, _scalar, records.Copies),
     Ops.ATTENTION: _other(IR.KERNEL, _scalar, records.Attention, is_stored=True),
     Ops.LOOP: _other(IR.TENSORS, _scalar, records.LoopArg),
     Ops.RESULT: _other(

@@ -262,6 +262,24 @@ class KernelInfo:
     opts_to_apply: tuple[Any, ...] | None = None
 
 
+class Move(NamedTuple):
+    """A box of elements, and where they lie in one source and in one result of a COPY."""
+
+    shape: Shape
+    source: int
+    start: Any
+    from_strides: Shape
+    target: int
+    to: Any
+    to_strides: Shape
+
+
+class Copies(NamedTuple):
+    name: str
+    moves: tuple[Move, ...]
+    shapes: tuple[Shape, ...]  # of the results
+
+
 class Part(NamedTuple):
     """A box of values, stored row-major on one device."""
 

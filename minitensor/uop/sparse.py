@@ -211,4 +211,5 @@ class Rows:
         """`x` with these rows replaced. They are finished first, since they may read `x`."""
         is_used = self._slot_of(self._index).eq(self._numbers)
         index = along(is_used.where(self._index, -1).contiguous(), self._axis, self.shape)
-        return tensors.scatter(x, index, rows.contiguous(), self._axis, None, distinct=True)
+        rows = rows.cast(x.dtype).contiguous()
+        return tensors.scatter(x, index, rows, self._axis, None, distinct=True)

@@ -22,7 +22,7 @@ from minitensor.schedule.steps import LoopEdge, Region, Schedule, Step, devices_
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop.node import Dim, UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Exchange
+from minitensor.uop.records import Copies, Exchange
 from minitensor.uop.rewrite import toposort
 from minitensor.viz.lifetimes import lifetimes
 from minitensor.viz.output import short_location, source_text
@@ -55,7 +55,7 @@ def _type(node: UOp, size: Callable[[Dim], object] = repr) -> str:
 
 
 def _arg(node: UOp) -> str:
-    if node.op is Ops.EXCHANGE:
+    if node.op in (Ops.EXCHANGE, Ops.COPY):
         return str(node.arg.name)
     if node.op is Ops.CUSTOM_KERNEL:
         return ", ".join(sorted({kernel.name for _, kernel in node.arg.variants}))
@@ -78,7 +78,7 @@ def _placement(node: UOp, is_global: bool) -> str:
 
 def _forms(step: Step, known: Forms) -> dict[str, str]:
     """A kernel's config, definition, loops and source; an exchange's transfers."""
-    if isinstance(call := step.call, LoopEdge):
+    if isinstance(call := step.call, LoopEdge | Copies):
         return {}
     if isinstance(call, Exchange):
         return {"transfers": describe_transfers(call)}

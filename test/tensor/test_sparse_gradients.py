@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from minitensor import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes, nn
+from minitensor.engine.values import storage_of
 from minitensor.errors import IndexingError
 from test.common import BACKENDS, close, devices, normal
 
@@ -30,17 +31,17 @@ def table(**options):
 
 
 def address(tensor):
-    return tensor.uop.src[0].memory.blocks[0].address
+    return storage_of(tensor.uop).blocks[0].address
 
 
 @contextlib.contextmanager
-def costing_its_rows(weight):
+def costing_its_rows(*tables):
     """No kernel passes over the table, and it is not copied either."""
     GlobalCounters.reset()
-    before = address(weight)
+    before = list(map(address, tables))
     yield
     assert GlobalCounters.global_mem + GlobalCounters.bytes_moved < TABLE_BYTES / 2
-    assert address(weight) == before
+    assert list(map(address, tables)) == before
 
 
 def once(w, i, j, clip):
@@ -104,6 +105,31 @@ def train(backward, wrap, w, is_sparse=True, **options):
 @pytest.mark.parametrize("backward", [once, twice, often, accumulated, clipped])
 def test_a_step_of_sgd_costs_the_rows_that_were_looked_up(backward, wrap):
     train(backward, wrap, table())
+
+
+@pytest.mark.parametrize(
+    ("wrap", "count", "dtype"),
+    [(lambda f: f, 1, "float32"), (TinyJit, 2, "float32"), (TinyJit, 1, "bfloat16")],
+)
+def test_a_step_of_sparse_adam_costs_the_rows_too(wrap, count, dtype):
+    w = table(dtype=dtype).shard_(devices(count), 0).realize()
+    layer = torch.nn.Embedding.from_pretrained(torch.tensor(w.numpy()), False, sparse=True)
+    optimizer = nn.optim.SparseAdam([w], 0.25)
+    reference = torch.optim.SparseAdam([layer.weight], 0.25)
+
+    @wrap
+    def step(i):
+        optimizer.zero_grad()
+        w[i].exp().sum().backward()
+        optimizer.step()
+
+    for seed in range(4):
+        with costing_its_rows(w, *optimizer.m, *optimizer.v) if seed else contextlib.nullcontext():
+            step(Tensor(indices(seed), w.device))
+        reference.zero_grad()
+        layer(torch.tensor(indices(seed))).exp().sum().backward()
+        reference.step()
+    close(w, layer.weight, 1e-5 if dtype == "float32" else 1e-2)
 
 
 @jitted

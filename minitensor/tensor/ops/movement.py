@@ -265,18 +265,17 @@ class Movement(OpsMixin):
         if len(rest) > 1 or not first.shape:
             shapes = ", ".join(str(part.shape) for part in parts)
             raise ShapeError(f"cat: the shapes {shapes} do not join along axis {dim}")
-        dtype = functools.reduce(promote, (part.dtype for part in parts))
-        nodes = [part.uop.cast(dtype) for part in parts]
-        check_devices("cat", *nodes)
-        return first._result(tensors.cat(nodes, axis), *parts)
+        return first._result(_joined("cat", [part.uop for part in parts], axis), *parts)
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
         """This tensor and the others, joined along a new axis."""
         parts: list[Self] = _all_tensors(self, args)
         if len({part.shape for part in parts}) > 1:
             raise ShapeError(f"stack: the shapes {', '.join(str(p.shape) for p in parts)} differ")
-        first, *rest = (part.unsqueeze(dim) for part in parts)
-        return first.cat(*rest, dim=dim)
+        shape = parts[0].shape
+        axis = as_axis("stack", dim, shape, extra=1)
+        nodes = [part.uop.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts]
+        return parts[0]._result(_joined("stack", nodes, axis), *parts)
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of the given sizes, or of one size, of which the last may be shorter."""
@@ -387,6 +386,12 @@ class Movement(OpsMixin):
     def triu(self, diagonal: Dim = 0) -> Self:
         """Zeroes everything below a diagonal of the last two axes."""
         return self._triangle("triu", diagonal, above=True)
+
+
+def _joined(name: str, parts: Sequence[UOp], axis: int) -> UOp:
+    check_devices(name, *parts)
+    dtype = functools.reduce(promote, dict.fromkeys(part.dtype for part in parts))
+    return tensors.cat([part.cast(dtype) for part in parts], axis)
 
 
 def _all_tensors(first: Any, rest: Sequence[Any]) -> list[Any]:
