@@ -29,7 +29,7 @@ from minitensor.uop.opinfo import ELEMENTWISE
 T = TypeVar("T")
 
 _FEWEST_ALIKE = 4
-_SHORTEST_FILL, _LARGEST_FILL = 256, 1 << 16  # elements
+_SMALLEST_EXTENDED, _LARGEST_EXTENDED = 1 << 10, 1 << 16  # elements
 _MOST_NODES = 128  # of an expression that is compared with others
 
 
@@ -41,7 +41,7 @@ def cat_as_copies(cat: UOp) -> UOp | None:
     stride = strides_of(cat.shape)[axis]
     starts = tuple(start * stride for start in itertools.accumulate(sizes[:-1], initial=0))
     parts = _computed_together(cat.src, lambda alike: len(alike) >= _FEWEST_ALIKE)
-    return side_by_side(_from_few_fills(parts), cat.shape, starts)
+    return side_by_side(_in_few_sizes(parts), cat.shape, starts)
 
 
 def slices_as_copies(roots: Sequence[UOp]) -> dict[UOp, UOp]:
@@ -49,7 +49,7 @@ def slices_as_copies(roots: Sequence[UOp]) -> dict[UOp, UOp]:
     roots = [x for x in dict.fromkeys(roots) if 0 not in x.shape and all(map(is_known, x.shape))]
     if NOOPT or len(roots) <= MANY:
         return {}
-    views = _from_few_fills(_computed_together(roots, _are_slices_of_many_shapes))
+    views = _in_few_sizes(_computed_together(roots, _are_slices_of_many_shapes))
     slices = [(root, x) for root, x in zip(roots, views, strict=True) if _is_slice(x)]
     replaced = {root: view for root, view in zip(roots, views, strict=True) if view is not root}
     for group in _grouped(slices, lambda pair: (pair[1].dtype, pair[1].device)):
@@ -143,7 +143,7 @@ def _computed_together(
                 values.append(column[0])
             else:
                 spread = [_filled(x, like.part) for x, like in zip(column, alike, strict=True)]
-                values.append(side_by_side(_from_few_fills(spread), (total,), tuple(starts), True))
+                values.append(side_by_side(_in_few_sizes(spread), (total,), tuple(starts), True))
         whole = values[-1].expand((total,))
         for x, start, size in zip(alike, starts, sizes, strict=True):
             slices[x.part] = tensors.narrow(whole, 0, start, size).reshape(x.part.shape)
@@ -156,33 +156,41 @@ def _filled(operand: UOp, like: UOp) -> UOp:
     return operand if operand.shape else operand.expand((like.size,))
 
 
-def _from_few_fills(parts: Sequence[UOp]) -> list[UOp]:
-    """Small broadcasts and ranges of many sizes become slices of some that have few sizes."""
+def _in_few_sizes(parts: Sequence[UOp]) -> list[UOp]:
+    """Small parts that each need a kernel of their size are cut from larger ones, where they can.
 
-    def fill_in(part: UOp) -> UOp | None:
-        inner = part.src[0] if part.op is Ops.RESHAPE else part
-        is_range = inner.op is Ops.ON and inner.src[0].op is Ops.IOTA
-        is_small = capacity(part.shape) <= _LARGEST_FILL
-        return inner if is_small and (is_range or inner.op is Ops.EXPAND) else None
-
-    fills = [fill_in(part) for part in parts]
-    if len({fill.shape for fill in fills if fill is not None}) <= MANY:
+    Those are broadcasts, ranges, and slices that start where a variable says.
+    """
+    inner = [part.src[0] if part.op is Ops.RESHAPE else part for part in parts]
+    axes = [_extensible_axes(x) if capacity(x.shape) <= _LARGEST_EXTENDED else [] for x in inner]
+    if len({x.shape for x, own in zip(inner, axes, strict=True) if own}) <= MANY:
         return list(parts)
     return [
-        part if fill is None else _cut_from_larger(fill).reshape(part.shape)
-        for part, fill in zip(parts, fills, strict=True)
+        _cut_from_larger(x, own).reshape(part.shape) if own else part
+        for part, x, own in zip(parts, inner, axes, strict=True)
     ]
 
 
-def _cut_from_larger(fill: UOp) -> UOp:
-    source, shape = fill.src[0], list(fill.shape)
-    given = source.shape if fill.op is Ops.EXPAND and source.shape else (1,) * len(shape)
-    for axis in (at for at, size in enumerate(given) if size == 1 and is_known(shape[at])):
+def _extensible_axes(node: UOp) -> list[int]:
+    if node.op is Ops.SHRINK:
+        can_grow = [not is_known(start) for start in node.arg.starts]
+    elif node.op is Ops.EXPAND:
+        can_grow = [size == 1 for size in node.src[0].shape or (1,) * len(node.shape)]
+    else:
+        can_grow = [node.op is Ops.ON and node.src[0].op is Ops.IOTA] * len(node.shape)
+    return [axis for axis, size in enumerate(node.shape) if can_grow[axis] and is_known(size)]
+
+
+def _cut_from_larger(node: UOp, axes: Sequence[int]) -> UOp:
+    source, shape, corner = node.src[0], list(node.shape), (0,) * len(node.shape)
+    for axis in axes:
         shape[axis] = power_of_two(upper(shape[axis]))
-    if len(shape) == 1 and is_known(shape[0]):
-        shape[0] = max(upper(shape[0]), _SHORTEST_FILL)
-    if fill.op is Ops.EXPAND:
+    shape[axes[0]] *= power_of_two(_SMALLEST_EXTENDED // power_of_two(capacity(shape)))
+    if node.op is Ops.SHRINK:
+        room = [n + shape[axis] if axis in axes else n for axis, n in enumerate(source.shape)]
+        larger = tensors.shrink(tensors.pad(source, corner, room), node.arg.starts, shape)
+    elif node.op is Ops.EXPAND:
         larger = source.expand(tuple(shape))
     else:
-        larger = fill.with_src(tensors.iota(shape[0], source.dtype))
-    return tensors.shrink(larger.contiguous(), (0,) * len(shape), fill.shape)
+        larger = node.with_src(tensors.iota(shape[0], source.dtype))
+    return tensors.shrink(larger.contiguous(), corner, node.shape)

@@ -16,6 +16,7 @@ from minitensor.base.mesh import to_mesh
 from minitensor.base.settings import Switch
 from minitensor.dtype import dtypes
 from minitensor.schedule.canonicalize import is_unset
+from minitensor.schedule.copies import MANY
 from minitensor.schedule.elements import Elements, Index
 from minitensor.schedule.fuse import Fusion, Group
 from minitensor.schedule.layout import Layouts
@@ -26,7 +27,7 @@ from minitensor.schedule.names import kernel_name
 from minitensor.schedule.stages import Stage, attention_index
 from minitensor.schedule.steps import Step
 from minitensor.uop import tensors
-from minitensor.uop.index import TRUE, footprint, offset_of
+from minitensor.uop.index import TRUE, footprint, is_dense, offset_of
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -107,13 +108,10 @@ def _kernel_step(
 ) -> Step:
     """Numbers the kernel's variables, so that kernels that differ only in those are equal."""
     roots = (*kernel.rows, *kernel.columns, *kernel.stores)
-    nodes = toposort(roots)
-    variables = tuple(node for node in nodes if node.op is Ops.VAR)
+    nodes = toposort(roots, _is_long_sum)
+    variables = tuple(node for node in nodes if node.op is Ops.VAR or _is_long_sum(node))
     if variables:
-        numbered = {
-            variable: variable.rebuilt((), variable.arg._replace(name=len(arguments) + position))
-            for position, variable in enumerate(variables)
-        }
+        numbered = {x: _named(x, name) for name, x in enumerate(variables, len(arguments))}
         roots = substitute(roots, numbered)
         rows, loops = len(kernel.rows), len(kernel.rows) + len(kernel.columns)
         kernel = replace(kernel, rows=roots[:rows], columns=roots[rows:loops], stores=roots[loops:])
@@ -126,6 +124,17 @@ def _kernel_step(
     return Step(
         kernel, tuple(arguments), tuple(writes), variables, seeds, may_overwrite, checks=checks
     )
+
+
+def _is_long_sum(node: UOp) -> bool:
+    """Whether it is a size like that of a join of many parts, which is better given whole."""
+    return node.op is Ops.AFFINE and len(node.src) > MANY and is_dense(node)
+
+
+def _named(variable: UOp, name: int) -> UOp:
+    if variable.op is Ops.VAR:
+        return variable.rebuilt((), variable.arg._replace(name=name))
+    return UOp(Ops.VAR, dtypes.index, (), Symbol(name, variable.vmin, variable.vmax, is_dense=True))
 
 
 class _KernelWriter:

@@ -208,3 +208,27 @@ def test_a_join_inside_a_loop():
         last.square().sum().gradient(ours)[0],
         torch.autograd.grad(expected.square().sum(), theirs)[0],
     )
+
+
+def test_slices_whose_starts_change_stay_a_few_kernels():
+    array = normal(400, 3)
+    x = Tensor(array)
+    for seed in range(3):
+        starts = random.Random(seed).sample(range(340), 59)
+        spans = [slice(at, at + 1 + n) for n, at in enumerate(starts)] + [
+            slice(397 + seed, 398 + seed)
+        ]
+        joined = Tensor.cat(*(x[span] for span in spans))
+        GlobalCounters.reset()
+        assert joined.tolist() == np.concatenate([array[span] for span in spans]).tolist()
+        assert GlobalCounters.compile_count <= 1 and GlobalCounters.kernel_count <= 2
+
+
+@pytest.mark.parametrize("backend", ["LLVM", "CL-gpu"])
+def test_more_changing_sizes_than_a_kernel_takes_arguments(backend):
+    rng = np.random.default_rng(0)
+    for seed in range(5):
+        arrays = [normal(n, 3, seed=seed) for n in rng.integers(20, 40, 140)]
+        with Context(**BACKENDS[backend]):
+            joined = Tensor.cat(*(Tensor(x).tanh() for x in arrays)) + 1
+            close(joined, np.tanh(np.concatenate(arrays)) + 1)

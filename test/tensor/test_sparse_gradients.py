@@ -318,3 +318,18 @@ def test_other_uses_of_the_old_table_still_see_all_of_it():
         optimizer.step()
         if held is not None:
             close(held - held[0], before - before[0])
+
+
+def test_tables_and_batches_of_changing_sizes():
+    for rows, count in ((9000, 10), (7000, 14), (8000, 9), (7500, 12), (8500, 11)):
+        w, picks = Tensor(normal(rows, WIDTH), requires_grad=True), np.arange(count) % 7 - 3
+        expected, optimizer = normal(rows, WIDTH), nn.optim.SGD([w], 0.5)
+        w[Tensor(picks)].sum().backward()
+        with costing_its_rows(w):
+            optimizer.step()
+        np.subtract.at(expected, picks, 0.5)
+        close(w, expected)
+        w[Tensor(picks)].sum().backward()
+        optimizer.lr.assign(math.nan)
+        optimizer.step()
+        assert np.isnan(w.numpy()).all()
