@@ -8,6 +8,7 @@ from typing import Any
 
 import minitensor
 from minitensor import Tensor, amp, helpers, nn, parallel
+from minitensor.nn import onnx
 from minitensor.tensor.core import Core
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -60,7 +61,7 @@ def page() -> str:
         blocks += members(family, "Tensor")
     top = [name for name in minitensor.__all__ if name not in ("Tensor", "UOp", "GlobalCounters")]
     blocks += module("minitensor", top, minitensor)
-    for source in (nn, nn.optim, nn.state, nn.datasets, parallel):
+    for source in (nn, nn.optim, nn.state, nn.datasets, onnx, parallel):
         blocks += module(source.__name__.removeprefix("minitensor."), source.__all__, source)
     for source in (amp, helpers):
         only_here = [name for name in source.__all__ if name not in minitensor.__all__]

@@ -22,7 +22,7 @@ class Format(enum.Enum):
     NPZ = "a NumPy archive (.npz); open it with numpy.load"
     GGUF = "a GGUF file; open it with gguf_load"
     GGML = "a GGML file"
-    ONNX = "an ONNX model"
+    ONNX = "an ONNX model; open it with minitensor.nn.onnx.OnnxRunner"
     HDF5 = "an HDF5 file, such as Keras writes"
     KERAS = "a Keras model"
     TFLITE = "a TensorFlow Lite model"
