@@ -53,17 +53,20 @@ def compare(title: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> N
     )
 
 
-def training_step(layer: Any, optimizer: Any) -> Callable[[Any], None]:
-    def step(ids: Any) -> None:
+def training_step(
+    layer: Any, optimizer: Any, loss_of: Callable[[Any], Any]
+) -> Callable[[Any], Any]:
+    def step(ids: Any) -> Any:
         optimizer.zero_grad()
-        rows = layer(ids)
-        rows.square().mean().backward()
+        loss = loss_of(layer(ids))
+        loss.backward()
         optimizer.step()
+        return loss  # or we would not compute it
 
     return step
 
 
-def on_batches(step: Callable[[Any], None], batches: list[Any]) -> Callable[[], None]:
+def on_batches(step: Callable[[Any], Any], batches: list[Any]) -> Callable[[], Any]:
     """There are so many that the rows are not in cache."""
     turns = itertools.cycle(batches)
     return lambda: step(next(turns))
@@ -73,12 +76,15 @@ def steps() -> None:
     batches = rng.integers(0, ROWS, (256, LOOKUPS))
     ours, theirs = nn.Embedding(ROWS, WIDTH), torch.nn.Embedding(ROWS, WIDTH, sparse=True)
     ours.weight.realize()
-    for name in ("SGD", "SparseAdam"):
-        step = training_step(ours, getattr(nn.optim, name)([ours.weight], lr=0.01))
-        peer = training_step(theirs, getattr(torch.optim, name)([theirs.weight], lr=0.01))
+    losses = {"sum": lambda x: x.sum(), "mean square": lambda x: x.square().mean()}
+    for name, loss in (("SGD", "sum"), ("SGD", "mean square"), ("SparseAdam", "mean square")):
+        step, peer = (
+            training_step(layer, getattr(optim, name)([layer.weight], lr=0.01), losses[loss])
+            for layer, optim in ((ours, nn.optim), (theirs, torch.optim))
+        )
         for how, function in (("without TinyJit", step), ("with TinyJit", TinyJit(step))):
             compare(
-                f"{name} step, {how}",
+                f"{name} on a {loss}, {how}",
                 on_batches(function, [Tensor(ids) for ids in batches]),
                 on_batches(peer, [torch.tensor(ids) for ids in batches]),
             )

@@ -245,6 +245,8 @@ def as_scalar(value: Scalar, dtype: DType) -> Scalar:
     if dtype is dtypes.fp8e4m3 and abs(value) > FP8E4M3_MAX:
         return math.copysign(FP8E4M3_MAX, value)
     if dtype.kind == "float":
+        if value == 0:  # which every gradient of a lookup or a slice asks for
+            return float(value)
         with np.errstate(over="ignore"):
             return float(to_numpy(dtype).type(float(value)))
     if isinstance(value, float) and not math.isfinite(value):

@@ -33,7 +33,7 @@ from minitensor.runtime.storage import Storage
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
 from minitensor.tensor.ops.autograd import history_outside_jit
-from minitensor.tensor.sparse import kept_sparse
+from minitensor.tensor.sparse import is_constant, kept_sparse
 from minitensor.trace.tracer import External, Traced, Tracer
 from minitensor.trace.tree import flatten, unflatten
 from minitensor.uop.node import UOp
@@ -142,7 +142,7 @@ class Capture(Tracer):
         sparse = _sparse_grads([x for x, _ in externals], [*results, *escaped.values()])
         written = (v for x, _ in externals for v in (x.new_value, x.new_grad) if v not in sparse)
         roots = [x.node for x in (*results, *written, *escaped.values()) if isinstance(x, Traced)]
-        roots += [x for form in sparse.values() for x in form.parts if x.op is not Ops.CONST]
+        roots += [x for form in sparse.values() for x in form.parts if not is_constant(x)]
         graph = Graph(roots)
         places = dict(zip(roots, graph.results, strict=True))
 
@@ -154,7 +154,7 @@ class Capture(Tracer):
         def gradient(x: Any) -> Any:
             if x not in sparse:
                 return output(x)
-            parts = (y if y.op is Ops.CONST else output(Traced(y, False)) for y in sparse[x].parts)
+            parts = (y if is_constant(y) else output(Traced(y, False)) for y in sparse[x].parts)
             return SparseOutput(sparse[x].formula, list(parts))
 
         sources = [

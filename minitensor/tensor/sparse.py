@@ -29,8 +29,15 @@ def kept_sparse(node: UOp) -> Sparse | None:
     return sparse if earlier <= _MOST_EARLIER_PARTS else None
 
 
+def is_constant(part: UOp) -> bool:
+    """Whether it is one number throughout, as the gradient of a sum is. That needs no memory."""
+    while part.op in (Ops.EXPAND, Ops.RESHAPE) and UOp not in map(type, part.shape):
+        part = part.src[0]
+    return part.op is Ops.CONST
+
+
 def missing_parts(sparse: Sparse) -> list[UOp]:
-    return [x for x in sparse.parts if x.op is not Ops.CONST and storage_of(x) is None]
+    return [x for x in sparse.parts if not is_constant(x) and storage_of(x) is None]
 
 
 def on_computed_parts(node: UOp, sparse: Sparse, computed: Mapping[UOp, Storage]) -> UOp:
