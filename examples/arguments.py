@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,15 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def bounded(low: float, high: float = math.inf, kind: type = float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high or math.isinf(value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not between {low} and {high}")
+        return value
+
+    return number
 
 
 def read_text(path: Path) -> str:

@@ -214,7 +214,7 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
 
         foreign: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _FOREIGN_NAMES[dtype]))
         return foreign
-    return np.dtype(dtype.name)
+    return np.dtype(f"u{dtype.itemsize}" if dtype.kind == "uint" else dtype.name)
 
 
 def _float_facts(dtype: DType) -> Any:

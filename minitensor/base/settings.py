@@ -153,6 +153,7 @@ class _ThreadState(threading.local):
     origin: Any = None  # of new nodes, where they do not come straight from the user's line
     labels: tuple[str, ...] = ()  # see `labelled` in base/origins.py
     autocast: Any = None  # the 16-bit dtype, inside an `autocast` block
+    int8_products: bool = False  # inside `autocast(dtypes.int8)`
 
 
 this_thread = _ThreadState()

@@ -23,6 +23,10 @@ class DotInstruction:
 
 # AVX-512's, which is the op DOT2: each of 16 lanes adds the products of two pairs.
 VDPBF16PS = DotInstruction(1, 16, 2, dtypes.bfloat16, dtypes.float32, items=1)
+# These are the op DOT4: each lane adds the products of four unsigned and four signed bytes. Without
+# VNNI it takes two instructions, and the sums of pairs have only 16 bits.
+VPDPBUSD = DotInstruction(1, 8, 4, dtypes.int8, dtypes.int32, items=1)
+VPMADDUBSW = DotInstruction(1, 8, 4, dtypes.int8, dtypes.int16, items=1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Target:
     units: int = 64  # of a GPU: how many groups it takes to give each of its processors one
     warp_size: int = 0  # the work-items that can read each other's registers
     native_maths: bool = False  # has 16-bit conversions, a max that keeps NaN, EXP2_FAST; no fmod
+    widens_float16: bool = False  # in one instruction, though it has no other 16-bit conversion
     dots: tuple[DotInstruction, ...] = ()  # those that beat multiply-adds, the fastest first
 
     def lanes(self, dtype: DType) -> int:

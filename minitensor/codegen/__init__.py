@@ -7,11 +7,11 @@ legalizes them. `loops/linearize.py` and a renderer from `render/` then give sou
 from __future__ import annotations
 
 from minitensor.base.target import Target
-from minitensor.codegen.families import KernelConfig, best_config, plain_config
+from minitensor.codegen.families import KernelConfig, best_config, config_for_blocks, plain_config
 from minitensor.codegen.loops.axes import normalise
 from minitensor.codegen.loops.builder import Loops
 from minitensor.codegen.loops.legalize import legalize
-from minitensor.codegen.loops.unpacking import with_blocks_decoded
+from minitensor.codegen.loops.unpacking import unpacked_in, with_blocks_decoded
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.verify import verify
 
@@ -22,7 +22,10 @@ _FIXED_LOOPS = (KernelKind.ATTENTION, KernelKind.SORT, KernelKind.CUSTOM)
 
 def choose(kernel: Kernel, target: Target, optimise: bool) -> tuple[Kernel, KernelConfig]:
     """The kernel with its loops tidied, and its config. Without `optimise`, plain loops."""
-    kernel = with_blocks_decoded(kernel)
+    if unpacked_in(kernel):
+        if optimise and (chosen := config_for_blocks(kernel, target)) is not None:
+            return chosen
+        kernel = with_blocks_decoded(kernel)
     if not optimise:
         return kernel, plain_config(kernel)
     kernel = kernel if kernel.kind in _FIXED_LOOPS else normalise(kernel)

@@ -85,6 +85,11 @@ def best_config(kernel: Kernel, target: Target) -> KernelConfig:
     raise CompileError(f"no family covers the {kernel.kind.value} kernel {kernel.name} on {target}")
 
 
+def config_for_blocks(kernel: Kernel, target: Target) -> tuple[Kernel, KernelConfig] | None:
+    """For a kernel that reads a quantized weight, before that is written out for `FAMILIES`."""
+    return _on_first_use("cpu.quantized:choose_quantized")(kernel, target) if _cpu(target) else None
+
+
 def plain_config(kernel: Kernel) -> KernelConfig:
     """Scalar loops on one thread: the reference, for `NOOPT`. That never fuses attention."""
     if kernel.kind is SORT:

@@ -12,81 +12,76 @@ import re
 
 from minitensor.dtype import DType, dtypes, to_dtype
 from minitensor.uop.node import UOp
-from minitensor.uop.packing import Affine, Block, BlockFormat
+from minitensor.uop.packing import Affine, Bits, Block, BlockFormat, as_float
 
 
-def _code(block: Block, name: str, i: UOp, width: int, run: int) -> UOp:
+def _code(block: Block, name: str, i: UOp, width: int, run: int) -> Bits:
     """Code `i` of a field in which each `run` bytes hold codes of `width` bits."""
     per_byte = 8 // width
     byte = i // (run * per_byte) * run + i % run
     return block.bits(name, byte, i // run % per_byte * width, width)
 
 
-def _float(integer: UOp) -> UOp:
-    return integer.bitcast(dtypes.int32).cast(dtypes.float32)
-
-
 def _q8_0(b: Block, i: UOp) -> Affine:
-    return Affine(b.signed("qs", i), b.number("d"))
+    return Affine((b.bits("qs", i, flipped=0x80),), b.number("d"), zero=128)  # they are signed
 
 
 def _q4_0(b: Block, i: UOp) -> Affine:
-    return Affine(_code(b, "qs", i, 4, 16), b.number("d"), zero=8)
+    return Affine((_code(b, "qs", i, 4, 16),), b.number("d"), zero=8)
 
 
 def _q4_1(b: Block, i: UOp) -> Affine:
-    return Affine(_code(b, "qs", i, 4, 16), b.number("d"), offset=b.number("m"))
-
-
-def _five_bits(b: Block, i: UOp) -> UOp:
-    return _code(b, "qs", i, 4, 16) | _code(b, "qh", i, 1, 1) << 4
+    return Affine((_code(b, "qs", i, 4, 16),), b.number("d"), offset=b.number("m"))
 
 
 def _q5_0(b: Block, i: UOp) -> Affine:
-    return Affine(_five_bits(b, i), b.number("d"), zero=16)
+    code = _code(b, "qs", i, 4, 16), _code(b, "qh", i, 1, 1)
+    return Affine(code, b.number("d"), zero=16)
 
 
 def _q5_1(b: Block, i: UOp) -> Affine:
-    return Affine(_five_bits(b, i), b.number("d"), offset=b.number("m"))
+    code = _code(b, "qs", i, 4, 16), _code(b, "qh", i, 1, 1)
+    return Affine(code, b.number("d"), offset=b.number("m"))
 
 
-def _with_minimum(b: Block, code: UOp, scale: UOp, minimum: UOp) -> Affine:
+def _with_minimum(b: Block, code: tuple[Bits, ...], scale: UOp, minimum: UOp) -> Affine:
     """The K types quantize the scales and minimums of a block's groups in their turn."""
-    return Affine(code, b.number("d") * _float(scale), offset=-(b.number("dmin") * _float(minimum)))
+    offset = -(b.number("dmin") * as_float(minimum))
+    return Affine(code, b.number("d") * as_float(scale), offset=offset)
 
 
 def _q2_k(b: Block, i: UOp) -> Affine:
-    scale, minimum = (b.bits("scales", i // 16, shift, 4) for shift in (0, 4))
-    return _with_minimum(b, _code(b, "qs", i, 2, 32), scale, minimum)
+    scale, minimum = (b.bits("scales", i // 16, shift, 4).value for shift in (0, 4))
+    return _with_minimum(b, (_code(b, "qs", i, 2, 32),), scale, minimum)
 
 
 def _q3_k(b: Block, i: UOp) -> Affine:
-    n = i // 16
-    scale = b.bits("scales", n % 8, n // 8 * 4, 4) | b.bits("scales", 8 + n % 4, n // 4 * 2, 2) << 4
-    code = _code(b, "qs", i, 2, 32) | _code(b, "hmask", i, 1, 32) << 2
-    return Affine(code, b.number("d") * _float(scale - 32), zero=4)
+    n, code = i // 16, (_code(b, "qs", i, 2, 32), _code(b, "hmask", i, 1, 32))
+    low, high = b.bits("scales", n % 8, n // 8 * 4, 4), b.bits("scales", 8 + n % 4, n // 4 * 2, 2)
+    return Affine(code, b.number("d") * as_float((low.value | high.value << 4) - 32), zero=4)
 
 
 def _six_bits(b: Block, n: UOp, which: int) -> UOp:
     """The scale (0) or minimum (1) of group `n`. The last four borrow two bits from the first."""
-    byte = 4 * which + n % 4
-    late = b.bits("scales", 8 + n % 4, 4 * which, 4) | b.bits("scales", byte, 6, 2) << 4
-    return (n < 4).where(b.bits("scales", byte, 0, 6), late)
+    byte = b.bits("scales", 4 * which + n % 4).value
+    late = b.bits("scales", 8 + n % 4, 4 * which, 4).value | byte >> 6 << 4
+    return (n < 4).where(byte & 63, late)
 
 
 def _q4_k(b: Block, i: UOp) -> Affine:
-    code = _code(b, "qs", i, 4, 32)
+    code = (_code(b, "qs", i, 4, 32),)
     return _with_minimum(b, code, _six_bits(b, i // 32, 0), _six_bits(b, i // 32, 1))
 
 
 def _q5_k(b: Block, i: UOp) -> Affine:
-    code = _code(b, "qs", i, 4, 32) | _code(b, "qh", i, 1, 32) << 4
+    code = _code(b, "qs", i, 4, 32), _code(b, "qh", i, 1, 32)
     return _with_minimum(b, code, _six_bits(b, i // 32, 0), _six_bits(b, i // 32, 1))
 
 
 def _q6_k(b: Block, i: UOp) -> Affine:
-    code = _code(b, "ql", i, 4, 64) | _code(b, "qh", i, 2, 32) << 4
-    return Affine(code, b.number("d") * _float(b.signed("scales", i // 16)), zero=32)
+    code = _code(b, "ql", i, 4, 64), _code(b, "qh", i, 2, 32)
+    scale = b.bits("scales", i // 16, flipped=0x80).value - 128  # it is signed
+    return Affine(code, b.number("d") * as_float(scale), zero=32)
 
 
 _D, _M, _DMIN = ("d", 2), ("m", 2), ("dmin", 2)
@@ -108,10 +103,10 @@ GGUF = {
 
 
 def _linear(bits: int, group: int, scale: DType, zero: DType | None, b: Block, i: UOp) -> Affine:
-    code = _code(b, "codes", i, bits, run_of(bits, group))
+    code = (_code(b, "codes", i, bits, run_of(bits, group)),)
     if zero is None:
         return Affine(code, b.number("scale", scale), 1 << bits - 1)
-    point = _float(b.bits("zero", 0)) if zero is dtypes.uint8 else b.number("zero", zero)
+    point = as_float(b.bits("zero", 0).value) if zero is dtypes.uint8 else b.number("zero", zero)
     return Affine(code, b.number("scale", scale), point)
 
 

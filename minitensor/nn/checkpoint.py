@@ -12,7 +12,7 @@ import numpy as np
 
 from minitensor.base.folders import atomic_write
 from minitensor.base.formats import Format
-from minitensor.dtype import dtypes, to_numpy
+from minitensor.dtype import dtypes
 from minitensor.engine.values import packing_of
 from minitensor.errors import CheckpointError
 from minitensor.nn import block_formats
@@ -105,7 +105,7 @@ class _Reader:
             # The file's size does not limit the shape of an empty tensor.
             np.broadcast_to(np.empty((), f"u{dtype.itemsize}"), shape)
             start = self.start + entry["data_offsets"][0]
-            read = functools.partial(self.file.box, key, start, shape, to_numpy(dtype))
+            read = functools.partial(self.file.box, key, start, shape, dtype)
             if key not in self._packed:
                 return lazy_tensor(shape, dtype, read, is_portable=True)
             note = self._packed[key]

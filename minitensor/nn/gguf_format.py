@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.base.formats import Format
-from minitensor.dtype import dtypes, to_numpy
+from minitensor.dtype import dtypes
 from minitensor.errors import CheckpointError
 from minitensor.nn import block_formats
 from minitensor.nn.packed import blocks_shape, from_blocks
@@ -152,11 +152,11 @@ def _tensor(file: OpenFile, start: int, key: str, entry: _Entry) -> Tensor:
         raise EOFError(f"{key!r:.80} needs more bytes than the file has")
     if kind.name in _PLAIN or 0 in shape:
         dtype = _PLAIN.get(kind.name, dtypes.float32)
-        read = functools.partial(file.box, key, start, shape, to_numpy(dtype))
+        read = functools.partial(file.box, key, start, shape, dtype)
         return lazy_tensor(shape, dtype, read, is_portable=True)
     if (format := block_formats.GGUF.get(kind.name)) is None:
         return unreadable(file.path, key, shape, f"it has the unsupported GGUF type {kind.name}")
-    read = functools.partial(file.box, key, start, blocks_shape(format, shape), np.dtype(np.uint8))
+    read = functools.partial(file.box, key, start, blocks_shape(format, shape), dtypes.uint8)
     return from_blocks(read, shape, format, is_portable=True)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitensor.dtype import DType, dtypes, from_numpy
+from minitensor.dtype import DType, dtypes, from_numpy, integer_of
 from minitensor.engine.values import node_for, storage_of
 from minitensor.errors import ShapeError
 from minitensor.helpers import ceildiv
@@ -48,7 +48,7 @@ def from_blocks(
 
 def from_codes(
     codes: NDArray[np.uint8],
-    scales: NDArray[Any],
+    scales: NDArray[Any] | Tensor,
     zeros: NDArray[Any] | None,
     bits: int,
     group: int,
@@ -62,10 +62,10 @@ def from_codes(
     """
     *rows, length = codes.shape
     groups = (*rows, ceildiv(length, group))
-    numbers = [np.broadcast_to(x, groups) for x in (scales, zeros) if x is not None]
+    numbers, kinds = zip(*(_bits_of(x) for x in (scales, zeros) if x is not None), strict=True)
     if bits not in (2, 4, 8) or group * bits % 8:
         raise ShapeError(f"groups of {group} codes of {bits} bits do not fill whole bytes")
-    format = block_formats.linear(bits, group, *(from_numpy(x.dtype) for x in numbers))
+    format = block_formats.linear(bits, group, *kinds)
     if length % group:
         codes = np.pad(codes, [(0, 0)] * len(rows) + [(0, -length % group)])
     run = block_formats.run_of(bits, group)
@@ -73,9 +73,15 @@ def from_codes(
     words = functools.reduce(
         np.bitwise_or, (layers[..., n, :] << n * bits for n in range(8 // bits))
     )
-    fields = [np.ascontiguousarray(x)[..., None].view(np.uint8) for x in numbers]
+    fields = [np.broadcast_to(x, groups).copy()[..., None].view(np.uint8) for x in numbers]
     blocks = np.concatenate([words.reshape(*groups, group * bits // 8), *fields], axis=-1)
     return from_blocks(blocks.__getitem__, (*rows, length), format, dtype)
+
+
+def _bits_of(x: NDArray[Any] | Tensor) -> tuple[NDArray[Any], DType]:
+    if isinstance(x, Tensor):
+        return x.bitcast(integer_of(x.dtype.itemsize)).numpy(), x.dtype
+    return np.asarray(x), from_numpy(x.dtype)
 
 
 def with_dtype(weight: Tensor, dtype: DType) -> Tensor:
@@ -120,7 +126,7 @@ def _read_tiles(read: Reader, packed: Packing, where: Slices) -> NDArray[np.uint
     for at in range(0, len(tiled), step):
         piece = tiled[at : at + step]
         box = _box_of_blocks(packed, (slice(start + at, start + at + len(piece)), *where[1:]))
-        blocks = np.ascontiguousarray(read(box))
+        blocks = np.ascontiguousarray(read(box)).view(np.uint8)
         if blocks.ndim > 2 and (missing := -blocks.shape[-3] % tiles.rows):
             blocks = np.pad(blocks, [(0, 0)] * (blocks.ndim - 3) + [(0, missing), (0, 0), (0, 0)])
         for ours, theirs in _fields(tiles, piece, blocks):

@@ -70,7 +70,7 @@ def _packed(weight: Tensor, bits: int, group: int) -> Tensor | None:
     codes.realize(scales, is_finite)
     if not is_finite.item():
         return None
-    return from_codes(codes.numpy(), scales._array()[..., 0], None, bits, group, weight.dtype)
+    return from_codes(codes.numpy(), scales[..., 0], None, bits, group, weight.dtype)
 
 
 def _over(x: Tensor, divisor: Tensor) -> Tensor:

@@ -49,15 +49,15 @@ class OpenFile:
         return os.pread(self._descriptor, min(nbytes, self.size), 0)
 
     def box(
-        self, key: str, start: int, shape: tuple[int, ...], dtype: np.dtype[Any], where: Slices
+        self, key: str, start: int, shape: tuple[int, ...], dtype: DType, where: Slices
     ) -> NDArray[Any]:
-        """Part of the array at `start`. Its pages are mapped for as long as the result lives."""
+        """The bits of part of the array at `start`, which stays mapped while the result lives."""
         if self._now() != self._stamp:
             raise CheckpointError(f"{self.path} was overwritten in place before {key!r} was read")
         skipped, count = start % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
         length, first = skipped + count * dtype.itemsize, start - skipped
         pages = mmap.mmap(self._descriptor, length, access=mmap.ACCESS_READ, offset=first)
-        return np.frombuffer(pages, dtype, count, skipped).reshape(shape)[where]
+        return np.frombuffer(pages, f"V{dtype.itemsize}", count, skipped).reshape(shape)[where]
 
 
 def lazy_tensor(

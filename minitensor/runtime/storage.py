@@ -18,7 +18,9 @@ from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Parts
 
 Slices = tuple[slice, ...]
-Reader = Callable[[Slices], NDArray[Any]]  # gives the values in a box of a tensor
+# Gives the values in a box of a tensor. NumPy's void stands for their bits, which spares a file of
+# bfloat16 the slow import of that dtype.
+Reader = Callable[[Slices], NDArray[Any]]
 
 
 class TensorSpec(NamedTuple):
@@ -77,9 +79,12 @@ def _fill(position: int, memory: tuple[Block, ...] | int, spec: TensorSpec, read
     block = _block(position, memory, spec)
     if block.allocator is not None and block.nbytes:
         with np.errstate(all="ignore"):
-            block.allocator.write(
-                block.address, np.asarray(read(spec.where(position))), to_numpy(spec.dtype)
-            )
+            values = np.asarray(read(spec.where(position)))
+            if values.dtype.type is np.void:
+                values = values.view(dtype := np.dtype(f"u{values.itemsize}"))
+            else:
+                dtype = to_numpy(spec.dtype)
+            block.allocator.write(block.address, values, dtype)
 
 
 def _visit(

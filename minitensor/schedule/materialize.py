@@ -67,7 +67,7 @@ def choose_stored(order: Sequence[UOp], roots: Sequence[UOp], scopes: Scopes) ->
             if (narrow := _behind_strides(node)).op in ELEMENTWISE:
                 stored.add(narrow)
         elif node.op is Ops.DOT:
-            stored.update(_behind_strides(x) for x in node.src if not is_unpacked(x))
+            stored.update(_behind_strides(x) for x in node.src if not _is_quantized(x, node))
         elif node.op is Ops.ATTENTION:
             stored.update(map(_behind_strides, node.src[1:3]))  # the keys and the values
 
@@ -104,6 +104,15 @@ def unwidened(node: UOp) -> UOp:
     """The 16-bit floats that a product's operand is made of, or else that operand."""
     is_narrow = node.op is Ops.CAST and node.src[0].dtype in (dtypes.float16, dtypes.bfloat16)
     return node.src[0] if is_narrow else node
+
+
+def _is_quantized(operand: UOp, dot: UOp) -> bool:
+    """Whether it is a quantized weight, or the integers and scales that one is multiplied by."""
+    if is_unpacked(operand) or (value := tensors.behind_strides(operand)).op is not Ops.MUL:
+        return is_unpacked(operand)
+    integers = value.src[0].src[0] if value.src[0].op is Ops.CAST else value
+    is_rounded = integers.op is Ops.CONTIGUOUS and integers.dtype is dtypes.int8
+    return is_rounded and any(map(is_unpacked, dot.src))
 
 
 def _behind_strides(node: UOp) -> UOp:

@@ -40,6 +40,9 @@ def autocast(dtype: DTypeLike = dtypes.bfloat16, enabled: bool = True) -> Any:
     It is a `with` block or a decorator, for this thread. Weights keep their dtype, and so do their
     gradients. Integers and float64 are left alone.
 
+    With `dtypes.int8`, what a quantized weight is multiplied by is rounded to 8 bits, 32 values to
+    a scale, so that integer dot instructions apply. Nothing else changes.
+
     >>> with autocast(dtypes.bfloat16):
     ...     product = Tensor.ones(2, 2) @ Tensor.ones(2, 2)
     ...     product.dtype, product.softmax().dtype
@@ -47,23 +50,29 @@ def autocast(dtype: DTypeLike = dtypes.bfloat16, enabled: bool = True) -> Any:
     """
     if callable(dtype):
         raise DTypeError("autocast: as a decorator it needs brackets: @autocast()")
-    if enabled and to_dtype(dtype) not in (dtypes.bfloat16, dtypes.float16):
-        raise DTypeError(f"autocast: the dtype is bfloat16 or float16, not {to_dtype(dtype)}")
+    if enabled and to_dtype(dtype) not in (dtypes.bfloat16, dtypes.float16, dtypes.int8):
+        raise DTypeError(
+            f"autocast: the dtype is bfloat16 or float16, or int8, not {to_dtype(dtype)}"
+        )
     return _casting_to(to_dtype(dtype) if enabled else None)
 
 
 @contextlib.contextmanager
 def _casting_to(dtype: DType | None) -> Iterator[None]:
-    before, this_thread.autocast = this_thread.autocast, dtype
+    low, rounds = this_thread.autocast, this_thread.int8_products
+    if dtype is dtypes.int8:
+        this_thread.int8_products = True
+    else:
+        this_thread.autocast, this_thread.int8_products = dtype, rounds and dtype is not None
     try:
         yield
     finally:
-        this_thread.autocast = before
+        this_thread.autocast, this_thread.int8_products = low, rounds
 
 
 def mode() -> object:
     """All that decides which casts are made."""
-    return this_thread.autocast, tuple(overrides.items())
+    return this_thread.autocast, this_thread.int8_products, tuple(overrides.items())
 
 
 def _unrounded_gradient(gradient: UOp, node: UOp) -> tuple[UOp]:

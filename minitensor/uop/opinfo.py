@@ -245,6 +245,7 @@ INFO: dict[Ops, OpInfo] = {
     Ops.SHUFFLE: _other(_LOOPS, lambda src, lanes: (len(lanes),), tuple),
     Ops.STACK: _other(_LOOPS, lambda src, arg: (len(src),)),
     Ops.LANE: _other(_LOOPS, _scalar, int),
+    Ops.DOT4: _other(IR.LOOPS, _like_first, DotInstruction),
     Ops.AFTER: _other(_LOOPS, _like_first),
     Ops.END: _effect(_LOOPS),
     Ops.GROUP: _effect(_LOOPS),

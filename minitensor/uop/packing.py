@@ -32,22 +32,44 @@ TILE_ROWS = 16  # of 32-bit words, they fill the widest vector
 _MOST_PADDING = 1 / 16  # of a matrix's rows; one that would need more gets lower tiles
 
 
+class Bits(NamedTuple):
+    """An unsigned integer of `width` bits, `shift` bits up in a uint32."""
+
+    word: UOp
+    shift: int
+    width: int
+
+    @property
+    def value(self) -> UOp:
+        word = self.word >> self.shift if self.shift else self.word
+        return word if self.shift + self.width == 32 else word & (1 << self.width) - 1
+
+
+def as_float(integer: UOp) -> UOp:
+    """A small integer of 32 bits. Processors convert signed ones fastest."""
+    return integer.bitcast(dtypes.int32).cast(dtypes.float32)
+
+
 class Affine(NamedTuple):
     """A value as `(code - zero) * scale + offset`, all but the code shared by a group of values."""
 
-    code: UOp  # an integer
+    code: tuple[Bits, ...]  # the pieces of at most 8 bits in all, the lowest first
     scale: UOp
     zero: UOp | int = 0
     offset: UOp | None = None
 
     @property
+    def width(self) -> int:
+        return sum(piece.width for piece in self.code)
+
+    @property
     def value(self) -> UOp:
-        if isinstance(self.zero, UOp):
-            steps = self.code.bitcast(dtypes.int32).cast(dtypes.float32) - self.zero
-        else:
-            code = self.code.bitcast(dtypes.int32)
-            steps = (code - self.zero if self.zero else code).cast(dtypes.float32)
-        return steps * self.scale if self.offset is None else steps * self.scale + self.offset
+        code, filled = self.code[0].value, self.code[0].width
+        for piece in self.code[1:]:
+            code, filled = code | piece.value << filled, filled + piece.width
+        is_centred = isinstance(self.zero, UOp) or self.zero != 0
+        scaled = (as_float(code) - self.zero if is_centred else as_float(code)) * self.scale
+        return scaled if self.offset is None else scaled + self.offset
 
 
 @dataclass(frozen=True)
@@ -139,7 +161,7 @@ class Packing(DType):
     dtype: DType  # the float that the user sees
 
     def __repr__(self) -> str:
-        return f"{self.tiles.format.name}{list(self.shape)}"
+        return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return packing, (self.tiles, self.shape, self.dtype)
@@ -153,7 +175,9 @@ class Packing(DType):
 @functools.cache
 def packing(tiles: Tiles, shape: tuple[int, ...], dtype: DType) -> Packing:
     """The one instance, since dtypes are compared by identity."""
-    return Packing("uint8", 1, "uint", tiles, shape, dtype)
+    return Packing(
+        f"{tiles.format.name}{list(shape)} as {dtype.name}", 1, "uint", tiles, shape, dtype
+    )
 
 
 class Block:
@@ -170,17 +194,16 @@ class Block:
         at = (start + plane.in_tile) // plane.unit + byte // plane.unit * self._tiles.rows
         return UOp(Ops.LOAD, dtype, (memory, at + self._row, *gate), ()).cast(dtypes.uint32)
 
-    def bits(self, name: str, byte: Dim, shift: Dim = 0, width: int = 8) -> UOp:
-        """An unsigned integer of `width` bits, `shift` bits up in a byte of a field."""
-        unit = self._tiles.planes[name].unit
-        lowest = as_index(byte % unit * 8 + shift)
-        bits = _shifted(self._unit(name, byte), Ops.SHR, lowest)
-        return bits if lowest.vmin + width == 8 * unit else bits & (1 << width) - 1
-
-    def signed(self, name: str, byte: Dim) -> UOp:
-        """A byte of a field, as a signed integer."""
-        above = as_index(24 - byte % self._tiles.planes[name].unit * 8)
-        return _shifted(self._unit(name, byte), Ops.SHL, above).bitcast(dtypes.int32) >> 24
+    def bits(self, name: str, byte: Dim, shift: Dim = 0, width: int = 8, flipped: int = 0) -> Bits:
+        """The `width` bits that are `shift` bits up in a byte of a field, with some `flipped`."""
+        word, lowest = (
+            self._unit(name, byte),
+            as_index(byte % self._tiles.planes[name].unit * 8 + shift),
+        )
+        word, fixed = word ^ flipped * 0x01010101 if flipped else word, lowest.vmin
+        if lowest.vmax > fixed:  # neighbours that differ by a constant share this shift
+            word >>= (lowest - fixed).cast(dtypes.uint32) & 31  # the mask shows that it is in range
+        return Bits(word, fixed, width)
 
     def number(self, name: str, dtype: DType = dtypes.float16) -> UOp:
         """A field that is one float, as float32."""
@@ -192,17 +215,11 @@ class Block:
         return bits.cast(integer_of(dtype.itemsize, False)).bitcast(dtype).cast(dtypes.float32)
 
 
-def _shifted(word: UOp, op: Ops, by: UOp) -> UOp:
-    if by.op is Ops.CONST:
-        return word.alu(op, UOp.const(by.arg, word.dtype)) if by.arg else word
-    return word.alu(op, by.cast(word.dtype) & 31)  # the mask shows that it is within the width
-
-
-def decoded(element: UOp, block: type[Block] = Block) -> Affine:
+def decoded(element: UOp) -> Affine:
     """The parts of an UNPACK in a kernel, whose sources are its tile, its row and its column."""
     (first, row, column), tiles = element.src, element.arg.tiles
     parts: Affine = tiles.format.decode(
-        block(tiles, first, row % tiles.rows), column % tiles.format.size
+        Block(tiles, first, row % tiles.rows), column % tiles.format.size
     )
     return parts
 

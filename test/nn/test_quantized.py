@@ -1,6 +1,7 @@
 """Packed weights give the values of their blocks in every use, and stay packed."""
 
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
@@ -14,14 +15,21 @@ from minitensor import (
     TinyJit,
     Variable,
     autocast,
+    codegen,
     dtypes,
     nn,
     parallel,
+    scan,
 )
+from minitensor.backends.cpu.llvm import emit, llvm_binding
+from minitensor.base.target import TARGETS, VPDPBUSD, VPMADDUBSW
+from minitensor.codegen.loops.linearize import linearize
+from minitensor.codegen.render import llvm
 from minitensor.errors import CheckpointError, OptionError
 from minitensor.mesh import Mesh, Shard
 from minitensor.nn.packed import from_codes
 from minitensor.nn.state import get_state_dict, load_state_dict, safe_load, safe_save
+from minitensor.uop.kernel import joined
 from minitensor.uop.node import capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
@@ -38,7 +46,7 @@ def most_floats_stored(compute):
 @pytest.mark.parametrize("name", TYPES)
 def test_each_type_in_products_and_lookups(name):
     weight, values = packed(name, 48, 512)
-    for rows in (1, 3, 20):
+    for rows in (1, 20):
         close(Tensor(x := normal(rows, 512)) @ weight.T, x.astype(np.float64) @ values.T)
     np.testing.assert_array_equal(weight[Tensor([47, 0, 17])].numpy(), values[[47, 0, 17]])
     assert is_packed(weight)
@@ -51,7 +59,7 @@ def test_shapes_that_fill_no_tile(shape):
     turned, expected = (
         (weight.transpose(-1, -2), values.swapaxes(-1, -2)) if shape[1:] else (weight, values)
     )
-    for rows in (1, 9):
+    for rows in (1, 13):
         close(Tensor(x := normal(rows, shape[-1])) @ turned, x @ expected)
         if shape[1:]:
             close(Tensor(x := normal(rows, shape[-2])) @ weight, x @ values)
@@ -62,7 +70,7 @@ def test_every_back_end(backend):
     with Context(**BACKENDS[backend], VERIFY=1):
         for name in ("Q4_0", "Q6_K"):
             weight, values = packed(name, 32, 256)
-            for rows in (1, 12):
+            for rows in (1, 14):
                 close(Tensor(x := normal(rows, 256)) @ weight.T, x @ values.T)
         close(Tensor(x := normal(12, 32)) @ weight, x @ values)
         np.testing.assert_array_equal(weight[Tensor([31, 2])].numpy(), values[[31, 2]])
@@ -83,7 +91,7 @@ def test_every_back_end(backend):
         lambda w, x: w @ w.T,
     ],
 )
-@pytest.mark.parametrize("rows", [1, 10])
+@pytest.mark.parametrize("rows", [1, 14])
 def test_views_of_a_weight(use, rows):
     (weight, values), x = packed("Q5_1", 64, 96), normal(rows, 96)
     close(use(weight, Tensor(x)), use(torch.tensor(values), torch.tensor(x)))
@@ -108,8 +116,98 @@ def test_codes_with_scales_and_zero_points(bits, group, length, zero):
     points, steps = (x.astype(np.float32).repeat(group, 1)[:, :length] for x in (points, scales))
     weight, values = from_codes(codes, scales, zeros, bits, group), (codes - points) * steps
     np.testing.assert_array_equal(weight.numpy(), values)
-    for rows in (1, 9):
+    for rows in (1, 13):
         close(Tensor(x := normal(rows, length)) @ weight.T, x @ values.T)
+
+
+def rounded_to_int8(x):
+    groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+    scales = np.abs(groups).max(-1, keepdims=True) / np.float32(127)
+    levels = np.round(groups / np.where(scales, scales, 1))
+    return (levels * scales).reshape(len(x), -1)[:, : x.shape[1]].astype(np.float64)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_int8_rounds_the_other_operand_and_nothing_else(name):
+    (weight, values), x = packed(name, 32, 256), normal(7, 256)
+    x[0], x[1] = np.sign(x[0]), 0  # the largest sums, which must not saturate; and no scale
+    with autocast(dtypes.int8):
+        one, several, plain = (
+            Tensor(x[:1]) @ weight.T,
+            Tensor(x) @ weight.T,
+            Tensor(x) @ Tensor(x).T,
+        )
+    close(one, rounded_to_int8(x[:1]) @ values.T)
+    close(several, rounded_to_int8(x) @ values.T)
+    close(plain, x @ x.T)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_int8_with_the_largest_codes(bits):
+    codes = np.full((16, 64), (1 << bits) - 1, np.uint8)
+    weight = from_codes(codes, np.ones(1, np.float32), np.zeros(1, np.uint8), bits, 32)
+    with autocast(dtypes.int8):
+        assert (Tensor.full((3, 64), -127.0) @ weight.T).numpy().max() == -127 * 64 * int(
+            codes[0, 0]
+        )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_int8_jitted_sharded_and_differentiated(backend):
+    with Context(**BACKENDS[backend]):
+        (weight, values), x, mesh = packed("Q4_0", 48, 64), normal(3, 64), devices(2)
+        weight.shard_(mesh, 1)
+        product, given = TinyJit(lambda x: x.linear(weight.T)), Tensor(x, mesh, requires_grad=True)
+        for rounds in (False, True, False):
+            with autocast(dtypes.int8, enabled=rounds):
+                close(product(Tensor(x, mesh)), (rounded_to_int8(x) if rounds else x) @ values.T)
+        with autocast(dtypes.int8):
+            (given @ weight.T).sum().backward()
+            close(Tensor(x[:, :48], mesh) @ weight, rounded_to_int8(x[:, :48]) @ values)
+            assert np.isnan((Tensor(x * np.nan, mesh) @ weight.T).numpy()).all()
+        close(given.grad, np.ones((3, 48)) @ values)
+
+
+@pytest.mark.parametrize(("lanes", "dot"), [(8, VPDPBUSD), (16, VPDPBUSD), (16, VPMADDUBSW)])
+def test_the_integer_dots_of_other_processors_compile(lanes, dot):
+    weight = packed("Q4_0", 32, 64)[0]
+    with autocast(dtypes.int8):
+        kernels = kernels_of((Tensor(normal(4, 64)) @ weight.T).realize)
+    target = dataclasses.replace(TARGETS["avx512" if lanes == 16 else "avx2"], dots=(dot,))
+    loops = codegen.lower(*codegen.choose(kernels[-1], target, optimise=True), target)
+    text = joined([llvm.render("product", linearize(loops.sink), target)])
+    machine = llvm_binding().Target.from_triple("x86_64-unknown-linux-gnu")
+    machine = machine.create_target_machine(cpu="znver4" if lanes == 16 else "alderlake")
+    assert ("vpdpbusd" if dot is VPDPBUSD else "vpmaddubsw") in emit(
+        text, machine, machine.emit_assembly
+    )
+
+
+def test_in_a_loop():
+    (weight, values), x = packed("Q8_0", 64, 64), normal(2, 64)
+    last = scan(lambda h, _: ((h @ weight.T).tanh(), None), given := Tensor(x), length=3)[0]
+    (gradient,) = last.sum().gradient(given)
+    assert most_floats_stored(lambda: last.realize(gradient)) < values.size
+    expected = start = torch.tensor(x, requires_grad=True)
+    for _ in range(3):
+        expected = (expected @ torch.tensor(values).T).tanh()
+    close(last, expected, 1e-3)
+    close(gradient, torch.autograd.grad(expected.sum(), start)[0], 1e-3)
+
+
+def test_sizes_that_keep_changing_compile_nothing_more():
+    (weight, values), counts = packed("Q4_0", 32, 64), []
+    for rows in range(33, 45):
+        close(Tensor(x := normal(rows, 64)) @ weight.T, x @ values.T)
+        counts.append(GlobalCounters.compile_count)
+    assert counts[4] == counts[-1]
+
+
+def test_reading_a_part_and_printing():
+    weight, values = packed("Q5_0", 32, 64)
+    assert weight.realize()[17, 40].item() == values[17, 40]
+    assert str(weight) == str(Tensor(values)) and is_packed(weight)
+    np.testing.assert_array_equal(torch.from_dlpack(weight), values)
 
 
 def test_gradients_pass_through_and_no_kernel_stores_the_floats():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from minitensor.backends.cpu import llvm, pool
+from minitensor.base.target import VDPBF16PS
 from minitensor.errors import CompileError, DeviceError
 from minitensor.helpers import ceildiv
 from minitensor.uop.kernel import Source, joined
@@ -65,7 +67,9 @@ def find(named: str) -> tuple[tuple[str, ...], str]:
 class Compiler:
     def __init__(self, named: str, instruction_set: str) -> None:
         command, version = find(named)
-        self.target = llvm.compiler_for(instruction_set).target
+        target = llvm.compiler_for(instruction_set).target
+        dots = tuple(dot for dot in target.dots if dot is VDPBF16PS)  # the others have no C
+        self.target = dataclasses.replace(target, dots=dots, widens_float16=False)
         own = _CLANG_FLAGS if "clang" in version.lower() else ()
         self.command = (*command, *FLAGS, *own, *_MACHINES.get(self.target.name, ()))
         self.identity: object = (self.command, version, self.target, llvm.host_architecture())

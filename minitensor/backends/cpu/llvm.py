@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from minitensor.base.target import TARGETS, VDPBF16PS, Target
+from minitensor.base.target import TARGETS, VDPBF16PS, VPDPBUSD, VPMADDUBSW, Target
 from minitensor.errors import CompileError, DeviceError
 from minitensor.uop.kernel import Source, joined
 
@@ -79,6 +79,11 @@ class Compiler:
             # Processors with AMX have the instruction too, but run it slowly.
             has_dot = name == "avx512" and "+avx512bf16" in features and "+amx-bf16" not in features
             self.target = dataclasses.replace(self.target, dots=(VDPBF16PS,) * has_dot)
+        if name in _FEATURES:
+            vnni = "+avx512vnni" if name == "avx512" else "+avxvnni"
+            bytes_dot = VPDPBUSD if vnni in features.split(",") else VPMADDUBSW
+            dots, has_f16c = (*self.target.dots, bytes_dot), not features or "+f16c" in features
+            self.target = dataclasses.replace(self.target, dots=dots, widens_float16=has_f16c)
         native = self.architecture == host_architecture()
         self._triple = binding.get_process_triple() if native else _TRIPLES[self.architecture]
         self._machine = binding.Target.from_triple(self._triple).create_target_machine(

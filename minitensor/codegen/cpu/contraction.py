@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from minitensor.codegen.cpu.tiles import Tile, transposed
-from minitensor.codegen.loops.axes import accesses, count, extent, iterations
+from minitensor.codegen.loops.axes import accesses, count, extent, iterations, stride
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
-from minitensor.codegen.loops.contraction_axes import ContractionAxes, steps_by
+from minitensor.codegen.loops.contraction_axes import ContractionAxes
 from minitensor.codegen.loops.nest import Nest, pieces, sweep, vector_at
 from minitensor.codegen.loops.point import LINE_BYTES, Point
 from minitensor.helpers import ceildiv
@@ -56,23 +56,16 @@ class Blocking:
         )
 
     def lower(self, kernel: Kernel) -> Loops:
-        writer = _Writer(kernel, self)
-        writer.write()
-        worth = count(kernel.rows + kernel.columns) // _PART_MULTIPLIES
-        # Parts that share a block each pack it.
-        tiles, blocks = (as_index(n).vmin for n in (writer.tiles, writer.all_blocks))
-        cheap = blocks * max(1, tiles // _TILES_PER_PACKING)
-        parts = max(1, min(worth, MOST_PARTS, upper(writer.all_blocks * writer.tiles)))
-        return Loops(writer.builder.sink(), parts, cheap)
+        return PanelWriter(kernel, self).loops()
 
 
-def _at(counters: Sequence[UOp], flat: UOp) -> dict[UOp, UOp]:
+def counters_at(counters: Sequence[UOp], flat: UOp) -> dict[UOp, UOp]:
     """The counters' values at a position in their flattened loops."""
     return dict(zip(counters, unflatten(flat, [extent(c) for c in counters]), strict=True))
 
 
 @dataclass(frozen=True)
-class _Block:
+class PanelBlock:
     """One batch entry and a run of panels, which are packed together."""
 
     point: Point
@@ -80,14 +73,14 @@ class _Block:
     panels: UOp
 
 
-class _Writer:
+class PanelWriter:
     """Rows are counted through all of the scalar operand's own axes, `tiling.rows` to a tile.
 
     Vectors are counted through the vector operand's own axes, `tiling.vectors` to a panel. Past
     the end, the last row or vector is repeated, so the inner loop is the same for every tile.
     """
 
-    def __init__(self, kernel: Kernel, tiling: Blocking) -> None:
+    def __init__(self, kernel: Kernel, tiling: Blocking, depth_unit: int = 1) -> None:
         self.kernel, self.tiling, self.roles = kernel, tiling, tiling.roles(kernel)
         self.builder = builder = Builder(kernel.stores)
         roles, dtype, lanes = self.roles, self.roles.product.dtype, tiling.lanes
@@ -95,9 +88,8 @@ class _Writer:
         self.run_counters = roles.summed_run() if tiling.transposes else []
         order = [c for c in roles.summed if c not in self.run_counters] + self.run_counters
         converts = roles.scalar_operand.op is not Ops.LOAD
-        self.depth = Nest(
-            order, tiling.depth, roles.summed[-1], lanes if tiling.transposes or converts else 1
-        )
+        unit = max(depth_unit, lanes if tiling.transposes or converts else 1)
+        self.depth = Nest(order, tiling.depth, roles.summed[-1], unit)
         self.width = tiling.vectors * lanes
         self.per_line = ceildiv(extent(roles.axis), lanes)  # vectors along the vector axis itself
         self.vectors = as_index(self.per_line * iterations(roles.across[:-1]))
@@ -118,11 +110,20 @@ class _Writer:
         waiting = self.run if self.is_deep else 1
         self.sums = builder.scratch(dtype, waiting * tiling.rows * self.line_size)
 
-    def write(self) -> None:
+    def loops(self) -> Loops:
+        self._write()
+        worth = count(self.kernel.rows + self.kernel.columns) // _PART_MULTIPLIES
+        # Parts that share a block each pack it.
+        tiles, blocks = (as_index(n).vmin for n in (self.tiles, self.all_blocks))
+        cheap = blocks * max(1, tiles // _TILES_PER_PACKING)
+        parts = max(1, min(worth, MOST_PARTS, upper(self.all_blocks * self.tiles)))
+        return Loops(self.builder.sink(), parts, cheap)
+
+    def _write(self) -> None:
         for block, first, end in self._runs():
             for deep in self.builder.loop(self.depth.blocks):
                 if self.tiling.packs_vectors:
-                    self._pack_vectors(block, deep)
+                    self.pack_vectors(block, deep)
                 for step in self.builder.loop(end - first):
                     tile, at = first + step, step * self.tiling.rows * self.line_size
                     at = at if self.is_deep else ZERO
@@ -132,7 +133,7 @@ class _Writer:
                     for _ in self.builder.when(deep >= self.depth.blocks - 1):
                         self._epilogue(block, tile, at)
 
-    def _runs(self) -> Iterator[tuple[_Block, UOp, UOp]]:
+    def _runs(self) -> Iterator[tuple[PanelBlock, UOp, UOp]]:
         """This part's tiles, as runs within one block. Any number of parts gets equal shares."""
         builder, tiling, batch = self.builder, self.tiling, self.roles.batch
         low, high = share(self.all_blocks * self.tiles)
@@ -156,18 +157,18 @@ class _Writer:
                     exists &= at < extent(counter)
             for _ in builder.when(exists):
                 panels = left.minimum(tiling.block_panels)
-                yield _Block(point, block * tiling.block_panels, panels), start, end
+                yield PanelBlock(point, block * tiling.block_panels, panels), start, end
 
-    def _vector_start(self, point: Point, number: UOp) -> Point:
+    def vector_start(self, point: Point, number: UOp) -> Point:
         """The point at which the vector with this number starts."""
         axis, outer, lanes = self.roles.axis, self.roles.across[:-1], self.tiling.lanes
         if not outer:
             return point.knowing({axis: number * lanes})
-        line = _at(outer, number // self.per_line)
+        line = counters_at(outer, number // self.per_line)
         return point.knowing({**line, axis: number % self.per_line * lanes})
 
     def _vectors_at(self, point: Point, number: UOp, at_once: int) -> Iterator[Point]:
-        start = self._vector_start(point, number)
+        start = self.vector_start(point, number)
         return vector_at(start, self.roles.axis, self.tiling.lanes * at_once)
 
     def _positions(
@@ -181,7 +182,7 @@ class _Writer:
             return 1
         return math.gcd(self.per_line, self.tiling.vectors, 2)
 
-    def _pack_vectors(self, block: _Block, deep: UOp) -> None:
+    def pack_vectors(self, block: PanelBlock, deep: UOp) -> None:
         builder, tiling, operand = self.builder, self.tiling, self.roles.vector_operand
         at_once = 1 if tiling.transposes else self._at_once()
         per_panel = tiling.vectors // at_once
@@ -194,7 +195,7 @@ class _Writer:
 
         if tiling.transposes:
             for number, at in slots():
-                self._pack_transposed(self._vector_start(block.point, number), deep, at)
+                self._pack_transposed(self.vector_start(block.point, number), deep, at)
             return
         for point, position in self._positions(block.point, deep):
             for number, at in slots():
@@ -212,7 +213,7 @@ class _Writer:
             run = run[1:]
         outer = [counter for counter in roles.summed if counter not in run]
         flat = UOp.range(iterations(run), -1)
-        (operand,) = substitute([roles.vector_operand], _at(run, flat))
+        (operand,) = substitute([roles.vector_operand], counters_at(run, flat))
         first, length = (n * count(run[1:]) for n in self.depth.span(deep, run[0]))
         strides = row_major([chunks[counter] for counter in roles.summed])
         lines = [
@@ -224,7 +225,7 @@ class _Writer:
                 places = ({flat: first + offset, roles.axis: line} for line in lines)
                 square = [vector.knowing(place).values([operand])[0] for place in places]
                 for n, value in enumerate(transposed(square)):
-                    index = within | _at(run, offset + n)
+                    index = within | counters_at(run, offset + n)
                     position = offset_of([index[counter] for counter in roles.summed], strides)
                     if vector.mask is not TRUE:
                         position = (offset + n < length).where(position, self.depth.size)
@@ -234,9 +235,9 @@ class _Writer:
         rows = [tile * self.tiling.rows + row for row in range(self.tiling.rows)]
         if (self.rows % self.tiling.rows).vmax > 0:
             rows = [row.minimum(self.rows - 1) for row in rows]
-        return [_at(self.roles.down, row) for row in rows]
+        return [counters_at(self.roles.down, row) for row in rows]
 
-    def _scalars(self, block: _Block, deep: UOp, tile: UOp, step: UOp, end: UOp) -> _Scalars:
+    def _scalars(self, block: PanelBlock, deep: UOp, tile: UOp, step: UOp, end: UOp) -> _Scalars:
         """How a tile reads its scalars, after any packing. It is at `step` of a run up to `end`."""
         operand = self.roles.scalar_operand
         if self.tiling.packed_tiles:
@@ -246,7 +247,9 @@ class _Writer:
         places = self._places(tile)
         return lambda point, position, row: point.knowing(places[row]).values([operand])[0]
 
-    def _pack_columns(self, block: _Block, deep: UOp, tile: UOp, step: UOp, end: UOp) -> _Scalars:
+    def _pack_columns(
+        self, block: PanelBlock, deep: UOp, tile: UOp, step: UOp, end: UOp
+    ) -> _Scalars:
         """The operand runs down the rows: copies several tiles' worth, in whole cache lines."""
         builder, tiling, operand = self.builder, self.tiling, self.roles.scalar_operand
         (down,), lanes, group = self.roles.down, tiling.lanes, tiling.packed_tiles
@@ -264,32 +267,34 @@ class _Writer:
         within = step % group * tiling.rows
         return lambda point, position, row: builder.load(packed, position * pitch + within + row)
 
-    def _pack_rows(self, block: _Block, deep: UOp, tile: UOp) -> _Scalars:
+    def _pack_rows(self, block: PanelBlock, deep: UOp, tile: UOp) -> _Scalars:
         """Converts a tile's scalars, a vector at a time if they run along the depth."""
         builder, roles, rows = self.builder, self.roles, self.tiling.rows
         operand, pitch = roles.scalar_operand, self.depth.size + self.tiling.lanes
         packed = builder.scratch(operand.dtype, rows * pitch)
-        is_along = steps_by(operand, roles.summed[-1])
+        is_along = any(stride(load, roles.summed[-1]) == 1 for load in accesses(operand))
         for row in builder.loop(rows):
-            start = block.point.knowing(_at(roles.down, (tile * rows + row).minimum(self.rows - 1)))
+            start = block.point.knowing(
+                counters_at(roles.down, (tile * rows + row).minimum(self.rows - 1))
+            )
             for point, position in self.depth.visit(start, deep, roles.summed, vectors=is_along):
                 value = point.values([operand])[0].expand(point.shape)
                 builder.store(packed, row * pitch + position, value)
         return lambda point, position, row: builder.load(packed, row * pitch + position)
 
-    def _vector(self, block: _Block, point: Point, position: UOp, panel: UOp, n: int) -> UOp:
+    def _vector(self, block: PanelBlock, point: Point, position: UOp, panel: UOp, n: int) -> UOp:
         """A panel's nth vector, at a position in the block of depth."""
         tiling = self.tiling
         if tiling.packs_vectors:
             at = panel * self.panel_size + position * self.width + n * tiling.lanes
             return self.builder.load(self.panels, at, (tiling.lanes,))
         number = ((block.first_panel + panel) * tiling.vectors + n).minimum(self.vectors - 1)
-        vector = self._vector_start(point, number).across(self.roles.axis, tiling.lanes)
+        vector = self.vector_start(point, number).across(self.roles.axis, tiling.lanes)
         return vector.values([self.roles.vector_operand])[0]
 
     def _multiply(
         self,
-        block: _Block,
+        block: PanelBlock,
         deep: UOp,
         tile: UOp,
         read: _Scalars,
@@ -316,13 +321,13 @@ class _Writer:
                 total = total + (deep > 0).where(builder.load(self.sums, at, shape), 0)
             builder.store(self.sums, at, total)
 
-    def _epilogue(self, block: _Block, tile: UOp, sums_at: UOp) -> None:
+    def _epilogue(self, block: PanelBlock, tile: UOp, sums_at: UOp) -> None:
         builder, tiling = self.builder, self.tiling
         at_once = self._at_once() if tiling.stores_vectors else 1
         first = block.first_panel * tiling.vectors
         vectors = (self.vectors - first).minimum(tiling.block_panels * tiling.vectors)
         for row in builder.loop((self.rows - tile * tiling.rows).minimum(tiling.rows)):
-            start = block.point.knowing(_at(self.roles.down, tile * tiling.rows + row))
+            start = block.point.knowing(counters_at(self.roles.down, tile * tiling.rows + row))
             for step in builder.loop(vectors // at_once):
                 at = sums_at + row * self.line_size + step * at_once * tiling.lanes
                 for point in self._vectors_at(start, first + step * at_once, at_once):

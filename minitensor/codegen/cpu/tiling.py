@@ -37,14 +37,16 @@ class Tiling(Blocking):
             fits = new_panels * self.vectors < 2 * _width(roles, self.lanes)
             if 16 <= new_depth <= deepest and new_panels and fits:
                 yield changed(self, depth=new_depth, block_panels=new_panels)
-        yield from (_tiling(kernel, other, target)[1] for other in ContractionAxes.options(kernel))
+        yield from (
+            tiling_for(kernel, other, target)[1] for other in ContractionAxes.options(kernel)
+        )
         for tile in _tiles_by_cost(roles, target)[:4]:
             yield changed(self, rows=tile[0], vectors=tile[1])
 
 
 def choose_tiling(kernel: Kernel, target: Target) -> Tiling | None:
     """The cheapest tiling; None if the kernel is no contraction, or reuses neither operand."""
-    options = [_tiling(kernel, roles, target) for roles in ContractionAxes.options(kernel)]
+    options = [tiling_for(kernel, roles, target) for roles in ContractionAxes.options(kernel)]
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
@@ -76,7 +78,7 @@ def _is_packed(roles: ContractionAxes, lanes: int) -> bool:
     return is_plain and steps_by(operand, roles.axis) and steps_by(operand, roles.summed[-1], lanes)
 
 
-def _tiling(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[float, Tiling]:
+def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[float, Tiling]:
     """The best tiling for one vector axis, and roughly its cycles."""
     itemsize, lanes = roles.product.dtype.itemsize, target.lanes(roles.product.dtype)
     height, width, depth = count(roles.down), _width(roles, lanes), count(roles.summed)

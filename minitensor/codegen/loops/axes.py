@@ -99,9 +99,14 @@ def operations(kernel: Kernel) -> Dim:
 
 def normalise(kernel: Kernel) -> Kernel:
     """Splits counters that are divided, then merges those that always step together."""
-    for change in (_split_one, _merge_two):
-        while (changed := change(kernel)) is not None:
-            kernel = changed
+    while (changed := _split_one(kernel)) is not None:
+        kernel = changed
+    return merged(kernel)
+
+
+def merged(kernel: Kernel) -> Kernel:
+    while (changed := _merge_two(kernel)) is not None:
+        kernel = changed
     return kernel
 
 

@@ -115,6 +115,11 @@ def in_float32(ctx: _Context, node: UOp) -> UOp | None:
     if node.dtype not in _HALVES and not any(source.dtype in _HALVES for source in node.src):
         return None
     dtype = dtypes.float32 if node.dtype in _HALVES else node.dtype
+    is_widening = (
+        node.op is Ops.CAST and node.dtype is dtypes.float32 and _is_converted(node.src[0])
+    )
+    if is_widening and node.src[0].dtype is dtypes.float16 and ctx.target.widens_float16:
+        return None
     if is_native := ctx.target.native_maths:
         if node.op is Ops.CAST and dtypes.float32 in (node.dtype, node.src[0].dtype):
             return None

@@ -17,7 +17,7 @@ from minitensor.codegen.loops.axes import exact_stride
 from minitensor.codegen.loops.builder import Builder, lane, shuffle, stack
 from minitensor.dtype import AddrSpace, DType, dtypes
 from minitensor.uop import tensors
-from minitensor.uop.index import TRUE, both, weighted_sum
+from minitensor.uop.index import TRUE, ZERO, both, weighted_sum
 from minitensor.uop.node import Shape, UOp, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
@@ -121,6 +121,9 @@ class Point:
             return self._load(node.src[0], operands[1], both(gate, self.gate))
         if node.op is Ops.AFFINE:
             return self._sum(operands, *node.arg)
+        if node.op in (Ops.FLOORDIV, Ops.MOD) and self._is_in_one_period(*operands):
+            first = node.with_src(operands[0][0], node.src[1])
+            return first if node.op is Ops.FLOORDIV else _Ramp(first, 1)
         values = [self._whole(operand) for operand in operands]
         if node.op is Ops.CHECK and (gate := both(self.gate, self.builder.is_reached)) is not TRUE:
             values[0] = gate.where(values[0], 0)  # a point that does not exist reports nothing
@@ -136,6 +139,13 @@ class Point:
         if node.op is Ops.CHECK and self.mask is not TRUE:
             values[0] = self.mask.where(values[0], 0)
         return values[0].cast(dtype) if node.op is Ops.CAST else UOp(node.op, dtype, tuple(values))
+
+    def _is_in_one_period(self, index: UOp | _Ramp, divisor: UOp | _Ramp) -> bool:
+        """Whether all lanes have the same quotient, as those under one scale have."""
+        if not isinstance(index, _Ramp) or index.step != 1 or not isinstance(divisor, UOp):
+            return False
+        is_whole = divisor.op is Ops.CONST and divisor.arg > 0 and divisor.arg % self.lanes == 0
+        return is_whole and index.first % self.lanes is ZERO
 
     def _sum(self, terms: list[UOp | _Ramp], factors: Sequence[int], constant: int) -> UOp | _Ramp:
         scalars, vectors, step = [], [], 0

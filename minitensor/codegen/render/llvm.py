@@ -182,6 +182,25 @@ class Printer:
         kind = type_of(node.dtype, node.shape)
         return self.call("x86.avx512bf16.dpbf16ps.512", kind, (kind, self.names[node.src[2]]), a, b)
 
+    def dot4(self, node: UOp) -> str:
+        lanes, kind = capacity(node.shape), type_of(node.dtype, node.shape)
+        total, *words = (self.value(source, node.shape) for source in node.src)
+        if node.arg.accumulator is dtypes.int32:
+            for a, b in zip(words[::2], words[1::2], strict=True):
+                operands = ((kind, x) for x in (total, a, b))
+                total = self.call(f"x86.avx512.vpdpbusd.{32 * lanes}", kind, *operands)
+            return total
+        name = "x86.avx512.{}.512" if lanes == 16 else "x86.avx2.{}"
+        pairs, quads = ("pmaddubs.w", "pmaddw.d") if lanes == 16 else ("pmadd.ub.sw", "pmadd.wd")
+        octets, halves = type_of(dtypes.int8, (4 * lanes,)), type_of(dtypes.int16, (2 * lanes,))
+        views = [(octets, self.emit(f"bitcast {kind} {word} to {octets}")) for word in words]
+        sums = ""
+        for a_bytes, b_bytes in zip(views[::2], views[1::2], strict=True):
+            products = self.call(name.format(pairs), halves, a_bytes, b_bytes)
+            sums = self.emit(f"add {halves} {sums}, {products}") if sums else products
+        wide = self.call(name.format(quads), kind, (halves, sums), (halves, "splat (i16 1)"))
+        return self.emit(f"add {kind} {total}, {wide}")
+
     def negate(self, node: UOp) -> str:
         if node.dtype.kind == "float":
             return self.emit(f"fneg {self.typed(node.src[0])}")
@@ -200,6 +219,10 @@ class Printer:
             return self.names[source]
         if node.op is Ops.BITCAST:
             return self.emit(f"bitcast {self.typed(source)} to {kind}")
+        if old is dtypes.float16:  # only where the target widens it
+            halves = type_of(old, node.shape).replace("i16", "half")
+            bits = self.emit(f"bitcast {self.typed(source)} to {halves}")
+            return self.emit(f"fpext {halves} {bits} to {kind}")
         if new is dtypes.bool:
             test = "fcmp une" if old.kind == "float" else "icmp ne"
             return self.emit(f"{test} {self.typed(source)}, zeroinitializer")
@@ -353,6 +376,7 @@ PRINTERS: dict[Ops, Callable[[Printer, UOp], str]] = {
     Ops.VAR: Printer.variable,
     Ops.POINTER: Printer.pointer,
     Ops.DOT2: Printer.dot2,
+    Ops.DOT4: Printer.dot4,
     Ops.NEG: Printer.negate,
     Ops.WHERE: Printer.select,
     Ops.CHECK: Printer.check,

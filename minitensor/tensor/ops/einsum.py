@@ -12,6 +12,7 @@ from minitensor.dtype import DTypeLike, accumulator_dtype, dtypes, promote, to_d
 from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.arguments import unpack_varargs
 from minitensor.tensor.core import Core, check_devices
+from minitensor.tensor.int8_products import with_rounded_operand
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, capacity, upper, volume
@@ -91,7 +92,8 @@ class Einsum(OpsMixin):
                 name for name in dict.fromkeys([*out, *held, *its]) if name in later & {*held, *its}
             ]
             labels = ([number(name) for name in term] for term in (held, its, kept))
-            product = result._result(tensors.dot(result.uop, other.uop, *labels), other)
+            dot = with_rounded_operand(tensors.dot(result.uop, other.uop, *labels))
+            product = result._result(dot, other)
             pending.insert(first, (product, kept))
         result, held = pending[0]
         result, held = result._summed(held, set(out))

@@ -16,6 +16,7 @@ from minitensor.dtype import (
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
 from minitensor.tensor.core import check_devices
+from minitensor.tensor.int8_products import with_rounded_operand
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import result_dtype
 from minitensor.uop import tensors
@@ -74,7 +75,8 @@ class Matmul(OpsMixin):
         def build(a: UOp, b: UOp) -> UOp:
             a, a_labels = labelled(a, [*rows, summed])
             b, b_labels = labelled(b, [summed, *columns])
-            return tensors.dot(a, b, a_labels, b_labels, [*range(len(batch)), *rows, *columns])
+            out = [*range(len(batch)), *rows, *columns]
+            return with_rounded_operand(tensors.dot(a, b, a_labels, b_labels, out))
 
         return left._contract("matmul", right, dtype, build)
 
