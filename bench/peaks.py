@@ -26,7 +26,7 @@ class Peaks(NamedTuple):
 def measure() -> Peaks:
     from minitensor.viz import peaks
 
-    return Peaks(*peaks.measure("LLVM", rounds=100))
+    return Peaks(*peaks.measure("LLVM", rounds=20))
 
 
 def least_work(name: str) -> tuple[float, float]:

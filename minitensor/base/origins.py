@@ -28,8 +28,11 @@ _DECORATORS = (contextlib.__file__, functools.__file__)
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, *site.getsitepackages(), "<frozen ")
 # Functions of the tensor package that stand between the user's line and the op.
 _NO_OPS = {"call_casting", "sequential", "uop", "of"}
-_OPERATORS = {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"}
-_OPERATORS |= {"and", "or", "xor", "lshift", "rshift"}
+_OPERATORS = {  # reflected and in place
+    f"__{form}{name}__": name
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+    for form in "ri"
+}
 
 
 class Origin(NamedTuple):
@@ -38,7 +41,8 @@ class Origin(NamedTuple):
     is_backward: bool = False
     callers: tuple[str, ...] = ()  # the user's lines that led there, from the outside in
     labels: tuple[str, ...] = ()  # likewise, see `labelled`
-    # While a graph is compiled: the number, in the graph as written, of the node that this is from.
+    # While a graph is compiled: which graph, and which of its nodes as written this one is from.
+    graph: int = -1
     number: int = -1
 
     @property
@@ -107,8 +111,7 @@ def _op(frames: list[FrameType]) -> str:
         elif "<" in frame.f_code.co_qualname:  # another wrapper, or a helper
             continue
         if file.startswith(_OPS) and name not in _NO_OPS and (name[0].isalpha() or name[1] == "_"):
-            name = name.strip("_")
-            return name[1:] if name[0] in "ri" and name[1:] in _OPERATORS else name
+            return _OPERATORS.get(name, name.strip("_"))
         if file == _LOOPS and name in ("scan", "while_loop"):
             return name
         if file in _OPTIMIZERS and name == "clip_grad_norm_":
@@ -129,9 +132,12 @@ def warn_user(message: str) -> None:
 
 
 def current_origin(earlier: Origin | None = None) -> Origin:
-    """For a node that is being made. One that a gradient rule makes again keeps its `earlier`."""
+    """For a node that is being made. One that a pass or a gradient rule makes again keeps its
+    `earlier` origin, unless that is left over from compiling another graph."""
     if (given := this_thread.origin) is not None:
-        return earlier if earlier and (given.is_backward or given is NOWHERE) else given
+        is_rule = given.is_backward or given.graph >= 0
+        is_own = earlier is not None and earlier.place and earlier.graph == given.graph
+        return earlier if earlier and (given is NOWHERE or (is_rule and is_own)) else given
     frames = _frames()
     return Origin(_op(frames), _place(frames[-1]), False, _callers(frames[-1]), this_thread.labels)
 

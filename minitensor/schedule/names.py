@@ -77,11 +77,17 @@ def _word(node: UOp, kind: KernelKind) -> str:
     return _SHORT.get(word, word)
 
 
-def _telling(stages: Sequence[UOp], inlined: Sequence[UOp]) -> list[UOp]:
+def _telling(kind: KernelKind, stages: Sequence[UOp], inlined: Sequence[UOp]) -> list[UOp]:
     """The nodes to name a kernel after, in the order in which they were written."""
     # Cheap values from earlier lines, and small ones, are computed along the way and say little.
+    # But a plain map is nothing else, so there only the other direction's are left out.
     homes, since = set(map(_line, stages)), min(map(_as_written, stages))
-    near = [x for x in inlined if _as_written(x) > since or _line(x) in homes]
+    directions = {is_backward for _, is_backward in homes if kind is KernelKind.MAP}
+    near = [
+        x
+        for x in inlined
+        if _as_written(x) > since or _line(x) in homes or _origin(x).is_backward in directions
+    ]
     for candidates in ((*stages, *near), inlined):
         nodes = [x for x in candidates if x.op not in _SILENT and not is_stack_write(x)]
         if nodes := [x for x in nodes if x.op is not Ops.CAST] or nodes:
@@ -100,7 +106,7 @@ def kernel_name(
     sizes = "x".join(str(upper(counter.src[0])) for counter in counters) or "1"
     if not stages:
         return f"{kind.value}_{sizes}", NOWHERE
-    nodes = _telling(stages, inlined)
+    nodes = _telling(kind, stages, inlined)
     anchors = [x for x in nodes if x.op in _ANCHORS]
     first = anchors[:1] if kind in (KernelKind.CONTRACTION, KernelKind.ATTENTION) else []
     words = list(dict.fromkeys(_word(x, kind) for x in (*first, *nodes))) or ["copy"]

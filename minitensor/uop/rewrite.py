@@ -6,6 +6,7 @@ Nothing here recurses, because graphs get 100,000 nodes deep.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from minitensor.errors import CompileError
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.pattern import PatternMatcher
+
+_graphs = itertools.count()
 
 
 def toposort(roots: Iterable[UOp], stop: Callable[[UOp], bool] | None = None) -> list[UOp]:
@@ -101,11 +104,11 @@ def after_pass(name: str, root: UOp, fired: Mapping[str, int] | None = None) -> 
 @contextlib.contextmanager
 def numbered(sink: UOp) -> Iterator[None]:
     """While a graph is compiled, each origin says which of its nodes a later one has come from."""
-    before = {node: node.origin for node in toposort(sink.src)}
+    graph, before = next(_graphs), {node: node.origin for node in toposort(sink.src)}
     for number, (node, origin) in enumerate(before.items()):
         # Every line that uses a constant makes the same node.
         known = origin if origin and node.op is not Ops.CONST else NOWHERE
-        node.origin = known._replace(number=number)
+        node.origin = known._replace(graph=graph, number=number)
     try:
         yield
     finally:  # nodes that read no input are in the user's graphs too

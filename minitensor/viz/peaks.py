@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from minitensor.base.counters import uncounted
+from minitensor.base.counters import GlobalCounters, uncounted
 from minitensor.base.mesh import device_kind, device_ordinal
 from minitensor.base.observers import without_observers
 from minitensor.base.settings import THREADS, Context, this_thread
@@ -24,7 +24,7 @@ from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import AxisType
 
 _CHAINS = 12  # enough independent sums to hide the latency, in 16 registers
-_STEPS = 1 << 15
+_STEPS = 1 << 13  # about a millisecond, so that some round is not interrupted
 _STREAMED = 1 << 26  # elements: far more than any cache holds
 
 
@@ -39,10 +39,11 @@ def _best_seconds(step: Callable[[Tensor], Tensor], count: int, device: str, rou
     realize_only([x._own])
     for _ in range(1 + rounds):
         x = step(x)
-        start = time.perf_counter()
+        before = GlobalCounters.time_sum_s  # which leaves Python's part out
         realize_only([x._own])
+        queued = time.perf_counter()
         backend_of(device).synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - queued + GlobalCounters.time_sum_s - before)
     return min(times)
 
 
@@ -53,7 +54,7 @@ def measure(device: str, rounds: int) -> Peaks:
     items = (
         2048 * target.units if target.group_size else 32 * (THREADS.value or os.cpu_count() or 1)
     )
-    shape, steps = (lanes,) * (lanes > 1), _STEPS // (8 if target.group_size else 1)
+    shape, steps = (lanes,) * (lanes > 1), _STEPS // (2 if target.group_size else 1)
 
     def spin(out: UOp) -> UOp:
         builder, item = Builder([]), UOp.range(items, 0, AxisType.GLOBAL)
@@ -69,7 +70,7 @@ def measure(device: str, rounds: int) -> Peaks:
         # Zeros stay zeros, so no round is slowed by infinities.
         return out[item].store(functools.reduce(UOp.__add__, parts) * 0.0).end(item).sink()
 
-    arithmetic = _best_seconds(lambda x: x.custom_kernel(fxn=spin)[0], items, device, rounds)
+    arithmetic = _best_seconds(lambda x: x.custom_kernel(fxn=spin)[0], items, device, 10 * rounds)
     streaming = _best_seconds(lambda x: x + 1, _STREAMED, device, rounds)
     return Peaks(2 * items * lanes * _CHAINS * steps / arithmetic, 8 * _STREAMED / streaming)
 

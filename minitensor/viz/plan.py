@@ -216,7 +216,7 @@ class Plan:
         lanes: dict[tuple[str, str], int] = {}
 
         def origin(of: Origin) -> int:
-            return origins.setdefault(of._replace(number=-1), len(origins))
+            return origins.setdefault(of._replace(graph=-1, number=-1), len(origins))
 
         def frames(places: Sequence[str]) -> list[list[int]]:
             return [[text(short_location(x)), text(source_text(x))] for x in places if x]

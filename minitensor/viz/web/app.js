@@ -69,7 +69,7 @@ const app = {
     $("plans").value = state.plan;
     this.showTab(VIEW_NAMES.indexOf(state.view));
     document.title = `${plan.name} · ${fileAndLine(data.script)} · minitensor`;
-    $("summary").textContent = summary(plan);
+    $("summary").textContent = $("summary").title = summary(plan);
     this.inspect(view.side ? this.followed.node : this.step);
     view.list?.setFilter(state.filter);
     view.update();
@@ -116,7 +116,7 @@ function switchTheme() {
 }
 
 function start() {
-  $("written").textContent = `${data.script}, ${new Date(data.written).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" })}`;
+  $("written").textContent = `${fileAndLine(data.script)}, ${new Date(data.written).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" })}`;
   $("theme").onclick = switchTheme;
   $("help").onclick = () => $("keys").showModal();
   if (!data.plans.length) {

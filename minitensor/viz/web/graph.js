@@ -4,12 +4,12 @@ const MOST_BOXES = 28;
 
 function boxElement({ node, x, y, width, height }) {
   const room = Math.floor((width - 16) / CHARACTER);
-  const { what, place, label } = node.origin, aside = node.placement || (/^\w+\(/.test(node.arg) ? "" : node.arg);
+  const { what, place, label } = node.origin, aside = node.split || (/^\w+\(/.test(node.arg) ? "" : node.arg);
   const line = cutStart(label ?? fileAndLine(place), room), op = cutEnd(node.op, Math.floor((width - 16) / BOLD_CHARACTER));
   const spare = room - line.length - 1;
   const lines = [
     svg("text", { class: "op", x: 8, y: 16 }, op),
-    room - op.length > 4 && svg("text", { class: node.placement ? "placement" : "faint", x: width - 8, y: 16, "text-anchor": "end" }, cutEnd(aside, room - op.length - 2)),
+    room - op.length > 4 && svg("text", { class: node.split ? "placement" : "faint", x: width - 8, y: 16, "text-anchor": "end" }, cutEnd(aside, room - op.length - 2)),
     svg("text", { x: 8, y: 30 }, cutEnd(node.type.replaceAll(", ", ","), room)),
     svg("text", { class: "faint", x: 8, y: 43 }, classes(line, spare > 3 && cutEnd(what.replace("gradient", "grad"), spare))),
   ];
@@ -65,9 +65,9 @@ class GraphView {
       name: "Nodes",
       columns: [
         { ...NUMBER_COLUMN, from: undefined },
-        { title: "Op", width: 70, grow: 3, key: node => node.op, cell: node => named(classes(node.op, /[SP]/.test(node.placement) && node.placement)) },
+        { title: "Op", width: 70, grow: 3, key: node => node.op, cell: node => named(classes(node.op, node.split)) },
         { title: "Type", grow: 4, width: 70, from: 400, key: node => node.type, cell: node => named(node.type.replaceAll(" ", "")) },
-        lineColumn(),
+        { ...lineColumn(), grow: 0.1, width: 130 },
       ],
       choose: node => app.chooseNode(node),
       open: () => app.openKernel(),
@@ -84,9 +84,9 @@ class GraphView {
       this.list.setRows(pass.nodes);
     }
     const box = this.layout?.boxOf.get(node);
-    const stays = isNewGraph || !box ? this.layout?.boxOf.get(this.node) : box, isOther = node !== this.node;
+    const stays = isNewGraph ? this.layout?.boxOf.get(this.node) : box, isOther = node !== this.node;
     Object.assign(this, { pass, node });
-    if (isNewGraph || (isOther && !box?.isWhole)) this.draw(stays);
+    if (isNewGraph || (isOther && !box?.isWhole)) this.draw(stays, Boolean(!isNewGraph && box));
     this.mark();
     this.reveal();
     this.list.show(node);
@@ -98,7 +98,7 @@ class GraphView {
   }
 
   // Lays out the nodes around the chosen one, which comes to lie where the box `stays` lay.
-  draw(stays) {
+  draw(stays, isSameGraph) {
     this.layout = layOut(neighbourhood(this.pass, this.node, this.most));
     const { boxes, edges, boxOf } = this.layout, { x, y } = boxOf.get(this.node), { camera } = this;
     for (const box of boxes) box.element = boxElement(box);
@@ -106,14 +106,21 @@ class GraphView {
     for (const edge of drawn) edge.element = svg("path", { class: "edge", d: edge.path, "data-from": edge.source.id, "data-to": edge.to.node.id });
     this.scene.replaceChildren(svg("g", {}, drawn.map(edge => edge.element)), svg("g", {}, boxes.flatMap(portElements)),
       svg("g", {}, boxes.map(box => box.element)));
-    if (this.fitting() >= 0.75) this.fit();
-    else if (stays) this.pan((stays.x - x) * camera.scale, (stays.y - y) * camera.scale);
-    else this.lookAround();
+    if (!isSameGraph && this.fitting() >= 0.7) this.fit();
+    else {
+      if (stays) this.pan((stays.x - x) * camera.scale, (stays.y - y) * camera.scale);
+      else this.lookAround();
+      if (isSameGraph) return;
+      // No more is left empty above or below the graph than there must be.
+      const spare = this.focus.clientHeight - this.layout.height * this.camera.scale;
+      this.pan(0, clamp(this.camera.y, Math.min(spare, 0), Math.max(spare, 0)) - this.camera.y);
+      boxOf.get(this.node).inputs.forEach(edge => edge.from && this.reveal(edge.from));
+    }
   }
 
   showMore() {
     this.most *= 2;
-    this.draw(this.layout.boxOf.get(this.node));
+    this.draw(this.layout.boxOf.get(this.node), true);
     this.update();
     this.focus.focus();
   }
@@ -176,10 +183,10 @@ class GraphView {
     this.look(this.layout.width / 2, this.layout.height / 2, this.fitting());
   }
 
-  // Pans no further than it takes to show the chosen box whole.
-  reveal() {
-    const box = this.layout.boxOf.get(this.node), { x, y, scale } = this.camera;
-    const shift = (middle, size, room) => clamp(middle, Math.min(size * scale / 2 + 8, room / 2), Math.max(room - size * scale / 2 - 8, room / 2)) - middle;
+  // Pans no further than it takes to show a box whole.
+  reveal(box = this.layout.boxOf.get(this.node)) {
+    const { x, y, scale } = this.camera;
+    const shift = (middle, size, room) => clamp(middle, Math.min(size * scale / 2 + 32, room / 2), Math.max(room - size * scale / 2 - 32, room / 2)) - middle;
     this.pan(shift(x + box.x * scale, box.width, this.focus.clientWidth), shift(y + box.y * scale, box.height, this.focus.clientHeight));
   }
 }

@@ -21,7 +21,7 @@ const stepItem = step => html("li", {}, link(step.name, () => app.open("kernels"
 
 function nodeItem(node, prefix = "") {
   const onclick = () => app.chooseNode(node, { view: "graph", pass: app.view === "graph" ? app.pass.index : node.pass, filter: "" });
-  return html("li", {}, prefix, link(`#${node.id} ${node.op}`, onclick),
+  return html("li", { class: "brief" }, prefix, link(`#${node.id} ${node.op}`, onclick),
     faint(classes(node.kind === "constant" ? node.arg : node.type, node.placement, fileAndLine(node.origin.place))));
 }
 

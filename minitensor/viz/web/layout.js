@@ -54,10 +54,17 @@ function layOut(shown) {
   dagre.layout(graph);
   const boxes = [...boxOf.values()], ranks = new Set(boxes.map(box => box.y));
   for (const edge of edges) edge.through = (edge.route.points ?? []).slice(1, -1).filter(point => ranks.has(point.y));
+  // First operands read best on the left, and the mirror image is as good a layout.
+  const turns = boxes.filter(({ inputs }) => inputs[0]?.from && inputs[1]?.from);
+  if (sum(turns, ({ inputs }) => Math.sign(arrival(inputs[0]) - arrival(inputs[1]))) > 0) {
+    for (const point of [...boxes, ...edges.flatMap(edge => edge.through)]) point.x = graph.graph().width - point.x;
+  }
   for (const box of boxes) placePorts(box, shown);
   for (const edge of edges.filter(edge => edge.from)) edge.path = pathOf(edge);
   return { boxes, edges, boxOf, width: graph.graph().width, height: graph.graph().height };
 }
+
+const arrival = edge => (edge.through.at(-1) ?? edge.from).x;
 
 // Spreads the ends of a box's edges along its top and bottom, in the order in which they come.
 function placePorts(box, shown) {
@@ -67,7 +74,7 @@ function placePorts(box, shown) {
   box.stubs = hidden.length > 4 ? [{ count: hidden.length }] : hidden;
   box.ports = [...box.inputs.filter(edge => edge.from), ...box.stubs];
   // A stub goes to the side from which no edge comes, so that none crosses its label.
-  const arrival = edge => (edge.through.at(-1) ?? edge.from).x, drawn = box.ports.filter(edge => edge.from);
+  const drawn = box.ports.filter(edge => edge.from);
   const side = sum(drawn, edge => arrival(edge) - box.x) > 1 ? -1e9 : 1e9;
   spread(box.ports, edge => (edge.from ? arrival(edge) : side), "end");
   const count = box.node.readers.filter(reader => !shown.has(reader)).length;

@@ -43,11 +43,11 @@ class KernelsView {
 
 class LinesView {
   constructor(plan) {
-    const place = call => html("div", { style: `padding-left: ${Math.min(call.depth, 12)}ch` }, placeTag(call.place, call.label));
+    const place = call => html("div", { style: `padding-left: ${2 * Math.min(call.depth, 8)}ch` }, placeTag(call.place, call.label));
     this.list = new Table({
       name: "Lines",
       columns: [
-        { title: "Line", width: 150, grow: 1, cell: place },
+        { title: "Line", width: 170, grow: 2, cell: place },
         { title: "Source", grow: 5, from: 460, cell: call => named(call.source) },
         { title: "Time", width: 84, isNumber: true, cell: call => duration(plan.seconds && call.seconds) },
         { title: "Share", width: 72, isNumber: true, cell: call => plan.seconds && bar(call.seconds / plan.seconds, percent(call.seconds / plan.seconds)) },

@@ -52,7 +52,7 @@ class Plan {
     for (const [id, row] of rows.entries()) {
       const [op, type, placement, arg] = row.slice(0, 4).map(text => data.texts[text]);
       const kind = KINDS[op] ?? (HEAVY.has(op) ? "heavy" : VIEWS.has(op) ? "view" : "");
-      nodes.push({ id, pass, op, type, placement, arg, kind, origin: this.origins[row[4]], number: row[5],
+      nodes.push({ id, pass, op, type, placement, split: /[SP]/.test(placement) ? placement : "", arg, kind, origin: this.origins[row[4]], number: row[5],
         sources: row[6].map(source => nodes[source]), readers: [], steps: [] });
     }
     return nodes;
