@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-opencl lint bench docs
+.PHONY: demo test test-cuda test-opencl test-viz lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -26,6 +26,11 @@ test-cuda: .venv/installed-test
 test-opencl: .venv/installed-test
 	test/install_tools.sh $(BIN)/python
 	$(BIN)/python -m test.backends.opencl_drivers $(if $(OPENCL_ENV),--env '$(OPENCL_ENV)') -n auto
+
+# Thousands of random programs, more window sizes, and the page of the GPT example.
+test-viz: .venv/installed-test
+	test/install_tools.sh $(BIN)/python
+	$(BIN)/python -m pytest -q -n auto -m '' test/viz
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -32,7 +32,7 @@ class Run(NamedTuple):
     @property
     def lanes(self) -> dict[tuple[str, str], float]:
         """The seconds by device and stream. Without a stream, collectives get one of their own."""
-        stream = self.stream or ("compute" if self.launch.kernels else "copy")
+        stream = self.stream or ("copy" if self.launch.sent else "compute")
         return {(device, stream): seconds for device, seconds in self.seconds.items()}
 
 

@@ -13,7 +13,6 @@ import os
 import site
 import sys
 import warnings
-from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -104,6 +103,7 @@ def _callers(inner: FrameType) -> tuple[str, ...]:
 
 def _op(frames: list[FrameType]) -> str:
     """What the user called: the outermost op, norm layer or optimizer among the frames."""
+    found = ""
     for frame in reversed(frames):
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         if file == _DISPATCH and name in ("named", "operator"):  # they wrap the public methods
@@ -112,13 +112,13 @@ def _op(frames: list[FrameType]) -> str:
             continue
         if file.startswith(_OPS) and name not in _NO_OPS and (name[0].isalpha() or name[1] == "_"):
             return _OPERATORS.get(name, name.strip("_"))
-        if file == _LOOPS and name in ("scan", "while_loop"):
-            return name
+        if (file == _LOOPS or file in _OPTIMIZERS) and name in ("scan", "while_loop", "_writes"):
+            found = "step" if name == "_writes" else name  # unless they call an op
         if file in _OPTIMIZERS and name == "clip_grad_norm_":
             return "clip"
         if (file in _OPTIMIZERS and name == "_updates") or (file == _NORMS and name == "__call__"):
             return type(frame.f_locals["self"]).__name__.lower()
-    return "step" if any(frame.f_code.co_filename in _OPTIMIZERS for frame in frames) else ""
+    return found
 
 
 def user_line() -> str:
@@ -138,8 +138,8 @@ def current_origin(earlier: Origin | None = None) -> Origin:
         is_rule = given.is_backward or given.graph >= 0
         is_own = earlier is not None and earlier.place and earlier.graph == given.graph
         return earlier if earlier and (given is NOWHERE or (is_rule and is_own)) else given
-    frames = _frames()
-    return Origin(_op(frames), _place(frames[-1]), False, _callers(frames[-1]), this_thread.labels)
+    frames, (op, labels) = _frames(), this_thread.labelled
+    return Origin(op or _op(frames), _place(frames[-1]), False, _callers(frames[-1]), labels)
 
 
 class Request(NamedTuple):
@@ -163,15 +163,19 @@ def current_request() -> Request:
     return Request(name.strip("_"), _place(user), is_replay)
 
 
-@contextlib.contextmanager
-def labelled(label: str) -> Iterator[None]:
-    """Names the ops of a block that has no line of its own, such as a node of an imported model."""
-    outer = this_thread.labels
-    this_thread.labels = (*outer, label)
-    try:
-        yield
-    finally:
-        this_thread.labels = outer
+class labelled:
+    """Makes a block one op with a label, for what has no line of its own: a model file's node."""
+
+    __slots__ = ("_inner", "_outer")
+
+    def __init__(self, op: str, label: str) -> None:
+        self._inner = op, (*this_thread.labelled[1], label)
+
+    def __enter__(self) -> None:
+        self._outer, this_thread.labelled = this_thread.labelled, self._inner
+
+    def __exit__(self, *error: object) -> None:
+        this_thread.labelled = self._outer
 
 
 class origin_scope:

@@ -151,7 +151,7 @@ class _ThreadState(threading.local):
     # `created`, `touched`, `grad_touched` and `drew` in trace/tracer.py.
     tracer: Any = None
     origin: Any = None  # of new nodes, where they do not come straight from the user's line
-    labels: tuple[str, ...] = ()  # see `labelled` in base/origins.py
+    labelled: tuple[str, tuple[str, ...]] = ("", ())  # an op and labels: see base/origins.py
     autocast: Any = None  # the 16-bit dtype, inside an `autocast` block
     int8_products: bool = False  # inside `autocast(dtypes.int8)`
 

@@ -24,9 +24,8 @@ from minitensor.uop.rewrite import after_pass
 
 def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     """Schedules a partitioned graph, whose roots are each a MULTI."""
-    sink = after_pass(
-        "fit precision", within_precision(lower_loops(prepack_weights(sink, target_of)), target_of)
-    )
+    sink = lower_loops(after_pass("prepack weights", prepack_weights(sink, target_of)))
+    sink = after_pass("fit precision", within_precision(sink, target_of))
     roots = canonicalize(sink, target_of)
     parts = [part for root in roots for part in root]
     stages, outputs = find_stages(parts), set(parts)

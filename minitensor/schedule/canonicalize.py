@@ -33,7 +33,7 @@ from minitensor.uop.opinfo import PRIMITIVES, VIEWS
 from minitensor.uop.packing import is_unpacked
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.records import Window
-from minitensor.uop.rewrite import graph_rewrite, toposort
+from minitensor.uop.rewrite import after_pass, graph_rewrite, toposort
 
 _MOST_PHASES = 16  # each is a kernel to compile
 _FEWEST_QUERIES = 6
@@ -310,7 +310,7 @@ def canonicalize(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     sink = graph_rewrite(sink, _forms, target_of, name="canonicalize forms")
     copies = slices_as_copies([part for root in sink.src for part in root.src])
     sink = sink.with_src(*(x.with_src(*map(copies.get, x.src, x.src)) for x in sink.src))
-    sink = share_kernels(sink)
+    sink = after_pass("share kernels", share_kernels(after_pass("slices as copies", sink)))
     sink = graph_rewrite(sink, _reductions, split.Splits(target_of), name="canonicalize reductions")
     claimed: set[UOp] = set()
 

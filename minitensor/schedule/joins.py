@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.base.settings import NOOPT
 from minitensor.dtype import DType, dtypes
 from minitensor.helpers import power_of_two
@@ -49,14 +50,16 @@ def slices_as_copies(roots: Sequence[UOp]) -> dict[UOp, UOp]:
     roots = [x for x in dict.fromkeys(roots) if 0 not in x.shape and all(map(is_known, x.shape))]
     if NOOPT or len(roots) <= MANY:
         return {}
-    views = _in_few_sizes(_computed_together(roots, _are_slices_of_many_shapes))
+    with origin_scope(roots[0].origin or NOWHERE):
+        views = _in_few_sizes(_computed_together(roots, _are_slices_of_many_shapes))
     slices = [(root, x) for root, x in zip(roots, views, strict=True) if _is_slice(x)]
     replaced = {root: view for root, view in zip(roots, views, strict=True) if view is not root}
     for group in _grouped(slices, lambda pair: (pair[1].dtype, pair[1].device)):
         if len(group) > MANY:
             originals, parts = zip(*group, strict=True)
             places = [Destination(at, 0, strides_of(x.shape)) for at, x in enumerate(parts)]
-            results = copied("split", parts, places, [part.shape for part in parts])
+            with origin_scope(originals[0].origin or NOWHERE):
+                results = copied("split", parts, places, [part.shape for part in parts])
             replaced.update(zip(originals, results, strict=True))
     return replaced
 
@@ -139,6 +142,7 @@ def _computed_together(
         for op, dtype, sources in alike[0].nodes:
             if op is not None:
                 values.append(UOp(op, dtype, tuple(values[at] for at in sources)))
+                values[-1].origin = tensors.behind_reshapes(alike[0].part).origin
             elif len(set(column := next(columns))) == 1 and not column[0].shape:
                 values.append(column[0])
             else:

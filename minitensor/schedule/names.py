@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from minitensor.base.origins import BUCKET, NOWHERE, Origin
@@ -77,7 +78,9 @@ def _word(node: UOp, kind: KernelKind) -> str:
     return _SHORT.get(word, word)
 
 
-def _telling(kind: KernelKind, stages: Sequence[UOp], inlined: Sequence[UOp]) -> list[UOp]:
+def _telling(
+    kind: KernelKind, rounds: int, stages: Sequence[UOp], inlined: Sequence[UOp]
+) -> list[UOp]:
     """The nodes to name a kernel after, in the order in which they were written."""
     # Cheap values from earlier lines, and small ones, are computed along the way and say little.
     # But a plain map is nothing else, so there only the other direction's are left out.
@@ -91,8 +94,8 @@ def _telling(kind: KernelKind, stages: Sequence[UOp], inlined: Sequence[UOp]) ->
     for candidates in ((*stages, *near), inlined):
         nodes = [x for x in candidates if x.op not in _SILENT and not is_stack_write(x)]
         if nodes := [x for x in nodes if x.op is not Ops.CAST] or nodes:
-            largest = max(capacity(x.shape) for x in nodes)
-            nodes = [x for x in nodes if x.op in _ANCHORS or capacity(x.shape) == largest]
+            large = min(rounds, max(capacity(x.shape) for x in nodes))
+            nodes = [x for x in nodes if x.op in _ANCHORS or capacity(x.shape) >= large]
             return sorted(nodes, key=_as_written)
     # It only moves or fills, so the last op that asked for that names it.
     moves = [x for x in (*stages, *inlined) if _origin(x).op not in _NO_WORK]
@@ -103,10 +106,11 @@ def kernel_name(
     kind: KernelKind, counters: Sequence[UOp], stages: Sequence[UOp], inlined: Sequence[UOp]
 ) -> tuple[str, Origin]:
     """The name, and the origin of the main op. With no nodes to go by, it is the kind's name."""
-    sizes = "x".join(str(upper(counter.src[0])) for counter in counters) or "1"
+    extents = [upper(counter.src[0]) for counter in counters]
+    sizes = "x".join(map(str, extents)) or "1"
     if not stages:
         return f"{kind.value}_{sizes}", NOWHERE
-    nodes = _telling(kind, stages, inlined)
+    nodes = _telling(kind, math.prod(extents), stages, inlined)
     anchors = [x for x in nodes if x.op in _ANCHORS]
     first = anchors[:1] if kind in (KernelKind.CONTRACTION, KernelKind.ATTENTION) else []
     words = list(dict.fromkeys(_word(x, kind) for x in (*first, *nodes))) or ["copy"]

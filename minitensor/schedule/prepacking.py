@@ -9,6 +9,7 @@ With few rows, copying a weight into that order costs as much as multiplying. Fo
 
 from __future__ import annotations
 
+from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.base.settings import NOOPT
 from minitensor.base.target import Target, TargetOf
 from minitensor.helpers import round_up
@@ -57,12 +58,13 @@ def _with_packed(dot: UOp, side: int, target: Target) -> UOp:
         return dot
 
     batch = [label for label in own if label in others and label in out]
-    weight = tensors.permute(weight, map(own.index, [*batch, *summed, out[-1]]))
-    *outer, depth, _ = weight.shape
     padded = round_up(width, lanes)
-    weight = tensors.pad(weight, [0] * len(own), (*outer, depth, padded))
-    strips, at = weight.reshape((*outer, depth, padded // lanes, lanes)), len(outer)
-    packed = tensors.permute(strips, (*range(at), at + 1, at, at + 2)).contiguous()
+    with origin_scope((dot.origin or NOWHERE)._replace(op="pack")):
+        weight = tensors.permute(weight, map(own.index, [*batch, *summed, out[-1]]))
+        *outer, depth, _ = weight.shape
+        weight = tensors.pad(weight, [0] * len(own), (*outer, depth, padded))
+        strips, at = weight.reshape((*outer, depth, padded // lanes, lanes)), len(outer)
+        packed = tensors.permute(strips, (*range(at), at + 1, at, at + 2)).contiguous()
     lane = max(own + others) + 1
     product = tensors.dot(other, packed, others, (*batch, out[-1], *summed, lane), (*out, lane))
     return tensors.narrow(product.reshape((*dot.shape[:-1], padded)), len(out) - 1, 0, width)

@@ -34,7 +34,7 @@ def bounds_checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp
 def located(name: str, check: UOp) -> UOp:
     """A CHECK that knows the op and the user's line."""
     if check.origin is None:  # for the error, which comes later
-        check.origin = Origin(name, user_line(), labels=this_thread.labels)
+        check.origin = Origin(name, user_line(), labels=this_thread.labelled[1])
     return check
 
 

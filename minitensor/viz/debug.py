@@ -27,7 +27,7 @@ class DebugLog(Observer):
             f"{launch.operations / seconds / 1e9:7.1f} GFLOP/s",
             f"{(launch.sent or launch.memory) / seconds / 1e9:7.1f} GB/s",
             *["(emulated)"] * run.is_emulated,
-            *[f"{launch.sent} bytes sent"] * (not launch.kernels),
+            *[f"{launch.sent} bytes sent"] * bool(launch.sent),
             _colored_on_terminal(short_location(launch.origin.where), "BLACK"),
         ]
         log(" ".join(fields))

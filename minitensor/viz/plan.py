@@ -114,7 +114,13 @@ class Compilation:
     def add_steps(self, steps: Sequence[Step], forms: Forms) -> None:
         for step in steps:
             nodes = {self._numbers[x] for x in (*step.nodes, *step.writes) if x in self._numbers}
-            self.steps.append({"forms": _forms(step, forms), "nodes": sorted(nodes)})
+            self.steps.append(
+                {
+                    "call": type(step.call).__name__,
+                    "forms": _forms(step, forms),
+                    "nodes": sorted(nodes),
+                }
+            )
         self._root, self._numbers = None, {}
 
 
@@ -235,7 +241,6 @@ class Plan:
                 "origin": origin(launch.origin),
                 "number": launch.origin.number,
                 "devices": brief_names(launch.devices),
-                "isKernel": bool(launch.kernels),
                 "nesting": (launch.opens is not None) - launch.closes,
                 "operations": launch.operations,
                 "bytes": launch.sent or launch.memory,

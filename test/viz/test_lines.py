@@ -194,6 +194,8 @@ def faults(step, text, ops, has_gradients):
             yield "that op sums nothing"
         elif op.source.endswith("()") and not has_gradients:
             yield "an op on single elements needs no collective"
+    elif name.startswith("pack_"):
+        yield from [] if op.word == "matmul" else ["that op has no weight to pack"]
     elif "_parts_" in name or (name.startswith("bucket") and op.sums):
         yield from [] if op.sums else ["that op sums nothing"]
     else:

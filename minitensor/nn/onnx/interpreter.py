@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minitensor.base.origins import Origin, origin_scope
+from minitensor.base.origins import labelled
 from minitensor.base.settings import this_thread
 from minitensor.dtype import dtypes
 from minitensor.engine.values import is_computed, storage_of
@@ -54,8 +54,7 @@ class Frame:
         values.update((slot, x) for (_, slot), x in zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
             given = [None if slot is None else values[slot] for slot in node.inputs]
-            origin = Origin(node.op_type, f"{self.model}:{node.name}")
-            with origin_scope(origin), self._naming(node, given):
+            with labelled(node.op_type, f"{self.model}:{node.name}"), self._naming(node, given):
                 results = patterns.follow(node, given, self._evaluate(node, given))
                 self._keep(node, results)
             for slot in node.last_uses:

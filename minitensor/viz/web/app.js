@@ -21,7 +21,7 @@ const app = {
     this.step = plan.steps[+given.step] ?? best(plan.steps, step => step.seconds ?? step.operations);
     this.node = plan.passes[home]?.nodes[id] ?? this.step?.node ?? this.step?.asNode ?? plan.passes[0].nodes.at(-1);
     this.pass = plan.passes[+given.pass] ?? plan.passes[0];
-    this.followed = plan.follow(this.node, this.pass.nodes.length ? this.pass : (this.pass = plan.passes[0]));
+    this.followed = plan.follow(this.node, this.pass);
     this.state = {
       plan: index, view: VIEW_NAMES.includes(given.view) ? given.view : "kernels", pass: this.pass.index,
       node: `${this.node.pass}.${this.node.id}`, step: this.step?.id, filter: given.filter ?? "",
@@ -99,7 +99,8 @@ function summary(plan) {
 
 function planOptions() {
   const option = (plan, value) => {
-    const isFirst = plan.request.is_replay && plan.runs === 1 && data.plans.some(x => x.number > plan.number && planName(x) === planName(plan));
+    const alike = data.plans.filter(other => planName(other) === planName(plan));
+    const isFirst = plan.request.is_replay && plan.runs === 1 && alike.length > 1 && alike[0] === plan;
     const facts = [duration(planSeconds(plan)), counted(plan.runs, "run"), counted(plan.steps.length, "step")];
     return html("option", { value }, `${planName(plan)}${isFirst ? ", first call" : ""}: ${facts.filter(Boolean).join(", ")}`);
   };

@@ -46,8 +46,8 @@ class GraphView {
   constructor(plan) {
     Object.assign(this, { plan, most: MOST_BOXES, camera: { x: 0, y: 0, scale: 1 } });
     const passes = html("div", { class: "tabs", role: "tablist", "aria-label": "Pass" });
-    const titles = plan.passes.map(pass => html("span", { class: pass.isUnchanged ? "faint" : "" }, pass.name));
-    this.showPass = tabs(passes, titles, pass => app.go({ pass }));
+    this.showPass = tabs(passes, plan.passes.map(pass => pass.name), pass => app.go({ pass }));
+    const idle = plan.unchanged.length > 0 && html("span", { class: "faint", title: plan.unchanged.join("\n") }, `${plan.unchanged.length} more changed nothing`);
     this.scene = svg("g");
     const pan = (x, y) => () => this.pan(x, y), walk = to => () => app.chooseNode(to() ?? this.node);
     const keys = {
@@ -59,7 +59,7 @@ class GraphView {
     panAndZoom(this.focus, (x, y) => this.pan(x, y), (factor, x, y) => this.zoom(factor, x, y));
     this.status = html("span", { role: "status" });
     this.more = html("button", { class: "link", onclick: () => this.showMore() }, "Draw more");
-    this.element = html("div", { class: "column" }, html("div", { class: "toolbar" }, passes),
+    this.element = html("div", { class: "column" }, html("div", { class: "toolbar" }, passes, idle),
       html("div", { class: "canvas" }, this.focus, zoomButtons(this)), html("p", { class: "note" }, this.status, " ", this.more));
     this.list = new Table({
       name: "Nodes",
@@ -77,7 +77,7 @@ class GraphView {
   }
 
   update() {
-    const { pass } = app, { node, isExact } = app.followed, isNewGraph = pass.nodes !== this.pass?.nodes;
+    const { pass } = app, { node, isExact } = app.followed, isNewGraph = pass !== this.pass;
     this.showPass(pass.index);
     if (isNewGraph) {
       for (const x of pass.nodes) x.text ??= classes(x.op, x.type, x.type.replaceAll(" ", ""), x.placement, x.arg, x.origin.text);
@@ -93,7 +93,6 @@ class GraphView {
     const drawn = this.layout.boxOf.size, isAll = drawn >= pass.nodes.filter(x => x.kind !== "constant").length;
     this.more.hidden = isAll;
     this.status.textContent = classes(!isExact && `${app.node.op} has no counterpart here, so its nearest neighbour is chosen.`,
-      pass.isUnchanged && "This pass changed nothing.",
       isAll ? `${counted(pass.nodes.length, "node")}.` : `${drawn} of ${counted(pass.nodes.length, "node")}. Dashed edges lead to the rest.`);
   }
 

@@ -47,7 +47,7 @@ function stepDetails(step) {
     [step.calls > 1 ? `Time of ${step.calls} calls` : "Time"]: duration(step.seconds),
     Share: step.seconds && percent(step.seconds / app.plan.seconds),
     [`Of ${step.limit} peak`]: step.limit && percent(step.share),
-    "GFLOP/s": giga(step.flops), "GB/s": giga(step.bandwidth), [step.isKernel ? "Touches" : "Sends"]: step.bytes && bytes(step.bytes),
+    "GFLOP/s": giga(step.flops), "GB/s": giga(step.bandwidth), [step.kind === "sent" ? "Sends" : "Touches"]: step.bytes && bytes(step.bytes),
   }).filter(([, value]) => value);
   const lines = step.nodes.filter(node => node.kind !== "view").map(node => node.origin.stack.at(-1)).filter(Boolean);
   const key = frame => frame?.label ?? frame?.place, others = new Map(lines.map(frame => [key(frame), frame]));

@@ -35,12 +35,9 @@ class Plan {
   constructor(raw) {
     Object.assign(this, raw, { name: planName(raw), seconds: planSeconds(raw), depth: 0 });
     this.origins = raw.origins.map(readOrigin);
-    this.passes = [];
-    for (const { name, rules, nodes } of raw.passes) {
-      const index = this.passes.length, before = this.passes.at(-1);
-      this.passes.push(nodes ? new Pass(index, name, rules, this.readNodes(nodes, index))
-        : Object.assign(Object.create(before), { index, name, rules, isUnchanged: true }));
-    }
+    this.unchanged = raw.passes.filter(pass => !pass.nodes).map(pass => pass.name);
+    this.passes = raw.passes.filter(pass => pass.nodes)
+      .map(({ name, rules, nodes }, index) => new Pass(index, name, rules, this.readNodes(nodes, index)));
     this.last = this.passes.at(-1);
     this.tensors = raw.tensors.map((tensor, id) => ({ ...tensor, id, readers: [] }));
     this.steps = raw.steps.map((step, id) => this.readStep(step, id));
@@ -65,7 +62,8 @@ class Plan {
     step.writes.forEach(tensor => { tensor.writer = step; });
     step.nodes.forEach(node => node.steps.push(step));
     step.node = best(step.nodes, node => 2 * (node.number === step.number) + Plan.weight(node) / 2);
-    step.kind = step.isKernel ? (step.origin.isBackward ? "gradient" : "") : step.nesting ? "loop" : "sent";
+    step.isKernel = step.call === "Kernel";
+    step.kind = step.call === "Exchange" ? "sent" : step.origin.isBackward ? "gradient" : "";
     step.depth = (this.depth += step.nesting) - (step.nesting > 0);  // how many loops it lies in
     const rate = count => (step.seconds && count ? count * step.calls / step.seconds : null);
     [step.flops, step.bandwidth] = [rate(step.operations), rate(step.bytes)];
@@ -96,7 +94,7 @@ class Plan {
     for (const step of this.steps) {
       const sources = step.reads.map(tensor => makers.get(tensor)
         ?? add([tensor], { op: "PARAM", arg: `input ${tensor.slot}`, kind: "input", origin: nowhere, sources: [] }));
-      const kind = step.isKernel ? "heavy" : step.kind;
+      const kind = step.isKernel ? "heavy" : step.kind === "sent" ? "sent" : "";
       step.asNode = add(step.writes, { op: step.name, kind, origin: step.origin, sources, step, steps: [step] });
     }
     return new Pass(pass, "fuse and order", {}, nodes);
@@ -105,7 +103,7 @@ class Plan {
   // The node of `pass` that `node` became or came from. If it has none, that of its nearest
   // source or reader, and `isExact` is false.
   follow(node, pass) {
-    if (pass.nodes[node.id] === node) return { node, isExact: true };
+    if (pass.index === node.pass) return { node, isExact: true };
     if (pass === this.schedule) {
       const [step] = this.stepsOf(node), input = pass.nodes.find(x => x.kind === "input" && x.arg === node.arg);
       if (step || input) return { node: step?.asNode ?? input, isExact: true };
@@ -132,7 +130,7 @@ class Plan {
 
   // The steps that compute a node of any pass. A cheap one may be computed in several.
   stepsOf(node) {
-    if (node.steps.length || node.pass >= this.last.nodes[0]?.pass || node.number < 0) return node.steps;
+    if (node.steps.length || node.pass >= this.last.index || node.number < 0) return node.steps;
     const own = this.counterpart(node, this.last)?.steps ?? [];
     return [...new Set([...own, ...this.last.family(node).flatMap(x => x.steps)])];
   }
