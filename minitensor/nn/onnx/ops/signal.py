@@ -13,15 +13,15 @@ from minitensor.nn.onnx.values import axis_of, sizes_of
 from minitensor.tensor import Tensor
 
 _DIRECT = 64  # up to this length, a transform is one product with a matrix
+_ABOVE_ZERO = 2.0**-126  # the least normal float32
 
 
 def _roots(rows: int, columns: int, length: int, sign: int) -> tuple[Tensor, Tensor]:
-    """Both parts of `exp(sign * 2 pi i * row * column / length)`. Its zeros are exact."""
+    """Both parts of `exp(sign * 2 pi i * row * column / length)`. A real one is exactly real."""
     row, column = (Tensor.arange(n, dtype=dtypes.int64) for n in (rows, columns))
     turn = row.unsqueeze(1) * column % length
     angle = turn.double() * (sign * 2 * math.pi / length)
-    real = (turn * 4 % (2 * length)).eq(length).where(0, angle.cos())
-    return real.contiguous(), (turn * 2 % length).eq(0).where(0, angle.sin()).contiguous()
+    return angle.cos().contiguous(), (turn * 2).eq(length).where(0, angle.sin()).contiguous()
 
 
 def _transform(real: Tensor, imaginary: Tensor, sign: int) -> tuple[Tensor, Tensor]:
@@ -93,9 +93,12 @@ def stft(
     """PyTorch's exporter leaves out the last axis of a real signal."""
     signal = signal.unsqueeze(-1) if signal.ndim == 2 else signal
     length = frame_length or sizes_of(signal[0] if window is None else window)[0]
-    frames = signal.unfold(1, length, frame_step)
+    frames = signal.double().unfold(1, length, frame_step)
     frames = frames if window is None else frames * window
-    return dft(frames.transpose(-1, -2), onesided=onesided)
+    y = dft(frames.transpose(-1, -2), onesided=onesided)
+    # PyTorch exports a phase as `Atan(imaginary / real)`, plus pi only if `imaginary > 0`. For an
+    # exact zero that is -pi or NaN, where the model was trained with pi or a number.
+    return (y + Tensor.arange(2) * _ABOVE_ZERO).cast(signal.dtype)
 
 
 @operator("MelWeightMatrix")
