@@ -9,7 +9,6 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
 import torch
 import transformers as hf
 
@@ -162,15 +161,3 @@ class Exportable(torch.nn.Module):
                 **options,
             )
         return path
-
-
-def runtime(model, inputs):
-    """What ONNX Runtime gives for a path or a ModelProto, with the graph as it is written."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    source = model.SerializeToString() if hasattr(model, "graph") else model
-    session = onnxruntime.InferenceSession(source, options)
-    return dict(
-        zip((x.name for x in session.get_outputs()), session.run(None, inputs), strict=True)
-    )

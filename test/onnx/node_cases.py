@@ -16,6 +16,9 @@ from minitensor.nn.onnx import OnnxRunner
 
 OUR_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(to_numpy(x)) for x in dtypes.all + dtypes.fp8s}
 RANDOM = ("test_bernoulli", "test_training_dropout")
+# These expect 1.9e-7 within 1e-7 where the answer is 0: the rounding of NumPy's float32 FFT. They
+# are compared with its float64 FFT instead.
+INEXACT = ("test_dft_inverse", "test_dft_inverse_opset19")
 
 
 @functools.cache
@@ -23,6 +26,10 @@ def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases()
+    for case in (x for x in cases if x.name in INEXACT):
+        ((inputs, _),) = case.data_sets
+        exact = np.fft.ifft(inputs[0].astype(np.float64).view(np.complex128), axis=1)
+        case.data_sets = [(inputs, [exact.view(np.float64).astype(np.float32)])]
     return [x for x in cases if not x.name.startswith(RANDOM) or "zero_ratio" in x.name]
 
 

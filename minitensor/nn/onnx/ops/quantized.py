@@ -101,7 +101,11 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+    """The zero point of `b` is taken off the product, so that a weight is read as it is stored."""
+    a = _centred(a, a_zero, -2)
+    if b_zero is None:
+        return a @ b.int()
+    return a @ b.int() - a.sum(-1, keepdim=b.ndim > 1) * b_zero.int()
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT, frozen=(2, 3))
