@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-opencl test-viz lint bench docs
+.PHONY: demo test test-cuda test-opencl test-viz test-onnx lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -31,6 +31,10 @@ test-opencl: .venv/installed-test
 test-viz: .venv/installed-test
 	test/install_tools.sh $(BIN)/python
 	$(BIN)/python -m pytest -q -n auto -m '' test/viz
+
+# It downloads about 2 GB of models.
+test-onnx: .venv/installed-test
+	$(BIN)/python -m pytest -q -n auto -m '' test/onnx
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

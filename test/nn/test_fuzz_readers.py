@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import copy
 import gzip
 import io
 import json
@@ -18,15 +19,18 @@ import time
 import tracemalloc
 import zipfile
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
 from arguments import read_text
 
 from minitensor import Tensor
-from minitensor.errors import CheckpointError
+from minitensor.errors import CheckpointError, MinitensorError
 from minitensor.nn import datasets
+from minitensor.nn.onnx import OnnxRunner
 from minitensor.nn.state import (
     get_parameters,
     gguf_load,
@@ -37,6 +41,7 @@ from minitensor.nn.state import (
 )
 from test.nn.quantized import packed as packed_weight
 from test.nn.quantized import random_blocks, write_gguf
+from test.onnx.graphs import parsed
 
 COPIES = int(os.environ.get("PROGRAMS", 80))
 MOST_BYTES, MOST_SECONDS = 16 << 20, 1.0
@@ -162,6 +167,71 @@ def gguf_file(folder):
 def test_gguf(tmp_path):
     path = tmp_path / "model"
     fuzz(path, gguf_file(tmp_path), lambda: gguf_load(path)[1])
+
+
+def onnx_file(folder):
+    """With a function, a branch, a standard operator's definition, and weights of each kind."""
+    text = """(float[N, 4] x, bool c) => (float[N, 4] y) {
+        a = local.Scaled <by = 2.0> (x)
+        w = DequantizeLinear(codes, scale)
+        b = Gemm <transB = 1> (a, w, bias)
+        y = If(c) <
+            then_branch = t () => (float[N, 4] r) { r = Shrink <lambd = 0.1> (b) },
+            else_branch = e () => (float[N, 4] s) { s = Reshape(b, sizes) }
+        >
+    }
+    <domain: "local", opset_import: ["": 21]>
+    Scaled <by> (x) => (y) { k = Constant <value_float: float = @by> () y = Mul(x, k) }"""
+    stored = {"codes": np.ones((4, 4), ml_dtypes.int4), "scale": np.float32(2), "sizes": [-1, 4]}
+    model = parsed(text, **stored, bias=np.ones(4, "f"))
+    (folder / "data").write_bytes(np.ones(4, "f").tobytes())
+    onnx.external_data_helper.set_external_data(model.graph.initializer[-1], "data", 0, 16)
+    model.graph.initializer[-1].ClearField("raw_data")
+    return model
+
+
+@pytest.mark.parametrize("part", ["file", "fields"])
+def test_onnx(tmp_path, part):
+    path, valid = tmp_path / "model", onnx_file(tmp_path)
+
+    def in_fields(rng):
+        """Most damage to bytes stops the parser. This gets past it."""
+        model = copy.deepcopy(valid)
+        message, field = rng.choice(list(fields_of(model)))
+        value = getattr(message, field.name)
+        others = [x for m, f in fields_of(model) if f is field for x in values_of(m, f)]
+        new = rng.choice(EDGES if type(others[0]) is int else others)
+        with contextlib.suppress(ValueError):  # the number does not fit the field
+            if rng.random() < 0.3 or (field.message_type and not field.is_repeated):
+                message.ClearField(field.name)
+            elif field.is_repeated:
+                at = rng.randrange(len(value))
+                value.insert(at, new)
+                del value[at + 1 : at + 1 + rng.randrange(2)]
+            else:
+                setattr(message, field.name, new)
+        return model.SerializeToString()
+
+    def read():
+        model = OnnxRunner(path)
+        with contextlib.suppress(MinitensorError):  # it may no longer take these inputs
+            for condition in (True, False):
+                model({"x": np.ones((2, 4), "f"), "c": condition})
+        return model
+
+    fuzz(path, valid.SerializeToString(), read, in_fields if part == "fields" else None)
+
+
+def values_of(message, field):
+    value = getattr(message, field.name)
+    return list(value) if field.is_repeated else [value]
+
+
+def fields_of(message):
+    for field, _ in message.ListFields():
+        yield message, field
+        for inner in values_of(message, field) if field.message_type else ():
+            yield from fields_of(inner)
 
 
 def pytorch_file(zipped=True, protocol=2):

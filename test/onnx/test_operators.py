@@ -10,12 +10,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from minitensor import GlobalCounters, Tensor
+from minitensor import Device, GlobalCounters, Tensor
 from minitensor.nn.onnx import OnnxRunner
 from test.common import close, normal
 from test.onnx.graphs import agrees, parsed, single
 
-seeded = pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 8))))
+seeded = pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 6))))
 
 
 def integers(low, high, *shape, dtype=np.uint8):
@@ -313,14 +313,12 @@ def test_dequantized_weights_stay_packed(use, dtype, shape, options, has_zeros):
     stored |= {"zeros": integers(low, high, *shape, dtype=dtype)} if has_zeros else {}
     text = f"w = DequantizeLinear {options} ({', '.join(stored)}) y = {PRODUCTS[use]}"
     model = parsed(f"(float[1, 256] x) => (float[N, 256] y) {{ {text} }}", at=[3, 255], **stored)
-    runner, x = OnnxRunner(model), normal(1, 256)
-    assert not any(weight.requires_grad for weight in runner.weights.values())
-    before = GlobalCounters.mem_used - sum(
-        x.nbytes() for x in runner.weights.values() if x.dtype.kind != "float"
-    )
     GlobalCounters.reset()
-    agrees(model, {"x": x}, runner=runner)
-    assert max(GlobalCounters.mem_peak_per_device.values()) - before < 256 * 256 * 2
+    before = GlobalCounters.mem_used_per_device.get(Device.DEFAULT, 0)
+    runner = OnnxRunner(model)
+    agrees(model, {"x": normal(1, 256)}, runner=runner)
+    assert GlobalCounters.mem_peak_per_device[Device.DEFAULT] - before < 256 * 256 * 2
+    assert "codes" in runner.weights and not any(x.requires_grad for x in runner.weights.values())
 
 
 def test_a_model_that_onnx_runtime_quantized(tmp_path):

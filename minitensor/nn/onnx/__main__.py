@@ -14,7 +14,7 @@ import numpy as np
 from minitensor.errors import JitError, MinitensorError
 from minitensor.jit import TinyJit
 from minitensor.nn.onnx.nodes import Declared
-from minitensor.nn.onnx.reader import declared
+from minitensor.nn.onnx.reader import declared, printable
 from minitensor.nn.onnx.runner import OnnxRunner, opened
 from minitensor.nn.onnx.stored import check_size
 from minitensor.nn.readers import checking_file
@@ -25,8 +25,7 @@ _OPEN_SIZE = 32
 
 
 def _say(line: str, **options: Any) -> None:
-    """Names come from the file, and must not reach the terminal as control codes."""
-    print("".join(x if x.isprintable() else ascii(x)[1:-1] for x in line), flush=True, **options)
+    print(printable(line), flush=True, **options)
 
 
 def _sizes(text: str) -> tuple[str, tuple[int, ...]]:

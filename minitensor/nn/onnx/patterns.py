@@ -16,8 +16,6 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from minitensor.base.origins import NOWHERE
-from minitensor.base.settings import this_thread
 from minitensor.dtype import dtypes
 from minitensor.nn.onnx.nodes import Node, Slot
 from minitensor.nn.onnx.ops.reduce import log_softmax
@@ -61,11 +59,6 @@ class Operand(NamedTuple):
         return number(self.value)
 
 
-def _rename(op_type: str) -> None:
-    """The kernels of a fused op are named after it, and not after the last node of its pattern."""
-    this_thread.origin = (this_thread.origin or NOWHERE)._replace(op=op_type)
-
-
 def _matmul(node: Node, y: Tensor, a: Operand, b: Operand) -> Any:
     left, right = as_tensor(a.value), as_tensor(b.value)
     if min(left.ndim, right.ndim) < 2 or not y.is_floating_point() or 0 in left.shape + right.shape:
@@ -73,7 +66,6 @@ def _matmul(node: Node, y: Tensor, a: Operand, b: Operand) -> Any:
     if not a.at("weights"):
         return Scores(left, right)
     query, key, _, scale, mask, zeroed = a.note
-    _rename("Attention")
     fused = query.scaled_dot_product_attention(key.transpose(-1, -2), right, mask, scale=scale)
     return (fused if zeroed is None else zeroed.where(0, fused)).cast(y.dtype)
 
@@ -108,7 +100,6 @@ def _mul(node: Node, y: Tensor, a: Operand, b: Operand) -> Any:
 
 def _div(node: Node, y: Tensor, a: Operand, b: Operand) -> Any:
     if a.at("centred") and b.at("deviation") and _are_alike(a, b):
-        _rename("LayerNormalization")
         return a.note.x.layernorm(a.note.axes, b.note.eps).cast(y.dtype)
     return _scaled(a, 1 / b.scalar if b.scalar else None, y)
 
@@ -185,7 +176,6 @@ def _sub(node: Node, y: Tensor, a: Operand, b: Operand) -> Any:
     if (b.at("mean") or b.at("top")) and b.note.x is a.value:
         return b.note._replace(stage="centred" if b.at("mean") else "shifted")
     if a.at("shifted") and b.at("logarithm") and _are_alike(a, b) and len(a.note.axes) == 1:
-        _rename("LogSoftmax")
         return log_softmax(a.note.x, *a.note.axes).cast(y.dtype)
     return None
 

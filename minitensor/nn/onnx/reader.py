@@ -68,6 +68,11 @@ class _Scope(NamedTuple):
         return self.depth + 1
 
 
+def printable(text: str) -> str:
+    """A name from a file must not reach a terminal as control codes."""
+    return text if text.isprintable() else "".join(repr(letter)[1:-1] for letter in text)
+
+
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(x.domain): x.version for x in imports}
 
@@ -173,7 +178,7 @@ class GraphReader:
                 elif _operator(domain, name, opset := own.get(domain, 0)) is None:
                     lacked[key][f"{domain}.{name} (opset {opset})".lstrip(".")] = None
         if lacked[None]:
-            names = ", ".join(lacked[None])
+            names = printable(", ".join(lacked[None]))
             raise ValueError(f"it has operators that are not supported: {names:.2000}")
         if counts[None] > MOST_NODES:
             raise ValueError(
@@ -227,7 +232,7 @@ class GraphReader:
         # All outputs come first, since a file need not have its nodes in order.
         made = [[self._define(x, scope) if x else None for x in node.output] for node in protos]
         for proto, outputs in zip(protos, made, strict=True):
-            name = f"{scope.prefix}{proto.name or next(filter(None, proto.output), '')}"
+            name = printable(f"{scope.prefix}{proto.name or next(filter(None, proto.output), '')}")
             user = f"the {proto.op_type} node {name!r:.200}"
             inputs = [self._find(x, scope, user) for x in proto.input]
             if function := self._functions.get(_key(proto)):
