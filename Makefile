@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-opencl test-viz test-onnx lint bench docs
+.PHONY: demo test test-cuda test-opencl test-ported test-viz test-onnx lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -21,6 +21,9 @@ test-cuda: .venv/installed-test
 		test/backends/cuda/test_ptxas.py
 	DEV=CUDA CUDA_EMULATE=8 $(BIN)/python $(ON_CUDA)
 	$(BIN)/python -m test.backends.cuda.stand_in $(ON_CUDA)
+
+test-ported: .venv/installed-test
+	$(BIN)/python -m pytest -q -n auto -m '' test/ported test/tensor/test_linalg.py
 
 # OPENCL_ENV may name a conda environment with more drivers, such as Intel's for processors.
 test-opencl: .venv/installed-test

@@ -66,6 +66,9 @@ def test_other_spellings():
     x = Tensor([-2.0, 0.5, 3.0])
     assert x.clamp(min=0).tolist() == [0, 0.5, 3] and x.clamp(-1, max=1).tolist() == [-1, 0.5, 1]
     assert x.topk(1).indices.tolist() == [2] and x.sort(descending=True).values[0].item() == 3
+    assert Tensor.stack([x, x], -1).shape == (3, 2) and x.dropout(1.0, True).tolist() == [0, 0, 0]
+    assert set(Tensor.randint(3, (99,)).tolist()) == {0, 1, 2}
+    assert set(Tensor.randint(-1, 1, [99]).tolist()) == {-1, 0}
     with autocast():
         assert x.half().sum(dim=0).dtype is dtypes.float32
     assert x.flip(dims=[0])[0].item() == 3
@@ -265,6 +268,7 @@ def test_grid_sample_far_outside_and_beside_infinity(mode):
         (lambda x: x.index_select(0, Tensor([2])).tolist(), "index_select: index 2"),
         (lambda x: x.index_add(0, Tensor([0]), x), r"source has shape \(2, 3\), not \(1, 3\)"),
         (lambda x: x.rotary(0), "even"),
+        (lambda x: Tensor.min(x, x), "use minimum"),
         (lambda x: x[:, :2].rotary([0, 1, 2]), r"positions of shape \(3,\)"),
         (lambda x: x[:, :0].median(1), "no elements"),
         (lambda x: x.interpolate(scale_factor=0), "scale_factor=0"),

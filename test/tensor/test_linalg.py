@@ -13,6 +13,10 @@ from test.common import close, devices, normal
 ROTATION = np.array([[0.28, -0.96], [0.96, 0.28]], np.float32)
 
 
+def long(*cases):
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
+
+
 def gradient(loss, array):
     x = Tensor(array, requires_grad=True)
     return loss(x).gradient(x)[0].numpy()
@@ -118,7 +122,9 @@ def test_thin_factors_and_their_gradient_take_memory_like_the_matrix(factors, sh
     assert GlobalCounters.mem_peak_per_device[x.device] - before < 16 * x.nbytes()
 
 
-@pytest.mark.parametrize("shape", [(70, 70), (2, 75, 33), (33, 75), (0, 3), (3, 0), (0, 2, 2)])
+@pytest.mark.parametrize(
+    "shape", [(70, 70), (0, 3), (3, 0), (0, 2, 2), *long((2, 75, 33), (33, 75))]
+)
 def test_qr_and_svd_of_several_panels(shape):
     array = normal(*shape)
     for ours, theirs in zip(Tensor(array).qr(), np.linalg.qr(array, "complete"), strict=True):
@@ -128,7 +134,7 @@ def test_qr_and_svd_of_several_panels(shape):
     close(u * values[..., None, :] @ v, array, 3e-5)
 
 
-@pytest.mark.parametrize("shape", [(41, 35), (35, 35), (3, 6)])
+@pytest.mark.parametrize("shape", [(3, 6), *long((41, 35), (35, 35))])
 def test_qr_gradient_matches_pytorch(shape):
     ours = gradient(lambda x: sum(map(weighed, x.qr("reduced"))), normal(*shape))
     close(ours, reference(lambda x: sum(map(weighed, torch.linalg.qr(x))), normal(*shape)), 1e-4)
@@ -226,7 +232,7 @@ def test_second_derivatives_of_the_solvers(name):
     close(ours, reference(theirs, array), 1e-4)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ["solve", *long("cholesky", "inverse")])
 def test_solvers_take_a_symbolic_size_and_a_tensor_without_devices(name):
     array, (ours, theirs) = positive(9), OPS[name]
     step = TinyJit(lambda x, n: ours(x[:n, :n]))

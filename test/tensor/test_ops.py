@@ -449,6 +449,7 @@ for mode, corners, amount in [
     ("bilinear", False, {"scale_factor": (0.6, 2.5)}),
     ("bilinear", True, {"scale_factor": 1.7}),
     ("nearest", None, {"scale_factor": 2}),
+    ("nearest", None, {"scale_factor": (1.1, 2.05)}),
     ("nearest", None, {"scale_factor": (1.7, 0.3)}),
     ("nearest-exact", None, {"scale_factor": (3, 1.3)}),
 ]:

@@ -258,6 +258,7 @@ class Movement(OpsMixin):
 
     def cat(self, *args: Self, dim: int = 0) -> Self:
         """This tensor and the others, joined along an axis that they have."""
+        args, dim = _without_axis("cat", self, args, dim)
         parts: list[Self] = _all_tensors(self, args)
         first = parts[0]
         axis = as_axis("cat", dim, first.shape)
@@ -269,6 +270,7 @@ class Movement(OpsMixin):
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
         """This tensor and the others, joined along a new axis."""
+        args, dim = _without_axis("stack", self, args, dim)
         parts: list[Self] = _all_tensors(self, args)
         if len({part.shape for part in parts}) > 1:
             raise ShapeError(f"stack: the shapes {', '.join(str(p.shape) for p in parts)} differ")
@@ -392,6 +394,15 @@ def _joined(name: str, parts: Sequence[UOp], axis: int) -> UOp:
     check_devices(name, *parts)
     dtype = functools.reduce(promote, dict.fromkeys(part.dtype for part in parts))
     return tensors.cat([part.cast(dtype) for part in parts], axis)
+
+
+def _without_axis(name: str, first: Any, rest: tuple[Any, ...], dim: int) -> tuple[Any, int]:
+    """Accepts PyTorch's `Tensor.cat([a, b], 1)`."""
+    if not (isinstance(first, tuple | list) and len(rest) == 1 and type(rest[0]) is int):
+        return rest, dim
+    if dim:
+        raise DTypeError(f"{name}: {rest[0]} and dim={dim} both give the axis")
+    return (), rest[0]
 
 
 def _all_tensors(first: Any, rest: Sequence[Any]) -> list[Any]:

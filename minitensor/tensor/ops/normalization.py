@@ -10,7 +10,7 @@ from minitensor.base.settings import TRAINING
 from minitensor.dtype import accumulator_dtype, dtypes, promote
 from minitensor.tensor.arguments import as_axes
 from minitensor.tensor.ops.mixin import OpsMixin
-from minitensor.tensor.options import FRACTION, FROM_ZERO, require
+from minitensor.tensor.options import FLAG, FRACTION, FROM_ZERO, require
 from minitensor.tensor.spellings import same_as
 
 
@@ -47,12 +47,16 @@ class Normalization(OpsMixin):
         x = x if weight is None else x * weight.reshape(shape)
         return (x if bias is None else x + bias.reshape(shape)).cast(dtype)
 
-    def dropout(self, p: float = 0.5) -> Self:
-        """In training mode, zeroes each element with probability `p` and scales up the rest."""
+    def dropout(self, p: float = 0.5, training: bool | None = None) -> Self:
+        """In training mode, zeroes each element with probability `p` and scales up the rest.
+
+        If `training` is given, it decides, and not the thread's mode.
+        """
         require("dropout", FRACTION, p=p)
-        if p == 0:
+        require("dropout", FLAG, training=training)
+        if p == 0 or training == 0:
             return self.clone()
-        if not TRAINING:
+        if not (training or TRAINING):
             return self.clone()._in_eval_mode("dropout")
         kept = self.rand(self.shape, dtype=dtypes.float32, requires_grad=False) >= p
         return kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)

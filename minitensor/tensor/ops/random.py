@@ -202,7 +202,14 @@ class Random(OpsMixin):
         dtype: DTypeLike = dtypes.int32,
         **kwargs: Any,
     ) -> Self:
-        """Uniform integers from `low` up to, and not including, `high`."""
+        """Uniform integers from `low` up to, and not including, `high`.
+
+        PyTorch's order works too: `randint(high, shape)` and `randint(low, high, shape)`.
+        """
+        if len(shape) in (2, 3) and isinstance(shape[-1], tuple | list):
+            if (low, high) != (0, 10):
+                raise DTypeError("randint: give the range either before the shape or by name")
+            (low, high), shape = (0, *shape[:-1])[-2:], shape[-1:]
         if low % 1 or high % 1:
             raise DTypeError(f"randint: low={low} and high={high} must be whole numbers")
         wanted, low, high = to_dtype(dtype), int(low), int(high)

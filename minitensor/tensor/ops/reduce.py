@@ -11,6 +11,7 @@ from minitensor.autodiff.rules import sum_to
 from minitensor.dtype import DType, DTypeLike, accumulator_dtype, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_axes, as_axis
+from minitensor.tensor.core import Core
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import require_choice
@@ -83,6 +84,12 @@ class Reductions(OpsMixin):
         return self._result(kept.reshape(shape))
 
     def _reduce(self, name: str, op: Ops, axis: Axes, keepdim: bool) -> Self:
+        if (
+            isinstance(axis, Core)
+            and op in (Ops.MAX, Ops.MIN)
+            and (axis.shape or axis.is_floating_point())
+        ):
+            raise ShapeError(f"{name}: takes an axis; for two tensors, use {name}imum")
         axes = as_axes(name, axis, self.shape)
         if op in (Ops.MAX, Ops.MIN) and any(self.shape[a] < 1 for a in axes):
             raise ShapeError(f"{name}: shape {self.shape} has no elements along the axes {axes}")
@@ -162,6 +169,7 @@ class Reductions(OpsMixin):
         correction: float = 1,
         *,
         dim: Axes = same_as("axis"),
+        unbiased: bool = same_as("correction"),
     ) -> tuple[Self, Self]:
         """The variance, from deviations so that a large mean does no harm, and the mean."""
         variance = self._deviations(axis)._mean_square(axis, keepdim, correction)
@@ -183,6 +191,7 @@ class Reductions(OpsMixin):
         correction: float = 1,
         *,
         dim: Axes = same_as("axis"),
+        unbiased: bool = same_as("correction"),
     ) -> Self:
         """The variance along the axes, divided by the count less `correction`."""
         return self.var_mean(axis, keepdim, correction)[0]
@@ -194,6 +203,7 @@ class Reductions(OpsMixin):
         correction: float = 1,
         *,
         dim: Axes = same_as("axis"),
+        unbiased: bool = same_as("correction"),
     ) -> Self:
         """The standard deviation: the root of `var`."""
         deviations, scale = self._deviations(axis)._scaled(axis)
@@ -208,6 +218,7 @@ class Reductions(OpsMixin):
         correction: float = 1,
         *,
         dim: Axes = same_as("axis"),
+        unbiased: bool = same_as("correction"),
     ) -> tuple[Self, Self]:
         """The standard deviation and the mean."""
         return self.std(axis, keepdim, correction), self.mean(axis, keepdim)

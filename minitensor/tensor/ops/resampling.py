@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from minitensor.dtype import DType, dtypes, promote
 from minitensor.errors import DTypeError, OptionError, ShapeError
-from minitensor.tensor.arguments import as_shape, unpack_varargs
+from minitensor.tensor.arguments import as_shape, has_value, unpack_varargs
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
@@ -224,10 +224,16 @@ class Resampling(OpsMixin):
             return [_Resize(first + n, old[n], new[n], None) for n in range(len(old))]
         for factor in amounts:
             require("interpolate", POSITIVE, scale_factor=factor)
-        return [
-            _Resize(first + n, old[n], scaled_size(old[n], factor), factor)
-            for n, factor in enumerate(map(float, amounts))
-        ]
+        resizes = []
+        for n, factor in enumerate(map(float, amounts)):
+            length = scaled_size(old[n], factor)
+            # As in PyTorch, some modes forget the factor if the size stays or doubles.
+            multiples = (1, 2) if mode == "nearest" else (1,) if _TAPS[mode] == 2 else ()
+            is_plain = factor % 1 and any(
+                has_value(as_dim(length - k * old[n]), 0) for k in multiples
+            )
+            resizes.append(_Resize(first + n, old[n], length, None if is_plain else factor))
+        return resizes
 
     def grid_sample(
         self,
