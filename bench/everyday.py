@@ -76,7 +76,11 @@ for name in ("atan2", "mse_loss", "l1_loss", "huber_loss"):
 method("kl_div 1024 x 1024", lambda: [abs(x) for x in floats(SQUARE, SQUARE)()], reduction="sum")
 method("outer 1024 x 1024", floats((1024,), (1024,)))
 method("narrow 1024 x 1024", floats(SQUARE), 1, 100, 512)
-method("unbind 8 x 512 x 256", floats((8, 512, 256)))
+CASES["unbind and stack 8 x 512 x 256"] = Case(
+    floats((8, 512, 256)),
+    lambda x: Tensor.stack(x.unbind()[::-1]),
+    lambda x: torch.stack(x.unbind()[::-1]),
+)
 for shape in (SQUARE, (100_000, 9)):
     CASES[f"median of rows {shape}"] = Case(
         floats(shape), lambda x: x.median(1), lambda x: x.median(1).values
@@ -155,9 +159,12 @@ def op_steps(case: Case) -> list[Step]:
 
     def our_step(inputs: list[Tensor], seeds: list[Tensor]) -> list[Tensor]:
         results = listed(case.ours(*inputs))
-        if seeds:
+        leaves = [x for x in inputs if x.requires_grad]
+        if len(seeds) == 1:
+            results += results[0].gradient(*leaves, gradient=seeds[0])
+        elif seeds:
             total = sum((y * seed).sum() for y, seed in zip(results, seeds, strict=True))
-            results += total.gradient(*(x for x in inputs if x.requires_grad))
+            results += total.gradient(*leaves)
         Tensor.realize(*results)
         return results
 

@@ -56,6 +56,8 @@ def test_summary_counts_a_shared_tensor_once_and_computes_nothing():
     assert "(30, 40)" in lines["a.weight"] and "S(1)" in lines["a.weight"]
     assert "a.weight" in lines["tied"]
     assert lines["Total"].split()[1:] == ["1,351", "5,408"] and "1,290" in lines["Trainable"]
+    packed = nn.quantize(nn.Linear(256, 256, bias=False))
+    assert f"{256 * 256 // 32 * 34:,}" in nn.summary(packed)  # 32 bytes and a scale for each group
 
 
 def test_dropout_acts_in_training_mode_only():
