@@ -23,7 +23,8 @@ test-cuda: .venv/installed-test
 	$(BIN)/python -m test.backends.cuda.stand_in $(ON_CUDA)
 
 test-ported: .venv/installed-test
-	$(BIN)/python -m pytest -q -n auto -m '' test/ported test/tensor/test_linalg.py
+	$(BIN)/python -m pytest -q -n auto -m '' test/ported test/tensor/test_linalg.py \
+		test/tensor/test_ops.py::test_three_uneven_shards
 
 # OPENCL_ENV may name a conda environment with more drivers, such as Intel's for processors.
 test-opencl: .venv/installed-test

@@ -104,6 +104,10 @@ def test_multihead_attention_matches_pytorch(options, shapes, masks):
     assert list(weights) == list(theirs.state_dict())
     nn.state.load_state_dict(ours, theirs.state_dict())
     (inputs, named), (twins, their_named) = converted(Tensor), converted(torch.tensor)
+    if "kdim" in options:  # the lengths, 4 and 7, make three uneven shards
+        inputs = [x.shard(devices(3), 0) for x in inputs]
+        for x in (*weights.values(), *named.values()):
+            x.to_(devices(3))
     if "is_causal" in masks:  # which for PyTorch is only a hint about a mask
         their_named["attn_mask"] = torch.tensor(LATER)
     (result, none), expected = ours(*inputs, **named), theirs(*twins, **their_named)[0]

@@ -177,7 +177,11 @@ def test_median_of_any_dtype_with_ties_and_nan(make, dtype):
         assert math.isnan(x.median().item()) and math.isnan(x[:0].median().item())
 
 
-def test_bincount(make):
+@pytest.mark.parametrize("count", [1, 3])
+def test_bincount(count):
+    def make(data, **options):
+        return Tensor(data, **options).shard_(devices(count), 0)
+
     values, weights = np.array([3, 0, 3, 7, 3], np.uint8), normal(5)
     assert make(values).bincount().tolist() == np.bincount(values).tolist()
     assert make(values[:0]).bincount().tolist() == []

@@ -455,7 +455,7 @@ for mode, corners, amount in [
 ]:
     options = {"mode": mode, "align_corners": corners, **amount}
     case(
-        f"interpolate{options}",
+        f"interpolate[{options}]",
         [(2, 2, 5, 11)],
         lambda x, options=options: x.interpolate(**options),
         lambda x, options=options: F.interpolate(x, **options),
@@ -464,7 +464,7 @@ for n, (mode, padding) in enumerate(
     itertools.product(("bilinear", "bicubic", "nearest"), ("zeros", "border", "reflection"))
 ):
     case(
-        f"grid_sample_{mode}_{padding}",
+        f"grid_sample[{mode}, {padding}]",
         [[(2, 3, 5, 7), (2, 4, 6, 2)]],
         lambda x, grid, options=(mode, padding, n % 2 == 1): x.grid_sample(grid * 1.5, *options),
         lambda x, grid, options=(mode, padding, n % 2 == 1): F.grid_sample(x, grid * 1.5, *options),
@@ -504,7 +504,7 @@ case(
     ],
 )
 for p in (2, 1, 0, 3, 0.5, -1, math.inf, -math.inf):
-    case(f"norm{p}", [(5, 7)], lambda x, p=p: x.norm(p, dim=-1, keepdim=True) + x.norm(p))
+    case(f"norm[{p}]", [(5, 7)], lambda x, p=p: x.norm(p, dim=-1, keepdim=True) + x.norm(p))
 case("norm_of_zeros", [(5, 7, 2), ()], lambda x: x.relu().norm(dim=-1) + x.relu().norm(1.5, -1))
 case("matrix_norms", [(3, 2, 4)], lambda x: x.norm("nuc", (0, 2)) * x.norm("fro", (-1, 0)))
 case("median", [(5, 38), (1,), ()], lambda x: tied(x).median())
@@ -538,13 +538,13 @@ for right in (False, True):
     )
 for size in [(3, 4), 1, (None, 5), (2, 3), (9, 20)]:
     case(
-        f"adaptive_avg_pool2d{size}",
+        f"adaptive_avg_pool2d[{size}]",
         [(2, 3, 8, 15)],
         method("adaptive_avg_pool2d", size),
         lambda x, size=size: F.adaptive_avg_pool2d(x, size),
     )
     case(
-        f"adaptive_max_pool2d{size}",
+        f"adaptive_max_pool2d[{size}]",
         [(2, 3, 8, 15)],
         lambda x, n=size: tied(x).adaptive_max_pool2d(n) * sum(x.adaptive_max_pool2d(n, True)),
         lambda x, n=size: (
@@ -674,7 +674,10 @@ def test_sharded_and_jitted(name):
 PYTORCHS = list(CASES)[[name.startswith("interpolate") for name in CASES].index(True) :]
 
 
-@pytest.mark.parametrize("name", [name for name in PYTORCHS if name in FIRST_OF_EACH_OP])
+@pytest.mark.parametrize(
+    "name",
+    [x if x in FIRST_OF_EACH_OP else pytest.param(x, marks=pytest.mark.long) for x in PYTORCHS],
+)
 def test_three_uneven_shards(name):
     def place(x):
         uneven = [axis for axis, size in enumerate(x.shape) if size % 3]
