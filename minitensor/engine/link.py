@@ -165,7 +165,8 @@ class _Linker:
                 self._counters[edge.loop.counter.arg.name], *_ = itertools.islice(
                     slots, SLOTS_PER_LOOP
                 )
-                self.lengths.append(_most_iterations(edge))
+                length = _most_iterations(edge)
+                self.lengths.append(self._sizes(length) if is_dense(length) else length)
         self._first_variable = next(slots)
 
     def _address(self, value: UOp, device: str, offset: int = 0) -> Word:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from models import GPT, MLP
 
-from minitensor import Context, GlobalCounters, Tensor, TinyJit, dtypes, nn
+from minitensor import Context, GlobalCounters, Tensor, TinyJit, dtypes, nn, scan
 from minitensor.engine import templates
 from minitensor.errors import IndexingError, ShapeError
 from test import programs
@@ -151,6 +151,26 @@ def test_training_compiles_nothing_between_eight_sizes(name, wrap):
     found = step(0)
     with Context(NOOPT=1):
         programs.assert_same(found, step(0, gradients))
+
+
+def test_a_loop_compiles_nothing_for_a_new_length_or_number():
+    weight = normal(4, 4) / 2
+
+    def step(n):
+        xs, rate = normal(n, n + 1, 4), 1 / n
+        ours, theirs = Tensor(weight, requires_grad=True), torch.tensor(weight, requires_grad=True)
+        _, ys = scan(
+            lambda h, x: ((h @ ours + x * rate).tanh(), h), Tensor.zeros(n + 1, 4), Tensor(xs)
+        )
+        states = [torch.zeros(n + 1, 4)]
+        for x in torch.tensor(xs[:-1]):
+            states.append((states[-1] @ theirs + x * rate).tanh())
+        ys.square().sum().backward()
+        torch.stack(states).square().sum().backward()
+        close(ours.grad, theirs.grad, 1e-4)
+
+    compiles(step, [5, 20, 9])
+    assert compiles(step, [6, 13, 19]) == 0
 
 
 def test_sizes_that_were_equal_are_not_one_size():
