@@ -7,7 +7,7 @@ import pytest
 
 import minitensor
 from minitensor.base import settings
-from minitensor.engine import templates
+from minitensor.engine import segments, templates
 
 settings.VERIFY.value = 1
 
@@ -23,5 +23,7 @@ def empty_cache():
 @pytest.fixture(autouse=True)
 def seeded(doctest_namespace):
     minitensor.Tensor.manual_seed(0)
-    templates.eager.clear()  # what one test has changed must not be a variable in the next
+    # What one test has changed must not count as changing in the next.
+    templates.eager.clear()
+    segments.segmenter.clear()
     doctest_namespace.update({name: getattr(minitensor, name) for name in minitensor.__all__})

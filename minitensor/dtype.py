@@ -207,6 +207,7 @@ def accumulator_dtype(dtype: DType) -> DType:
     return {"float": dtypes.float32, "uint": dtypes.uint32}.get(dtype.kind, dtypes.int32)
 
 
+@functools.cache
 def to_numpy(dtype: DType) -> np.dtype[Any]:
     """The NumPy dtype with the same bits."""
     if dtype in _FOREIGN_NAMES:
@@ -229,6 +230,7 @@ def largest_finite(dtype: DType) -> float:
     return float(_float_facts(dtype).max)
 
 
+@functools.lru_cache(maxsize=64)
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """Our dtype for a NumPy dtype of either byte order."""
     if dtype.name not in _BY_NAME:
@@ -244,6 +246,10 @@ def as_scalar(value: Scalar, dtype: DType) -> Scalar:
         return bool(value)
     if dtype is dtypes.fp8e4m3 and abs(value) > FP8E4M3_MAX:
         return math.copysign(FP8E4M3_MAX, value)
+    if dtype.kind == "float" and (value == 0 or dtype is dtypes.float64):
+        return float(value)
+    if dtype is dtypes.float32 and abs(value) < 3e38:
+        return float(np.float32(float(value)))
     if dtype.kind == "float":
         if value == 0:  # which every gradient of a lookup or a slice asks for
             return float(value)

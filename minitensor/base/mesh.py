@@ -24,11 +24,21 @@ from minitensor.errors import DeviceError, ShardingError
 from minitensor.registry import HOST, KINDS
 
 
+def _flagged_kind() -> str:
+    """As in `CPU=1`. Every new tensor asks, and `os.environ.get` takes a microsecond to miss."""
+    variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+    for kind in KINDS:
+        if variables.get(kind.encode()) == b"1":
+            return kind
+    return HOST
+
+
 def device_name(name: str | None) -> str:
     """The one spelling of a device: `cpu:0` is `CPU`, and None is the default device."""
     if name is None:
-        flagged = (kind for kind in KINDS if os.environ.get(kind) == "1")
-        name = DEV.value or next(flagged, HOST)
+        name = DEV.value or _flagged_kind()
+    if type(name) is str and name in KINDS:
+        return name
     match = re.fullmatch(r"([A-Za-z]+)(?::(\d+))?", name) if isinstance(name, str) else None
     if match is None or match[1].upper() not in KINDS:
         raise DeviceError(

@@ -33,6 +33,16 @@ def has_owners(user: UOp, count: int) -> bool:
     return getrefcount(source) == _ALONE + count - 1
 
 
+def is_only_owner(owner: Any) -> bool:
+    """Whether nothing but `owner.uop` leads to that node, or to the value under its annotations."""
+    value = owner.uop
+    while getrefcount(value) == _ALONE:
+        if value.op not in _WRAPPERS:
+            return True
+        value = value.src[0]
+    return False
+
+
 def donatable(owner: Any, path: tuple[str, ...]) -> Storage | None:
     """The memory that a path of attributes leads to, if that is the only way to reach it.
 

@@ -11,6 +11,9 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
+from typing import Any
+
+from numpy.typing import NDArray
 
 from minitensor.base.counters import GlobalCounters
 from minitensor.base.observers import Run, observers
@@ -22,7 +25,7 @@ from minitensor.errors import IndexingError
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Batch, Library, Parts, Reserving
-from minitensor.runtime.storage import allocate
+from minitensor.runtime.storage import Storage, allocate, host_view, parts_of
 from minitensor.uop.bounds import ENDLESS
 from minitensor.uop.node import Dim
 
@@ -151,6 +154,19 @@ class Executable:
     def arenas(self) -> Blocks:
         """Memory for the temporaries. It is taken for each run: an idle one holds little."""
         return allocate(self._linked.arenas) if self._kept is None else self._kept
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        """Whether it has one result, so small that reusing an input's memory would gain nothing."""
+        return len(self.outputs) == 1 and parts_of(self.outputs[0])[0][1] <= _KEPT_BYTES
+
+    @functools.cached_property
+    def scratch_result(self) -> tuple[Blocks, NDArray[Any]] | None:
+        """Memory that each run may use for its one small result, if the host can read that."""
+        if not self.is_small or len((spec := self.outputs[0]).sharding.mesh) > 1:
+            return None
+        storage = Storage(spec, allocate(parts_of(spec), counted=False))
+        return None if (view := host_view(storage)) is None else (storage.blocks, view)
 
     @functools.cached_property
     def whole(self) -> LaunchSequence:

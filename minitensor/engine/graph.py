@@ -10,6 +10,7 @@ for autodiff are dropped. What is left is a hashable list, from which `build` ma
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,12 +23,17 @@ from minitensor.errors import ShapeError
 from minitensor.runtime.storage import TensorSpec
 from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.opinfo import ANNOTATIONS
 from minitensor.uop.packing import Packing
 from minitensor.uop.records import SliceArg, Stored, UnpackArg
 from minitensor.uop.rewrite import map_symbols, substitute, toposort
 from minitensor.uop.tensors import is_annotation
 
 _SCALARS = frozenset({Ops.CONST, Ops.BIND, Ops.VAR})
+_MAY_HAVE_NO_ENTRY = _SCALARS | ANNOTATIONS | {Ops.CALL}
+_CONST, _BUFFER, _ANYWHERE = Ops.CONST, Ops.BUFFER, Ops.ANYWHERE  # an enum is slow to look into
+_record = tuple.__new__  # a third of the time of a named tuple's own constructor
+_SPECIAL = {Ops.CHECK, Ops.CUSTOM_KERNEL, Ops.COUNTER}
 # Their args may hold bound variables or functions, which differ from step to step; a CHECK's line.
 _WITH_IDENTITY = {
     Ops.CUSTOM_KERNEL,
@@ -72,36 +78,15 @@ class Graph:
         self._slots: dict[int, int] = {}
         self._bytes: dict[int, int] = {}  # for the entry of a packed input, that of its bytes
         self._loops: dict[int, int] = {}  # for each loop's identity, its number here
-        positions: dict[UOp, Any] = {}
-        entries, bind = self._entries, Ops.BIND
-        for node in toposort(roots, lambda node: node.memory is not None or node.op is bind):
-            op, sources = node.op, node.src
-            if node.memory is not None:
-                positions[node] = self._input(node)
-            elif is_annotation(node):
-                positions[node] = positions[sources[0]]
-            elif op in _SCALARS:
-                positions[node] = node if op is Ops.CONST else self._renumbered(node)
-            else:
-                positions[node] = len(entries)
-                arg = self._arg(node) if op in _WITH_IDENTITY else node.arg
-                entries.append((op, node.dtype, arg, tuple(map(positions.__getitem__, sources))))
-
-        # By entry. Annotations come after their values, and must not speak for them.
-        watched = reversed(positions.items()) if Switch.on else ()
-        self.origins = {
-            position: node.origin
-            for node, position in watched
-            if node.origin and node.op not in _SCALARS and not is_annotation(node)
-            if node.memory is None
-        }
+        self.positions = positions = self._walk(roots)  # each node's entry, sources first
+        self.origins = _origins(positions) if Switch.on else {}  # by entry
 
         outputs: dict[int, int] = {}
         self.results = []
         for root in roots:
             value = unannotated(root)
-            position = positions[value.src[0] if value.op is Ops.ANYWHERE else root]
-            if root.device is None and value.op is not Ops.ANYWHERE:
+            position = positions[value.src[0] if value.op is _ANYWHERE else root]
+            if root.device is None and value.op is not _ANYWHERE:
                 home = Sharding.replicated(to_mesh(None))
                 position = self._add((Ops.RESHARD, root.dtype, home, (position,)))
             if self._bytes and (packed := packing_of(value)):
@@ -109,8 +94,39 @@ class Graph:
             if position in self._slots:
                 self.results.append(Result(True, self._slots[position]))
             else:
-                self.results.append(Result(False, outputs.setdefault(position, len(outputs))))
+                self.results.append(
+                    _record(Result, (False, outputs.setdefault(position, len(outputs))))
+                )
         self.structure = (tuple(self._entries), tuple(outputs))
+
+    def _walk(self, roots: Sequence[UOp]) -> dict[UOp, Any]:
+        """Adds the entries, sources first. Every read comes here, so this is its own toposort."""
+        positions: dict[UOp, Any] = {}
+        entries, position_of = self._entries, positions.__getitem__
+        pending: list[Any] = [*reversed(roots)]
+        while pending:
+            node = pending.pop()
+            if type(node) is tuple:  # its sources are done
+                node, is_entry = node
+                if is_entry:
+                    arg = self._arg(node) if node.op in _WITH_IDENTITY else node.arg
+                    positions[node] = len(entries)
+                    entries.append((node.op, node.dtype, arg, tuple(map(position_of, node.src))))
+                else:
+                    positions[node] = positions[node.src[0]]
+            elif node in positions:
+                continue
+            elif node.memory is not None:
+                positions[node] = self._input(node)
+            elif (op := node.op) not in _MAY_HAVE_NO_ENTRY:
+                pending.append((node, True))
+                pending += node.src[::-1]
+            elif op in _SCALARS:
+                positions[node] = node if op is _CONST else self._renumbered(node)
+            else:
+                is_entry = not is_annotation(node)
+                pending += (node, is_entry), *(node.src[::-1] if is_entry else node.src[:1])
+        return positions
 
     def _add(self, entry: Entry) -> int:
         self._entries.append(entry)
@@ -118,8 +134,9 @@ class Graph:
 
     def _input(self, node: UOp) -> int:
         shape, dtype, sharding = node.memory.spec
-        position = self._add((Ops.BUFFER, dtype, Stored(len(self.inputs), shape, sharding), ()))
-        self._slots[position] = len(self.inputs)
+        position, slot = len(self._entries), len(self.inputs)
+        self._entries.append((_BUFFER, dtype, _record(Stored, (slot, shape, sharding)), ()))
+        self._slots[position] = slot
         self.inputs.append(node)
         if type(dtype) is Packing:
             arg = UnpackArg(dtype.tiles, dtype.shape)
@@ -144,27 +161,42 @@ class Graph:
         return self._add((Ops.RESHARD, packed, packed_spec(packed, root.arg).sharding, (position,)))
 
     def _arg(self, node: UOp) -> Any:
+        if node.op not in _SPECIAL:
+            return map_symbols(node.arg, self._unbound)
         if node.op is Ops.CHECK:
             self.checks[len(self._entries)] = node.origin
+            return None
         if node.op is Ops.CUSTOM_KERNEL:
             return dataclasses.replace(node.arg, gradient=None, remake=None)
-        if node.op is Ops.COUNTER:
-            number = self._loops.setdefault(node.arg.identity, len(self._loops))
-            return map_symbols(node.arg._replace(identity=number), self._unbound)
-        return map_symbols(node.arg, self._unbound)
+        number = self._loops.setdefault(node.arg.identity, len(self._loops))
+        return map_symbols(node.arg._replace(identity=number), self._unbound)
 
     def _unbound(self, size: UOp) -> Dim:
         return as_dim(self._renumbered(size))
 
     def _renumbered(self, symbol: UOp) -> UOp:
-        for node in toposort([symbol], lambda node: node.op is Ops.BIND):
+        is_bound = symbol.op is Ops.BIND
+        for node in [symbol] if is_bound else toposort([symbol], lambda x: x.op is Ops.BIND):
             if node.op is Ops.VAR:
                 raise ShapeError(f"the Variable {node!r} has no value; give it one with bind()")
             if node.op is Ops.BIND and node not in self.variables:
-                variable = node.src[0]
-                numbered = variable.arg._replace(name=len(self.variables))
-                self.variables[node] = variable.rebuilt((), numbered)
-        return substitute([symbol], self.variables)[0]
+                self.variables[node] = _numbered(node.src[0], len(self.variables))
+        return self.variables[symbol] if is_bound else substitute([symbol], self.variables)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbered(variable: UOp, number: int) -> UOp:
+    return variable.rebuilt((), variable.arg._replace(name=number))
+
+
+def _origins(positions: dict[UOp, Any]) -> dict[int, Origin]:
+    """Annotations come after their values, and must not speak for them."""
+    return {
+        position: node.origin
+        for node, position in reversed(positions.items())
+        if node.origin and node.op not in _SCALARS and not is_annotation(node)
+        if node.memory is None
+    }
 
 
 def nodes_of(

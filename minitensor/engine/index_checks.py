@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from minitensor.base.origins import NOWHERE
 from minitensor.engine.compile import compile_probe
-from minitensor.engine.executable import Blocks
+from minitensor.engine.executable import Blocks, LaunchSequence
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.probes import Finding, after_loops
 from minitensor.errors import IndexingError, LinAlgError
@@ -71,3 +71,13 @@ def _finding(check: UOp) -> Finding:
     wraps = position.op is Ops.WHERE and position.src[1] is position.src[2] + size
     bad = is_bad.where(position.src[2] if wraps else position, position.dtype.min)
     return tuple(tensors.greatest(x, check.device) for x in (is_bad, bad, size))
+
+
+def run_checked(
+    launches: LaunchSequence, graph: Graph, memory: Sequence[Blocks], variables: Sequence[int]
+) -> None:
+    """Runs some of a graph's launches. An error names the index that is out of range."""
+    try:
+        launches.run(memory, variables)
+    except IndexingError as error:
+        raise IndexChecks(graph).explained(error, memory, variables) from None

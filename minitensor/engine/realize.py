@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
+from operator import itemgetter
 from types import SimpleNamespace
 
 from minitensor.engine.donation import donatable
+from minitensor.engine.executable import Executable
 from minitensor.engine.graph import Graph
-from minitensor.engine.index_checks import IndexChecks
+from minitensor.engine.index_checks import run_checked
+from minitensor.engine.segments import Segment, segmenter
 from minitensor.engine.templates import eager
 from minitensor.engine.values import unannotated
-from minitensor.errors import IndexingError
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage, allocate, parts_of
 from minitensor.uop.node import UOp
@@ -73,9 +75,19 @@ def compute(
     """
     with LOCK:
         graph = Graph(roots)
-        (executable, numbers, _), results = eager.executable_for(graph), graph.results
-        variables = [*(bound.arg for bound in graph.variables), *numbers]
-        inputs = [node.memory for node in graph.inputs]
+        if segments := segmenter.segments(graph, roots):
+            del graph
+            _compute_segments(segments)
+            graph = Graph(roots)
+        executable, numbers, _ = eager.executable_for(graph)
+        variables = [bound.arg for bound in graph.variables] + list(numbers)
+        if executable.is_small and len(roots) == 1:
+            values = _run_aside(graph, executable, variables)
+            if roots[0].device is not None:
+                unannotated(roots[0]).memory = values[0]
+            return commit(values)
+
+        inputs, results = [node.memory for node in graph.inputs], graph.results
         # An output that may get an input's memory has some in reserve, in case that input lives.
         outputs = [
             Storage(spec, allocate(parts_of(spec), counted=position not in executable.donors))
@@ -84,11 +96,8 @@ def compute(
         arenas, given = executable.arenas(), [storage.blocks for storage in inputs]
         checks, rest = executable.checks_and_rest
         memory = [*given, *(storage.blocks for storage in outputs), arenas]
-        try:
-            if checks is not None:
-                checks.run(memory, variables)
-        except IndexingError as error:
-            raise IndexChecks(graph).explained(error, memory, variables) from None
+        if checks is not None:
+            run_checked(checks, graph, memory, variables)
         rest.reserve(memory)
 
         with uninterrupted():
@@ -115,6 +124,26 @@ def compute(
             except BaseException as error:
                 _forget(holders, outputs, str(error) or type(error).__name__)
                 raise
+
+
+def _run_aside(graph: Graph, executable: Executable, variables: Sequence[int]) -> list[Storage]:
+    """Gives the outputs in new memory. Nothing is overwritten, so it can be cut off anywhere."""
+    outputs = [Storage(spec, allocate(parts_of(spec))) for spec in executable.outputs]
+    memory = [x.memory.blocks for x in graph.inputs] + [x.blocks for x in outputs]
+    run_checked(executable.whole, graph, [*memory, executable.arenas()], variables)
+    return outputs
+
+
+def _compute_segments(segments: list[Segment]) -> None:
+    """Leaves in memory what the rest of the graph reads of them, and empties the list."""
+    for results, last_read in filter(itemgetter(0), segments):
+        executable, numbers, _ = eager.executable_for(graph := Graph(results))
+        variables = [bound.arg for bound in graph.variables] + list(numbers)
+        for node, storage in zip(results, _run_aside(graph, executable, variables), strict=True):
+            node.memory = storage
+        for node in last_read:
+            node.memory = None
+    segments.clear()
 
 
 def _remember(holders: list[_Holder], values: list[Storage]) -> None:

@@ -81,6 +81,18 @@ def _is_number(source: object) -> bool:
     return type(source) is UOp and source.op is Ops.CONST and source.dtype in _NUMERIC
 
 
+def kinds_of_offsets(structure: Structure) -> dict[int, object]:
+    """By position among the numbers. Offsets are of one kind in equal slices of equal shapes."""
+    kinds: dict[int, object] = {}
+    numbers: list[Dim] = []
+    for entry, node in zip(structure[0], nodes_of(structure), strict=True):
+        first = len(numbers)
+        _blanked(entry, [], numbers)
+        for axis in range(len(getattr(node.arg, "starts", ()))):
+            kinds[first + axis] = node.op, node.src[-1].shape, node.shape, axis
+    return kinds
+
+
 def join(skeleton: Skeleton, filling: Filling) -> Structure:
     """The inverse of `split`."""
     sizes, numbers = map(iter, filling)

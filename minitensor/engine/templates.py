@@ -26,7 +26,7 @@ from minitensor.engine.compile import Compiled, load_or_compile, settings
 from minitensor.engine.executable import Executable
 from minitensor.engine.graph import Graph, Structure, input_specs, nodes_of
 from minitensor.engine.size_inference import SymbolicSizes
-from minitensor.engine.skeleton import Filling, Skeleton, filling_for, join, split
+from minitensor.engine.skeleton import Filling, Skeleton, filling_for, join, kinds_of_offsets, split
 from minitensor.helpers import LruCache, power_of_two
 from minitensor.runtime.backend import target_of
 from minitensor.uop.node import Dim, UOp, upper
@@ -42,26 +42,14 @@ _MOST_FILLINGS, _MOST_TEMPLATES = 12, 4  # for one skeleton
 _INT64 = -(1 << 63), (1 << 63) - 1
 _FORMATS = {dtypes.float32: ("f", "i", dtypes.int32), dtypes.float64: ("d", "q", dtypes.int64)}
 
-_executables: LruCache[object, Executable] = LruCache(64)
+# Keys are large, and a dict would hash them several times. So these go by the hash, and compare.
+_executables: LruCache[int, tuple[object, Call]] = LruCache(64)
 
 
 class Call(NamedTuple):
     executable: Executable
     values: Sequence[int] = ()  # of the variables that it has after the graph's own
     is_resized: bool = False  # whether its kernels were written for sizes that vary
-
-
-class _HashedKey:
-    """A key that is hashed once, however large."""
-
-    def __init__(self, value: object) -> None:
-        self._value, self._hash = value, hash(value)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _HashedKey) and self._value == other._value
 
 
 def _from_bits(name: int, dtype: DType) -> UOp:
@@ -83,6 +71,13 @@ def _to_bits(constant: UOp) -> int:
 def _is_given_at_run_time(number: Dim) -> bool:
     """Whether it is an offset that the user has made a Variable."""
     return isinstance(number, UOp) and number.op is not Ops.CONST
+
+
+def _with_alike_offsets(changing: set[int], structure: Structure) -> set[int]:
+    """In `p[action]` for each step of an episode, some of the actions have been equal by chance."""
+    kinds = kinds_of_offsets(structure)
+    counts = Counter(kinds[at] for at in changing if at in kinds)
+    return changing | {at for at, kind in kinds.items() if counts[kind] > 1}
 
 
 class _Template:
@@ -168,6 +163,7 @@ class _Family:
         resizes = resizes and len({x.sizes for x in alike}) >= _SIZES_BEFORE_TEMPLATE
         seen = alike if resizes and self._can_resize(filling) else same_sizes
         changing = self._changing | self._differences(seen)
+        changing = _with_alike_offsets(changing, graph.structure)
         changing = {at for at in changing if self._can_vary(filling.numbers[at])}
         if not changing and seen is same_sizes:
             return None
@@ -211,24 +207,26 @@ class Templates:
     """Those of eager code, or of one jitted function, whose graphs others should not widen."""
 
     def __init__(self) -> None:
-        self._families: LruCache[object, _Family] = LruCache(64)
+        self._families: LruCache[int, _Family] = LruCache(64)
 
     def clear(self) -> None:
         self._families.clear()
 
     def executable_for(self, graph: Graph) -> Call:
         context = (settings(), len(graph.variables), *graph.origins.items())
-        key = _HashedKey((graph.structure, context))
-        if (executable := _executables.find(key)) is not None:
-            return Call(executable)
+        digest = hash(key := (graph.structure, context))
+        if (found := _executables.find(digest)) is not None and found[0] == key:
+            return found[1]
         if not NOOPT and (call := self._from_template(graph, context)) is not None:
             return call
-        return Call(_executables.put(key, load_or_compile(graph.structure, graph.origins)))
+        call = Call(load_or_compile(graph.structure, graph.origins))
+        return _executables.put(digest, (key, call))[1]
 
     def _from_template(self, graph: Graph, context: object) -> Call | None:
         skeleton, filling = split(graph.structure)
-        key = _HashedKey((skeleton, context))
-        family = self._families.get(key, lambda: _Family(skeleton, context))
+        family = self._families.find(digest := hash((skeleton, context)))
+        if family is None or (family.skeleton, family.context) != (skeleton, context):
+            family = self._families.put(digest, _Family(skeleton, context))
         call = family.call(filling) or self._by_coincidence(graph.structure, context)
         has_fixed = family.has_fixed(filling.sizes)
         if call is None or (has_fixed and call.is_resized):

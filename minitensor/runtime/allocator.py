@@ -32,8 +32,7 @@ _libc = ctypes.CDLL(None)
 _libc.posix_memalign.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.free.argtypes = (ctypes.c_void_p,)
-# One type for every size, because ctypes keeps each array type that it has made.
-_AnyMemory = ctypes.c_char * (1 << 56)
+_ALL_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_ALIGNMENT))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -44,7 +43,7 @@ def size_class(size: int) -> int:
 
 def host_array(address: int, shape: tuple[int, ...], dtype: Any = np.uint8) -> NDArray[Any]:
     """A view of the host's memory."""
-    return np.ndarray(shape, dtype, memoryview(_AnyMemory.from_address(address)))
+    return np.ndarray(shape, dtype, _ALL_MEMORY, address - _ALIGNMENT)
 
 
 class Allocator(abc.ABC):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from minitensor.base.mesh import Shard, Sharding, device_kind
 from minitensor.dtype import DType, to_numpy
 from minitensor.errors import DeviceError
+from minitensor.runtime.allocator import HOST, host_array
 from minitensor.runtime.backend import Lease, RemoteBackend, on_each, remote_of
 from minitensor.runtime.block import Block
 from minitensor.runtime.commands import Parts
@@ -146,7 +147,13 @@ class Storage:
     @staticmethod
     def from_array(array: NDArray[Any], dtype: DType, sharding: Sharding) -> Storage:
         """A copy of an array, converted to `dtype`."""
-        return Storage.read_from(array.__getitem__, TensorSpec(array.shape, dtype, sharding))
+        spec = TensorSpec(array.shape, dtype, sharding)
+        storage = Storage(spec, allocate(parts_of(spec)))
+        if (view := host_view(storage)) is not None and view.dtype == array.dtype:
+            view[...] = array
+        else:
+            on_each(sharding.mesh, (), _fill, storage._memory, spec, array.__getitem__)
+        return storage
 
     @staticmethod
     def read_from(read: Reader, spec: TensorSpec) -> Storage:
@@ -164,10 +171,20 @@ class Storage:
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the whole tensor."""
+        if (view := host_view(self)) is not None:
+            return view.copy()
         parts, array = self.visit(_keep_part), np.empty(self.spec.shape, to_numpy(self.spec.dtype))
         for where, values in parts:
             array[where] = values
         return array
+
+
+def host_view(storage: Storage) -> NDArray[Any] | None:
+    """The values in place, if they are one block of the host's memory. Hold `LOCK` to read it."""
+    blocks, (shape, dtype, _) = storage.blocks, storage.spec
+    if len(blocks) != 1 or blocks[0].allocator is not HOST or type(dtype) is not DType:
+        return None
+    return host_array(blocks[0].address, shape, to_numpy(dtype))
 
 
 class LazyStorage(Storage):

@@ -12,8 +12,12 @@ import weakref
 from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.settings import this_thread
+from minitensor.engine.donation import is_only_owner
+from minitensor.engine.peek import peek
 from minitensor.engine.realize import compute
 from minitensor.engine.values import is_computed, moved, node_for, storage_of, unannotated
 from minitensor.errors import DTypeError, IndexingError
@@ -290,6 +294,17 @@ def all_realized(cells: Iterable[Cell]) -> bool:
     return True
 
 
+def read_once(cell: Cell) -> NDArray[Any] | None:
+    """The value of a cell that is about to be dropped, if there is a short way. See `peek`."""
+    pending = _pending
+    if this_thread.tracer is not None or pending.cells.data or _uninitialized.data:  # type: ignore[attr-defined]
+        return None
+    if not is_only_owner(cell):
+        return None
+    pending.reads += 1
+    return peek(cell.uop)
+
+
 def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:
     """Computes the cells and everything that is pending.
 
@@ -302,8 +317,10 @@ def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> Non
         return
     _leaves_change(writes)
     asked = dict.fromkeys(cells)
-    wanted = asked | dict.fromkeys(_pending.cells)
     _pending.reads += 1
+    if not (writes or _pending.cells or _uninitialized):
+        return realize_only(asked)
+    wanted = asked | dict.fromkeys(_pending.cells)
     try:
         if _uninitialized:
             realize_only(_uninitialized_under([*(cell.uop for cell in wanted), *writes.values()]))
@@ -378,8 +395,9 @@ def realize_only(
             cell.unmarked = all_dropped(cell.unmarked)
         for cell in (*values, *sparse):
             cell.created_at, cell.age = -1, 0
-            _uninitialized.pop(cell, None)
-            _pending.cells.pop(cell, None)
+        for waiting in filter(None, (_uninitialized, _pending.cells)):
+            for cell in (*values, *sparse):
+                waiting.pop(cell, None)  # type: ignore[attr-defined]
         for held in (values, sparse, parts):
             held.clear()
 

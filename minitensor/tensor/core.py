@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from sys import getrefcount
 from typing import Any, Self, cast
 
 import numpy as np
@@ -26,7 +27,14 @@ from minitensor.tensor.arguments import (
     from_numpy_scalar,
     has_value,
 )
-from minitensor.tensor.cell import Cell, all_realized, on_default_device, realize, with_sharding
+from minitensor.tensor.cell import (
+    Cell,
+    all_realized,
+    on_default_device,
+    read_once,
+    realize,
+    with_sharding,
+)
 from minitensor.tensor.dispatch import wrap_ops
 from minitensor.tensor.gathered_param import from_stored
 from minitensor.tensor.hints import HintedType
@@ -47,6 +55,21 @@ _INSTEAD = {
     "grad_dtype": "a gradient has the dtype of its tensor",
     "training": "the mode belongs to the thread, so set Tensor.training",
 }
+
+
+def _count_when_temporary() -> int:
+    """That of `self` in `(a + b).item()`. 0 on an interpreter where `c.item()` counts the same."""
+
+    class Probe:
+        def count(self) -> int:
+            return getrefcount(self)
+
+    named = Probe()
+    return 0 if (temporary := Probe().count()) == named.count() else temporary
+
+
+# Like donation, this decides only whether a value is kept in memory, and never what it is.
+_TEMPORARY = _count_when_temporary()
 
 
 class _TensorType(HintedType):
@@ -267,8 +290,10 @@ class Core(metaclass=_TensorType):
         >>> (Tensor([1, 2]) * 2).numpy()
         array([2, 4], dtype=int32)
         """
-        array = self._array()
-        return array.astype(np.float32) if self.dtype in _NOT_IN_NUMPY else array
+        with LOCK:
+            view = read_once(self._own) if getrefcount(self) == _TEMPORARY else None
+            array = self._array() if view is None else view.copy()
+        return array.astype(np.float32) if self._own.uop.dtype in _NOT_IN_NUMPY else array
 
     def _realize_for_read(self, *others: Core) -> None:
         if this_thread.tracer is not None:
@@ -307,6 +332,10 @@ class Core(metaclass=_TensorType):
 
     def item(self) -> Any:
         """The value of a tensor with one element, as a Python scalar."""
+        if getrefcount(self) == _TEMPORARY and self._own.uop.shape in ((), (1,)):
+            with LOCK:
+                if (view := read_once(self._own)) is not None:
+                    return view.item()
         if this_thread.tracer is None and not has_value(self.numel(), 1):
             raise ShapeError(f"item: needs one element, but the shape is {self.shape}")
         return self.numpy().item()

@@ -24,6 +24,7 @@ _OURS = (DeviceError, DTypeError, IndexingError, ShapeError, ShardingError)
 _PYTHONS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 # These run the user's own functions, whose errors must arrive as they are.
 _CALL_BACK = ("backward", "gradient", "custom_kernel", "sequential")
+_READS = ("numpy", "item")  # they take no arguments, and count the references to their tensor
 _UNCHANGED = "_arrives_unchanged"  # marks such an error in any other op
 _OPERATORS = {f"__{name}__" for name in ("add", "sub", "mul", "truediv", "mod", "pow", "matmul")}
 
@@ -76,7 +77,7 @@ def wrap_ops(family: type) -> None:
     for name, member in list(vars(family).items()):
         if name in _OPERATORS and not member.__name__.startswith("_"):
             setattr(family, name, _casting(member))
-        elif name.startswith("_") or name in _CALL_BACK:
+        elif name.startswith("_") or name in (*_CALL_BACK, *_READS):
             continue
         elif isinstance(member, FunctionType):
             setattr(family, name, _dispatching(name, member))

@@ -14,6 +14,9 @@ from minitensor.tensor.arguments import broadcast_shape, require_within
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import SliceArg
+
+_RESHAPE, _SHRINK = Ops.RESHAPE, Ops.SHRINK
 
 
 def bounds_checked(name: str, index: UOp, size: Dim, wraps: bool = False) -> UOp:
@@ -36,6 +39,22 @@ def located(name: str, check: UOp) -> UOp:
     if check.origin is None:  # for the error, which comes later
         check.origin = Origin(name, user_line(), labels=this_thread.labelled[1])
     return check
+
+
+def at_integers(x: UOp, key: object) -> UOp | None:
+    """`x[key]` for plain integers that are in range, as in a Python loop. None for other keys."""
+    items, shape, starts = key if type(key) is tuple else (key,), x.shape, []
+    if len(items) > len(shape):
+        return None
+    for item, size in zip(items, shape):  # noqa: B905  # `strict` would double its time
+        if type(item) is not int or type(size) is not int or not -size <= item < size:
+            return None
+        starts.append(item % size)
+    rest = shape[len(starts) :]
+    if (box := (1,) * len(starts) + rest) == shape:
+        return x.reshape(rest)
+    arg = tuple.__new__(SliceArg, ((*starts, *(0,) * len(rest)), box))
+    return UOp(_RESHAPE, x.dtype, (UOp(_SHRINK, x.dtype, (x,), arg),), rest)
 
 
 @dataclass

@@ -276,3 +276,29 @@ def test_a_chain_of_indices_writes_through_and_a_named_view_does_not():
     x[1][1].assign(w)
     assert (x.tolist(), row.tolist()) == ([[0, 6], [1, 3]], [9, 0])
     assert x.sum().gradient(w)[0].item() == 2
+
+
+def test_an_element_in_memory_is_read_without_a_kernel():
+    values = normal(3, 4)
+    x = Tensor(values, device="LLVM")
+    before = GlobalCounters.kernel_count
+    read = [x[i, j].item() for i in (0, -1) for j in (2, -4)], x[1].numpy(), x[1:, 2:].numpy()
+    assert read[0] == [values[i, j] for i in (0, -1) for j in (2, -4)]
+    assert (read[1] == values[1]).all() and (read[2] == values[1:, 2:]).all()
+    assert GlobalCounters.kernel_count == before
+    read[1][:] = 0
+    close(x, values, 0)
+
+
+def test_small_results_that_are_read_once_do_not_share_memory():
+    x = Tensor([1.0, 2.0])
+    first, second = (x + x).numpy(), (x.replace(Tensor([5.0, 6.0])) + x).numpy()
+    assert (first.tolist(), second.tolist()) == ([2, 4], [10, 12])
+
+
+def test_a_tensor_that_is_kept_is_computed_once():
+    y = Tensor([1.0, 2.0]) * 3
+    same = y.float().numpy()
+    before = GlobalCounters.kernel_count
+    assert (y.numpy() == same).all() and (y.numpy() == [3, 6]).all()
+    assert GlobalCounters.kernel_count == before

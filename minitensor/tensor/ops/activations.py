@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Self
 
+from minitensor.dtype import dtypes
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.special import expm1, log1p, with_derivative
 from minitensor.tensor.options import require_choice
@@ -34,7 +35,9 @@ def _between(x: UOp, low: float, high: float) -> UOp:
 class Activations(OpsMixin):
     def relu(self) -> Self:
         """`max(x, 0)`. NaN stays NaN."""
-        return (self <= 0).where(0, self)
+        if (x := self.uop).dtype is not dtypes.float32:
+            return (self <= 0).where(0, self)
+        return self._result((x <= 0.0).where(0.0, x))
 
     def relu6(self) -> Self:
         """`relu`, capped at 6."""

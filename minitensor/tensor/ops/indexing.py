@@ -19,11 +19,18 @@ from minitensor.tensor.arguments import (
 from minitensor.tensor.chained_assignment import CallStack, call_stack, is_chained
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
-from minitensor.tensor.subscripts import AdvancedIndex, ParsedIndex, bounds_checked, slice_of
+from minitensor.tensor.subscripts import (
+    AdvancedIndex,
+    ParsedIndex,
+    at_integers,
+    bounds_checked,
+    slice_of,
+)
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, upper
 
 _PLAIN_ITEMS = (int, np.integer, slice, UOp, type(None), type(...))
+_set = object.__setattr__  # it skips the checks of `Core.__setattr__`
 
 
 def _with_integers(item: slice) -> slice:
@@ -109,13 +116,14 @@ class Indexing(OpsMixin):
         >>> Tensor.arange(12).reshape(3, 4)[[2, 0], ::-2].tolist()
         [[11, 9], [3, 1]]
         """
-        parsed = self._select(key)
-        value = AdvancedIndex(parsed).read(self.uop) if parsed.picks else parsed.box(self.uop)
-        if parsed.picks:
-            self._own.looked_up(value)
+        if (value := at_integers(self.uop, key)) is None:
+            key = parsed = self._select(key)
+            value = AdvancedIndex(parsed).read(self.uop) if parsed.picks else parsed.box(self.uop)
+            if parsed.picks:
+                self._own.looked_up(value)
         view = self._result(value)
-        view._write_back = functools.partial(self._write_view, parsed)
-        view._made_at = call_stack(type(self).__getitem__)
+        _set(view, "_write_back", functools.partial(self._write_view, key))
+        _set(view, "_made_at", call_stack(type(self).__getitem__))
         return view
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -149,9 +157,10 @@ class Indexing(OpsMixin):
             write_back(self, at, value)
 
     def _write_view(
-        self, parsed: ParsedIndex, view: Self, at: ParsedIndex | None = None, value: Any = None
+        self, key: Any, view: Self, at: ParsedIndex | None = None, value: Any = None
     ) -> None:
-        """The view `self[parsed]` has changed: all of it, or just where `value` was written."""
+        """The view `self[key]` has changed: all of it, or just where `value` was written."""
+        parsed = key if isinstance(key, ParsedIndex) else self._select(key)
         if at is not None and (inner := at.inside(parsed)) is not None:
             self._write_at(inner, value)
         else:

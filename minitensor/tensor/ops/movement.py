@@ -86,8 +86,12 @@ class Movement(OpsMixin):
 
     def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
         """Swaps two axes."""
-        a, b = (as_axis("transpose", dim, self.shape) for dim in (dim0, dim1))
-        return self.permute([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
+        x = self.uop
+        a, b = as_axis("transpose", dim0, x.shape), as_axis("transpose", dim1, x.shape)
+        order = list(range(len(x.shape)))
+        if a != b:
+            order[a], order[b] = b, a
+        return self._result(tensors.permute(x, order))
 
     @property
     def T(self) -> Self:

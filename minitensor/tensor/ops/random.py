@@ -82,7 +82,7 @@ def _wide_bits(shape: Shape) -> UOp:
     return _bits(shape).cast(dtypes.uint64) << 32 | _bits(shape).cast(dtypes.uint64)
 
 
-def _unit(name: str, shape: Shape, dtype: DType) -> UOp:
+def unit_interval(name: str, shape: Shape, dtype: DType) -> UOp:
     """Uniform in [0, 1): as many bits as the dtype holds exactly, so 1 never comes out."""
     if dtype.kind != "float":
         raise DTypeError(f"{name}: needs a floating-point dtype, got {dtype}")
@@ -109,7 +109,7 @@ def _uniform(shape: Shape, low: float, high: float, dtype: DType) -> UOp:
         last = last if last < high else _next_float(last, dtype, -math.inf)
     if first > last:
         raise DTypeError(f"uniform: {dtype} has no value from low={low} up to high={high}")
-    unit = _unit("uniform", shape, dtype).cast(accumulator_dtype(dtype))
+    unit = unit_interval("uniform", shape, dtype).cast(accumulator_dtype(dtype))
     if high - low <= float(np.finfo(to_numpy(unit.dtype)).max):
         value = unit * (high - low) + low
     else:
@@ -148,7 +148,7 @@ class Random(OpsMixin):
         cls, *shape: Any, dtype: DTypeLike | None = None, contiguous: bool = True, **kwargs: Any
     ) -> Self:
         """Uniform in [0, 1). The values are the same whatever `contiguous` is."""
-        return cls(_unit("rand", as_shape("rand", shape), float_or(dtype)), **kwargs)
+        return cls(unit_interval("rand", as_shape("rand", shape), float_or(dtype)), **kwargs)
 
     @classmethod
     def uniform(
@@ -183,8 +183,8 @@ class Random(OpsMixin):
         sizes, wanted = as_shape("normal", shape), float_or(dtype)
         wide = wanted if wanted is dtypes.float64 else dtypes.float32
         # Box and Muller's transform.
-        radius = ((1.0 - _unit("normal", sizes, wide)).log() * -2.0).sqrt()
-        value = radius * (_unit("normal", sizes, wide) * (2 * math.pi)).alu(Ops.COS)
+        radius = ((1.0 - unit_interval("normal", sizes, wide)).log() * -2.0).sqrt()
+        value = radius * (unit_interval("normal", sizes, wide) * (2 * math.pi)).alu(Ops.COS)
         value = value if (mean, std) == (0, 1) else value * float(std) + float(mean)
         return cls(value.cast(wanted), **kwargs)
 

@@ -15,6 +15,7 @@ from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.arguments import as_axes, as_shape, broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.ops.random import unit_interval
 from minitensor.tensor.options import FLAG, require, require_choice
 from minitensor.tensor.scalars import comparison_dtype, converted, require_held
 from minitensor.tensor.spellings import same_as
@@ -257,21 +258,28 @@ class Sorting(OpsMixin):
             raise ShapeError(f"multinomial: cannot draw {num_samples} from shape {self.shape}")
         if num_samples > choices and not replacement:
             raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
-        weights = self.detach().double()
+        weights, axis = tensors.stop_gradient(self.uop).cast(dtypes.float64), self.ndim - 1
+        shape = (*self.shape[:-1], num_samples)
+        least, most = (tensors.reduce(weights, op, [axis]) for op in (Ops.MIN, Ops.MAX))
         if replacement or num_samples == 1:
-            totals = (weights / weights.max(-1, keepdim=True)).cumsum(-1)
-            draws = self.rand(*self.shape[:-1], num_samples, dtype=dtypes.float64)
+            totals = tensors.scan(weights / most.expand(self.shape), Ops.ADD, axis)
+            whole = tensors.narrow(totals, axis, choices - 1, 1).expand(shape)
+            marks = unit_interval("multinomial", shape, dtypes.float64) * whole
             # Short of the whole even where float32 stands in, or a last weight of 0 could be drawn.
-            marks = draws * totals[..., -1:]
-            marks = (marks < totals[..., -1:]).where(marks, 0)
-            drawn = marks._result(_count_before(totals.uop, marks.uop, equals_too=True))
+            marks = (marks < whole).where(marks, 0.0)
+            if num_samples == 1:
+                drawn = _count(totals <= marks.expand(self.shape), axis)
+            else:
+                drawn = _count_before(totals, marks, equals_too=True)
+            are_enough = most > 0.0
         else:
             # Each choice waits an exponential time at its own rate; the first to come are drawn.
-            waits = -(-self.rand(self.shape, dtype=dtypes.float64) + 1).log()
-            haste = (weights > 0).where(weights.log() - waits.log(), -math.inf)
-            drawn = haste.float().topk(num_samples)[1]
-        are_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True)
-        are_enough = (weights > 0).sum(-1, keepdim=True) >= (1 if replacement else num_samples)
-        drawn = (are_valid & are_enough).where(drawn, choices)
+            waits = -(1.0 - unit_interval("multinomial", self.shape, dtypes.float64)).log()
+            haste = (weights > 0.0).where(weights.log() - waits.log(), -math.inf)
+            drawn = self._result(haste).float().topk(num_samples)[1].uop
+            are_enough = _count(weights > 0.0, axis) >= num_samples
+        are_valid = (least >= 0.0) & (most < math.inf) & are_enough
         why = "multinomial: a weight is negative or not finite, or too few are positive"
-        return drawn._result(bounds_checked(why, drawn.uop, choices))
+        return self._result(
+            bounds_checked(why, are_valid.expand(shape).where(drawn, choices), choices)
+        )
