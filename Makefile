@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-opencl test-ported test-viz test-onnx lint bench docs
+.PHONY: demo chat test test-llama test-cuda test-opencl test-ported test-viz test-onnx lint bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
 
+chat: .venv/installed-chat
+	$(BIN)/python examples/llama.py $(ARGS)
+
 test: lint
 	test/install_tools.sh $(BIN)/python
 	$(BIN)/python -m pytest -q -n auto
+
+# Downloads SmolLM2-135M-Instruct.
+test-llama: .venv/installed-test
+	$(BIN)/python -m pytest -q -m '' test/test_smollm.py test/test_llama.py
 
 ON_CUDA := -m pytest -q -n auto -m '' -k 'not test_conformance or CUDA' \
 	test/backends/test_conformance.py test/tensor/test_ops.py test/jit test/sharding \
@@ -56,6 +63,10 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed-chat: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[examples]'
 	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/python

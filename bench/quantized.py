@@ -15,7 +15,12 @@ from minitensor.nn import block_formats
 from minitensor.nn.packed import blocks_shape, from_blocks
 
 ROUNDS = 5
-KINDS = ["float32", "bfloat16", "8 bits", "4 bits", *block_formats.GGUF]
+FORMATS = {  # the first two are those of `nn.quantize`
+    "8 bits": block_formats.Linear(8, 32, dtypes.bfloat16).format,
+    "4 bits": block_formats.Linear(4, 32, dtypes.bfloat16, dtypes.uint8, 16).format,
+    **block_formats.GGUF,
+}
+KINDS = ["float32", "bfloat16", *FORMATS]
 
 
 def weights(kind: str, shape: tuple[int, int], megabytes: int) -> tuple[list[Tensor], float]:
@@ -25,10 +30,7 @@ def weights(kind: str, shape: tuple[int, int], megabytes: int) -> tuple[list[Ten
         values = Tensor(rng.standard_normal(shape, np.float32)).cast(kind)._array()
         size, make = float(values.itemsize), lambda: Tensor(values)
     else:
-        bits = {"8 bits": 8, "4 bits": 4}.get(kind)
-        format = (
-            block_formats.linear(bits, 32, dtypes.bfloat16) if bits else block_formats.GGUF[kind]
-        )
+        format = FORMATS[kind]
         blocks = rng.integers(0x20, 0x3C, blocks_shape(format, shape), np.uint8)  # ordinary scales
         size, make = (
             format.nbytes / format.size,

@@ -64,6 +64,7 @@ class Llama:
         self, source: Checkpoint, devices: int = 1, bits: int | None = None, context: int = 4096
     ) -> None:
         self.source, self.weights = source, source.weights
+        source.metadata = {}  # its vocabulary is large, so `Text` must have read it by now
         shapes = expected_shapes(source)
         for key in (*shapes, *self.weights):
             if key not in self.weights or key not in shapes:
@@ -106,26 +107,21 @@ class Llama:
             return x
         return x * (x.square().mean(-1, keepdim=True) + self.source.eps).rsqrt() * weight
 
+    def heads(self, name: str, x: Tensor) -> Tensor:
+        """As (key heads, heads that share one, length, width). Devices get whole key heads."""
+        shape = self.source.key_heads, -1, self.source.head_width
+        y = self.linear(f"{name}_proj", x).unflatten(1, shape).shard(self.devices, 1)
+        return self.norm(f"{name}_norm", y).permute(1, 2, 0, 3)
+
     def attend(self, name: str, x: Tensor, start: int | UOp, cache: Tensor | None) -> Tensor:
-        query, key, value = (
-            self.linear(f"{name}.{part}_proj", x).unflatten(1, (-1, self.source.head_width))
-            for part in "qkv"
-        )
-        query, key = (
-            self.norm(f"{name}.{part}_norm", y)
-            .transpose(0, 1)
-            .rotary(start, frequencies=self.frequencies)
-            for part, y in (("q", query), ("k", key))
-        )
-        value = value.transpose(0, 1)
+        query, key, value = (self.heads(f"{name}.{part}", x) for part in "qkv")
+        query, key = (y.rotary(start, frequencies=self.frequencies) for y in (query, key))
         if cache is not None:
             end = start + x.shape[0]
-            cache[start:end, 0], cache[start:end, 1] = key.transpose(0, 1), value.transpose(0, 1)
-            key, value = (cache[:end, n].transpose(0, 1) for n in (0, 1))
-        attended = query.scaled_dot_product_attention(
-            key, value, is_causal="bottom_right", enable_gqa=True
-        )
-        return self.linear(f"{name}.o_proj", attended.transpose(0, 1).flatten(1))
+            cache[:, :1, start:end], cache[:, 1:, start:end] = key, value
+            key, value = cache[:, :1, :end], cache[:, 1:, :end]
+        attended = query.scaled_dot_product_attention(key, value, is_causal="bottom_right")
+        return self.linear(f"{name}.o_proj", attended.permute(2, 0, 1, 3).flatten(1))
 
     def hidden(self, tokens: Tensor, start: int | UOp | None = None) -> Tensor:
         """The last layer's output. With `start`, the tokens continue the caches from there."""
@@ -159,12 +155,9 @@ class Llama:
         Positions and lengths are variables, so one program serves prompts and one single tokens.
         """
         if not self.caches:
-            shape = (self.context + CHUNK, 2, self.source.key_heads, self.source.head_width)
-            self.caches = [
-                Tensor.empty(shape).shard(self.devices, 2) for _ in range(self.source.layers)
-            ]
-            for cache in self.caches:
-                cache.realize()
+            shape = (self.source.key_heads, 2, self.context + CHUNK, self.source.head_width)
+            for _ in range(self.source.layers):
+                self.caches.append(Tensor.empty(shape).shard(self.devices, 0).realize())
         size = CHUNK if is_prompt else 1
         for chunk in (tokens[at : at + size] for at in range(0, len(tokens), size)):
             start = Variable("start", 0, self.context - 1).bind(len(self.cached))

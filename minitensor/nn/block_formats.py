@@ -1,14 +1,15 @@
 """The types of quantized weights. Each is its fields and one expression for the value at `i`.
 
-`GGUF` has those of llama.cpp, with the field names of its structs. `linear` makes the plain ones
+`GGUF` has those of llama.cpp, with the field names of its structs. `Linear` makes the plain ones
 of `nn.quantize` and of ONNX. In a field of codes, the low bits of a run of bytes come first, and
 then the next higher bits of the same bytes.
 """
 
 from __future__ import annotations
 
-import functools
+import math
 import re
+from typing import NamedTuple
 
 from minitensor.dtype import DType, dtypes, to_dtype
 from minitensor.uop.node import UOp
@@ -102,34 +103,43 @@ GGUF = {
 }
 
 
-def _linear(bits: int, group: int, scale: DType, zero: DType | None, b: Block, i: UOp) -> Affine:
-    code = (_code(b, "codes", i, bits, run_of(bits, group)),)
-    if zero is None:
-        return Affine(code, b.number("scale", scale), 1 << bits - 1)
-    point = as_float(b.bits("zero", 0).value) if zero is dtypes.uint8 else b.number("zero", zero)
-    return Affine(code, b.number("scale", scale), point)
-
-
-def run_of(bits: int, group: int) -> int:
-    """The bytes of a `linear` format's codes that are filled together: a word, if they fit."""
-    nbytes = group * bits // 8
-    return next(run for run in (4, 2, 1) if nbytes % run == 0)
-
-
-@functools.cache
-def linear(bits: int, group: int, scale: DType, zero: DType | None = None) -> BlockFormat:
+class Linear(NamedTuple):
     """`(code - zero) * scale` for unsigned codes. Without a stored zero, it is their middle."""
-    fields = ("codes", group * bits // 8), ("scale", scale.itemsize)
-    name = f"uint{bits}x{group}*{scale.name}" + (f"-{zero.name}" if zero else "")
-    stored = (("zero", zero.itemsize),) if zero else ()
-    decode = functools.partial(_linear, bits, group, scale, zero)
-    return BlockFormat(name, group, group, (*fields, *stored), decode)
+
+    bits: int
+    group: int
+    scale: DType
+    zero: DType | None = None
+    zero_steps: int = 1  # what the stored zero is divided by
+
+    @property
+    def run(self) -> int:
+        """The bytes of codes that are filled together: a word, if they fit."""
+        return math.gcd(4, self.group * self.bits // 8)
+
+    @property
+    def format(self) -> BlockFormat:
+        name = f"uint{self.bits}x{self.group}*{self.scale.name}"
+        fields = [("codes", self.group * self.bits // 8), ("scale", self.scale.itemsize)]
+        if self.zero is not None:
+            name += f"-{self.zero.name}/{self.zero_steps}"
+            fields.append(("zero", self.zero.itemsize))
+        return BlockFormat(name, self.group, self.group, tuple(fields), self.decode)
+
+    def decode(self, b: Block, i: UOp) -> Affine:
+        code, scale = (_code(b, "codes", i, self.bits, self.run),), b.number("scale", self.scale)
+        if self.zero is None:
+            return Affine(code, scale, 1 << self.bits - 1)
+        is_byte = self.zero is dtypes.uint8
+        zero = as_float(b.bits("zero", 0).value) if is_byte else b.number("zero", self.zero)
+        return Affine(code, scale, zero if self.zero_steps == 1 else zero * (1 / self.zero_steps))
 
 
 def named(name: str) -> BlockFormat | None:
     """The format with this name, as a checkpoint gives it."""
-    floats = "b?float16|float32"
-    found = re.fullmatch(rf"uint([248])x([1-9]\d{{0,8}})\*({floats})(?:-(uint8|{floats}))?", name)
+    real, count = "b?float16|float32", r"([1-9]\d{0,8})"
+    found = re.fullmatch(rf"uint([248])x{count}\*({real})(?:-(uint8|{real})/{count})?", name)
     if found is None or int(found[1]) * int(found[2]) % 8:
         return GGUF.get(name)
-    return linear(int(found[1]), int(found[2]), to_dtype(found[3]), found[4] and to_dtype(found[4]))
+    zero = (to_dtype(found[4]), int(found[5])) if found[4] else ()
+    return Linear(int(found[1]), int(found[2]), to_dtype(found[3]), *zero).format

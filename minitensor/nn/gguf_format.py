@@ -69,13 +69,19 @@ class _Header:
         self.at += nbytes
         return struct.unpack_from(f"<{count}{code}", self._data, self.at - nbytes)
 
-    def string(self) -> str:
-        self._need(8)
-        (length,) = _LENGTH.unpack_from(self._data, self.at)
-        self._need(8 + length)
-        self.at += 8 + length
-        # A token may be part of a character.
-        return self._data[self.at - length : self.at].decode(errors="surrogateescape")
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has 100,000 and more, so this asks for bytes only when it runs out."""
+        found, at, length_at = [], self.at, _LENGTH.unpack_from
+        for _ in range(count):
+            if at + 8 > len(self._data):
+                self._need(at + 8 - self.at)
+            start = at + 8
+            if (at := start + length_at(self._data, at)[0]) > len(self._data):
+                self._need(at - self.at)
+            # A token may be part of a character.
+            found.append(self._data[start:at].decode("utf-8", "surrogateescape"))
+        self.at = at
+        return found
 
     def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         if kind in _NUMBERS:
@@ -83,7 +89,9 @@ class _Header:
         if kind not in (_STRING, _ARRAY):
             raise ValueError(f"its metadata has a value of the unknown type {kind}")
         self._need(8 * count)
-        return [self.string() if kind == _STRING else self._array(depth) for _ in range(count)]
+        return (
+            self.strings(count) if kind == _STRING else [self._array(depth) for _ in range(count)]
+        )
 
     def _array(self, depth: int) -> list[Any]:
         (kind,), (count,) = self.numbers("I"), self.numbers("Q")
@@ -110,7 +118,7 @@ class _Header:
             raise ValueError(f"it has {count} keys or tensors, and the limit is {MOST_ENTRIES}")
         found: dict[str, Any] = {}
         for _ in range(count):
-            if (key := self.string()) in found:
+            if (key := self.strings(1)[0]) in found:
                 raise ValueError(f"it has {key!r:.80} twice")
             found[key] = read()
         return found

@@ -53,29 +53,31 @@ def from_codes(
     bits: int,
     group: int,
     dtype: DType = dtypes.float32,
+    zero_steps: int = 1,
 ) -> Tensor:
     """The packed tensor `(codes - zeros) * scales`, for codes of 2, 4 or 8 bits in a byte each.
 
     `group` neighbours along the last axis share a scale (a float of 16 or 32 bits) and a zero (such
-    a float, or uint8), and a row's last group may be short. Without `zeros`, they are
-    `2 ** (bits - 1)`. Products are fastest if they sum along that axis, in groups of 16 or more.
+    a float, or uint8), and a row's last group may be short. `zeros` are divided by `zero_steps`,
+    and without them they are `2 ** (bits - 1)`. Products are fastest in groups of 16 or more.
     """
     *rows, length = codes.shape
     groups = (*rows, ceildiv(length, group))
     numbers, kinds = zip(*(_bits_of(x) for x in (scales, zeros) if x is not None), strict=True)
     if bits not in (2, 4, 8) or group * bits % 8:
         raise ShapeError(f"groups of {group} codes of {bits} bits do not fill whole bytes")
-    format = block_formats.linear(bits, group, *kinds)
+    kind = block_formats.Linear(
+        bits, group, kinds[0], None if zeros is None else kinds[1], zero_steps
+    )
     if length % group:
         codes = np.pad(codes, [(0, 0)] * len(rows) + [(0, -length % group)])
-    run = block_formats.run_of(bits, group)
-    layers = codes.reshape(*groups, group * bits // 8 // run, 8 // bits, run)
+    layers = codes.reshape(*groups, group * bits // 8 // kind.run, 8 // bits, kind.run)
     words = functools.reduce(
         np.bitwise_or, (layers[..., n, :] << n * bits for n in range(8 // bits))
     )
     fields = [np.broadcast_to(x, groups).copy()[..., None].view(np.uint8) for x in numbers]
     blocks = np.concatenate([words.reshape(*groups, group * bits // 8), *fields], axis=-1)
-    return from_blocks(blocks.__getitem__, (*rows, length), format, dtype)
+    return from_blocks(blocks.__getitem__, (*rows, length), kind.format, dtype)
 
 
 def _bits_of(x: NDArray[Any] | Tensor) -> tuple[NDArray[Any], DType]:

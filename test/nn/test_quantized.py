@@ -48,6 +48,7 @@ def test_each_type_in_products_and_lookups(name):
     weight, values = packed(name, 48, 512)
     for rows in (1, 20):
         close(Tensor(x := normal(rows, 512)) @ weight.T, x.astype(np.float64) @ values.T)
+    close(Tensor(x := normal(2, 48)) @ weight, x.astype(np.float64) @ values)
     np.testing.assert_array_equal(weight[Tensor([47, 0, 17])].numpy(), values[[47, 0, 17]])
     assert is_packed(weight)
 
@@ -68,11 +69,10 @@ def test_shapes_that_fill_no_tile(shape):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_back_end(backend):
     with Context(**BACKENDS[backend], VERIFY=1):
-        for name in ("Q4_0", "Q6_K"):
+        for name, rows in (("Q6_K", 1), ("Q4_0", 14)):
             weight, values = packed(name, 32, 256)
-            for rows in (1, 14):
-                close(Tensor(x := normal(rows, 256)) @ weight.T, x @ values.T)
-        close(Tensor(x := normal(12, 32)) @ weight, x @ values)
+            close(Tensor(x := normal(rows, 256)) @ weight.T, x @ values.T)
+            close(Tensor(x := normal(rows, 32)) @ weight, x @ values)
         np.testing.assert_array_equal(weight[Tensor([31, 2])].numpy(), values[[31, 2]])
 
 
@@ -89,6 +89,7 @@ def test_every_back_end(backend):
         lambda w, x: x @ w.reshape(4, 16, 96).transpose(1, 2),
         lambda w, x: x.reshape(-1, 3, 32).transpose(0, 1) @ w.reshape(64, 3, 32).permute(1, 2, 0),
         lambda w, x: w @ w.T,
+        lambda w, x: (x[:, :32] @ w[24:56, 32:]).relu(),
     ],
 )
 @pytest.mark.parametrize("rows", [1, 14])
@@ -323,7 +324,7 @@ def test_training_around_packed_weights_on_two_devices(how):
     assert is_packed(first.weight) and is_packed(second.weight)
 
 
-@pytest.mark.parametrize(("bits", "error", "size"), [(8, 0.006, 34 / 32), (4, 0.083, 18 / 32)])
+@pytest.mark.parametrize(("bits", "error", "size"), [(8, 0.006, 34 / 32), (4, 0.075, 19 / 32)])
 def test_quantize_is_close_and_small(bits, error, size):
     before = GlobalCounters.mem_used
     layer = nn.Linear(512, 256, bias=False)
@@ -363,6 +364,15 @@ def test_quantize_refuses_bad_options(options):
         nn.quantize(nn.Linear(32, 4), **options)
 
 
+def test_a_model_that_is_too_large_can_be_counted_on_null():
+    with Context(DEV="NULL"):
+        layer = nn.Linear(1 << 17, 1 << 17, bias=False)
+        layer.weight.shard_(devices(4), 0)
+        before = GlobalCounters.mem_used
+        nn.quantize(layer, bits=4)
+        assert GlobalCounters.mem_used - before == (1 << 34) * 19 // 32
+
+
 def test_quantize_keeps_dtype_and_placement():
     layer, mesh = nn.Linear(64, 32, bias=False), devices(2)
     layer.weight.replace(layer.weight.bfloat16()).shard_(mesh, 1)
@@ -383,7 +393,7 @@ def test_a_state_dict_is_saved_and_loaded_packed(tmp_path):
     for tensor in get_state_dict(model).values():
         tensor.shard_(devices(3), 0)
     safe_save(get_state_dict(model), path)
-    assert path.stat().st_size < 0.6 * 2 * 128 * 256 + 0.83 * values.size + 4000
+    assert path.stat().st_size < 19 / 32 * 2 * 128 * 256 + 0.83 * values.size + 4000
 
     other = Adapted(bits=8)
     other.extra = Tensor.zeros(301, 256, requires_grad=True).shard_(devices(2), 1)

@@ -182,6 +182,17 @@ def data_that_never_passes_through_the_script():
         assert stored[key].tolist() == other[key].tolist() == expected.tolist()
 
 
+def quantized_weights():
+    path, x = Path(sys.argv[1], "packed.safetensors"), normal(2, 96)
+    weight = nn.quantize(Tensor(normal(40, 96)).shard(WORKERS, 1), bits=4)
+    values = weight.numpy()
+    close(values, normal(40, 96), 0.1)
+    nn.state.safe_save({"w": weight}, path)
+    for w in (weight, nn.state.safe_load(path)["w"].shard(WORKERS, 0)):
+        close(Tensor(x, WORKERS) @ w.T, x @ values.T)
+    assert path.stat().st_size < values.size
+
+
 def debug_output():
     with Context(DEBUG=2):
         Tensor.ones(8).shard(WORKERS, 0).sum().item()

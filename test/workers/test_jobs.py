@@ -18,6 +18,7 @@ CHECKS = [
     "moves_between_meshes",
     "casts",
     "data_that_never_passes_through_the_script",
+    "quantized_weights",
     "debug_output",
 ]
 LAUNCH = ["-m", "minitensor.launch"]

@@ -11,14 +11,17 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from minitensor.codegen.loops.axes import count, counters_in, extent
-from minitensor.codegen.loops.point import Point
+from minitensor.codegen.loops.contraction_axes import ContractionAxes
+from minitensor.codegen.loops.point import LINE_BYTES, Point
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import ZERO, terms_of
+from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.packing import Affine, Bits, decoded
+from minitensor.uop.packing import Affine, Bits, as_float, decoded
 from minitensor.uop.rewrite import substitute
 
 _LONGEST_RUN = 32
@@ -49,6 +52,12 @@ class Blocks:
         is_plain = row is not column and counters_in(*starts).isdisjoint((row, column))
         fits = is_plain and is_aligned and tiles.rows % lanes == 0 and run % 4 == 0
         return Blocks(element, row, column, lanes, run) if fits else None
+
+    @staticmethod
+    def in_product(kernel: Kernel, axis: int, lanes: int) -> tuple[ContractionAxes, Blocks]:
+        """For a kernel and a vector axis that a config has been chosen for."""
+        roles = next(x for x in ContractionAxes.options(kernel) if x.axis is kernel.rows[axis])
+        return roles, cast(Blocks, Blocks.of(roles.vector_operand, lanes))
 
     @functools.cached_property
     def _counters(self) -> tuple[UOp, UOp, UOp]:
@@ -88,19 +97,42 @@ class Blocks:
         values = [decoded(substitute([self.element], place)[0]).value for place in places]
         return self.at(point, rows, ZERO).knowing({across: columns}).values(values)
 
-    @functools.cached_property
-    def first_byte(self) -> UOp:
-        """The LOAD of the start of the tile that `at` reads."""
-        vector, _, run = self._counters
-        place = {self.row: vector * self.lanes, self.column: run * self.run}
-        return substitute(self.element.src[:1], place)[0]
+    def prefetch(self, point: Point, run: UOp, ahead: int = 0) -> None:
+        """A run's share of the tile at a point from `at`, or the bytes so far after that."""
+        (vector, _, counter), tiles = self._counters, self.element.arg.tiles
+        place = {self.row: vector * self.lanes, self.column: counter * self.run}
+        pointer, first = substitute(self.element.src[:1], place)[0].src
+        runs = tiles.format.size // self.run
+        (start,), nbytes = point.values([first]), ceildiv(tiles.nbytes, runs)
+        for at in range(ahead, ahead + nbytes, LINE_BYTES):
+            point.builder.prefetch(pointer, start + run % runs * nbytes + at, False)
 
-    def codes(self) -> list[Bits]:
+    @functools.cached_property
+    def scale_and_shift(self) -> list[UOp]:
+        """Each value of a run is its code times the first, plus the second if there is one."""
+        _, scale, zero, offset = self.parts[0]
+        terms = [] if isinstance(zero, int) and not zero else [scale * -zero]
+        terms += [] if offset is None else [offset]
+        return [scale, functools.reduce(operator.add, terms)] if terms else [scale]
+
+    @functools.cached_property
+    def _codes(self) -> list[Bits]:
         """Each position's code, in one piece. Those that have several are joined four at a time."""
         if len(self.parts[0].code) == 1:
             return [part.code[0] for part in self.parts]
         width = self.parts[0].width
         return [Bits(word, 8 * n, width) for word in self.quads() for n in range(4)]
+
+    @functools.cached_property
+    def multiples(self) -> list[tuple[UOp, float]]:
+        """Each code as a float, masked but not shifted down; and the factor that undoes that."""
+        return list(map(_in_place, self._codes))
+
+    @functools.cached_property
+    def by_word(self) -> list[int]:
+        """The positions of a run, with those of one word together so that it can be dropped."""
+        words = [code.word for code in self._codes]
+        return sorted(range(self.run), key=lambda at: words.index(words[at]))
 
     def quads(self) -> list[UOp]:
         """Words with the codes of four positions, one in each byte."""
@@ -111,6 +143,15 @@ class Blocks:
 def _innermost(index: UOp) -> UOp | None:
     terms = terms_of(index)[0].items()
     return next((term for term, step in terms if step == 1 and term.op is Ops.RANGE), None)
+
+
+def _in_place(code: Bits) -> tuple[UOp, float]:
+    word, shift, width = code
+    if shift + width == 32:
+        return as_float(code.value), 1.0
+    if shift >= 16:  # fewer masks to keep in registers, and factors that stay far from underflow
+        word, shift = word >> 16, shift - 16
+    return as_float(word & (1 << width) - 1 << shift), 2.0**-shift
 
 
 def _quad(codes: Sequence[Sequence[Bits]]) -> UOp:

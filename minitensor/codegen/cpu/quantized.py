@@ -1,8 +1,8 @@
 """The family for products with a quantized weight.
 
 With many rows on the other side it is the contraction family, whose packing of a panel unpacks the
-blocks. With a few, as in decoding a token, memory is the limit: `streaming.py` then multiplies each
-code as it is read.
+blocks. With a few, as in decoding a token, memory is the limit: `streaming.py` and
+`streaming_rows.py` then multiply each code as it is read.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from minitensor.base.target import Target
 from minitensor.codegen.cpu.blocks import Blocks
 from minitensor.codegen.cpu.contraction import PanelBlock, PanelWriter
 from minitensor.codegen.cpu.streaming import Streaming, choose_streaming
+from minitensor.codegen.cpu.streaming_rows import StreamingRows, choose_streaming_rows
 from minitensor.codegen.cpu.tiles import transposed
 from minitensor.codegen.cpu.tiling import Tiling, tiling_for
 from minitensor.codegen.loops.axes import counters_in, merged
@@ -33,8 +34,7 @@ class Unpacking:
     tiling: Tiling
 
     def lower(self, kernel: Kernel) -> Loops:
-        blocks = Blocks.of(self.tiling.roles(kernel).vector_operand, self.tiling.lanes)
-        assert blocks is not None
+        _, blocks = Blocks.in_product(kernel, self.tiling.vector_axis, self.tiling.lanes)
         return _Writer(kernel, self.tiling, blocks).loops()
 
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Unpacking]:
@@ -42,7 +42,9 @@ class Unpacking:
         return (Unpacking(x) for x in others if x.vector_axis == self.tiling.vector_axis)
 
 
-def choose_quantized(kernel: Kernel, target: Target) -> tuple[Kernel, Streaming | Unpacking] | None:
+def choose_quantized(
+    kernel: Kernel, target: Target
+) -> tuple[Kernel, Streaming | StreamingRows | Unpacking] | None:
     """The kernel with only its weight left packed, and its config. None if a view cuts blocks."""
     kernel, lanes = merged(kernel), target.lanes(dtypes.float32)
     if (product := product_of(kernel)) is None or len(kernel.columns) > 1:
@@ -59,6 +61,8 @@ def choose_quantized(kernel: Kernel, target: Target) -> tuple[Kernel, Streaming 
         roles = next(x for x in ContractionAxes.options(kernel) if x.axis is axis)
         if axis is blocks.row and (streaming := choose_streaming(kernel, roles, blocks, target)):
             return kernel, streaming
+        if axis is blocks.column and (by_rows := choose_streaming_rows(kernel, roles, blocks)):
+            return kernel, by_rows
         tiling = tiling_for(kernel, roles, target)[1]
         return kernel, Unpacking(dataclasses.replace(tiling, transposes=False))
     return None

@@ -33,14 +33,14 @@ from minitensor.codegen.loops.builder import (
 )
 from minitensor.codegen.loops.contraction_axes import ContractionAxes
 from minitensor.codegen.loops.nest import vector_at
-from minitensor.codegen.loops.point import LINE_BYTES, Point
+from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv
 from minitensor.uop.index import ZERO
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp, as_index, capacity
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.packing import Affine, Bits, as_float
+from minitensor.uop.packing import as_float
 from minitensor.uop.rewrite import substitute
 
 _MOST_FLOAT_ROWS = 12  # with more, it pays to unpack a panel once for all of them
@@ -66,7 +66,7 @@ class Streaming:
 
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Streaming]:
         yield from (dataclasses.replace(self, chains=chains) for chains in (1, 2, 4))
-        yield from (dataclasses.replace(self, ahead=ahead) for ahead in (0, 1024, 8192))
+        yield from (dataclasses.replace(self, ahead=ahead) for ahead in (1024, 2048, 8192))
 
 
 def choose_streaming(
@@ -102,22 +102,11 @@ def _rounded(roles: ContractionAxes, blocks: Blocks) -> tuple[UOp, UOp] | None:
     return (load, scale) if fits else None
 
 
-def _shift(part: Affine) -> UOp | None:
-    """What is added to each value of a run, besides its code times the scale."""
-    if isinstance(part.zero, int) and not part.zero:
-        return part.offset
-    lowered = part.scale * -part.zero
-    return lowered if part.offset is None else lowered + part.offset
-
-
 class _Writer(abc.ABC):
     """Threads share the weight's tiles. A tile meets all rows while it is in the first cache."""
 
     def __init__(self, kernel: Kernel, config: Streaming) -> None:
-        axis = kernel.rows[config.vector_axis]
-        roles = next(x for x in ContractionAxes.options(kernel) if x.axis is axis)
-        blocks = Blocks.of(roles.vector_operand, config.lanes)
-        assert blocks is not None
+        roles, blocks = Blocks.in_product(kernel, config.vector_axis, config.lanes)
         self.kernel, self.config, self.roles, self.blocks = kernel, config, roles, blocks
         self.builder = builder = Builder(kernel.stores)
         self.rows, self.runs = as_index(iterations(roles.down)), count(roles.summed) // blocks.run
@@ -180,11 +169,13 @@ class _Writer(abc.ABC):
             # It is a slice that starts inside a tile, so its last vectors may lie past the end.
             last = ceildiv(blocks.row.src[0], self.config.lanes) - 1
             numbers = [number.minimum(last) for number in numbers]
-        shared = [x for x in (blocks.parts[0].scale, _shift(blocks.parts[0])) if x is not None]
         for run in builder.loop(self.runs):
             points = [blocks.at(point, number, run) for number in numbers]
-            self._prefetch(points[0], run)
-            sums, found = self.sums(points, rows, run), [x.values(shared) for x in points]
+            blocks.prefetch(points[0], run, self.config.ahead)
+            sums, found = (
+                self.sums(points, rows, run),
+                [x.values(blocks.scale_and_shift) for x in points],
+            )
             for (row, n), total in totals.items():
                 scale, *shift = found[n]
                 value = sums[row, n].fma(scale, builder.load(total, 0, shape))
@@ -195,14 +186,6 @@ class _Writer(abc.ABC):
         for (row, n), total in totals.items():
             at = row * self.tile_rows + n * self.config.lanes
             builder.store(self.results, at, builder.load(total, 0, shape))
-
-    def _prefetch(self, point: Point, run: UOp) -> None:
-        """A run's share of a tile, some way ahead. Processors stop at the end of each page."""
-        (pointer, first), tiles = self.blocks.first_byte.src, self.blocks.element.arg.tiles
-        runs, ahead = tiles.format.size // self.blocks.run, self.config.ahead
-        (start,), nbytes = point.values([first]), ceildiv(tiles.nbytes, runs)
-        for at in range(0, nbytes, LINE_BYTES) if ahead else ():
-            self.builder.prefetch(pointer, start + run % runs * nbytes + at + ahead, False)
 
     def _epilogue(self, start: Point, tile: UOp, first_row: UOp) -> None:
         builder, roles, lanes = self.builder, self.roles, self.config.lanes
@@ -216,38 +199,23 @@ class _Writer(abc.ABC):
                     point.knowing({roles.product: total}).store(self.kernel.stores)
 
 
-def _in_place(code: Bits) -> tuple[UOp, float]:
-    """A multiple of a code that takes one instruction, and the factor that undoes that."""
-    word, shift, width = code
-    if shift + width == 32:
-        return code.value, 1.0
-    if shift >= 16:  # fewer masks to keep in registers, and factors that stay far from underflow
-        word, shift = word >> 16, shift - 16
-    return word & (1 << width) - 1 << shift, 2.0**-shift
-
-
 class _InFloats(_Writer):
     """A code is not even shifted down: what it multiplies is divided by that power of two."""
 
     def __init__(self, kernel: Kernel, config: Streaming) -> None:
         super().__init__(kernel, config)
-        codes = self.blocks.codes()
-        self._codes, self._factors = zip(*map(_in_place, codes), strict=True)
-        # The codes of one word are taken together, so that it can leave its register.
-        words = [code.word for code in codes]
-        self._order = sorted(range(len(words)), key=lambda at: words.index(words[at]))
         size = count(self.roles.down + self.roles.summed)
         self._scaled = self.builder.scratch(dtypes.float32, size)
 
     def keep(self, row: UOp, run: UOp, at: int, values: UOp) -> None:
-        factors = self._factors[at : at + capacity(values.shape)]
-        scaled = values * stack([UOp.const(factor, dtypes.float32) for factor in factors])
+        multiples = self.blocks.multiples[at : at + capacity(values.shape)]
+        scaled = values * stack([UOp.const(factor, dtypes.float32) for _, factor in multiples])
         self.builder.store(self._scaled, (row * self.runs + run) * self.blocks.run + at, scaled)
 
     def sums(self, points: list[Point], rows: list[UOp], run: UOp) -> _Sums:
-        codes = [point.values(list(map(as_float, self._codes))) for point in points]
+        codes = [point.values([x for x, _ in self.blocks.multiples]) for point in points]
         chains: dict[tuple[int, int], dict[int, UOp]] = {}
-        for turn, at in enumerate(self._order):
+        for turn, at in enumerate(self.blocks.by_word):
             for number, row in enumerate(rows):
                 x = self.builder.load(self._scaled, (row * self.runs + run) * self.blocks.run + at)
                 for n, own in enumerate(codes):
