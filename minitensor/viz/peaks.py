@@ -64,10 +64,10 @@ def measure(device: str, rounds: int) -> Peaks:
             builder.store(total, 0, factor + number)
         for _ in builder.loop(steps):
             for total in sums:
-                builder.store(total, 0, factor.fma(factor, builder.load(total, 0, shape)))
+                builder.store(total, 0, builder.load(total, 0, shape).fma(factor, factor))
         whole = functools.reduce(UOp.__add__, (builder.load(total, 0, shape) for total in sums))
         parts = [lane(whole, n) for n in range(lanes)] if shape else [whole]
-        # Zeros stay zeros, so no round is slowed by infinities.
+        # Zeros stay zeros, so that no round meets a slow number, such as a subnormal one.
         return out[item].store(functools.reduce(UOp.__add__, parts) * 0.0).end(item).sink()
 
     arithmetic = _best_seconds(lambda x: x.custom_kernel(fxn=spin)[0], items, device, 10 * rounds)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import re
 from unittest import mock
 
@@ -596,3 +597,17 @@ def test_the_gpt_example_opens_on_its_steady_step(view, tmp_path):
         assert edges_behind_boxes(viewer) == 0
         assert "scaled_dot_product_attention" in viewer.stack[-1][1]
         viewer.press("]")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
+def test_no_order_of_keys_and_clicks_breaks_the_page(view, training, seed):
+    viewer, rng = view(training, width=[1280, 700][seed % 2]), random.Random(seed)
+    keys = "1 2 2 3 4 5 [ ] ] + - f / a Escape Enter Enter Tab Tab Home End PageDown"
+    keys += " ArrowUp ArrowDown ArrowLeft ArrowRight" * 2
+    for _ in range(250):
+        if rng.random() < 0.25:
+            viewer.page.mouse.click(rng.randrange(1280), rng.randrange(90, 760))
+        else:
+            viewer.press(rng.choice(keys.split()))
+    assert viewer.title
