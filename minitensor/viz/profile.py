@@ -99,7 +99,8 @@ class Profiler(Observer):
             if used != self._memory.get(device, 0):
                 self._memory[device] = used
                 self._add(f"memory of {device}", "C", run.start, args={"bytes": used})
-        totals = self._totals[name, place]
+        called_from = [f"from {short_location(caller)}" for caller in origin.callers[-1:]]
+        totals = self._totals[name, " ".join([place, *called_from])]
         for at, more in enumerate((longest, 1, launch.operations, size)):
             totals[at] += more
         self._calls.add(origin.stack, longest)

@@ -4,7 +4,9 @@
 // dagre has kept for it, and bends only between ranks. So it never passes behind a box.
 
 const BOX = { width: 184, height: 50 }, RANK_GAP = 48, CHARACTER = 6.65, BOLD_CHARACTER = 7.3;
-const MOST_READERS = 6, MOST_INPUTS = 48, TURN_COST = 3;
+const MOST_READERS = 6, MOST_INPUTS = 48;
+// How far a change of direction counts: up to a reader's other inputs, or down to an input's other readers.
+const TURN_COST = { "-1": 3, 1: 8 };
 
 // About `most` nodes around `centre`, with all its inputs. Ancestors and descendants come first.
 function neighbourhood(pass, centre, most) {
@@ -19,7 +21,7 @@ function neighbourhood(pass, centre, most) {
       seen.add(node);
       found.add(node);
       const reach = (others, way) => {
-        const at = distance + (way === -direction ? TURN_COST : 1);
+        const at = distance + (way === -direction ? TURN_COST[way] : 1);
         (byDistance[at] ??= []).push(...others.slice(0, MOST_READERS).map(other => [other, way]));
       };
       reach(node.sources.filter(isBox), -1);
