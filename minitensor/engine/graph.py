@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.mesh import Sharding, to_mesh
-from minitensor.base.origins import Origin
+from minitensor.base.origins import Origin, current_origin
 from minitensor.base.settings import Switch
 from minitensor.dtype import dtypes
 from minitensor.engine.values import packed_spec, packing_of, unannotated
@@ -79,7 +79,6 @@ class Graph:
         self._bytes: dict[int, int] = {}  # for the entry of a packed input, that of its bytes
         self._loops: dict[int, int] = {}  # for each loop's identity, its number here
         self.positions = positions = self._walk(roots)  # each node's entry, sources first
-        self.origins = _origins(positions) if Switch.on else {}  # by entry
 
         outputs: dict[int, int] = {}
         self.results = []
@@ -98,6 +97,18 @@ class Graph:
                     _record(Result, (False, outputs.setdefault(position, len(outputs))))
                 )
         self.structure = (tuple(self._entries), tuple(outputs))
+        self.origins = self._origins(positions) if Switch.on else {}
+
+    def _origins(self, positions: Mapping[UOp, Any]) -> dict[int, Origin]:
+        """By entry. What was made before a setting was on gets the line that reads it."""
+        made = {
+            position: node.origin
+            for node, position in positions.items()
+            if node.op not in _SCALARS and not is_annotation(node) and node.memory is None
+        }
+        reader = current_origin()._replace(op="")
+        added = {at: reader for at in self.structure[1] if not made}  # as for a bare constant
+        return added | {at: origin or reader for at, origin in made.items()}
 
     def _walk(self, roots: Sequence[UOp]) -> dict[UOp, Any]:
         """Adds the entries, sources first. Every read comes here, so this is its own toposort."""
@@ -187,16 +198,6 @@ class Graph:
 @functools.lru_cache(maxsize=1024)
 def _numbered(variable: UOp, number: int) -> UOp:
     return variable.rebuilt((), variable.arg._replace(name=number))
-
-
-def _origins(positions: dict[UOp, Any]) -> dict[int, Origin]:
-    """Annotations come after their values, and must not speak for them."""
-    return {
-        position: node.origin
-        for node, position in reversed(positions.items())
-        if node.origin and node.op not in _SCALARS and not is_annotation(node)
-        if node.memory is None
-    }
 
 
 def nodes_of(

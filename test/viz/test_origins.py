@@ -66,6 +66,22 @@ def test_a_shared_constant_brings_no_line_of_its_own(printed):
     ]
 
 
+def test_a_cached_plan_of_tensors_from_before_names_each_line_that_reads_them(capsys):
+    first, second = (Tensor([value, 2.0]).exp() for value in (0.0, 1.0))
+    with Context(DEBUG=2):
+        first.realize()
+        second.realize()
+        Tensor.ones(()).item()
+        Tensor.ones(()).tolist()
+    lines = map(source_text, re.findall(r"\S+test_origins.py:\d+", capsys.readouterr().err))
+    assert list(lines) == [
+        "first.realize()",
+        "second.realize()",
+        "Tensor.ones(()).item()",
+        "Tensor.ones(()).tolist()",
+    ]
+
+
 def test_two_convolutions_of_one_input_each_have_their_gradient(printed):
     x, v, w = (Tensor(normal(4, 4, n, n, seed=n + s)) for n, s in ((9, 0), (3, 0), (3, 1)))
     x.requires_grad_()

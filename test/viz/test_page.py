@@ -1,16 +1,21 @@
 """The page of `VIZ`, driven in Chromium with clicks and keys, and checked against the scripts."""
 
+import contextlib
 import itertools
 import json
 import random
 import re
+import sys
 from unittest import mock
 
 import pytest
 
-from minitensor import Context, GlobalCounters, Tensor
+from minitensor import Context, GlobalCounters, Tensor, scan, schedule
 from minitensor.engine import executable
+from minitensor.uop import rewrite
+from minitensor.uop.opcodes import Ops
 from minitensor.viz import peaks
+from minitensor.viz.page import VizPage
 from test.common import run_python
 from test.viz.browser import Script, Viewer, chromium, number
 
@@ -195,6 +200,40 @@ def test_every_node_of_a_program_is_followed_to_one_of_its_own_line(view, produc
         viewer.tab("as written")
         viewer.page.locator(".table").press("ArrowDown")
     assert count >= 5
+
+
+def test_every_change_to_the_graph_is_that_of_a_pass_that_the_page_has(tmp_path):
+    """A pass that did not report would leave the next one, or a kernel, nodes from nowhere."""
+    reported, started = [], []
+    on_pass, stages = VizPage.on_pass, schedule.find_stages
+
+    def noting(self, name, root, fired):
+        reported.append(root)
+        on_pass(self, name, root, fired)
+
+    def rewriting(root, *arguments, **options):
+        started.append(root is reported[-1] or not options.get("name"))
+        return rewrite.graph_rewrite(root, *arguments, **options)
+
+    def scheduling(parts):
+        known = set(rewrite.toposort([reported[-1]]))
+        started.append(all(x in known or x.op is Ops.CONTIGUOUS for x in rewrite.toposort(parts)))
+        return stages(parts)
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(VizPage, "on_pass", noting))
+        patches.enter_context(mock.patch.object(schedule, "find_stages", scheduling))
+        for name, module in list(sys.modules.items()):
+            if re.match(r"minitensor\.(engine|sharding|schedule)", name) and hasattr(
+                module, "graph_rewrite"
+            ):
+                patches.enter_context(mock.patch.object(module, "graph_rewrite", rewriting))
+        patches.enter_context(Context(VIZ=tmp_path / "page.html", DEV="NULL"))
+        x = Tensor.empty(64, 64).shard(["NULL", "NULL:1"], 1).requires_grad_()
+        w = Tensor.empty(64, 64).to(x.device)
+        y = scan(lambda h, _: ((h @ w).relu().cumsum(0), None), x @ x.T, length=3)[0]
+        (y.sum() + y.max()).backward().realize(*(x[n : n + 2] * n for n in range(60)))
+    assert len(started) > 5 and all(started)
 
 
 def test_the_graph_pans_and_zooms(view, product):
