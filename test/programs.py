@@ -1,10 +1,13 @@
 """Random programs over every op, for the property tests."""
 
+import itertools
 import random
 
 import numpy as np
 
+import minitensor
 from minitensor import Tensor
+from minitensor.trace.tree import map_tensors, tensors_in
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 17)
 STEPS = []
@@ -216,6 +219,86 @@ def formulas(rng, x, new):
     return Tensor.einsum("...i,iji->j...", x, new(x.shape[-1], 3, x.shape[-1])) / 2
 
 
+def unrolled(fn, init, xs=None, length=None, reverse=False):
+    """`scan`, as a Python loop."""
+    length = tensors_in(xs)[0].shape[0] if length is None else length
+    carry, ys = init, [None] * length
+    for at in reversed(range(length)) if reverse else range(length):
+        carry, ys[at] = fn(carry, map_tensors(lambda x, at=at: x[at], xs))
+    stacks = (Tensor.stack(*parts) for parts in zip(*map(tensors_in, ys), strict=True))
+    return carry, map_tensors(lambda _: next(stacks), ys[0])
+
+
+def python_while(cond, body, state):
+    while cond(state):
+        state = body(state)
+    return state
+
+
+LOOPS = {"scan": minitensor.scan, "while": minitensor.while_loop}  # a test may put in Python's
+
+
+def _body(rng, new):
+    """A random function of a tensor. Each call makes the same choices, and has the same inputs."""
+    state, made = rng.getstate(), []
+
+    def function(x):
+        rng.setstate(state)
+        positions = itertools.count()
+
+        def same(*shape):
+            if (at := next(positions)) == len(made):
+                made.append(new(*shape))
+            return made[at]
+
+        # One reads a value, and the other draws numbers that depend on the kind of loop.
+        steps = [x for x in STEPS if x not in (select, without_data, loop_while)]
+        for _ in range(rng.randint(1, 2)):
+            x = _bounded(rng, rng.choice(steps)(rng, x if x.shape else x.reshape(1), same), 400)
+        return x
+
+    return function
+
+
+def _shaped_like(x, like):
+    return x.flatten().repeat(-(-like.numel() // x.numel()))[: like.numel()].reshape(like.shape)
+
+
+@step
+def loop(rng, x, new):
+    x, length = _bounded(rng, x, 400), rng.choice(SIZES) % 4 + 1
+    xs, other = new(length, *x.shape), rng.choice([x, new(*x.shape), Tensor.zeros_like(x)])
+    wiring, reverse, recomputes = rng.randrange(4), rng.random() < 0.5, rng.random() < 0.2
+    function = _body(rng, new)
+
+    def body(carry, given):
+        a, b = carry
+        y = function([a + given, given, a * b + given, b.sin() + x][wiring])
+        mixed = (_shaped_like(y, a).cast(a.dtype) + b).tanh()
+        return [(mixed, a), (a * mixed, b), (b, mixed), (mixed + given, mixed)][wiring], y
+
+    body = minitensor.parallel.recompute(body) if recomputes else body
+    (a, b), ys = LOOPS["scan"](body, (x, other), xs, reverse=reverse)
+    return rng.choice([a, ys, ys + _shaped_like(a - b, ys)])
+
+
+@step
+def loop_while(rng, x, new):
+    x = _bounded(rng, x, 400)
+    rounds, function = _positions(rng, new, 3, 1) + 1, _body(rng, new)
+
+    def body(state):
+        return state[0] - 1, _shaped_like(function(state[1]), x).cast(x.dtype).tanh() + state[1]
+
+    return x + LOOPS["while"](lambda state: state[0] > 0, body, (rounds, x))[1].detach()
+
+
+def _bounded(rng, x, most):
+    while x.ndim > 4 or x.numel() > most:
+        x = x.mean(rng.randrange(x.ndim))
+    return x
+
+
 class Resized(random.Random):
     """Makes the same choices whatever `more` is, but adds a multiple of that to most sizes."""
 
@@ -231,7 +314,7 @@ class Resized(random.Random):
         return picked + self.more * (picked % 3) if options is SIZES and picked > 1 else picked
 
 
-def run(seed, place=lambda tensor: tensor, length=6, rng=None):
+def run(seed, place=lambda tensor: tensor, length=6, rng=None, steps=STEPS):
     """A program's result, then each input's gradient. `place` moves inputs and intermediates."""
     rng, data, inputs = rng or random.Random(seed), np.random.default_rng(seed), []
     dtype = np.float64 if seed % 4 == 3 else np.float32
@@ -243,15 +326,14 @@ def run(seed, place=lambda tensor: tensor, length=6, rng=None):
 
     x = new(*(rng.choice(SIZES) for _ in range(rng.randint(1, 3))))
     for _ in range(length):
-        x = rng.choice(STEPS)(rng, x if x.shape else x.reshape(1), new)
-        while x.ndim > 4 or x.numel() > 3000:
-            x = x.mean(rng.randrange(x.ndim))
+        x = _bounded(rng, rng.choice(steps)(rng, x if x.shape else x.reshape(1), new), 3000)
         if rng.random() < 0.15:
             x = place(x)
     (x * new(*x.shape).detach()).sum().backward()
     for tensor in inputs:
         assert tensor.grad is None or tensor.grad.placement == tensor.placement
-    results = [x, *(tensor.grad for tensor in inputs if tensor.grad is not None)]
+    # A short loop may give zeros to an input that no gradient reaches when it is unrolled.
+    results = [x, *(each.zeros_like() if each.grad is None else each.grad for each in inputs)]
     Tensor.realize(*results)
     return [tensor.numpy() for tensor in results]
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from minitensor.errors import DeviceError, IndexingError
 from test.backends import outside
 from test.backends.cases import CASES, FAMILIES, built, computed, gemm
 from test.backends.expected import expected as independent
+from test.backends.looping import PYTHONS, bad_index_in_a_loop, looping
 from test.common import BACKENDS, close, devices, float64_inside, has_float64, normal
+from test.programs import LOOPS
 
 SETTINGS = BACKENDS | {"outside": {"DEV": "OUTSIDE"}}
 
@@ -99,6 +102,15 @@ def test_a_jitted_step_trains_and_survives_a_bad_batch(backend, count):
     with Context(DEV="LLVM", NOOPT=1, JIT=0):
         expected = losses(devices(1))
     close(losses(devices(count)), expected)
+
+
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.long), 2])
+def test_loops(backend, count):
+    with Context(DEV="LLVM", NOOPT=1), mock.patch.dict(LOOPS, PYTHONS):
+        expected = looping(devices(1))
+    for actual, wanted in zip(looping(devices(count)), expected, strict=True):
+        close(actual, wanted)
+    assert "index 7 is out of range" in bad_index_in_a_loop(devices(count))
 
 
 def test_every_collective(backend):

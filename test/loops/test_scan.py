@@ -19,17 +19,9 @@ from minitensor import (
     scan,
 )
 from minitensor.errors import DeviceError, DTypeError, IndexingError, JitError, NanError, ShapeError
-from minitensor.trace.tree import map_tensors, tensors_in
+from minitensor.trace.tree import tensors_in
 from test.common import close, counted, devices, forgetting_everything, kernels_of, normal
-
-
-def unrolled(fn, init, xs=None, length=None, reverse=False):
-    length = tensors_in(xs)[0].shape[0] if length is None else length
-    carry, ys = init, [None] * length
-    for at in reversed(range(length)) if reverse else range(length):
-        carry, ys[at] = fn(carry, map_tensors(lambda x, at=at: x[at], xs))
-    stacks = (Tensor.stack(*parts) for parts in zip(*map(tensors_in, ys), strict=True))
-    return carry, map_tensors(lambda _: next(stacks), ys[0])
+from test.programs import unrolled
 
 
 def leaves(*shapes, scale=0.5):

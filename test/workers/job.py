@@ -4,15 +4,29 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from models import GPT
 
-from minitensor import Context, Device, GlobalCounters, Mesh, Tensor, TinyJit, dtypes, nn, parallel
+from minitensor import (
+    Context,
+    Device,
+    GlobalCounters,
+    Mesh,
+    Tensor,
+    TinyJit,
+    dtypes,
+    nn,
+    parallel,
+    while_loop,
+)
 from minitensor.backends.mpi import remote
 from minitensor.errors import DeviceError, IndexingError
 from test.backends.cases import gemm
+from test.backends.looping import PYTHONS, bad_index_in_a_loop, looping
 from test.common import close, normal
+from test.programs import LOOPS
 
 WORKERS = Device.workers()
 COUNT = len(WORKERS)
@@ -79,6 +93,25 @@ def the_mixed_custom_kernel():
     out = Tensor(Tensor.empty(4, 16, device=WORKERS).uop.multi(0), device=WORKERS)
     rows, weights = Tensor(a).shard_(WORKERS, axis=0), Tensor(b).to(WORKERS)
     close(out.custom_kernel(rows, weights, fxn=gemm)[0], a @ b)
+
+
+def loops():
+    with Context(DEV="LLVM"), mock.patch.dict(LOOPS, PYTHONS):
+        expected = looping(("LLVM",))
+    for where in (WORKERS, WORKERS[-1:]):
+        for actual, wanted in zip(looping(where), expected, strict=True):
+            close(actual, wanted)
+        assert "index 7 is out of range" in bad_index_in_a_loop(where)
+    doubled = TinyJit(lambda x: while_loop(lambda x: x.max() < 1000, lambda x: x * 2, x))
+    for settings in ({}, {"DEBUG": 2}):
+        kernels = []
+        for start in (1000, 500, 250):
+            x = Tensor([start] * COUNT).shard(WORKERS, 0).realize()
+            GlobalCounters.reset()
+            with Context(**settings):
+                assert doubled(x).tolist() == [1000] * COUNT
+            kernels.append(GlobalCounters.kernel_count)
+        assert kernels[2] - kernels[1] == kernels[1] - kernels[0] >= COUNT
 
 
 def moves_between_meshes():

@@ -20,6 +20,7 @@ CHECKS = [
     "data_that_never_passes_through_the_script",
     "quantized_weights",
     "debug_output",
+    "loops",
 ]
 LAUNCH = ["-m", "minitensor.launch"]
 
