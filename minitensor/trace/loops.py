@@ -26,7 +26,7 @@ from minitensor.tensor.ops.random import generator
 from minitensor.trace import tree
 from minitensor.trace.tracer import Tracer
 from minitensor.uop import loops, tensors
-from minitensor.uop.hoisting import with_products_before
+from minitensor.uop.hoisting import with_products_before, without_constant_carries
 from minitensor.uop.loops import Loop
 from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.records import Collect
@@ -60,6 +60,9 @@ def scan(
     structure, stacks = _flattened("scan", "xs", xs)
     counter = loops.new_counter(_length(stacks, length), bool(reverse))
 
+    if recomputes := isinstance(fn, tree.Recomputed):
+        fn = fn.__wrapped__
+
     def step(carry: Any) -> tuple[Any, Any]:
         slices = (_stand_in(loops.slice_at(x.uop, counter), x) for x in stacks.values())
         result = fn(carry, tree.unflatten(structure, slices))
@@ -68,7 +71,7 @@ def scan(
         return result[0], result[1]
 
     body = _Body("scan", counter, init, step)
-    return body.results(list(stacks.values()), recomputes=isinstance(fn, tree.Recomputed))
+    return body.results(list(stacks.values()), recomputes)
 
 
 def while_loop(
@@ -357,7 +360,7 @@ class _Body:
             roots = loops.substitute_inside(roots, moved, loops.inside(self._counter, roots))
         outputs = tuple((Collect.STACK, y) for y in roots[count:])
         loop = Loop(self._counter, tuple(carries), tuple(roots[:count]), outputs, recomputes)
-        nodes = with_products_before(loop).results()
+        nodes = with_products_before(without_constant_carries(loop)).results()
 
         first, *parents = (*self._initial, *self._nexts, *self._ys, *stacks)
         is_placed = [*self._shardings, *[None] * len(self._ys)]

@@ -36,6 +36,7 @@ class Recomputed:
     """The base of what `parallel.recompute` returns, by which `scan` knows it."""
 
     __slots__ = ()
+    __wrapped__: Any
 
 
 class Link(NamedTuple):

@@ -10,7 +10,7 @@ iterations. Both apply an op to all iterations at once, along a new first axis, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from minitensor.base.origins import NOWHERE, origin_scope
 from minitensor.dtype import accumulator_dtype
@@ -81,6 +81,17 @@ def _spread(stack: UOp, shape: tuple[Dim, ...]) -> UOp:
     return stack.reshape((*stack.shape, *ones)).expand(shape)
 
 
+def without_constant_carries(loop: Loop) -> Loop:
+    """The body reads the first value of a carry that it only passes on, such as a weight."""
+    passed = [x.src[0] if x.op is Ops.UNMARKED else x for x in loop.nexts]
+    firsts = {x: x.src[0] for x, after in zip(loop.carries, passed, strict=True) if after is x}
+    if not firsts:
+        return loop
+    roots = loops.substitute_inside(loop.roots, firsts, loops.inside(loop.counter, loop.roots))
+    kept = [x if x in firsts else new for x, new in zip(loop.carries, roots, strict=False)]
+    return loop.with_roots([*kept, *roots[len(kept) :]])
+
+
 def with_products_before(loop: Loop) -> Loop:
     """The loop, reading slices of each product that needs no carry and has one fixed operand."""
     if (length := loop.length) is None or loop.recomputes:
@@ -128,8 +139,10 @@ def results_with_products_after(loop: Loop) -> list[UOp]:
 class _After:
     """Builds what is computed after a loop, from outputs that `collect` gives."""
 
-    def __init__(self, loop: Loop, body: Container[UOp], collect: Callable[[Output], UOp]) -> None:
+    def __init__(self, loop: Loop, body: Collection[UOp], collect: Callable[[Output], UOp]) -> None:
         self._loop, self._body, self._collect = loop, body, collect
+        # Stacking what is rematerialized would take the memory that this is meant to save.
+        self._saves_memory = loop.recomputes or any(node.op is Ops.DELAY for node in body)
         self._length: Dim = loop.counter.arg.length
 
     def stack(self, node: UOp) -> UOp:
@@ -164,7 +177,7 @@ class _After:
     def _is_hoisted(self, node: UOp) -> bool:
         while node.op in VIEWS or (node.op is Ops.CAST and node.src[0].dtype.kind == "float"):
             node = node.src[0]
-        if self._loop.recomputes or node not in self._body:
+        if self._saves_memory or node not in self._body:
             return False
         if node.op is Ops.SCATTER:  # the gradient of a lookup, which costs a whole table each time
             return node.arg.op is Ops.ADD and tensors.is_zero(node.src[0])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from minitensor import Tensor, TinyJit, Variable, autocast, dtypes, nn, parallel
+from minitensor import GlobalCounters, Tensor, TinyJit, Variable, autocast, dtypes, nn, parallel
 from minitensor.errors import DTypeError, IndexingError, OptionError, ShapeError
 from minitensor.trace.tree import tensors_in
 from test.common import close, devices, normal
@@ -107,6 +107,16 @@ def test_a_symbolic_length_under_the_jit():
     for length in (3, 8, 2):
         found = run(Tensor(x), Variable("length", 1, 8).bind(length))
         close(found, by_torch(theirs, x[:length], (), [2, 1])[0])
+
+
+def test_lengths_and_batches_that_change_compile_nothing_more():
+    (ours, theirs), compiled = pair("LSTM", 4, 16), []
+    for length, batch in zip((9, 14, 20, 11, 17, 12), (4, 7, 5, 3, 6, 4), strict=True):
+        x, lengths = normal(length, batch, 4), list(range(length, length - batch, -1))
+        before, found = GlobalCounters.compile_count, by_us(ours, leaf(x), (), Tensor(lengths))
+        compiled.append(GlobalCounters.compile_count - before)
+        all_close(found, by_torch(theirs, x, (), lengths))
+    assert compiled[3:] == [0, 0, 0]
 
 
 def test_under_autocast():

@@ -323,10 +323,26 @@ def test_recompute_keeps_only_the_carries():
         Tensor.realize(*gradients)
         return GlobalCounters.mem_peak_per_device[h.device] - before, gradients
 
-    (kept, expected), (recomputed, found) = peak(lambda step: step), peak(parallel.recompute)
-    assert recomputed < kept / 10
-    for pair in zip(found, expected, strict=True):
-        close(*pair)
+    def in_a_lambda(step):
+        return lambda h, x: parallel.recompute(step)(h, x)
+
+    kept, expected = peak(lambda step: step)
+    for recomputed, found in map(peak, (parallel.recompute, in_a_lambda)):
+        assert recomputed < kept / 10
+        for pair in zip(found, expected, strict=True):
+            close(*pair)
+
+
+def test_a_weight_in_the_carry_is_not_kept_for_each_iteration():
+    def program(loop, h, w, length=3):
+        return loop(lambda c, _: (((c[0] @ c[1]).tanh(), c[1]), None), (h, w), length=length)
+
+    agree(program, inputs := leaves((2, 64), (64, 64), scale=0.1))
+    gradient = program(scan, *inputs, length=100)[0][0].sum().gradient(inputs[1])[0]
+    GlobalCounters.reset()
+    before = GlobalCounters.mem_used_per_device[gradient.device]
+    gradient.realize()
+    assert GlobalCounters.mem_peak_per_device[gradient.device] - before < 20 * gradient.nbytes()
 
 
 def test_recompute_around_a_loop_and_inside_it():
@@ -463,6 +479,14 @@ def test_observers_see_every_iteration(capsys):
         kernels = counted("kernel_count", total)
     assert (capsys.readouterr().err.count("exp"), kernels) == (3, 4)
     close(total, 1 + np.exp([1, 2, 3]).sum())
+
+
+def test_the_viewer_and_the_profile_take_loops(tmp_path):
+    inputs = [x.detach().to(devices(2)).requires_grad_() for x in leaves(*RNN)]
+    with Context(VIZ=str(tmp_path / "page.html"), PROFILE=str(tmp_path / "trace.json")):
+        Tensor.realize(*rnn(scan, *inputs)[1].sum().gradient(*inputs))
+    assert "loop_start" in (tmp_path / "page.html").read_text()
+    assert "scan" in (tmp_path / "trace.json").read_text()
 
 
 def test_check_nan_names_the_op_inside():
