@@ -252,7 +252,7 @@ def _body(rng, new):
             return made[at]
 
         # One reads a value, and the other draws numbers that depend on the kind of loop.
-        steps = [x for x in STEPS if x not in (select, without_data, loop_while)]
+        steps = [x for x in (*STEPS, loop) if x not in (select, without_data)]
         for _ in range(rng.randint(1, 2)):
             x = _bounded(rng, rng.choice(steps)(rng, x if x.shape else x.reshape(1), same), 400)
         return x
@@ -264,7 +264,6 @@ def _shaped_like(x, like):
     return x.flatten().repeat(-(-like.numel() // x.numel()))[: like.numel()].reshape(like.shape)
 
 
-@step
 def loop(rng, x, new):
     x, length = _bounded(rng, x, 400), rng.choice(SIZES) % 4 + 1
     xs, other = new(length, *x.shape), rng.choice([x, new(*x.shape), Tensor.zeros_like(x)])
@@ -282,7 +281,6 @@ def loop(rng, x, new):
     return rng.choice([a, ys, ys + _shaped_like(a - b, ys)])
 
 
-@step
 def loop_while(rng, x, new):
     x = _bounded(rng, x, 400)
     rounds, function = _positions(rng, new, 3, 1) + 1, _body(rng, new)
@@ -314,10 +312,11 @@ class Resized(random.Random):
         return picked + self.more * (picked % 3) if options is SIZES and picked > 1 else picked
 
 
-def run(seed, place=lambda tensor: tensor, length=6, rng=None, steps=STEPS):
+def run(seed, place=lambda tensor: tensor, length=6, rng=None, steps=None):
     """A program's result, then each input's gradient. `place` moves inputs and intermediates."""
     rng, data, inputs = rng or random.Random(seed), np.random.default_rng(seed), []
     dtype = np.float64 if seed % 4 == 3 else np.float32
+    steps = steps or STEPS + [loop, loop, loop_while] * 4 * (seed % 11 == 5)  # they take longest
     Tensor.manual_seed(seed)
 
     def new(*shape):

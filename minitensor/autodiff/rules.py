@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 
-from minitensor.base.mesh import Sharding
+from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import MinitensorError
 from minitensor.uop import tensors
@@ -202,6 +202,10 @@ def _reshard(g: UOp, y: UOp) -> Gradients:
     return (tensors.reshard(g, Sharding.replicated(mesh)),)
 
 
+def _anywhere(g: UOp, y: UOp) -> Gradients:
+    return (tensors.reshard(g, Sharding.replicated(to_mesh(y.src[0].device))),)
+
+
 def _part(g: UOp, y: UOp) -> Gradients:
     (whole,), (box, _) = y.src, y.arg
     padded = tensors.pad(g, [start for start, _ in box], whole.shape)
@@ -317,7 +321,7 @@ RULES: dict[Ops, Callable[[UOp, UOp], Gradients]] = {
     Ops.DELAY: _to_first,
     Ops.RESHARD: _reshard,
     Ops.PART: _part,
-    Ops.ANYWHERE: lambda g, y: (tensors.reshard(g, Sharding.replicated(y.src[0].device)),),
+    Ops.ANYWHERE: _anywhere,
     # Within one iteration these are given. `loops.py` takes their gradients from there.
     Ops.CARRY: lambda g, y: (None, None),
     Ops.SLICE: lambda g, y: (None, None),

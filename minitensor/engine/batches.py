@@ -89,8 +89,9 @@ class HostLoop(Reserving):
 
     def reserve(self, addresses: Iterable[int]) -> None:
         addresses = list(addresses)
-        for batch in (x for x in (*self._body, *self._fetch) if isinstance(x, Reserving)):
-            batch.reserve(addresses)
+        for batch in (*self._body, *self._fetch):
+            if isinstance(batch, Reserving):
+                batch.reserve(addresses)
 
     def _goes_on(self, table: list[int]) -> bool:
         table[self._loop.counter] = ctypes.addressof(ctypes.c_char.from_buffer(self._flag))

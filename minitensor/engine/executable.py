@@ -98,8 +98,8 @@ class LaunchSequence:
             self._hook(memory, given)
         for observer in observers():
             observer.on_start(self._launches, memory)
-        for batch in self._observed:
-            batch.run(table)
+        for action in self._observed:
+            action.run(table)
 
     @functools.cached_property
     def _observed(self) -> list[Action | HostLoop]:

@@ -61,6 +61,6 @@ def _value(length: Dim, variables: Sequence[int]) -> int:
     if not isinstance(length, UOp):
         return length
     if length.op is Ops.VAR:
-        return variables[length.arg.name]
+        return variables[int(length.arg.name)]
     values = {x: as_index(variables[x.arg.name]) for x in toposort([length]) if x.op is Ops.VAR}
     return max(0, int(substitute([length], values)[0].arg))

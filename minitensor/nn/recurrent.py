@@ -181,7 +181,7 @@ class _Recurrent(Layer):
     def _direction(
         self, x: Tensor, start: _State, is_real: Tensor | None, layer: int, reverse: bool
     ) -> tuple[_State, Tensor]:
-        weight_ih, weight_hh, bias_ih, bias_hh = map(vars(self).get, self._keys(layer, reverse))
+        weight_ih, weight_hh, bias_ih, bias_hh = (vars(self)[x] for x in self._keys(layer, reverse))
 
         def step(state: _State, given: tuple[Tensor, Tensor | None]) -> tuple[_State, Tensor]:
             from_input, counts = given

@@ -91,8 +91,8 @@ def _search(
                 branches += [(at + 1, {**placed, node: p}) for p in reversed(options[node])]
                 break
             if node.op is Ops.CARRY and placed[node.src[0]] == R:  # it may be split from the start
-                splits = (Shard(axis) for axis in range(len(node.shape)))
-                branches += [(at + 1, {**placed, node: p}) for p in (*splits, R)]
+                splits: list[Placement] = [*map(Shard, range(len(node.shape))), R]
+                branches += [(at + 1, {**placed, node: p}) for p in splits]
                 break
             if (placement := _placement(node, placed, rows.get(node, ()))) is None:
                 break

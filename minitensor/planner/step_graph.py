@@ -60,7 +60,7 @@ def is_loop_output(node: UOp) -> bool:
 
 
 def _collected(output: UOp) -> UOp:
-    return Loop.of(output.src[0]).roots[output.arg.position]
+    return Loop.of(output.src[0]).roots[int(output.arg.position)]
 
 
 def _rows_across_iterations(node: UOp) -> list[Row]:

@@ -34,7 +34,7 @@ def whole_loop_step(node: UOp, results: Mapping[tuple[UOp, int], UOp]) -> Step:
     seeds = {
         x: initial for x, initial in zip(finals, initials, strict=True) if not is_unset(initial)
     }
-    offers = {final: (initial,) for final, initial in seeds.items()}
+    offers: dict[UOp, tuple[UOp, ...]] = {final: (initial,) for final, initial in seeds.items()}
     return Step(LoopEdge(loop), finals, finals, seeds=seeds, may_overwrite=offers)
 
 

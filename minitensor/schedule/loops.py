@@ -63,7 +63,7 @@ def _as_carry(loop: Loop, position: int) -> tuple[UOp, UOp]:
     carry = UOp(Ops.CARRY, y.dtype, (initial, loop.counter), arg)
     if collect is Collect.SUM:
         return carry, carry + y
-    starts = (loop.counter, *[0] * len(y.shape))
+    starts = tensors.replaced((0,) * len(carry.shape), 0, loop.counter)
     return carry, tensors.update(carry, y.reshape((1, *y.shape)), starts, [1] * len(starts))
 
 

@@ -123,7 +123,7 @@ def _loop_sources(loop: Loop) -> list[Sharding]:
 def _loop_result(result: UOp) -> Sharding:
     loop = result.src[0]
     at = 1 + loop.arg.carries + result.arg.position
-    each = _choices[loop].inputs[at]
+    each: Sharding = _choices[loop].inputs[at]
     if len(result.shape) == len(loop.src[at].shape):
         return each
     stacked = (Shard(p.dim + 1) if isinstance(p, Shard) else p for p in each.placements)

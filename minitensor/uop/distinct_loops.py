@@ -52,7 +52,7 @@ def _merged_results(order: list[UOp]) -> dict[UOp, UOp]:
                 which = (Collect.STACK, which[1])
             read[loop._replace(outputs=declared)][node] = which
 
-    replacements = {}
+    replacements: dict[UOp, UOp] = {}
     for loop, results in read.items():
         wanted = list(dict.fromkeys(results.values()))
         outputs = [x for x in loop.outputs if x in wanted]  # in an order that stays as it is

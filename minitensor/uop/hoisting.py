@@ -129,7 +129,9 @@ def results_with_products_after(loop: Loop) -> list[UOp]:
 
     def note(output: Output) -> UOp:
         needed[output], (how, x) = None, output
-        return tensors.empty(x.shape if how is Collect.SUM else (loop.length, *x.shape), x.dtype)
+        return tensors.empty(
+            x.shape if how is Collect.SUM else (loop.counter.arg.length, *x.shape), x.dtype
+        )
 
     outputs(note)
     results, count = loop._replace(outputs=tuple(needed)).results(), len(loop.carries)

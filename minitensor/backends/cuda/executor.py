@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 from minitensor.backends.cuda.chain import Chain, Draft, Table, constant
 from minitensor.backends.cuda.copies import Copies
@@ -72,7 +73,7 @@ class CudaBatch:
                 for device, words in zip(command.devices, command.arguments, strict=True):
                     drafts[gpu_for(device)].append(self._kernel(command.program, device, words))
                 continue
-            moves = [move for move in command if move.length and move.rows]
+            moves = [move for move in cast(list[Copy], command) if move.length and move.rows]
             if all(move.to_device == move.from_device and move.rows == 1 for move in moves):
                 for move in moves:
                     offsets = range(0, move.length, _LONGEST_COPY)

@@ -220,8 +220,9 @@ class _Share:
 
     def _repeat(self, loop: Repeat) -> None:
         """A loop that needs no other rank goes whole to this one's executor."""
-        slots = (self._word((x, 0))[0] for x in (loop.counter, loop.iterations, loop.length))
-        own = Repeat([], *slots)._replace(reverse=loop.reverse)
+        slots = loop.counter, loop.iterations, loop.length
+        counter, iterations, length = (self._word((slot, 0))[0] for slot in slots)
+        own = Repeat([], counter, iterations, length, loop.reverse)
         if loop.condition is not None and _rank(device := loop.condition[0]) == self._rank:
             own = own._replace(condition=(_here(device), self._word(loop.condition[1])))
         self._iterations.add(own.iterations)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from minitensor.backends.opencl.driver import (
     Queue,
@@ -137,7 +137,7 @@ class OpenCLBatch:
         self._checked = 0
         for command in commands:
             if not isinstance(command, KernelCall):
-                self._work.append(_Copies([move for move in command if move.length]))
+                self._work.append(_Copies([x for x in cast(list[Copy], command) if x.length]))
                 continue
             program = command.program
             with reporting(command.devices[0]):
