@@ -62,10 +62,10 @@ class Repeat(NamedTuple):
 Command = KernelCall | list[Copy] | Repeat  # the moves in a list are independent of each other
 
 
-def unrolled(commands: Iterable[Command]) -> Iterator[KernelCall | list[Copy]]:
+def without_loops(commands: Iterable[Command]) -> Iterator[KernelCall | list[Copy]]:
     """The commands, with each loop replaced by its body."""
     for command in commands:
-        yield from unrolled(command.body) if isinstance(command, Repeat) else (command,)
+        yield from without_loops(command.body) if isinstance(command, Repeat) else (command,)
 
 
 def devices_in(command: Command) -> Iterable[str]:

@@ -7,7 +7,19 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from minitensor import Context, Device, Mesh, Partial, Shard, Tensor, TinyJit, dtypes, nn, registry
+from minitensor import (
+    Context,
+    Device,
+    Mesh,
+    Partial,
+    Shard,
+    Tensor,
+    TinyJit,
+    dtypes,
+    nn,
+    registry,
+    while_loop,
+)
 from minitensor.errors import DeviceError, IndexingError
 from test.backends import outside
 from test.backends.cases import CASES, FAMILIES, built, computed, gemm
@@ -111,6 +123,13 @@ def test_loops(backend, count):
     for actual, wanted in zip(looping(devices(count)), expected, strict=True):
         close(actual, wanted)
     assert "index 7 is out of range" in bad_index_in_a_loop(devices(count))
+
+
+def test_a_loop_over_two_back_ends(backend):
+    here, there = devices(1)[0], devices(2, "OUTSIDE")[1]
+    init = Tensor([1.0], device=here), Tensor([2.0], device=there)
+    last = while_loop(lambda x: x[1] < 40, lambda x: (x[1].to(here) * 2, x[0].to(there) + 1), init)
+    assert [x.item() for x in last] == [46, 47]
 
 
 def test_every_collective(backend):

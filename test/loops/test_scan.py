@@ -20,6 +20,7 @@ from minitensor import (
 )
 from minitensor.errors import DeviceError, DTypeError, IndexingError, JitError, NanError, ShapeError
 from minitensor.trace.tree import tensors_in
+from test.backends.cases import gemm
 from test.common import close, counted, devices, forgetting_everything, kernels_of, normal
 from test.programs import unrolled
 
@@ -194,6 +195,52 @@ def test_gradients_taken_inside():
     assert (last.tolist(), losses.tolist()) == ([0.875, -1.75], [5, 1.25, 0.3125])
 
 
+def test_a_gradient_through_gradients_taken_inside():
+    def descend(w, x):
+        loss = ((w * x).sum() - 1).square()
+        return w - 0.1 * loss.gradient(w)[0], loss
+
+    def by_hand(w, x):
+        error = (w * x).sum() - 1
+        return w - 0.2 * error * x, error.square()
+
+    agree(
+        lambda loop, *given: loop(descend if loop is scan else by_hand, *given),
+        leaves((3,), (4, 3)),
+    )
+
+
+def test_a_custom_kernel_inside():
+    def backward(gradient, call):
+        g, a, b = map(Tensor, (gradient, *call.src[1:]))
+        return None, (g @ b.T).uop, (a.T @ g).uop
+
+    def program(loop, h, w):
+        def step(h, _):
+            y = Tensor.empty(2, 3).custom_kernel(h, w, fxn=gemm, grad_fxn=backward)[0]
+            return y.tanh(), y
+
+        return loop(step, h, length=3)
+
+    agree(program, leaves((2, 3), (3, 3)))
+
+
+def test_a_batch_of_weights_with_an_odd_width():
+    def program(loop, h, w):
+        return loop(lambda h, _: ((h @ w).tanh(), None), h, length=2)
+
+    agree(program, leaves((2, 4, 35), (2, 35, 35), scale=0.2))
+
+
+def test_reads_before_backward_change_no_gradient():
+    def program(loop, h, *rest):
+        results = rnn(loop, start := h * 2, *rest)
+        start.numpy(), results[1].numpy()
+        return results
+
+    agree(program, leaves(*RNN))
+
+
 def test_custom_gradient_and_detach_inside():
     rounded = function(grad_fxn=lambda gradient, call: (gradient * 2,))(lambda x: x.round())
 
@@ -242,6 +289,14 @@ def test_symbolic_lengths_share_their_kernels():
                 close(*pair)
         assert length or not found[2].numpy().any()
     assert compiled[1:] == [0, 0, 0]
+
+
+def test_a_carry_with_a_symbolic_size():
+    def program(loop, h, xs, w):
+        rows = Variable("rows", 1, 8).bind(3) if loop is scan else 3
+        return loop(lambda c, x: ((c @ w + x).tanh(), c.sum(0)), h[:rows], xs[:, :rows])
+
+    agree(program, leaves((8, 32), (3, 8, 32), (32, 32), scale=0.2))
 
 
 def test_a_length_that_is_an_expression_under_the_jit():
@@ -435,6 +490,13 @@ def test_a_result_without_devices_works_beside_sharded_data():
     last, ys = scan(lambda c, x: (c + x, c), Tensor.zeros(2), Tensor.arange(3.0))
     data = Tensor([1.0, 2.0]).shard(devices(2), 0)
     assert ((last + data).tolist(), (ys + data).tolist()) == ([4, 5], [[1, 2], [1, 2], [2, 3]])
+
+
+def test_carries_that_meet_sharded_data_only_after_many_iterations():
+    def program(loop, x):
+        return loop(lambda c, _: ([x * c[-1] + x, *c[:-1]], c[-1]), [Tensor.ones(2)] * 5, length=7)
+
+    agree(program, [Tensor([0.5, 0.2]).shard(devices(2), 0).detach().requires_grad_()])
 
 
 def test_carries_on_two_devices():

@@ -18,7 +18,7 @@ from minitensor.runtime.commands import (
     Reserving,
     Word,
     devices_in,
-    unrolled,
+    without_loops,
 )
 
 _COPY_BYTES_PER_PART = 1 << 17
@@ -89,7 +89,7 @@ class HostBatch(Reserving):
         header = _array([_address(table), len(stages), first, _address(links), 0, 0])
         self._alive, self._header = (arguments, links, table, header, libraries), _address(header)
         self._devices = dict.fromkeys(name for command in commands for name in devices_in(command))
-        calls = (command for command in unrolled(commands) if isinstance(command, KernelCall))
+        calls = (command for command in without_loops(commands) if isinstance(command, KernelCall))
         self._scratch_bytes = round_up(
             max((x.program.scratch_bytes for x in calls), default=0), 4096
         )

@@ -36,7 +36,7 @@ from minitensor.runtime.commands import (
     Reserving,
     Word,
     devices_in,
-    unrolled,
+    without_loops,
 )
 from minitensor.runtime.device import Device
 from minitensor.runtime.storage import leased_block
@@ -180,7 +180,7 @@ class _Share:
         self._pending: list[Command] = []
         own = [
             x
-            for x in unrolled(commands)
+            for x in without_loops(commands)
             if isinstance(x, KernelCall) and self._rank in map(_rank, x.devices)
         ]
         self._loaded = programs.load(
