@@ -5,8 +5,9 @@ import functools
 import numpy as np
 import pytest
 
-from minitensor import Partial, Replicate, Shard, Tensor, UOp, dtypes, nn, parallel
+from minitensor import Partial, Replicate, Shard, Tensor, UOp, dtypes, nn, parallel, scan
 from minitensor.sharding.rules import rows_of
+from minitensor.uop import loops
 from minitensor.uop import tensors as t
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS, ELEMENTWISE, PRIMITIVES
@@ -125,8 +126,21 @@ def test_each_row_holds_on_the_parts(primitive, arrays):
             close(functools.reduce(COMBINE[row.output.op], results), expected, 1e-4)
 
 
+def test_each_row_of_a_slice_holds_on_the_parts():
+    """It has a value only in a loop, so this takes the last one as a carry."""
+
+    def last(array):
+        return scan(lambda _, x: (x, None), array[0] * 0, array)[0].numpy()
+
+    rows = rows_of(loops.slice_at(Tensor(X).uop, loops.new_counter(len(X))))
+    assert len(rows) == 2
+    for row in rows:
+        parts = [last(part) for part in halves(X, row.inputs[0], 0)]
+        close(np.concatenate(parts, row.output.dim), X[-1], 0)
+
+
 def test_every_primitive_is_checked_and_has_a_gradient_rule():
-    assert {build(*case).op for case in CASES} == PRIMITIVES
+    assert {build(*case).op for case in CASES} | {Ops.SLICE} == PRIMITIVES
 
 
 def derived(function, *shapes):
