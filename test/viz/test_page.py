@@ -327,7 +327,7 @@ def test_the_keyboard_reaches_every_header_row_and_node(view, product):
 
 
 @pytest.mark.parametrize(
-    "width", [1280, 360, *(pytest.param(x, marks=pytest.mark.long) for x in (1024, 760, 600))]
+    "width", [1280, 360, *(pytest.param(x, marks=pytest.mark.long) for x in (1024, 780, 600))]
 )
 def test_a_narrow_window_keeps_the_line_whole(view, training, width):
     viewer = view(training, width=width)

@@ -39,12 +39,12 @@ function ticks(low, high, count) {
   return found;
 }
 
-// Where room is short the file's name gives way, and never the line's number.
+// A line, or the label that says more. Where room is short, the end of either stays.
 function placeTag(place, label) {
   const [, file, line] = fileAndLine(place).match(/^(.*?)(:\d+)?$/s);
   return html("span", { class: "place", title: classes(place, label) },
-    label && html("span", { class: "label" }, html("bdi", {}, label)),
-    html("span", { class: "file" }, file), html("span", { class: "line" }, line));
+    label ? html("span", { class: "label" }, html("bdi", {}, label))
+      : [html("span", { class: "file" }, file), html("span", { class: "line" }, line)]);
 }
 
 const bar = (share, text) => html("span", { class: "bar", style: `--share: ${100 * share}%` }, text);

@@ -7,7 +7,7 @@ const giga = rate => (rate ? (rate / 1e9).toFixed(1) : "");
 const named = text => html("span", { title: text }, text);
 const NUMBER_COLUMN = { title: "#", width: 48, isNumber: true, from: 460, key: row => row.id, cell: row => `${row.id}` };
 const lineColumn = (origin = row => row.origin) => ({
-  title: "Line", width: 120, grow: 2, key: row => classes(origin(row).place, origin(row).label),
+  title: "Line", width: 132, grow: 2, keepsWidth: true, key: row => classes(origin(row).place, origin(row).label),
   cell: row => placeTag(origin(row).place, origin(row).label),
 });
 
@@ -21,10 +21,10 @@ class KernelsView {
         { title: "Kernel or collective", width: 130, grow: 5, key: step => step.name, cell: step => [html("span", { class: "faint" }, "│ ".repeat(step.depth)), named(step.name)] },
         lineColumn(),
         { title: "Time", width: 84, isNumber: true, key: step => step.seconds, cell: step => bar(step.seconds / slowest, duration(step.seconds)) },
-        { title: "Of peak", width: 104, isNumber: true, from: 460, key: step => step.share,
+        { title: "Of peak", width: 104, isNumber: true, from: 600, key: step => step.share,
           help: "The share of this machine's peak, of multiply-adds or of memory, whichever is nearer. Data in cache can pass 100%",
           cell: step => step.limit && bar(step.share, [percent(step.share), html("span", { class: "faint" }, ` ${step.limit}`)]) },
-        { title: "GFLOP/s", width: 80, isNumber: true, from: 600, key: step => step.flops, cell: step => giga(step.flops) },
+        { title: "GFLOP/s", width: 80, isNumber: true, from: 780, key: step => step.flops, cell: step => giga(step.flops) },
         { title: "GB/s", width: 62, isNumber: true, from: 780, key: step => step.bandwidth, cell: step => giga(step.bandwidth) },
         { title: "Bytes", width: 76, isNumber: true, from: 1000, key: step => step.bytes, cell: step => bytes(step.bytes) },
         { title: "Devices", width: 110, from: 1000, key: step => step.devices, cell: step => step.devices },

@@ -1,7 +1,7 @@
 // A list of any length that sorts, filters and takes keys. Only the rows in sight are elements.
 //
-// A column is { title, cell(row), width or grow, key(row) to sort by, isNumber, from }, where `from`
-// is the least width of the list at which it shows. A row has an `id`, and a `text` to filter by.
+// A column is { title, cell(row), width, grow, keepsWidth, key(row) to sort by, isNumber, from }, where
+// `from` is the least width of the list at which it shows. A row has an `id`, and a `text` to filter by.
 
 const ROW_HEIGHT = 24, HEAD_HEIGHT = 28;
 
@@ -32,7 +32,7 @@ class Table {
 
   cell(column, role, content) {
     const kind = classes("cell", column.isNumber && "number", column.from && `from-${column.from}`);
-    return html("div", { role, class: kind, style: `flex: ${column.grow ?? 0} ${column.grow ? 1 : 0} ${column.width ?? 0}px` }, content);
+    return html("div", { role, class: kind, style: `flex: ${column.grow ?? 0} ${column.grow && !column.keepsWidth ? 1 : 0} ${column.width ?? 0}px` }, content);
   }
 
   setRows(rows) {
