@@ -303,6 +303,8 @@ class Sharding:
         return tuple(box)
 
     def local_shape(self, shape: Sequence[Any], rank: int) -> tuple[Any, ...]:
+        if not any(self.chunks):
+            return tuple(shape)
         return tuple(size for _, size in self.box(shape, rank))
 
     def __str__(self) -> str:

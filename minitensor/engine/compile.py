@@ -7,12 +7,14 @@ The cache key is the graph's structure (`graph.py`) with the settings that chang
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import hashlib
 import io
 import operator
 import pickle
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -71,7 +73,9 @@ class _CanonicalPickler(pickle.Pickler):
 
 def _disk_key(structure: Structure) -> str:
     pickler = _CanonicalPickler(file := io.BytesIO())
-    pickler.dump(structure)
+    forms: dict[object, int] = {}  # far fewer than the entries, and pickling is slow
+    entries = [(forms.setdefault(entry[:3], len(forms)), entry[3]) for entry in structure[0]]
+    pickler.dump((list(forms), entries, structure[1]))
     devices = sorted(pickler.devices)
     compilers = [
         toolchain_of(x).compiler.identity if backend_of(x).runs_here else target_of(x)
@@ -144,6 +148,18 @@ def _spec(shape: Any, multi: UOp) -> TensorSpec:
     return TensorSpec(shape, multi.dtype, multi.arg.sharding)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The passes make many nodes and few cycles, and Python would search them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Compiled:
     """A graph's schedule and machine code. It can be linked for any values of its dense sizes."""
 
@@ -161,7 +177,8 @@ class Compiled:
 
     def _compile(self, sink: UOp) -> None:
         started, compiled = time.perf_counter(), GlobalCounters.compile_count
-        self._schedule, self._outputs = schedule_graph(sink)
+        with _without_collections():
+            self._schedule, self._outputs = schedule_graph(sink)
         ordered = time.perf_counter()
         self._kernels = Kernels(self._schedule.steps)
         compiling = time.perf_counter() - ordered

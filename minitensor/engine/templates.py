@@ -15,13 +15,12 @@ schedule is linked again, so its memory and its counts are those of a graph with
 from __future__ import annotations
 
 import itertools
-import struct
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.settings import CHECK_NAN, NOOPT
-from minitensor.dtype import DType, dtypes
+from minitensor.dtype import dtypes
 from minitensor.engine.compile import Compiled, load_or_compile, settings
 from minitensor.engine.executable import Executable
 from minitensor.engine.graph import Graph, Structure, input_specs, nodes_of
@@ -30,6 +29,7 @@ from minitensor.engine.skeleton import Filling, Skeleton, filling_for, join, kin
 from minitensor.helpers import LruCache, power_of_two
 from minitensor.runtime.backend import target_of
 from minitensor.uop.node import Dim, UOp, upper
+from minitensor.uop.numbers import bits_of, number_variable
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Symbol
 
@@ -39,8 +39,6 @@ _SIZES_BEFORE_TEMPLATE = 3
 _FEW_SIZES, _RUNS_OF_FIXED_SIZES = 8, 32
 _NEAR = 16  # inputs whose sizes differ by more than this factor would want other tiles
 _MOST_FILLINGS, _MOST_TEMPLATES = 12, 4  # for one skeleton
-_INT64 = -(1 << 63), (1 << 63) - 1
-_FORMATS = {dtypes.float32: ("f", "i", dtypes.int32), dtypes.float64: ("d", "q", dtypes.int64)}
 
 # Keys are large, and a dict would hash them several times. So these go by the hash, and compare.
 _executables: LruCache[int, tuple[object, Call]] = LruCache(64)
@@ -50,22 +48,6 @@ class Call(NamedTuple):
     executable: Executable
     values: Sequence[int] = ()  # of the variables that it has after the graph's own
     is_resized: bool = False  # whether its kernels were written for sizes that vary
-
-
-def _from_bits(name: int, dtype: DType) -> UOp:
-    """A number that is given in a variable. A float keeps all of its bits on the way."""
-    bits = UOp(Ops.VAR, dtypes.int64, (), Symbol(name, *_INT64))
-    if dtype.kind != "float":
-        return bits.cast(dtype)
-    wide = dtype if dtype in _FORMATS else dtypes.float32
-    return bits.cast(_FORMATS[wide][2]).bitcast(wide).cast(dtype)
-
-
-def _to_bits(constant: UOp) -> int:
-    if constant.dtype.kind != "float":
-        return int(constant.arg - (constant.arg > _INT64[1]) * (1 << 64))
-    as_float, as_integer, _ = _FORMATS.get(constant.dtype, _FORMATS[dtypes.float32])
-    return int(struct.unpack(as_integer, struct.pack(as_float, constant.arg))[0])
 
 
 def _is_given_at_run_time(number: Dim) -> bool:
@@ -103,7 +85,7 @@ class _Template:
             if isinstance(number := numbers[at], int):
                 numbers[at] = UOp(Ops.VAR, dtypes.index, (), Symbol(name, 0, self._farthest))
             else:
-                numbers[at] = _from_bits(name, number.dtype)
+                numbers[at] = number_variable(name, number.dtype)
         structure = join(skeleton, Filling(sizes, tuple(numbers)))
         self._by_sizes: LruCache[object, Executable] = LruCache(128)
         if self._symbolic is None:
@@ -122,7 +104,7 @@ class _Template:
             if isinstance(number, int) and 0 <= number <= self._farthest:
                 values.append(number)
             elif isinstance(number, UOp) and number.op is Ops.CONST:
-                values.append(_to_bits(number))
+                values.append(bits_of(number))
             else:
                 return None
         if (executable := self._by_sizes.find(sizes)) is None:

@@ -12,9 +12,11 @@ passes. `_Fuser.add` proposes the pairs, and `_solve` says which kinds of kernel
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from minitensor.base.settings import NOOPT
 from minitensor.base.target import TargetOf
@@ -35,13 +37,22 @@ from minitensor.uop.index import (
     unflatten,
 )
 from minitensor.uop.kernel import KernelKind
-from minitensor.uop.node import Dim, UOp, capacity, upper
+from minitensor.uop.node import Dim, Shape, UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute, toposort
 
 # Per kernel. More would compile slowly, and run out of registers.
 _MOST_NODES = 256
 _MOST_READS = 48
+
+
+_remembered = functools.lru_cache(maxsize=4096)  # a model's layers ask the same questions
+
+
+class _Loops(NamedTuple):
+    kind: KernelKind
+    rows: Index
+    columns: Index
 
 
 @dataclass(eq=False)
@@ -60,12 +71,15 @@ class Group:
     bits: int = 0
     ancestors: int = 0
 
+    @property
+    def loops(self) -> _Loops:
+        return _Loops(self.kind, self.rows, self.columns)
+
     def translate(self, stage: Stage, position: UOp) -> UOp:
         """An expression in a member's counters, in the group's."""
         if self.members[stage] == stage.counters:
             return position
-        pairs = zip(stage.counters, self.members[stage], strict=True)
-        return substitute([position], {old: new for old, new in pairs if old is not ZERO})[0]
+        return _substituted((position,), stage.counters, self.members[stage])[0]
 
     def position_defined(self, stage: Stage) -> UOp:
         return position_of(stage.own_index(self.members[stage]), stage.node.shape)
@@ -111,7 +125,7 @@ class _Fuser:
         if work.node.op is Ops.DELAY:  # its source is to be made early, and it late
             return
         for read in sorted(work.reads, key=lambda read: -capacity(read.source.shape)):
-            if _is_one_to_one(read.position, read.source) and not read.gated:
+            if _is_one_to_one(read.position, read.source.shape) and not read.gated:
                 for other, other_position in self._partners(work, read):
                     self._link(work, read.position, other, other_position, read.source)
 
@@ -146,11 +160,11 @@ class _Fuser:
             return  # an epilogue would store lane by lane, where a map of its own has squares
         sides = [(theirs, theirs.translate(other, there)), (ours, ours.translate(stage, here))]
         for (host, host_at), (guest, guest_at) in (sides, sides[::-1]):
-            solved = _solve(host, host_at, guest, guest_at, shared)
+            solved = _solve(host.loops, host_at, guest.loops, guest_at, shared.shape)
             if solved is not None:
                 joined = dict(host.members)
                 for member, counters in guest.members.items():
-                    joined[member] = substitute(counters, solved)
+                    joined[member] = _substituted(counters, tuple(solved), tuple(solved.values()))
                 if _reads_agree(Group(host.kind, members=joined)):
                     host.members = joined
                     self._absorb(host, guest)
@@ -174,6 +188,12 @@ class _Fuser:
             if before & ~user.ancestors:
                 user.ancestors |= before
                 pending.extend(user.users)
+
+
+@_remembered
+def _substituted(indices: Index, counters: Index, values: Index) -> Index:
+    pairs = zip(counters, values, strict=True)
+    return substitute(indices, {old: new for old, new in pairs if old is not ZERO})
 
 
 def _count(counters: Iterable[UOp]) -> Dim:
@@ -202,8 +222,9 @@ def _would_form_cycle(a: Group, b: Group) -> bool:
     )
 
 
-def _is_one_to_one(position: UOp, tensor: UOp) -> bool:
-    """Whether the counters in `position` visit each element of the tensor exactly once."""
+@_remembered
+def _is_one_to_one(position: UOp, shape: Shape) -> bool:
+    """Whether the counters in `position` visit each element of a tensor exactly once."""
     strides = strides_in(position)
     covered: Dim = 1
     for counter, stride in sorted(strides.items(), key=lambda term: upper(term[1])):
@@ -211,16 +232,17 @@ def _is_one_to_one(position: UOp, tensor: UOp) -> bool:
             return False
         covered = footprint((covered, counter.src[0]))
     counted = filter(_is_padded, (counter.src[0] for counter in strides))
-    are_alike = set(counted) == set(filter(_is_padded, tensor.shape))
-    return terms_of(position)[1] == 0 and covered == footprint(tensor.shape) and are_alike
+    are_alike = set(counted) == set(filter(_is_padded, shape))
+    return terms_of(position)[1] == 0 and covered == footprint(shape) and are_alike
 
 
 def _counters_in(expressions: Iterable[UOp]) -> set[UOp]:
     return {node for node in toposort(expressions) if node.op is Ops.RANGE}
 
 
+@_remembered
 def _solve(
-    host: Group, host_at: UOp, guest: Group, guest_at: UOp, shared: UOp
+    host: _Loops, host_at: UOp, guest: _Loops, guest_at: UOp, shared: Shape
 ) -> dict[UOp, UOp] | None:
     """The guest's counters in terms of the host's, so that each of its iterations runs once."""
     fits = guest.kind is KernelKind.MAP or guest.kind is host.kind is KernelKind.ROW

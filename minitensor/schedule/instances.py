@@ -12,7 +12,6 @@ Steps of one kernel that do not depend on each other then become the instances o
 from __future__ import annotations
 
 import math
-import struct
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +25,7 @@ from minitensor.schedule.steps import Step, devices_of, nbytes
 from minitensor.uop.index import terms_of
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import Dim, UOp, as_index
+from minitensor.uop.numbers import bits_of, number_variable
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS
 from minitensor.uop.records import Copies, Fixed, Symbol
@@ -40,23 +40,6 @@ _MOST_HELD_BYTES = 4 << 20  # of the temporaries that a merged step needs at onc
 
 def _fixed(value: int, low: int, high: int) -> UOp:
     return UOp(Ops.VAR, dtypes.index, (), Symbol(Fixed(value), low, high))
-
-
-def _as_variable(number: UOp) -> UOp:
-    """A float travels as its bits."""
-    dtype = number.dtype
-    integer, real, code = (
-        (dtypes.int64, dtypes.float64, "d")
-        if dtype.itemsize == 8
-        else (dtypes.int32, dtypes.float32, "f")
-    )
-    if dtype.kind == "float":
-        data = struct.pack(f"<{code}", number.arg)
-    else:
-        data = (number.arg % (1 << 8 * integer.itemsize)).to_bytes(integer.itemsize, "little")
-    value = int.from_bytes(data, "little", signed=True)
-    bits = _fixed(value, int(integer.min), int(integer.max)).cast(integer)
-    return (bits.bitcast(real) if dtype.kind == "float" else bits).cast(dtype)
 
 
 def _constants(node: UOp) -> Iterator[tuple[Hashable, int, Hashable]]:
@@ -90,7 +73,7 @@ def share_kernels(sink: UOp) -> UOp:
         operands, arg = list(sources), node.arg
         for role, at, constant in _constants(node):
             if role in numbers:
-                operands[at] = _as_variable(sources[at])
+                operands[at] = number_variable(Fixed(bits_of(sources[at])), sources[at].dtype)
             elif role in starts and isinstance(constant, int):
                 unit, low, high = starts[role]
                 moved: list[Dim] = list(arg.starts)

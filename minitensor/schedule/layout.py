@@ -36,7 +36,7 @@ class Layouts:
         return {term: max(-as_index(k).vmin, as_index(k).vmax) for term, k in strides.items()}
 
     def set_order(self, value: UOp, order: list[int]) -> None:
-        strides = strides_of([value.shape[axis] for axis in order])
+        strides = strides_of(tuple(value.shape[axis] for axis in order))
         self._strides[value] = tuple(strides[position] for position in tensors.inverse(order))
 
 

@@ -14,6 +14,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from minitensor.base.target import TargetOf
 from minitensor.helpers import partition, round_up
@@ -90,12 +91,16 @@ def plan_memory(
 
 
 def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -> dict[UOp, _Chain]:
-    last_read = {value: at for at, step in enumerate(steps) for value in step.reads}
+    reads = [step.reads for step in steps]
+    last_read = {value: at for at, values in enumerate(reads) for value in values}
     chains: dict[UOp, _Chain] = {}
     for at, step in enumerate(steps):
-        for value in step.reads:
-            chains.setdefault(value, _Chain([value], at, at)).last = at
-        free = {value for value in step.reads if last_read[value] == at and value not in output_of}
+        for value in reads[at]:
+            if value in chains:
+                chains[value].last = at
+            else:
+                chains[value] = _Chain([value], at, at)
+        free = {value for value in reads[at] if last_read[value] == at and value not in output_of}
         # Outputs choose first, because only they can use an input's memory.
         # Then those with the least choice do.
         choices = {x: (x not in output_of, len(step.may_overwrite.get(x, ()))) for x in step.writes}
@@ -121,19 +126,21 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
 
 def _pack(chains: Sequence[_Chain]) -> Iterator[tuple[_Chain, Place]]:
     """Gives each chain, in order of birth, the lowest gap that is large enough."""
-    spans: dict[_Chain, tuple[int, int]] = {}
-    alive: list[_Chain] = []  # by offset
+    alive: list[tuple[int, int, int, frozenset[str]]] = []  # start, end, last step and devices
     for chain in sorted(chains, key=lambda chain: chain.first):
-        alive = [other for other in alive if other.last >= chain.first]
-        devices = set(chain.devices)
+        first, devices = chain.first, frozenset(chain.devices)
         start, size = 0, round_up(chain.size, _ALIGNMENT)
-        for other in alive:
-            if not devices.isdisjoint(other.devices):
-                if start + size <= spans[other][0]:
+        dead = []
+        for span in alive:
+            if span[2] < first:
+                dead.append(span)
+            elif span[1] > start and not devices.isdisjoint(span[3]):
+                if start + size <= span[0]:
                     break
-                start = max(start, spans[other][1])
-        spans[chain] = (start, start + size)
-        bisect.insort(alive, chain, key=spans.__getitem__)
+                start = span[1]
+        for span in dead:
+            alive.remove(span)
+        bisect.insort(alive, (start, start + size, chain.last, devices), key=itemgetter(0))
         yield chain, Place(Region.ARENA, 0, start)
 
 

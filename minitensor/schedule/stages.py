@@ -8,11 +8,12 @@ This is where the loops of reductions, products, scans, sorts and writes are def
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minitensor.dtype import dtypes
+from minitensor.dtype import DType, dtypes
 from minitensor.schedule.canonicalize import is_unset
 from minitensor.schedule.elements import Elements, Index, fold_term
 from minitensor.schedule.loops import Scopes
@@ -162,6 +163,11 @@ def _loops_of(node: UOp) -> tuple[Shape, Sequence[int]]:
     return node.shape, []
 
 
+@functools.lru_cache(maxsize=1024)
+def _unknown(dtype: DType, number: int) -> UOp:
+    return UOp.placeholder((1,), dtype, number)[0]
+
+
 def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
     extents, column_axes = _loops_of(node)
     counters = tuple(ZERO if n == 1 else UOp.range(n, axis) for axis, n in enumerate(extents))
@@ -171,7 +177,7 @@ def _stage(node: UOp, position: int, stored: set[UOp]) -> Stage:
     def note(source: UOp, index: Index, gate: UOp) -> UOp:
         if source is not node:  # a scan reads its own last result
             stage.reads.append(Read(source, index, gate is not TRUE))
-        return UOp.placeholder((1,), source.dtype, len(stage.reads))[0]
+        return _unknown(source.dtype, len(stage.reads))
 
     elements = Elements(stored, note)
     stage.define(elements, counters)

@@ -76,9 +76,7 @@ class Step:
     seeds: dict[UOp, UOp] = field(default_factory=dict)
     # For an output, the values whose memory it may have if nothing later needs them.
     may_overwrite: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)
-    takes: dict[UOp, UOp] = field(
-        default_factory=dict
-    )  # outputs that get another's memory for sure
+    takes: dict[UOp, UOp] = field(default_factory=dict)  # outputs that do get another's memory
     follows: set[Step] = field(default_factory=set)  # these may include some that it does not read
     origin: Origin = NOWHERE  # that of its main op, while something inspects
     checks: bool = False  # whether it can report an index that is out of range
@@ -98,7 +96,7 @@ class Step:
             yield self.arguments[at * n : at * n + n], self.variables[at * m : at * m + m]
 
 
-class Region(enum.Enum):
+class Region(enum.IntEnum):
     INPUT = enum.auto()
     OUTPUT = enum.auto()
     ARENA = enum.auto()

@@ -18,6 +18,7 @@ from minitensor.sharding.placement import choice_of, is_partial, sharding_of
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp
+from minitensor.uop.numbers import is_number_variable
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS, ELEMENTWISE, PRIMITIVES
 from minitensor.uop.packing import is_unpacked
@@ -30,13 +31,9 @@ Pinned = dict[Mesh, dict[UOp, UOp]]
 
 def is_immediate(node: UOp) -> bool:
     """Whether a node is a scalar that every kernel has without any memory."""
-    if node.op is Ops.BITCAST:  # a number that is given as its bits
-        node = node.src[0]
-    if node.op is Ops.CAST and node.src[0].op is Ops.VAR and node.src[0].dtype is dtypes.int64:
-        return True
     operand = node.src[0] if node.op in COMPARISONS else node
     symbolic = operand.dtype is dtypes.index and node.device is None
-    return symbolic or node.op in (Ops.CONST, Ops.VAR)
+    return symbolic or node.op in (Ops.CONST, Ops.VAR) or is_number_variable(node)
 
 
 def _pin(ctx: Pinned, root: UOp, mesh: Mesh) -> UOp:
@@ -67,6 +64,10 @@ def _resharded(node: UOp, sharding: Sharding) -> UOp:
 def fit_sources(node: UOp) -> UOp | None:
     """Puts a RESHARD before each source that is not where the node's row needs it."""
     if node.device is None:
+        return None
+    if node.device.shape == (1,) and all(
+        x.device is node.device or (x.op is Ops.CONST and node.op in ELEMENTWISE) for x in node.src
+    ):
         return None
     choice = choice_of(node)
     sources = []

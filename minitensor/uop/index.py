@@ -14,6 +14,7 @@ their like for products of such sizes:
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,8 @@ Terms = dict[UOp, int]
 
 ZERO = as_index(0)
 TRUE, FALSE = UOp.const(True), UOp.const(False)
+
+_remembered = functools.lru_cache(maxsize=4096)  # a model's layers ask the same questions
 
 
 def terms_of(index: UOp) -> tuple[Terms, int]:
@@ -108,6 +111,7 @@ def _coarser(x: UOp, divisor: int) -> tuple[int, UOp, UOp] | None:
     return None
 
 
+@_remembered
 def _floordiv(x: UOp, divisor: int) -> UOp:
     if x.vmin // divisor == x.vmax // divisor:
         return as_index(x.vmin // divisor)
@@ -123,6 +127,7 @@ def _floordiv(x: UOp, divisor: int) -> UOp:
     return whole + UOp(Ops.FLOORDIV, dtypes.index, (rest, as_index(divisor)))
 
 
+@_remembered
 def _mod(x: UOp, divisor: int) -> UOp:
     if x.vmin // divisor == x.vmax // divisor:
         return x - x.vmin // divisor * divisor
@@ -374,18 +379,24 @@ def both(a: UOp, b: UOp) -> UOp:
 
 
 def offset_of(indices: Sequence[UOp], strides: Sequence[Dim]) -> UOp:
+    return _offset_of(tuple(indices), tuple(strides))
+
+
+@_remembered
+def _offset_of(indices: tuple[UOp, ...], strides: tuple[Dim, ...]) -> UOp:
     pairs = zip(indices, strides, strict=True)
     return weighted_sum((at, k) if isinstance(k, int) else (at * k, 1) for at, k in pairs)
 
 
-def strides_of(shape: Sequence[Dim]) -> tuple[Dim, ...]:
+@_remembered
+def strides_of(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
     """Those of row-major memory, in elements."""
     return tuple(footprint(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def position_of(indices: Sequence[UOp], shape: Sequence[Dim]) -> UOp:
     """The offset of an element in row-major memory."""
-    return offset_of(indices, strides_of(shape))
+    return _offset_of(tuple(indices), strides_of(tuple(shape)))
 
 
 def flatten(indices: Sequence[UOp], shape: Sequence[Dim]) -> UOp:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
@@ -182,7 +183,8 @@ class UOp:
         return UOp(self.op, self.dtype, src, arg)
 
     def with_src(self, *src: UOp) -> UOp:
-        return self if src == self.src else self.rebuilt(src, self.arg)
+        is_same = len(src) == len(self.src) and all(map(operator.is_, src, self.src))
+        return self if is_same else self.rebuilt(src, self.arg)
 
     # Scalars.
 
