@@ -14,7 +14,7 @@ import io
 import operator
 import pickle
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -22,13 +22,14 @@ from numpy.typing import NDArray
 from minitensor.base.counters import GlobalCounters, log
 from minitensor.base.mesh import Mesh
 from minitensor.base.observers import brief_names, observer_for, observers, without_observers
-from minitensor.base.origins import NOWHERE, Origin, current_origin, origin_scope
+from minitensor.base.origins import NOWHERE, current_origin, origin_scope
 from minitensor.base.settings import CHECK_NAN, DEBUG, VIZ, CodeSetting, Switch
 from minitensor.engine import programs
 from minitensor.engine.executable import Blocks, Executable, PreRunHook
-from minitensor.engine.graph import Structure, build, input_specs
+from minitensor.engine.graph import Structure, input_specs
 from minitensor.engine.link import Kernels, Linked, link
 from minitensor.engine.nans import NanCheck
+from minitensor.engine.per_device import PerDevice
 from minitensor.engine.sparse import use_sparsity
 from minitensor.runtime import cache
 from minitensor.runtime.backend import backend_of, target_of, toolchain_of
@@ -41,6 +42,7 @@ from minitensor.sharding import partition
 from minitensor.uop.distinct_loops import distinct_loops
 from minitensor.uop.index import footprint
 from minitensor.uop.node import UOp
+from minitensor.uop.opcodes import Ops
 from minitensor.uop.printer import fingerprint
 from minitensor.uop.rewrite import after_pass, numbered
 from minitensor.uop.verify import verify
@@ -84,17 +86,23 @@ def _disk_key(structure: Structure) -> str:
     return hashlib.sha256(file.getvalue() + repr((compilers, settings())).encode()).hexdigest()
 
 
-def load_or_compile(structure: Structure, origins: Mapping[int, Origin]) -> Executable:
-    is_stored = not (Switch.on or DEBUG) and len(structure[0]) >= _WORTH_STORING
-    key = _disk_key(structure) if is_stored else None
-    if key is not None and (entry := cache.get(key)) is not None:
-        linked = pickle.loads(entry)
-        if (libraries := _libraries_of(linked)) is not None:
-            return Executable(linked, libraries)
-    compiled = Compiled(build(structure, origins), input_specs(structure))
+def _is_stored(structure: Structure) -> bool:
+    return not (Switch.on or DEBUG) and len(structure[0]) >= _WORTH_STORING
+
+
+def load_stored(structure: Structure) -> Executable | None:
+    if not _is_stored(structure) or (entry := cache.get(_disk_key(structure))) is None:
+        return None
+    libraries = _libraries_of(linked := pickle.loads(entry))
+    return None if libraries is None else Executable(linked, libraries)
+
+
+def compile_and_store(structure: Structure, sink: UOp) -> Executable:
+    """`sink` is the structure's graph, which may be partitioned already."""
+    compiled = Compiled(sink, input_specs(structure))
     linked = compiled.linked()
-    if key is not None:
-        cache.put(key, pickle.dumps(linked))
+    if _is_stored(structure):
+        cache.put(_disk_key(structure), pickle.dumps(linked))
     return compiled.executable(linked)
 
 
@@ -134,18 +142,23 @@ def _libraries_of(linked: Linked) -> dict[str, Library] | None:
     return found
 
 
+def partitioned(sink: UOp) -> UOp:
+    """The devices' programs. A graph whose roots are each a MULTI is that already."""
+    if sink.src and sink.src[0].op is Ops.MULTI:
+        return sink
+    verify([sink], "global")
+    return partition(use_sparsity(distinct_loops(sink)))
+
+
+def output_specs(local: UOp) -> list[TensorSpec]:
+    rooms: Any = (tuple(footprint([size]) for size in root.shape) for root in local.src)
+    return [TensorSpec(x, m.dtype, m.arg.sharding) for x, m in zip(rooms, local.src, strict=True)]
+
+
 def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
-    verify([sink], "global")
-    local = partition(use_sparsity(distinct_loops(sink)))
-    verify([local], "local")
-    shapes = (tuple(footprint([size]) for size in root.shape) for root in local.src)
-    outputs = list(map(_spec, shapes, local.src))
-    return create_schedule(local, target_of), outputs
-
-
-def _spec(shape: Any, multi: UOp) -> TensorSpec:
-    return TensorSpec(shape, multi.dtype, multi.arg.sharding)
+    verify([local := partitioned(sink)], "local")
+    return create_schedule(local, target_of), output_specs(local)
 
 
 @contextlib.contextmanager
@@ -191,13 +204,17 @@ class Compiled:
             f"{count} kernels compiled in {compiling * 1e3:.0f} ms"
         )
 
-    def linked(self, sizes: Sizes = BOUNDS) -> Linked:
-        schedule = self._schedule
+    def linked(self, sizes: Sizes = BOUNDS, shards: PerDevice | None = None) -> Linked:
+        """With `shards`, the graph was one like that, and had its stand-ins."""
+        schedule, whole = self._schedule, (self._inputs, self._outputs)
+        steps = schedule.steps
+        if shards is not None:
+            steps, whole = tuple(map(shards.restored, steps)), (shards.inputs, shards.outputs)
         if sizes is not BOUNDS:
-            schedule = plan_memory(schedule.steps, schedule.roots, target_of, sizes)
+            schedule = plan_memory(steps, schedule.roots, target_of, sizes)
         inputs, outputs = (
             [TensorSpec(tuple(map(sizes, x.shape)), x.dtype, x.sharding) for x in specs]
-            for specs in (self._inputs, self._outputs)
+            for specs in whole
         )
         linked = link(schedule, self._kernels, inputs, outputs)
         if Switch.on:

@@ -263,6 +263,8 @@ class _Linker:
                 raise DeviceError(f"{source_device} holds no values to copy to {devices[0]}")
             for transfer in transfers(exchange):
                 (source, origin), (target, goal) = transfer.source, transfer.target
+                if 0 in step.arguments[target].shape:  # nothing reads it; see `per_device.py`
+                    continue
                 for to, start, *extents in copies(transfer, itemsize):
                     into = self._address(step.arguments[target], goal.device, to)
                     out_of = self._address(step.arguments[source], origin.device, start)

@@ -92,7 +92,7 @@ class SymbolicSizes:
     ) -> None:
         """How the node's sizes may follow from its sources'."""
         if node.op is Ops.RESHAPE:
-            for run in _runs(own, sources[0]):
+            for run in () if 0 in node.shape else _runs(own, sources[0]):
                 self._note_product(*run)
                 self._note_product(*run[::-1])
             return

@@ -10,20 +10,30 @@ sizes, it is compiled as a *template*, with variables in the places that have ch
 
 Numbers reach the kernels through the run's table. For each new set of sizes, the template's
 schedule is linked again, so its memory and its counts are those of a graph with just these sizes.
+On several devices, sizes vary in the devices' own programs (`per_device.py`).
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from minitensor.base.settings import CHECK_NAN, NOOPT
+from minitensor.base.origins import Origin
+from minitensor.base.settings import CHECK_NAN, NOOPT, Switch
 from minitensor.dtype import dtypes
-from minitensor.engine.compile import Compiled, load_or_compile, settings
+from minitensor.engine.compile import (
+    Compiled,
+    compile_and_store,
+    load_stored,
+    output_specs,
+    partitioned,
+    settings,
+)
 from minitensor.engine.executable import Executable
-from minitensor.engine.graph import Graph, Structure, input_specs, nodes_of
+from minitensor.engine.graph import Graph, Structure, build, input_specs, nodes_of
+from minitensor.engine.per_device import PerDevice
 from minitensor.engine.size_inference import SymbolicSizes
 from minitensor.engine.skeleton import Filling, Skeleton, filling_for, join, kinds_of_offsets, split
 from minitensor.helpers import LruCache, power_of_two
@@ -39,9 +49,11 @@ _SIZES_BEFORE_TEMPLATE = 3
 _FEW_SIZES, _RUNS_OF_FIXED_SIZES = 8, 32
 _NEAR = 16  # inputs whose sizes differ by more than this factor would want other tiles
 _MOST_FILLINGS, _MOST_TEMPLATES = 12, 4  # for one skeleton
+_INPUTS = (Ops.BUFFER, Ops.PARAM)
 
 # Keys are large, and a dict would hash them several times. So these go by the hash, and compare.
 _executables: LruCache[int, tuple[object, Call]] = LruCache(64)
+_resized: LruCache[int, tuple[object, Call]] = LruCache(8)  # apart, or they would push those out
 
 
 class Call(NamedTuple):
@@ -50,9 +62,29 @@ class Call(NamedTuple):
     is_resized: bool = False  # whether its kernels were written for sizes that vary
 
 
-def _is_given_at_run_time(number: Dim) -> bool:
-    """Whether it is an offset that the user has made a Variable."""
-    return isinstance(number, UOp) and number.op is not Ops.CONST
+class _Request(NamedTuple):
+    """A graph whose executable is wanted."""
+
+    structure: Structure
+    origins: Mapping[int, Origin]
+    variables: int  # how many it has
+    shards: PerDevice | None = None  # if the structure is that of the devices' programs
+
+    @property
+    def context(self) -> object:
+        """All else that an executable depends on."""
+        return settings(), self.variables, *self.origins.items()
+
+    @property
+    def devices(self) -> set[str]:
+        return {name for x in nodes_of(self.structure) if x.device for name in x.device.devices}
+
+
+def _can_vary(number: Dim, has_float64: bool) -> bool:
+    """Not an offset that the user has made a Variable, nor a double where there are none."""
+    if isinstance(number, int):
+        return True
+    return number.op is Ops.CONST and (has_float64 or number.dtype is not dtypes.float64)
 
 
 def _with_alike_offsets(changing: set[int], structure: Structure) -> set[int]:
@@ -66,9 +98,14 @@ class _Template:
     """A skeleton, compiled with variables for all that differs between some of its fillings."""
 
     def __init__(
-        self, skeleton: Skeleton, seen: Sequence[Filling], changing: set[int], graph: Graph
+        self,
+        skeleton: Skeleton,
+        seen: Sequence[Filling],
+        changing: set[int],
+        request: _Request,
+        with_fixed_sizes: Callable[[_Request], Call],
     ) -> None:
-        latest, origins = seen[-1], graph.origins
+        latest = seen[-1]
         self._changing = sorted(changing)
         self._stays = [at not in changing for at in range(len(latest.numbers))]
         self._constants = list(itertools.compress(latest.numbers, self._stays))
@@ -78,23 +115,24 @@ class _Template:
             self._symbolic = next((x for x in guesses if x.is_positive), None)
             self._symbolic = self._symbolic or SymbolicSizes(skeleton, seen, 1)
             sizes = self._symbolic.expressions
-        axes = (size for node in nodes_of(graph.structure) for size in node.shape)
+        axes = (size for node in nodes_of(request.structure) for size in node.shape)
         self._farthest = power_of_two(max(map(upper, (1, *sizes, *axes))))  # for an offset
         numbers = list(latest.numbers)
-        for name, at in enumerate(self._changing, len(graph.variables)):
+        for name, at in enumerate(self._changing, request.variables):
             if isinstance(number := numbers[at], int):
                 numbers[at] = UOp(Ops.VAR, dtypes.index, (), Symbol(name, 0, self._farthest))
             else:
                 numbers[at] = number_variable(name, number.dtype)
         structure = join(skeleton, Filling(sizes, tuple(numbers)))
-        self._by_sizes: LruCache[object, Executable] = LruCache(128)
+        self._by_sizes: LruCache[object, Call] = LruCache(128)
         if self._symbolic is None:
-            self._by_sizes.put(sizes, load_or_compile(structure, origins))
+            general = _Request(structure, request.origins, request.variables + len(changing))
+            self._by_sizes.put(sizes, with_fixed_sizes(general))
         else:
-            sink = self._symbolic.build(structure, origins)
+            sink = self._symbolic.build(structure, request.origins)
             self._compiled = Compiled(sink, input_specs(structure))
 
-    def call(self, filling: Filling) -> Call | None:
+    def call(self, filling: Filling, shards: PerDevice | None) -> Call | None:
         """None if the template does not cover this filling."""
         sizes, numbers = filling
         if list(itertools.compress(numbers, self._stays)) != self._constants:
@@ -107,12 +145,13 @@ class _Template:
                 values.append(bits_of(number))
             else:
                 return None
-        if (executable := self._by_sizes.find(sizes)) is None:
+        if (call := self._by_sizes.find(sizes)) is None:
             if self._symbolic is None or (value_of := self._symbolic.evaluate(sizes)) is None:
                 return None
-            executable = self._compiled.executable(self._compiled.linked(value_of))
-            self._by_sizes.put(sizes, executable)
-        return Call(executable, values, self._symbolic is not None)
+            call = Call(self._compiled.executable(self._compiled.linked(value_of, shards)))
+            if shards is None:  # else the exchanges may differ even with these sizes
+                self._by_sizes.put(sizes, call)
+        return Call(call.executable, [*values, *call.values], self._symbolic is not None)
 
 
 class _Family:
@@ -125,33 +164,41 @@ class _Family:
         self._changing: set[int] = set()  # numbers that have changed while the sizes have not
         self._runs = Counter[object]()  # by sizes, while those are few
 
-    def call(self, filling: Filling) -> Call | None:
+    def call(self, filling: Filling, shards: PerDevice | None) -> Call | None:
         """From a template that there is."""
-        return next(filter(None, (template.call(filling) for template in self.templates)), None)
+        return next(filter(None, (x.call(filling, shards) for x in self.templates)), None)
+
+    @property
+    def has_many_sizes(self) -> bool:
+        return len(self._runs) >= _FEW_SIZES
 
     def has_fixed(self, sizes: tuple[Dim, ...]) -> bool:
         """Counts a run, and says whether its sizes have just proved to be ones that stay."""
-        if len(self._runs) >= _FEW_SIZES:
+        if self.has_many_sizes:
             return False
         self._runs[sizes] += 1
         return self._runs[sizes] == _RUNS_OF_FIXED_SIZES
 
-    def generalize(self, filling: Filling, graph: Graph, resizes: bool) -> Call | None:
-        """From a new template, unless nothing has changed often enough."""
+    def what_varies(
+        self, filling: Filling, request: _Request, resizes: bool
+    ) -> tuple[list[Filling], set[int]] | None:
+        """For a new template: the fillings that it covers, and the numbers that are variables.
+
+        None if nothing has changed often enough.
+        """
         self._seen = [*(x for x in self._seen if x != filling), filling][-_MOST_FILLINGS:]
+        if len(self._seen) == 1:
+            return None
         alike = [x for x in self._seen if self._could_share(x, filling)]
         same_sizes = [x for x in alike if x.sizes == filling.sizes]
         self._changing |= self._differences(same_sizes)
         resizes = resizes and len({x.sizes for x in alike}) >= _SIZES_BEFORE_TEMPLATE
-        seen = alike if resizes and self._can_resize(filling) else same_sizes
-        changing = self._changing | self._differences(seen)
-        changing = _with_alike_offsets(changing, graph.structure)
-        changing = {at for at in changing if self._can_vary(filling.numbers[at])}
-        if not changing and seen is same_sizes:
-            return None
-        template = _Template(self.skeleton, seen, changing, graph)
-        self.templates = [template, *self.templates][:_MOST_TEMPLATES]
-        return template.call(filling)
+        resizes = resizes and self._can_resize(filling, request)
+        seen = alike if resizes else same_sizes
+        changing = _with_alike_offsets(self._changing | self._differences(seen), request.structure)
+        has_float64 = all(target_of(device).float64 for device in request.devices)
+        changing = {at for at in changing if _can_vary(filling.numbers[at], has_float64)}
+        return (seen, changing) if resizes or (changing and request.shards is None) else None
 
     @staticmethod
     def _differences(fillings: Sequence[Filling]) -> set[int]:
@@ -165,24 +212,17 @@ class _Family:
         pairs = (pair for pair in zip(a.sizes, b.sizes, strict=True) if pair[0] != pair[1])
         if not all(isinstance(n, int) and n > 1 for pair in pairs for n in pair):
             return False
-        ours, theirs = (input_specs(join(self.skeleton, filling)) for filling in (a, b))
-        shapes = (zip(x.shape, y.shape, strict=True) for x, y in zip(ours, theirs, strict=True))
-        return all(max(pair) <= _NEAR * min(pair) for pair in itertools.chain(*shapes))
+        ours, theirs = (
+            [n for op, _, arg, _ in join(self.skeleton, x)[0] if op in _INPUTS for n in arg.shape]
+            for x in (a, b)
+        )
+        return all(max(pair) <= _NEAR * min(pair) for pair in zip(ours, theirs, strict=True))
 
-    def _can_vary(self, number: Dim) -> bool:
-        if isinstance(number, int) or number.dtype is not dtypes.float64:
-            return not _is_given_at_run_time(number)
-        return all(target_of(device).float64 for device in self._devices())
-
-    def _can_resize(self, filling: Filling) -> bool:
+    def _can_resize(self, filling: Filling, request: _Request) -> bool:
         """A custom kernel is written for its sizes, and a Variable's memory is not dense."""
-        is_plain = all(isinstance(size, int) and size > 0 for size in filling.sizes)
+        is_plain = all(isinstance(size, int) for size in filling.sizes)
         is_plain = is_plain and not any(bone[0] is Ops.CUSTOM_KERNEL for bone in self.skeleton[0])
-        return is_plain and len(self._devices()) == 1 and not CHECK_NAN
-
-    def _devices(self) -> set[str]:
-        args: Any = (bone[2] for bone in self.skeleton[0] if bone[0] in (Ops.BUFFER, Ops.RESHARD))
-        return {name for x in args for name in (x[-1] if type(x) is tuple else x).mesh.devices}
+        return is_plain and not CHECK_NAN and (bool(request.shards) or len(request.devices) == 1)
 
 
 class Templates:
@@ -193,35 +233,57 @@ class Templates:
 
     def clear(self) -> None:
         self._families.clear()
+        _resized.clear()
 
     def executable_for(self, graph: Graph) -> Call:
-        context = (settings(), len(graph.variables), *graph.origins.items())
-        digest = hash(key := (graph.structure, context))
-        if (found := _executables.find(digest)) is not None and found[0] == key:
+        count, origins = len(graph.variables), graph.origins
+        digest = hash(key := (graph.structure, settings(), count, *origins.items()))
+        found = _executables.find(digest) or _resized.find(digest)
+        if found is not None and found[0] == key:
             return found[1]
-        if not NOOPT and (call := self._from_template(graph, context)) is not None:
-            return call
-        call = Call(load_or_compile(graph.structure, graph.origins))
-        return _executables.put(digest, (key, call))[1]
+        call, family = self._from_template(request := _Request(graph.structure, origins, count))
+        if call is None:
+            return _executables.put(digest, (key, self._with_fixed_sizes(request)))[1]
+        if call.is_resized and family.has_many_sizes:
+            _resized.put(digest, (key, call))
+        return call
 
-    def _from_template(self, graph: Graph, context: object) -> Call | None:
-        skeleton, filling = split(graph.structure)
+    def _with_fixed_sizes(self, request: _Request) -> Call:
+        structure, origins, variables, _ = request
+        if (executable := load_stored(structure)) is not None:
+            return Call(executable)
+        sink = build(structure, origins)
+        if not Switch.on and len(request.devices) > 1:
+            sink = partitioned(sink)
+            shards = PerDevice(sink, input_specs(structure), output_specs(sink))
+            if call := self._from_template(_Request(shards.structure, {}, variables, shards))[0]:
+                return call._replace(is_resized=False)
+        return Call(compile_and_store(structure, sink))
+
+    def _from_template(self, request: _Request) -> tuple[Call | None, _Family]:
+        (skeleton, filling), context = split(request.structure), request.context
         family = self._families.find(digest := hash((skeleton, context)))
         if family is None or (family.skeleton, family.context) != (skeleton, context):
             family = self._families.put(digest, _Family(skeleton, context))
-        call = family.call(filling) or self._by_coincidence(graph.structure, context)
+        if NOOPT:
+            return None, family
+        call = family.call(filling, request.shards) or self._by_coincidence(request)
         has_fixed = family.has_fixed(filling.sizes)
-        if call is None or (has_fixed and call.is_resized):
-            return family.generalize(filling, graph, resizes=not has_fixed)
-        return call
+        if call is not None and not (has_fixed and call.is_resized):
+            return call, family
+        if (varying := family.what_varies(filling, request, resizes=not has_fixed)) is None:
+            return None, family
+        template = _Template(skeleton, *varying, request, self._with_fixed_sizes)
+        family.templates = [template, *family.templates][:_MOST_TEMPLATES]
+        return template.call(filling, request.shards), family
 
-    def _by_coincidence(self, structure: Structure, context: object) -> Call | None:
+    def _by_coincidence(self, request: _Request) -> Call | None:
         """From the template of a larger skeleton, if this graph is a special case of that."""
         for family in self._families.values():
-            is_larger = len(family.skeleton[0]) > len(structure[0])
-            if family.templates and is_larger and family.context == context:
-                filling = filling_for(family.skeleton, structure)
-                if filling is not None and (call := family.call(filling)) is not None:
+            is_larger = len(family.skeleton[0]) > len(request.structure[0])
+            if family.templates and is_larger and family.context == request.context:
+                filling = filling_for(family.skeleton, request.structure)
+                if filling is not None and (call := family.call(filling, request.shards)):
                     return call
         return None
 

@@ -14,9 +14,8 @@ from test.common import close, normal
 @pytest.fixture
 def scheduled(monkeypatch):
     """The size of each graph that is compiled."""
-    sizes, load = [], templates.load_or_compile
-    noting = lambda structure, origins: sizes.append(len(structure[0])) or load(structure, origins)  # noqa: E731
-    monkeypatch.setattr(templates, "load_or_compile", noting)
+    sizes, load = [], templates.load_stored
+    monkeypatch.setattr(templates, "load_stored", lambda x: sizes.append(len(x[0])) or load(x))
     return sizes
 
 

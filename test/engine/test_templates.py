@@ -14,7 +14,7 @@ from minitensor import Context, GlobalCounters, Tensor, TinyJit, dtypes, nn, sca
 from minitensor.engine import templates
 from minitensor.errors import IndexingError, ShapeError
 from test import programs
-from test.common import close, normal
+from test.common import close, devices, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:TinyJit records")
 
@@ -153,6 +153,36 @@ def test_training_compiles_nothing_between_eight_sizes(name, wrap):
         programs.assert_same(found, step(0, gradients))
 
 
+@pytest.mark.parametrize(
+    "name, axis, seen, between",
+    [
+        ("mlp", 0, [40, 8, 64, 21, 13, 55], [12, 33]),
+        ("gpt", 0, [40, 8, 64, 21, 55, 50], [20, 60]),
+        ("gpt", 1, [40, 8, 64], [20, 34]),
+    ],
+    ids=["batch", "length", "split_length"],
+)
+def test_sharded_training_compiles_nothing_between_its_sizes(name, axis, seen, between):
+    build, batch = TRAININGS[name][:2]
+    parameters = nn.state.get_parameters(model := build())
+    Tensor.realize(*(p.requires_grad_().to_(devices(2)) for p in parameters))
+
+    @Tensor.train()
+    def step(n):
+        Tensor.manual_seed(n)
+        x, labels = (Tensor(array).shard(devices(2), axis) for array in batch(n))
+        loss = model(x).dropout(0.1).sparse_categorical_crossentropy(labels)
+        results = loss, *loss.gradient(*parameters)
+        Tensor.realize(*results)
+        return [result.numpy() for result in results]
+
+    compiles(step, seen)
+    assert compiles(step, between) == 0
+    found = step(between[-1])
+    with Context(NOOPT=1):
+        programs.assert_same(found, step(between[-1]))
+
+
 def test_a_loop_compiles_nothing_for_a_new_length_or_number():
     weight = normal(4, 4) / 2
 
@@ -245,8 +275,11 @@ def test_a_few_sizes_that_stay_get_kernels_of_their_own():
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 16))))
 def test_random_programs_with_other_sizes_and_numbers_agree_with_noopt(seed):
     def run(more):
-        rng = programs.Resized(seed, more)
-        return programs.run(seed, lambda x: x * (1 + more / 32), length=3, rng=rng)
+        def place(x):
+            split = x.shard(devices(2), x.ndim - 1 if x.ndim else None) if seed % 3 == 2 else x
+            return split * (1 + more / 32)
+
+        return programs.run(seed, place, length=3, rng=programs.Resized(seed, more))
 
     found = {more: run(more) for more in (6, 12, 18, 9, 24)}
     with Context(NOOPT=1):
