@@ -4,13 +4,17 @@ A small one has the same architecture and random weights. A real one is download
 """
 
 import contextlib
+import functools
 import io
+import re
 import warnings
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers as hf
+from huggingface_hub import hf_hub_download
 
 from test.common import normal
 
@@ -116,6 +120,30 @@ RECIPES = {
 }
 
 
+def _real_detr():
+    """Its backbone is `timm`'s ResNet-50, whose weights this gives to that of `transformers`."""
+    repository, backbone = RECIPES["detr"].repository, hf.ResNetConfig(out_features=["stage4"])
+    config = hf.DetrConfig(backbone_config=backbone, num_labels=91)
+    model = hf.DetrForObjectDetection.from_pretrained(repository, config=config)
+    names = {
+        r"^model.backbone.conv_encoder.model.": "",
+        r"^(conv|bn)1": r"embedder.embedder.\1",
+        r"layer(\d)": lambda x: f"encoder.stages.{int(x[1]) - 1}.layers",
+        r"(conv|bn)(\d)": lambda x: f"layer.{int(x[2]) - 1}.{x[1]}",
+        r"downsample.(\d)": lambda x: f"shortcut.{['conv', 'bn'][int(x[1])]}",
+        r"\.conv\.": ".convolution.",
+        r"\.bn\.": ".normalization.",
+    }
+    stored = safetensors.torch.load_file(hf_hub_download(repository, "model.safetensors"))
+    weights = {
+        functools.reduce(lambda key, rule: re.sub(*rule, key), names.items(), key): x
+        for key, x in stored.items()
+        if "backbone" in key
+    }
+    model.model.backbone.model.load_state_dict(weights)
+    return model
+
+
 class Exportable(torch.nn.Module):
     """It takes its inputs in order, and gives a tuple."""
 
@@ -124,7 +152,9 @@ class Exportable(torch.nn.Module):
         self.recipe = recipe = RECIPES[name]
         torch.manual_seed(0)
         kind, settings = getattr(hf, recipe.kind), {"attn_implementation": recipe.attention}
-        if real:
+        if real and name == "detr":
+            self.model = _real_detr()
+        elif real:
             self.model = kind.from_pretrained(recipe.repository, **settings)
         else:
             self.model = kind._from_config(recipe.small(), **settings)

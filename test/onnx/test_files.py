@@ -159,6 +159,18 @@ def test_an_initializer_must_have_the_bytes_that_it_claims(tmp_path, dims, raw, 
     refused(model, tmp_path, "(bytes|limit|negative|cannot reshape)")
 
 
+def test_a_small_file_cannot_repeat_large_data_without_end(tmp_path):
+    model = graph("y = local.F24(x)", " ".join([*DOUBLING[24:39], function("F39", "y = Neg(x)")]))
+    model.functions[-1].doc_string = "." * (1 << 20)  # it stands for a constant
+    refused(model, tmp_path, "functions are past the limit")
+    saved(W.tobytes(), tmp_path / "data")
+    model = product("data")
+    for n in range(20):
+        model.graph.initializer.add().CopyFrom(model.graph.initializer[0])
+        model.graph.initializer[-1].name = f"w{n}"
+    refused(model, tmp_path, "times their file")
+
+
 ENDLESS = "<body = b (int64 i, bool go, float[2] s) => (bool go, float[2] t) { t = Neg(s) }>"
 
 
@@ -168,6 +180,7 @@ ENDLESS = "<body = b (int64 i, bool go, float[2] s) => (bool go, float[2] t) { t
         "y = ConstantOfShape(huge)",
         "n = Squeeze(huge) y = Range(one, n, one)",
         "y = Tile(x, huge)",
+        "n = Div(huge, many) t = Tile(x, n) s = SplitToSequence(t) y = SequenceAt(s, one)",
         "pads = Concat <axis = 0> (huge, huge) y = Pad(x, pads)",
         'y = Resize(x, "", "", huge)',
         f'n = Squeeze(huge) y = Loop(n, "", x) {ENDLESS}',
@@ -175,7 +188,7 @@ ENDLESS = "<body = b (int64 i, bool go, float[2] s) => (bool go, float[2] t) { t
     ],
 )
 def test_sizes_past_the_limit_are_refused_before_any_work(tmp_path, body):
-    refused(graph(body, huge=[1 << 40], one=1), tmp_path, "limit", {"x": normal(2)})
+    refused(graph(body, huge=[1 << 40], one=1, many=1 << 20), tmp_path, "limit", {"x": normal(2)})
 
 
 def test_nodes_need_not_be_in_order_and_a_chain_may_be_long():

@@ -52,7 +52,7 @@ def test_open_axes_stop_compiling(tmp_path):
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=long)])
 def test_fine_tuning_on_two_devices_follows_pytorch(tmp_path, real):
-    source, rate = Exportable("bert", real), 2e-5 if real else 1e-3
+    source, rate = Exportable("bert", real), 5e-5 if real else 1e-3
     model = OnnxRunner(source.export(tmp_path / "model.onnx", dynamo=False))
     parallel.fully_shard(model, devices(2))
     ours = nn.optim.Adam(nn.state.get_parameters(model), lr=rate)

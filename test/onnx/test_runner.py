@@ -1,6 +1,7 @@
 """An `OnnxRunner` as a model: inputs, weights, control flow, and what costs a kernel or a read."""
 
 import copy
+import pickle
 import re
 
 import numpy as np
@@ -280,6 +281,7 @@ def test_weights_are_saved_loaded_and_copied(tmp_path):
     twin, before = copy.deepcopy(model), model(inputs)["y"].numpy()
     model.weights["bias"].assign(model.weights["bias"] + 1)
     close(twin(inputs)["y"], before)
+    close(pickle.loads(pickle.dumps(model))(inputs)["y"], before + 1)
     nn.state.safe_save(nn.state.get_state_dict(model), tmp_path / "weights")
     nn.state.load_state_dict(twin, nn.state.safe_load(tmp_path / "weights"))
     close(twin(inputs)["y"], before + 1)

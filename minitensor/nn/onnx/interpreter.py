@@ -6,7 +6,7 @@ Nothing is computed, unless a shape or a branch depends on a value. That value i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,9 +54,12 @@ class Frame:
         values.update((slot, x) for (_, slot), x in zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
             given = [None if slot is None else values[slot] for slot in node.inputs]
-            with labelled(node.op_type, f"{self.model}:{node.name}"), self._naming(node, given):
-                results = patterns.follow(node, given, self._evaluate(node, given))
-                self._keep(node, results)
+            label = f"{self.model}:{node.name}"
+            with self._naming(node, given):
+                with labelled(node.op_type, label):
+                    results = self._evaluate(node, given)
+                with labelled("", label):  # a fused op has a name of its own
+                    self._keep(node, patterns.follow(node, given, results))
             for slot in node.last_uses:
                 del values[slot]
                 patterns.forget(slot)
@@ -107,25 +110,8 @@ class Frame:
         }
         if "read" in operator.signature.attributes:
             attributes["read"] = self.read
-        is_tensor = [
-            kind is Tensor and slot is not None
-            for kind, slot in zip(kinds, node.inputs, strict=True)
-        ]
-        hosts: list[Any] = [x for x, wanted in zip(inputs, is_tensor, strict=True) if wanted]
-        is_known = operator.host is not None and all(
-            isinstance(x, Host) and fits_host(x.array) for x in hosts
-        )
-        is_plain = is_known and not operator.grows and all(x.tensor is None for x in hosts)
-        if is_plain and (arrays := _on_host(operator, inputs, is_tensor, attributes)):
-            return [Host(x) for x in arrays]
-        tensors = [
-            as_tensor(x) if wanted else x for x, wanted in zip(inputs, is_tensor, strict=True)
-        ]
-        results = _listed(operator.function(*tensors, **attributes))
-        is_known = is_known and all(x.numel() <= MOST_ON_HOST for x in results)
-        if is_known and (arrays := _on_host(operator, inputs, is_tensor, attributes)):
-            return [Host(*pair) for pair in zip(arrays, results, strict=True)]
-        return results
+        data = {n for n, kind in enumerate(kinds) if kind is Tensor and node.inputs[n] is not None}
+        return _Call(operator, inputs, data, attributes).results()
 
     def _run_definition(self, node: Node, defined: Defined, given: list[Value]) -> list[Value]:
         types = tuple(None if x is None else (as_tensor(x).dtype, shape_of(x)) for x in given)
@@ -177,30 +163,48 @@ def _untraced() -> Iterator[None]:
 def _described(value: Value) -> str:
     if value is None or isinstance(value, list):
         return "nothing" if value is None else f"a sequence of {len(value)}"
-    is_short = isinstance(value, Host) and value.array.size <= 8
-    return (
-        str(value.array.tolist())
-        if isinstance(value, Host) and is_short
-        else f"shape {shape_of(value)}"
-    )
+    if isinstance(value, Host) and value.array.size <= 8:
+        return str(value.array.tolist())
+    return f"shape {shape_of(value)}"
 
 
-def _listed(result: Any) -> list[Any]:
-    return list(result) if type(result) is tuple else [result]
+class _Call(NamedTuple):
+    """An operator with its arguments. `data` has the positions of those that are tensors."""
 
+    operator: Operator
+    inputs: list[Any]
+    data: set[int]
+    attributes: Mapping[str, Any]
 
-def _on_host(
-    operator: Operator, inputs: list[Any], is_tensor: list[bool], attributes: Mapping[str, Any]
-) -> list[Array]:
-    """The results as small arrays, or none if the host does not work them out."""
-    arrays = [x.array if wanted else x for x, wanted in zip(inputs, is_tensor, strict=True)]
-    try:
-        with np.errstate(all="ignore"):
-            results = _listed(operator.host(*arrays, **attributes))  # type: ignore[misc]
-    except _MISFITS:
-        return []  # the same op on tensors has the better message
-    results = [None if x is None else np.asarray(x) for x in results]
-    return results if all(x is not None and fits_host(x) for x in results) else []
+    def results(self) -> list[Value]:
+        """As arrays, as tensors, or as both: see `Host`."""
+        data = [self.inputs[n] for n in self.data]
+        is_known = self.operator.host is not None and all(
+            isinstance(x, Host) and fits_host(x.array) for x in data
+        )
+        is_fixed = is_known and not self.operator.grows and all(x.tensor is None for x in data)
+        if is_fixed and (arrays := self._on_host()):
+            return [Host(x) for x in arrays]
+        tensors = self._apply(self.operator.function, as_tensor)
+        is_small = is_known and all(x.numel() <= MOST_ON_HOST for x in tensors)
+        if is_small and (arrays := self._on_host()):
+            return [Host(*pair) for pair in zip(arrays, tensors, strict=True)]
+        return tensors
+
+    def _apply(self, function: Any, convert: Callable[[Any], Any]) -> list[Any]:
+        inputs = (convert(x) if n in self.data else x for n, x in enumerate(self.inputs))
+        result = function(*inputs, **self.attributes)
+        return list(result) if type(result) is tuple else [result]
+
+    def _on_host(self) -> list[Array]:
+        """The results as small arrays, or none if the host does not work them out."""
+        try:
+            with np.errstate(all="ignore"):
+                results = self._apply(self.operator.host, lambda x: x.array)
+        except _MISFITS:
+            return []  # the same op on tensors has the better message
+        arrays = [np.asarray(x) for x in results if x is not None]
+        return arrays if all(map(fits_host, arrays)) else []
 
 
 def _sharing_work(tensor: Tensor, others: list[Tensor]) -> list[Tensor]:

@@ -10,23 +10,26 @@ Only bytes move here. Any other use of quantized values is an expression in `ops
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from minitensor.dtype import from_numpy
+from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv
 from minitensor.nn.onnx.nodes import Graph, Node, Slot, ordered
 from minitensor.nn.onnx.registry import OPERATORS
 from minitensor.nn.onnx.stored import Stored
 from minitensor.nn.onnx.values import Array
 from minitensor.nn.packed import from_codes
+from minitensor.runtime.storage import Slices
 from minitensor.tensor import Tensor
 
 _LONGEST_GROUP = 128  # where the file has one scale for a whole row. Each group repeats it
 _SHORTEST_GROUP = 16
+_SCALES = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 
 
 def _fields(packed: Array, bits: int) -> Array:
@@ -41,7 +44,9 @@ class Packer:
     def __init__(self, graph: Graph, initializers: Mapping[Slot, Stored]) -> None:
         self.weights: dict[Slot, tuple[str, Tensor]] = {}
         defaults = {slot for _, slot in graph.inputs}  # a call may replace these
-        self._stored = {slot: x for slot, x in initializers.items() if slot not in defaults}
+        self._stored: dict[Slot | None, Stored] = {
+            slot: x for slot, x in initializers.items() if slot not in defaults
+        }
         self._slots = itertools.count(-1, -1)
         self._users: dict[Slot | None, list[Node]] = defaultdict(list)
         self._unpacks: dict[Slot | None, Node] = {}  # by the 4-bit integers that they give
@@ -62,75 +67,71 @@ class Packer:
         return ordered(graph.inputs, graph.outputs, graph.nodes)
 
     def _source(self, slot: Slot | None) -> Stored | None:
-        slot = self._unpacks[slot].inputs[0] if slot in self._unpacks else slot
-        return None if slot is None else self._stored.get(slot)
+        """The initializer. That of 4-bit integers has their shape, and gives them a byte each."""
+        if (node := self._unpacks.get(slot)) is None:
+            return self._stored.get(slot)
+        packed, shape = self._stored[node.inputs[0]], tuple(node.attributes["shape"])
+        dtype = dtypes.int8 if node.attributes["signed"] else dtypes.uint8
 
-    def _values(self, slot: Slot | None) -> Any:
-        """An initializer's array, or None. Signed integers are shifted to start at zero."""
-        if (source := self._source(slot)) is None:
+        def read(index: Slices) -> Array:
+            fields = _fields(packed.array().reshape(-1), 4)[: math.prod(shape)]
+            return ((fields << 4).view(dtype.name) >> 4).reshape(shape)[index]
+
+        return packed._replace(shape=shape, dtype=dtype, read=read)
+
+    def _sources(self, slots: Sequence[Slot | None]) -> list[Stored] | None:
+        """Codes, scales and perhaps zeros. Codes that several nodes use are left as they are."""
+        found = [x for x in map(self._source, slots) if x is not None]
+        if len(found) < len(slots) - slots.count(None) or len(self._users[slots[0]]) > 1:
             return None
-        array = source.array()
-        if slot in self._unpacks:
-            shape, signed = map(self._unpacks[slot].attributes.get, ("shape", "signed"))
-            return (
-                _fields(array.reshape(-1), 4)[: np.prod(shape, dtype=int)].reshape(shape)
-                ^ 8 * signed
-            )
-        return array.view(np.uint8) ^ 128 if array.dtype == np.int8 else array
+        codes, scales, *_ = found
+        fits = codes.dtype in (dtypes.int8, dtypes.uint8) and scales.dtype in _SCALES
+        return found if fits and 0 not in codes.shape else None
 
-    def _can_pack(self, codes: Slot | None, scales: Slot | None, zeros: Slot | None) -> bool:
-        """Codes that several nodes use stay as they are, so that none is in memory twice."""
-        found = [self._source(slot) for slot in (codes, scales, codes if zeros is None else zeros)]
-        if found[0] is None or found[1] is None or found[2] is None or 0 in found[0].shape:
-            return False
-        kinds = found[0].dtype.name in ("int8", "uint8") and found[1].dtype.itemsize in (2, 4)
-        return kinds and found[1].dtype.kind == "float" and len(self._users[codes]) == 1
-
-    def _add(self, codes: Slot | None, weight: Tensor) -> Slot:
+    def _add(self, name: str, weight: Tensor) -> Slot:
         slot = next(self._slots)
-        self.weights[slot] = getattr(self._source(codes), "name", ""), weight
+        self.weights[slot] = name, weight
         return slot
 
     def _matmul_nbits(self, node: Node) -> None:
-        x, packed, scale, zero, _, bias = [*node.inputs, None, None, None][:6]
         rows, length, group = (node.attributes[name] for name in ("N", "K", "block_size"))
-        if not self._can_pack(packed, scale, zero) or min(rows, length, group) <= 0:
+        if not (sources := self._sources(node.inputs[1:4])) or min(rows, length, group) <= 0:
             return
         bits, groups = node.attributes.get("bits", 4), ceildiv(length, group)
-        codes, scales, zeros = map(self._values, (packed, scale, zero))
-        codes = _fields(codes.reshape(rows, groups * group * bits // 8), bits)[:, :length]
-        if zeros is not None:
-            zeros = zeros.reshape(rows, -1)
-            zeros = _fields(zeros, bits)[:, :groups] if zeros.dtype == np.uint8 else zeros
-        scales, dtype = scales.reshape(rows, groups), from_numpy(scales.dtype)
-        weight = self._add(packed, from_codes(codes, scales, zeros, bits, group, dtype))
-        _replace(node, "Gemm", [x, weight, bias], transB=True)
+        packed, scales, *zeros = (source.array().reshape(rows, -1) for source in sources)
+        codes = _fields(packed.reshape(rows, groups * group * bits // 8), bits)[:, :length]
+        zeros = [_fields(x, bits)[:, :groups] if x.dtype == np.uint8 else x for x in zeros]
+        weight = from_codes(codes, scales, next(iter(zeros), None), bits, group, sources[1].dtype)
+        inputs = [node.inputs[0], self._add(sources[0].name, weight), *node.inputs[5:]]
+        _replace(node, "Gemm", inputs, transB=True)
 
     def _dequantize(self, node: Node) -> None:
         """A matrix that is multiplied or looked up. It is packed along the axis that is summed."""
-        packed, scale, zero = [*node.inputs, None][:3]
         along = {_summed_axis(user, node.outputs[0]) for user in self._users[node.outputs[0]]}
-        if not self._can_pack(packed, scale, zero) or along not in ({0}, {1}):
+        if along not in ({0}, {1}) or not (sources := self._sources(node.inputs)):
             return
-        (summed,), source, stored = along, self._unpacks.get(packed), self._source(packed)
-        shape = source.attributes["shape"] if source else getattr(stored, "shape", ())
-        axis, group = node.attributes.get("axis", 1) % 2, node.attributes.get("block_size", 0)
-        if len(shape) != 2 or (group and (axis != summed or group % _SHORTEST_GROUP)):
+        summed, shape = int(along == {1}), sources[0].shape
+        is_across = node.attributes.get("axis", 1) % 2 == summed  # the scale changes in a sum
+        if len(shape) != 2 or any(x.dtype is not sources[0].dtype for x in sources[2:]):
             return
-        codes, scales, zeros = map(self._values, (packed, scale, zero))
-        is_signed = source.attributes["signed"] if source else "u" not in stored.dtype.name  # type: ignore[union-attr]
-        zeros = np.zeros((), np.uint8) if zeros is None and not is_signed else zeros
-        if not group:
-            group = np.gcd(shape[summed], _LONGEST_GROUP).item()
-            if group < _SHORTEST_GROUP or (scales.size > 1 and axis == summed):
-                return
-            scales, zeros = (x if x is None else x.reshape(-1, 1) for x in (scales, zeros))
-        elif summed == 0:
-            scales, zeros = (x if x is None else x.T for x in (scales, zeros))
-        dtype = node.attributes.get("output_dtype") or from_numpy(scales.dtype)
-        bits, codes = 4 if source else 8, codes if summed else codes.T
-        weight = self._add(packed, from_codes(codes, scales, zeros, bits, group, dtype))
-        _replace(node, "Identity" if summed else "Transpose", [weight])
+        if block := node.attributes.get("block_size", 0):
+            group, fits = block, is_across and block <= shape[summed]
+        else:
+            group = math.gcd(shape[summed], _LONGEST_GROUP)
+            fits = not is_across or math.prod(sources[1].shape) == 1
+        if not fits or group <= 0 or group % _SHORTEST_GROUP:
+            return
+        bits = 4 if node.inputs[0] in self._unpacks else 8
+        arrays = [*(source.array() for source in sources), np.zeros((), sources[0].dtype.name)]
+        codes, scales, zeros = (x if summed else x.T for x in arrays[:3])
+        if not block:
+            scales, zeros = scales.reshape(-1, 1), zeros.reshape(-1, 1)
+        middle = np.uint8(1 << bits - 1 if codes.dtype == np.int8 else 0)  # makes them unsigned
+        is_symmetric = middle and not zeros.any()
+        codes, zeros = (np.add(x.view(np.uint8), middle) for x in (codes, zeros))
+        dtype = node.attributes.get("output_dtype") or sources[1].dtype
+        weight = from_codes(codes, scales, None if is_symmetric else zeros, bits, group, dtype)
+        _replace(node, "Identity" if summed else "Transpose", [self._add(sources[0].name, weight)])
 
 
 def _summed_axis(user: Node, matrix: Slot | None) -> int | None:

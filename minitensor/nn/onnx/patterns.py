@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 from minitensor.dtype import dtypes
 from minitensor.nn.onnx.nodes import Node, Slot
 from minitensor.nn.onnx.ops.reduce import log_softmax
-from minitensor.nn.onnx.values import Value, as_tensor, number, shape_of
+from minitensor.nn.onnx.values import Host, Value, as_tensor, number, shape_of
 from minitensor.tensor import Tensor
 
 _ABSORBS_ANY_SCORE = -1e30
@@ -213,6 +213,10 @@ _RULES: dict[str, Callable[..., Any]] = {
 _FIRST_STEPS = ("MatMul", "ReduceMean", "ReduceMax")
 
 
+def _for_kernels(value: Value) -> Value:
+    return value.tensor if isinstance(value, Host) and value.tensor is not None else value
+
+
 class Patterns:
     """The notes on the values of one run of a graph."""
 
@@ -224,7 +228,7 @@ class Patterns:
         notes = [self._notes.get(slot) for slot in node.inputs]
         if not (any(notes) or node.op_type in _FIRST_STEPS) or node.outputs[0] is None:
             return results
-        found, y = None, results[0]
+        found, (y, *inputs) = None, map(_for_kernels, (results[0], *inputs))
         if y is inputs[0]:  # `Identity`, or `Dropout` outside training
             found = notes[0]
         elif node.op_type in _RULES and isinstance(y, Tensor):

@@ -30,7 +30,8 @@ from minitensor.nn.onnx.values import Array, Host, Value, constant, fits_host
 
 __all__ = ["ops"]  # importing it fills the registry
 
-MOST_NODES = 1 << 20  # with functions inlined
+MOST_NODES = 1 << 18  # with functions inlined
+MOST_INLINED = 1 << 27  # bytes, since each call of a function repeats its constants
 MOST_DEPTH = 64  # of functions and graphs inside each other
 
 # By an attribute's annotation: its type in the file, and the Python value for it.
@@ -134,6 +135,7 @@ class GraphReader:
         self._tensors, self._slots = TensorReader(folder), itertools.count()
         self._functions = {(_domain(x.domain), x.name, x.overload): x for x in functions}
         self._nibbles: set[Slot] = set()
+        self._inlined = 0
 
     def model(self, proto: onnx.ModelProto) -> Graph:
         if not proto.HasField("graph") or not proto.opset_import or not proto.graph.output:
@@ -258,6 +260,11 @@ class GraphReader:
             raise ValueError(f"passing a graph to the function {function.name!r} is not supported")
         if len(inputs) > len(function.input) or len(outputs) > len(function.output):
             raise ValueError(f"a call of {function.name!r} has too many inputs or outputs")
+        referred = (x for node in _nested(function.node) for x in node.attribute if x.ref_attr_name)
+        repeated = (arguments[x.ref_attr_name] for x in referred if x.ref_attr_name in arguments)
+        self._inlined += function.ByteSize() + sum(x.ByteSize() for x in repeated)
+        if self._inlined > MOST_INLINED:
+            raise ValueError(f"inlined, its functions are past the limit of {MOST_INLINED} bytes")
         slots = ChainMap(dict(itertools.zip_longest(function.input, inputs)))
         opsets = {**outer.opsets, **opsets_of(function.opset_import)}
         prefix = f"{outer.prefix}{call.name or function.name}/"[-200:]

@@ -73,6 +73,8 @@ def _without_none(hint: Any) -> Any:
 
 @dataclass(frozen=True)
 class Operator:
+    domain: str
+    name: str
     function: Callable[..., Any]
     since: int  # the first opset that it stands for
     # The same for arrays on the host, in shape arithmetic. It may give None to decline.
@@ -81,6 +83,9 @@ class Operator:
     grows: bool
     frozen: tuple[int, ...]  # inputs that are statistics or scales, and so not to be trained
     check: Callable[..., None] | None  # gets the attributes when the file is opened, and may refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find, (self.domain, self.name, self.since)
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -114,7 +119,7 @@ def operator(
     def register(function: F) -> F:
         on_host = (function if host else None) if isinstance(host, bool) else host
         versions = OPERATORS.setdefault((domain, name), [])
-        versions.append(Operator(function, since, on_host, grows, frozen, check))
+        versions.append(Operator(domain, name, function, since, on_host, grows, frozen, check))
         return function
 
     return register

@@ -26,6 +26,7 @@ from minitensor.tensor import Tensor
 
 # Two to a byte. We have no such dtypes, but weights of these can be dequantized.
 NIBBLES = (TensorProto.INT4, TensorProto.UINT4)
+_MOST_SHARING = 16  # equal tensors may share their external bytes
 
 
 def dtype_of(code: int) -> DType:
@@ -75,6 +76,7 @@ class _DataFile:
         self.path, self._file = path, path.open("rb")
         weakref.finalize(self, self._file.close)
         self.size, _ = self._stamp = self._now()
+        self.claimed = 0  # bytes, by all tensors
 
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -130,6 +132,9 @@ class TensorReader:
             raise ValueError(f"{proto.name!r} needs {size} bytes, and has {fields['length']}")
         if not 0 <= offset <= file.size - size:
             raise ValueError(f"{proto.name!r} lies past the end of {path}, which may be cut off")
+        file.claimed += size
+        if file.claimed > _MOST_SHARING * file.size:
+            raise ValueError(f"its tensors are past the limit of {_MOST_SHARING} times their file")
         return functools.partial(file.read, offset, shape, dtype)
 
 

@@ -19,7 +19,7 @@ Array: TypeAlias = NDArray[Any]
 MOST_ON_HOST = 64  # elements. Arithmetic on more than these is no shape arithmetic
 MOST_ELEMENTS = 1 << 36
 MOST_AXES = 32
-MOST_REPEATS = 1 << 24  # the rounds of a loop, and the items of a sequence
+_NUMPYS_OWN = "?bhilqBHILQefd"  # its codes for bools, integers and floats
 
 
 class Host(NamedTuple):
@@ -39,7 +39,7 @@ Value: TypeAlias = Tensor | Host | list[Any] | None
 
 def fits_host(array: Array) -> bool:
     """Whether it is small, and of a dtype that is NumPy's own."""
-    return array.size <= MOST_ON_HOST and array.dtype.isbuiltin == 1
+    return array.size <= MOST_ON_HOST and array.dtype.char in _NUMPYS_OWN
 
 
 def constant(array: Array) -> Tensor:

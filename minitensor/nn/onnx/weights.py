@@ -86,7 +86,9 @@ def sort_initializers(
     known: dict[Slot, Value] = {}
     for slot, stored in initializers.items():
         size = sizes[slot]
-        are_sizes = stored.dtype in (dtypes.int64, dtypes.bool) and size <= MOST_ON_HOST
+        are_sizes = (
+            stored.dtype in (dtypes.int32, dtypes.int64, dtypes.bool) and size <= MOST_ON_HOST
+        )
         if (slot in deciding and size <= _MOST_SIZES) or are_sizes or not size or not stored.shape:
             array = stored.array()
             known[slot] = Host(array, None if fits_host(array) else constant(array))

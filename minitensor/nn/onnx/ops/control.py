@@ -1,8 +1,8 @@
 """Branches, loops, sequences and optional values.
 
 A loop whose shapes stay the same and which reads nothing becomes a `scan` or a `while_loop`, so it
-compiles once and runs in native code. Any other runs in Python, a round at a time,
-and its state may grow.
+compiles once and runs in native code. Only trying shows that. After an error it runs in Python, a
+round at a time, where its state may grow and an error that is the model's own is raised again.
 """
 
 from __future__ import annotations
@@ -18,12 +18,11 @@ from onnx import TypeProto
 
 from minitensor.base.settings import NO_GRAD
 from minitensor.dtype import DType
-from minitensor.errors import CheckpointError, DTypeError, JitError, ShapeError
+from minitensor.errors import CheckpointError, DTypeError, JitError, MinitensorError
 from minitensor.nn.onnx.ops.conv import Ints
 from minitensor.nn.onnx.ops.movement import concat
 from minitensor.nn.onnx.registry import Body, Read, operator
 from minitensor.nn.onnx.values import (
-    MOST_REPEATS,
     Host,
     Value,
     as_tensor,
@@ -36,13 +35,12 @@ from minitensor.trace.loops import scan, while_loop
 
 _TRUE = Host(np.array(True))
 _UNROLLED = 2  # so few rounds gain nothing from a native loop
-# A read, or a state that changes its shape. Any other cause is raised again by the loop in Python.
-_NOT_NATIVE = (JitError, ShapeError, DTypeError)
+_MOST_ROUNDS, _MOST_PIECES = 1 << 24, 1 << 16
 
 
-def _check_repeats(count: float, what: str) -> None:
-    if count > MOST_REPEATS:
-        raise CheckpointError(f"{count} {what} are past the limit of {MOST_REPEATS}")
+def _check_repeats(count: float, what: str = "rounds", limit: int = _MOST_ROUNDS) -> None:
+    if count > limit:
+        raise CheckpointError(f"{count} {what} are past the limit of {limit}")
 
 
 @operator("If")
@@ -68,7 +66,7 @@ def _native(
         return results[: len(state)], results[len(state) :]
 
     if len(xs[0]) > _UNROLLED:
-        with contextlib.suppress(*_NOT_NATIVE):
+        with contextlib.suppress(MinitensorError):
             carry, stacks = scan(fn, _only_tensors(state), xs)
             return [*carry, *stacks]
     return None
@@ -91,7 +89,7 @@ def _while(
     def goes_on(now: list[Tensor]) -> Tensor:
         return now[1] if trips is None else now[1] & (now[0] < trips)
 
-    with contextlib.suppress(*_NOT_NATIVE):
+    with contextlib.suppress(MinitensorError):
         start = [Tensor.full((), 0, "int64"), as_tensor(goes).reshape(()), *_only_tensors(state)]
         return while_loop(goes_on, step, start)[2:]
     return None
@@ -112,8 +110,9 @@ def loop(
 
     done: Sequence[Value] | None = None
     if body.keeps_going() and read(goes).item():
-        _check_repeats(math.inf if trips is None else trips, "rounds")
-    if isinstance(goes, Host) and goes.array.item() and 0 < (trips or 0) <= MOST_REPEATS:
+        _check_repeats(math.inf if trips is None else trips)
+        goes = _TRUE
+    if isinstance(goes, Host) and goes.array.item() and 0 < (trips or 0) <= _MOST_ROUNDS:
         done = _native(counted, state, [Tensor.arange(trips, dtype="int64")])
     is_data = any(isinstance(x, Tensor) for x in state)
     if done is None and NO_GRAD and is_data and len(empty) == 1 + size:
@@ -124,7 +123,7 @@ def loop(
     for count in itertools.count() if trips is None else range(trips):
         if not read(goes).item():
             break
-        _check_repeats(count + 1, "rounds")
+        _check_repeats(count + 1)
         goes, *results = body(Host(np.array(count, np.int64)), goes, *state)
         state = tuple(results[:size])
         rows.append(results[size:])
@@ -155,7 +154,7 @@ def scan_along_axes(
     )
     xs = [_moved(x.flip(axis) if back else x, axis, 0) for x, axis, back in given]
     (length,) = {len(x) for x in xs}
-    _check_repeats(length, "rounds")
+    _check_repeats(length)
     results = _native(lambda now, items: body(*now, *items), inputs[:size], xs)
     if results is None:
         results, rows = list(inputs), []
@@ -177,6 +176,12 @@ def _items(sequence: Value) -> list[Value]:
     return list(sequence)
 
 
+def _sequence(items: Sequence[Value]) -> list[Value]:
+    if not all(isinstance(x, Tensor | Host) for x in items):
+        raise ValueError("a sequence holds only tensors")
+    return list(items)
+
+
 @operator("SequenceEmpty")
 def sequence_empty(*, dtype: DType | None = None) -> list[Value]:
     return []
@@ -184,7 +189,7 @@ def sequence_empty(*, dtype: DType | None = None) -> list[Value]:
 
 @operator("SequenceConstruct")
 def sequence_construct(*items: Value) -> list[Value]:
-    return list(items)
+    return _sequence(items)
 
 
 @operator("SequenceLength")
@@ -202,7 +207,7 @@ def sequence_insert(sequence: Value, item: Value, position: int | None = None) -
     items = _items(sequence)
     if abs(position or 0) > len(items):
         raise ValueError(f"position {position} is outside the sequence")
-    items.insert(len(items) if position is None else position, item)
+    items.insert(len(items) if position is None else position, *_sequence([item]))
     return items
 
 
@@ -217,7 +222,7 @@ def sequence_map(first: Value, *others: Value, body: Body, outputs: int) -> tupl
     count = len(_items(first))
     columns = [x if isinstance(x, list) else [x] * count for x in (first, *others)]
     rows = [body(*row) for row in zip(*columns, strict=True)]
-    return tuple([row[n] for row in rows] for n in range(outputs))
+    return tuple(_sequence([row[n] for row in rows]) for n in range(outputs))
 
 
 @operator("ConcatFromSequence")
@@ -232,7 +237,7 @@ def split_to_sequence(
 ) -> list[Tensor]:
     sizes = 1 if split is None else read(split).tolist()
     if isinstance(sizes, int):
-        _check_repeats(sizes_of(x)[axis] // sizes, "items")
+        _check_repeats(sizes_of(x)[axis] // sizes, "pieces", _MOST_PIECES)
     return list(x.unbind(axis) if split is None and not keepdims else x.split(sizes, axis))
 
 

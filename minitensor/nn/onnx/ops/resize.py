@@ -235,6 +235,8 @@ def deform_conv(
 ) -> Tensor:
     """Samples every tap of every window, and then convolves those with a kernel of size 1."""
     (batch, channels, *space), kernel, places = sizes_of(x), sizes_of(w)[2:], sizes_of(offset)[2:]
+    if len(space) > 3:
+        raise ValueError("it takes up to three spatial axes")
     rank, images, taps = len(space), batch * offset_group, math.prod(kernel)
     slid = windows_over(
         "DeformConv", rank, kernel, *sliding(space, kernel, strides, dilations, pads)
