@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 from minitensor import Context, Tensor, Variable, codegen
 from minitensor.errors import IndexingError
-from test.common import BACKENDS, close, forgetting_everything, normal
+from minitensor.runtime.backend import target_of
+from test.common import BACKENDS, close, forgetting_everything, kernels_of, normal
 
 GPUS = {
     "sm_80": BACKENDS["CUDA"] | {"CUDA_EMULATE_ARCH": "sm_80"},
@@ -209,3 +210,20 @@ def test_attention_on_widened_halves_keeps_float32s_accuracy(gpu):
     exact = torch.tensor(normal(2, 40, 16)).bfloat16().double()
     x = Tensor(exact.float().numpy()).bfloat16().realize().float()
     close(x.scaled_dot_product_attention(x, x), F.scaled_dot_product_attention(exact, exact, exact))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_map_of_any_length_uses_vectors(gpu, dtype):
+    for length in (16_387, 20_001, 18_006, 17_000, 19_999):  # the last three are symbolic
+        x = Tensor(normal(length)).cast(dtype).realize()
+        close(x * 2, x.numpy() * 2, 0)
+    for kernel in kernels_of(lambda: (x * 2).realize()):
+        assert codegen.choose(kernel, target_of(x.device), optimise=True)[1].width > 2
+
+
+@on("sm_90")
+def test_a_difference_of_quotients_avoids_the_product_that_ptxas_gets_wrong(gpu, capsys):
+    at = Tensor.arange(3, dtype="int64")
+    with forgetting_everything(), Context(DEBUG=7):
+        assert ((at * 8 + 10) // 3 - at * 8 // 3).tolist() == [3, 4, 3]
+    assert "mul.wide.u32 wide" in (ptx := capsys.readouterr().err) and "mul.hi.u32" not in ptx

@@ -37,14 +37,15 @@ def is_aligned(access: UOp, counter: UOp, width: int) -> bool:
     return is_even and starts_aligned(access, counter, width)
 
 
-def vector_width(among: Sequence[UOp], counter: UOp) -> int:
+def vector_width(among: Sequence[UOp], counter: UOp, allows_tail: bool = False) -> int:
     """The most values of a counter that the first access along it moves with one instruction."""
     along = [access for access in among if stride(access, counter) == 1]
     if not along:
         return 1
     large = (x for x in along if 2 * x.src[0].shape[0] >= along[0].src[0].shape[0])
     width = min(_MOST_LANES, VECTOR_BYTES // max(x.src[0].dtype.itemsize for x in large))
-    while width > 1 and not is_aligned(along[0], counter, width):
+    fits = starts_aligned if allows_tail else is_aligned
+    while width > 1 and not fits(along[0], counter, width):
         width //= 2
     return width
 
@@ -60,5 +61,5 @@ def locate(counters: Sequence[UOp], flat: UOp, width: int = 1) -> tuple[dict[UOp
     *outer, inner = unflatten(flat, [*sizes[:-1], sizes[-1] // width])
     exists, values = TRUE, dict(zip(counters, (*outer, inner * width), strict=True))
     for counter, at in values.items():
-        exists = both(exists, at < counter.src[0])
+        exists = both(exists, at + (width - 1) * (counter is counters[-1]) < counter.src[0])
     return values, exists

@@ -2,7 +2,8 @@
 
 An item takes a few, and loads all before it stores any, so that enough bytes are under way. If a
 large operand runs along another axis, an item's vectors follow each other along that one: it then
-has a small square, and both sides use whole sectors of memory.
+has a small square, and both sides use whole sectors of memory. A map with one loop may end in
+less than a vector, and the first few items then take an element of that each.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from minitensor.codegen.loops.axes import by_stride, count, extent, instructions
 from minitensor.codegen.loops.builder import Builder, Loops, work_item
 from minitensor.codegen.loops.point import Point, store_all
 from minitensor.helpers import ceildiv, power_of_two
-from minitensor.uop.index import both, unflatten
+from minitensor.uop.index import ZERO, both, unflatten
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
@@ -57,6 +58,11 @@ class GroupMap:
         else:
             for _ in builder.when(places[0][1]):
                 store_all([point.knowing(at) for at, _ in places], kernel.stores)
+        if len(rows) == 1 and (left := rows[0].src[0] % self.width) is not ZERO:
+            group, item = work_item(groups, self.size)
+            for _ in builder.when(group * self.size + item < left):
+                tail = {rows[0]: rows[0].src[0] - left + item}
+                store_all([Point(builder).knowing(tail)], kernel.stores)
         return Loops(builder.sink(), groups)
 
     def _in_line(self, rows: list[UOp]) -> tuple[int, Places]:
@@ -102,7 +108,7 @@ def choose_group_map(kernel: Kernel, target: Target) -> GroupMap:
         return GroupMap(1, 1, 1)
     among, work = largest_accesses(kernel), instructions(toposort(kernel.stores))
     loads = [x for x in among if x.op is Ops.LOAD and 2 * x.src[0].shape[0] >= count(rows)]
-    width = vector_width([*kernel.stores, *among], rows[-1])
+    width = vector_width([*kernel.stores, *among], rows[-1], allows_tail=len(rows) == 1)
     while width > 1 and (width * work > 2 * _MOST_INSTRUCTIONS or count(rows) < width * 1024):
         width //= 2
     crossed = (x for x in loads if stride(x, rows[-1]) not in (-1, 0, 1))
