@@ -58,9 +58,12 @@ def definition(
     version = max((x for x in versions if x <= defined.opset), default=min(versions))
     if schema.context_dependent_function_opset_versions:
         protos = [onnx.TypeProto() if x is None else _type_proto(*x) for x in types]
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, defined.node, [x.SerializeToString() for x in protos]
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(
+                version, defined.node, [x.SerializeToString() for x in protos]
+            )
+        except onnx.shape_inference.InferenceError as error:
+            raise ValueError(str(error)) from None
     else:
         body = schema.get_function_with_opset_version(version)
     if not body:
