@@ -289,7 +289,10 @@ def test_matmul_nbits(bits, length, zeros, stored):
     inputs = [normal(2, 3, length), integers(0, 256, 20, blocks, 4 * bits), scales(20, blocks)]
     inputs += [points.get(zeros), None, normal(20)]
     sizes = {"K": length, "N": 20, "bits": bits, "block_size": 32}
-    agrees(*single("com.microsoft.MatMulNBits", inputs, stored=stored, **sizes))
+    model, given = single("com.microsoft.MatMulNBits", inputs, stored=stored, **sizes)
+    agrees(model, given)
+    weights = {name: x.shape for name, x in OnnxRunner(model).weights.items()}
+    assert weights == ({"x1": (20, length)} if stored else {})
 
 
 PRODUCTS = {"MatMul": "MatMul(x, w)", "Gemm": "Gemm <transB = 1> (x, w)", "Gather": "Gather(w, at)"}

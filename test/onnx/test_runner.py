@@ -19,6 +19,7 @@ from minitensor import (
     nn,
     parallel,
 )
+from minitensor.backends.cpu.llvm import runnable_targets
 from minitensor.errors import DTypeError, IndexingError, JitError, ShapeError
 from minitensor.nn.onnx import OnnxRunner
 from minitensor.nn.onnx.__main__ import main
@@ -132,7 +133,7 @@ def test_a_loop_that_ends_on_a_value():
 
 @pytest.mark.parametrize("target", [{}, {"CPU_TARGET": "avx2"}])
 def test_integer_products_do_not_saturate(target):
-    if target and "avx2" not in open("/proc/cpuinfo").read():  # noqa: SIM115
+    if target and "avx2" not in runnable_targets():
         pytest.skip("needs AVX2")
     for rows in (1, 40):
         a, b = np.full((rows, 64), 255, np.uint8), np.full((64, rows), 127, np.int8)

@@ -75,7 +75,7 @@ class Packer:
 
         def read(index: Slices) -> Array:
             fields = _fields(packed.array().reshape(-1), 4)[: math.prod(shape)]
-            return ((fields << 4).view(dtype.name) >> 4).reshape(shape)[index]
+            return np.asarray((fields << 4).view(dtype.name) >> 4).reshape(shape)[index]
 
         return packed._replace(shape=shape, dtype=dtype, read=read)
 
