@@ -12,10 +12,13 @@ from minitensor.runtime.device import Device
 from minitensor.tensor import Tensor
 from minitensor.tensor.autocast import autocast
 from minitensor.tensor.function import function
+from minitensor.tensor.hints import PACKAGE as _HINTS
+from minitensor.tensor.hints import hint_module as _hint_module
 from minitensor.trace.loops import scan, while_loop
 from minitensor.uop.node import UOp
 
 _keep_interrupts()
+_hint_module(__name__, _HINTS, methods_of=Tensor)
 
 Variable = UOp.variable
 

@@ -176,7 +176,7 @@ class Graph:
             return map_symbols(node.arg, self._unbound)
         if node.op is Ops.CHECK:
             self.checks[len(self._entries)] = node.origin
-            return None
+            return node.arg
         if node.op is Ops.CUSTOM_KERNEL:
             return dataclasses.replace(node.arg, gradient=None, remake=None)
         number = self._loops.setdefault(node.arg.identity, len(self._loops))

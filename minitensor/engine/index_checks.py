@@ -67,6 +67,8 @@ def _finding(check: UOp) -> Finding:
     """Whether an index is out of range, the greatest that is, and the size."""
     position, size = check.src
     is_bad = _is_bad(position, size)
+    if position.op is Ops.WHERE and tensors.is_zero(position.src[2]):
+        position = position.src[1]  # as it is before a loop that may not run
     # A negative index has had the size added, and the user knows it as it was.
     wraps = position.op is Ops.WHERE and position.src[1] is position.src[2] + size
     bad = is_bad.where(position.src[2] if wraps else position, position.dtype.min)

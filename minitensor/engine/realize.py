@@ -17,6 +17,7 @@ from minitensor.engine.donation import donatable
 from minitensor.engine.executable import Executable
 from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import run_checked
+from minitensor.engine.last_carries import unread_last_carries
 from minitensor.engine.segments import Segment, segmenter
 from minitensor.engine.templates import eager
 from minitensor.engine.values import unannotated
@@ -74,7 +75,10 @@ def compute(
     `releases` are called once the graph is dropped, and may free more inputs.
     """
     with LOCK:
-        graph = Graph(roots)
+        graph, asked = Graph(roots), len(roots)
+        roots += unread_last_carries(graph.positions)
+        if len(roots) > asked:
+            graph = Graph(roots)
         if segments := segmenter.segments(graph, roots):
             del graph
             _compute_segments(segments)
@@ -108,7 +112,7 @@ def compute(
             holders = [None if x.device is None else weakref.ref(unannotated(x)) for x in roots]
             try:
                 _remember(holders, values)
-                commit(values)
+                commit(values[:asked])
                 del graph, inputs, memory, roots[:]
                 for release in releases:
                     release()

@@ -62,6 +62,7 @@ class MultiheadAttention(Layer):
             raise ShapeError(f"MultiheadAttention: {num_heads} heads do not divide {embed_dim}")
         self.embed_dim, self.num_heads, self.kdim, self.vdim = embed_dim, num_heads, kdim, vdim
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+        self.head_dim = embed_dim // num_heads
         options = tensor_options(self, device, dtype)
 
         def weight(rows: int, columns: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Unpack
 
 from minitensor.base.mesh import DeviceLike
 from minitensor.dtype import DTypeLike
-from minitensor.errors import OptionError, ShapeError
+from minitensor.errors import DTypeError, OptionError, ShapeError
 from minitensor.nn.layer import Layer, TensorOptions, tensor_options
 from minitensor.nn.recurrent import lstm_gates
 from minitensor.tensor import Tensor
@@ -43,6 +43,7 @@ class Linear(Layer):
     ) -> None:
         require(self, COUNT, in_features=in_features, out_features=out_features)
         require(self, FLAG, bias=bias)
+        self.in_features, self.out_features = in_features, out_features
         options = tensor_options(self, device, dtype)
         self.weight = _uniform_weights(out_features, in_features, fan_in=in_features, **options)
         self.bias = _uniform_weights(out_features, fan_in=in_features, **options) if bias else None
@@ -96,6 +97,7 @@ class Conv2d(Layer):
             padding = tuple(
                 n for total in reversed(totals) for n in (total // 2, total - total // 2)
             )
+        self.in_channels, self.out_channels = in_channels, out_channels
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         options, fan_in = tensor_options(self, device, dtype), math.prod(shape[1:])
@@ -117,6 +119,8 @@ class Conv1d(Conv2d):
 class Embedding(Layer):
     """A row of `weight` for each index. The row `padding_idx` starts as zeros, and has no gradient.
 
+    `sparse` changes nothing, since the gradient of a lookup always stays rows and indices.
+
     >>> Embedding(10, 4)(Tensor([[1, 2, 3]])).shape
     (1, 3, 4)
     """
@@ -129,12 +133,15 @@ class Embedding(Layer):
         embed_size: int,
         padding_idx: int | None = None,
         *,
+        sparse: bool = False,
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
         num_embeddings: int = same_as("vocab_size"),
         embedding_dim: int = same_as("embed_size"),
     ) -> None:
         require(self, COUNT, vocab_size=vocab_size, embed_size=embed_size)
+        require(self, FLAG, sparse=sparse)
+        self.num_embeddings, self.embedding_dim = vocab_size, embed_size
         options = tensor_options(self, device, dtype)
         weight = Tensor.glorot_uniform(vocab_size, embed_size, **options)
         if padding_idx is not None:
@@ -208,6 +215,7 @@ class ConvTranspose2d(Conv2d):
         )
         fan_in = capacity(self.weight.shape[1:])
         self.bias = _uniform_weights(out_channels, fan_in=fan_in, **options) if bias else None
+        self.in_channels, self.out_channels = in_channels, out_channels
         self.output_padding = output_padding
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -235,6 +243,7 @@ class LSTMCell(Layer):
     ) -> None:
         require(self, COUNT, input_size=input_size, hidden_size=hidden_size)
         require(self, FLAG, bias=bias)
+        self.input_size, self.hidden_size = input_size, hidden_size
         options, gates = tensor_options(self, device, dtype), 4 * hidden_size
         self.weight_ih = _uniform_weights(gates, input_size, fan_in=hidden_size, **options)
         self.weight_hh = _uniform_weights(gates, hidden_size, fan_in=hidden_size, **options)
@@ -242,6 +251,8 @@ class LSTMCell(Layer):
         self.bias_hh = Tensor.zeros(gates, requires_grad=True, **options) if bias else None
 
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if hc is not None and not (isinstance(hc, tuple | list) and len(hc) in (0, 2)):
+            raise DTypeError(f"LSTMCell: the state is a pair of tensors (h, c), got {hc!r:.80}")
         h, c = hc or (Tensor.zeros(*x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype),) * 2
         gates = x.linear(self.weight_ih.T, self.bias_ih) + h.linear(self.weight_hh.T, self.bias_hh)
         return lstm_gates(gates, c)

@@ -73,7 +73,7 @@ class BatchNorm(Layer):
         require(self, FLAG, track_running_stats=track_running_stats)
         if momentum is not None:
             require(self, FRACTION, momentum=momentum)
-        self.sz, self.eps, self.momentum = sz, eps, momentum
+        self.sz, self.num_features, self.eps, self.momentum = sz, sz, eps, momentum
         self.track_running_stats = track_running_stats
         self.weight, self.bias = _scale_and_shift(self, sz, eps, affine, device, dtype)
         self.num_batches_tracked = Tensor.zeros(

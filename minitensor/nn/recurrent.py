@@ -72,6 +72,7 @@ class GRUCell(Layer):
         require(self, COUNT, input_size=input_size)
         require(self, POSITIVE_COUNT, hidden_size=hidden_size)
         require(self, FLAG, bias=bias)
+        self.input_size, self.hidden_size = input_size, hidden_size
         made = _weights(3, input_size, hidden_size, bias, tensor_options(self, device, dtype))
         vars(self).update(zip(_NAMES, made, strict=True))
 
@@ -173,8 +174,9 @@ class _Recurrent(Layer):
                 f"{name}: lengths needs the shape {x.shape[1:-1]}, not {lengths.shape}"
             )
         checked = Tensor(bounds_checked(f"{name}'s lengths", lengths.uop, x.shape[0] + 1))
-        if checked.uop.device is not None and checked.device != x.device and x.uop.device:
-            checked = checked.to(x.device)  # PyTorch wants them on the CPU
+        home = x.uop.device or vars(self)["weight_hh_l0"].uop.device
+        if home and checked.uop.device is not None and checked.uop.device.devices != home.devices:
+            checked = checked.to(home)  # PyTorch wants them on the CPU
         steps = Tensor.arange(x.shape[0]).reshape(x.shape[0], *[1] * lengths.ndim)
         return (steps < checked).unsqueeze(-1)
 

@@ -358,6 +358,12 @@ class Core(metaclass=_TensorType):
             raise DTypeError(
                 f"an index must be an integer with no axes, not {self.dtype} of shape {self.shape}"
             )
+        if this_thread.tracer is not None:
+            raise JitError(
+                f"{user_line()}: a tensor is used as a Python integer inside a function that is "
+                "jitted, planned or a loop's body, which has no values yet. Index a tensor with "
+                "it, as in x[i], or take a slice with x.narrow(dim, start, length)."
+            )
         return int(self.item())
 
     # Writing.

@@ -10,6 +10,7 @@ memory.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from minitensor.dtype import dtypes, to_numpy
 from minitensor.helpers import ceildiv
 from minitensor.tensor.batch_loops import Batch, put, take
 from minitensor.tensor.ops.reduce import first_position
+from minitensor.tensor.prebuilt import prebuilt
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp, as_index, upper
 from minitensor.uop.opcodes import Ops
@@ -35,37 +37,43 @@ def swapped(x: UOp) -> UOp:
     return tensors.permute(x, [*range(rank - 2), rank - 1, rank - 2])
 
 
-def grid(x: UOp) -> tuple[UOp, UOp]:
-    """The row and the column of each element."""
-    row, column = (tensors.iota_along(x.shape, len(x.shape) - n, dtypes.int32) for n in (2, 1))
-    return row, column
+def row_in(x: UOp) -> UOp:
+    """The row of each element."""
+    return tensors.iota_along(x.shape, len(x.shape) - 2, dtypes.int32)
+
+
+def column_in(x: UOp) -> UOp:
+    return tensors.iota_along(x.shape, len(x.shape) - 1, dtypes.int32)
+
+
+def on_diagonal(x: UOp) -> UOp:
+    return row_in(x).eq(column_in(x))
 
 
 def identity_like(x: UOp) -> UOp:
-    return UOp.eq(*grid(x)).cast(x.dtype)
+    return on_diagonal(x).cast(x.dtype)
 
 
 def tril(x: UOp, offset: int = 0) -> UOp:
-    row, column = grid(x)
-    return (column <= row + offset).where(x, 0.0)
+    return (column_in(x) <= row_in(x) + offset).where(x, 0.0)
 
 
 def triu(x: UOp) -> UOp:
-    row, column = grid(x)
-    return (column >= row).where(x, 0.0)
+    return (column_in(x) >= row_in(x)).where(x, 0.0)
 
 
 def diagonal(x: UOp) -> UOp:
     """Of square matrices, as a row."""
-    return tensors.gather(x, grid(tensors.narrow(x, 1, 0, 1))[1], 1)
+    return tensors.gather(x, column_in(tensors.narrow(x, 1, 0, 1)), 1)
 
 
 def with_identity(x: UOp, size: int) -> UOp:
     """Square matrices, continued along the diagonal with ones up to a size."""
     padded = tensors.pad(x, (0, 0, 0), (x.shape[0], size, size))
-    row, column = grid(padded)
-    is_added = row.eq(column) & (row >= as_index(x.shape[1]).cast(row.dtype))
-    return padded if padded is x else is_added.where(1.0, padded)
+    if padded is x:
+        return x
+    is_added = row_in(padded) >= as_index(x.shape[1]).cast(dtypes.int32)
+    return (on_diagonal(padded) & is_added).where(1.0, padded)
 
 
 def _panels(size: int) -> tuple[int, int]:
@@ -98,34 +106,75 @@ def _triangle_inverse(batch: Batch, x: UOp, is_lower: bool) -> UOp:
 
     def step(n: UOp, inverse: UOp) -> list[UOp]:
         line = take(x, axis, n)
-        unit = grid(line)[1].eq(n).cast(x.dtype)
+        unit = column_in(line).eq(n).cast(x.dtype)
         rest = unit - _combined(swapped(line), inverse)
         return [put(inverse, axis, n, rest / take(line, axis + 1, n).expand(rest.shape))]
 
     return batch.repeat(x.shape[-1], step, tensors.zeros_like(x), reverse=not is_lower)[0]
 
 
-def substitute(triangle: UOp, rhs: UOp, is_lower: bool) -> UOp:
-    """Solves `triangle @ x = rhs`. The other side of the diagonal must hold zeros."""
-    batch, (entries, size, width) = Batch(triangle), rhs.shape
-    count, panel = _panels(upper(size))
-    matrix = batch.placed(with_identity(triangle, count * panel))
+class Triangle(NamedTuple):
+    """Triangular matrices, ready for substitution a panel at a time."""
+
+    matrix: UOp  # padded to whole panels. What lies across the diagonal only ever meets zeros
+    inverses: UOp  # of the blocks on the diagonal, as (batch, blocks, rows, columns)
+    is_lower: bool
+
+    def transposed(self) -> Triangle:
+        return Triangle(swapped(self.matrix), swapped(self.inverses), not self.is_lower)
+
+    def solve(self, rhs: UOp) -> UOp:
+        """The `x` with `triangle @ x = rhs`."""
+        return _substituted(self.matrix, self.inverses, rhs, self.is_lower)
+
+
+@prebuilt
+def _substituted(matrix: UOp, inverses: UOp, rhs: UOp, is_lower: bool) -> UOp:
+    batch, (entries, size, width) = Batch(matrix), rhs.shape
+    count, panel = map(upper, inverses.shape[1:3])
     rhs = batch.placed(tensors.pad(rhs, (0, 0, 0), (entries, count * panel, width)))
-    blocks = matrix.reshape((entries, count, panel, count, panel))
-    own = tensors.iota_along((entries, count, panel, 1, panel), 1, dtypes.int32)
-    corners = tensors.gather(blocks, own, 3).reshape((entries, count, panel, panel))
-    inverses = _triangle_inverse(batch, corners, is_lower).reshape((entries, count * panel, panel))
 
     def step(number: UOp, x: UOp) -> list[UOp]:
         known = batched_dot(_panel(matrix, 1, count, number), x, "ik kj ij")
         rest = _panel(rhs, 1, count, number) - known
-        rows = batched_dot(_panel(inverses, 1, count, number), rest, "ik kj ij")
-        return [_with_panel(x, count, number, rows)]
+        inverse = take(inverses, 1, number).reshape((entries, panel, panel))
+        return [_with_panel(x, count, number, batched_dot(inverse, rest, "ik kj ij"))]
 
     (x,) = batch.repeat(count, step, tensors.zeros_like(rhs), reverse=not is_lower)
     return tensors.narrow(x, 1, 0, size)
 
 
+def _in_blocks(x: UOp) -> tuple[UOp, UOp]:
+    """Square matrices padded to whole panels, and the blocks on their diagonals."""
+    entries, (count, panel) = x.shape[0], _panels(upper(x.shape[1]))
+    matrix = Batch(x).placed(with_identity(x, count * panel))
+    blocks = matrix.reshape((entries, count, panel, count, panel))
+    own = tensors.iota_along((entries, count, panel, 1, panel), 1, dtypes.int32)
+    return matrix, tensors.gather(blocks, own, 3).reshape((entries, count, panel, panel))
+
+
+def lower_triangle(x: UOp) -> Triangle:
+    matrix, corners = _in_blocks(x)
+    return Triangle(matrix, _triangle_inverse(Batch(x), corners, True), True)
+
+
+def triangles_of_lu(packed: UOp) -> tuple[Triangle, Triangle]:
+    """L and U, from what `lu` gives."""
+    matrix, of_lower, of_upper = _with_block_inverses(packed)
+    return Triangle(matrix, of_lower, True), Triangle(matrix, of_upper, False)
+
+
+@prebuilt
+def _with_block_inverses(packed: UOp) -> tuple[UOp, UOp, UOp]:
+    """One loop inverts the blocks of both L and U."""
+    matrix, corners = _in_blocks(packed)
+    both = tensors.cat([on_diagonal(corners).where(1.0, corners), swapped(corners)], 1)
+    inverses, count = _triangle_inverse(Batch(packed), both, True), corners.shape[1]
+    of_lower, of_upper = (tensors.narrow(inverses, 1, start, count) for start in (0, count))
+    return matrix, of_lower, swapped(of_upper)
+
+
+@prebuilt
 def cholesky(a: UOp) -> UOp:
     """L, from the lower triangle. Its diagonal is not positive if the matrix is not."""
     batch, (count, panel) = Batch(a), _panels(upper(a.shape[1]))
@@ -139,7 +188,7 @@ def cholesky(a: UOp) -> UOp:
             at = number * panel + n
             line = take(rest, 1, n) - _combined(take(found, 2, at), found)
             line = line / take(line, 2, at).sqrt().expand(line.shape)
-            return [put(found, 1, n, (grid(line)[1] >= at).where(line, 0.0))]
+            return [put(found, 1, n, (column_in(line) >= at).where(line, 0.0))]
 
         (found,) = batch.repeat(panel, step, tensors.zeros_like(rest))
         return [_with_panel(done, count, number, found)]
@@ -148,6 +197,7 @@ def cholesky(a: UOp) -> UOp:
     return tensors.shrink(swapped(done), (0, 0, 0), a.shape)
 
 
+@prebuilt
 def lu(a: UOp) -> tuple[UOp, UOp]:
     """L below the diagonal and U from it up, and the rows of `a` that `L @ U` has, as a column.
 
@@ -164,30 +214,30 @@ def lu(a: UOp) -> tuple[UOp, UOp]:
             sizes = is_free.where(line.abs(), -1.0)
             largest = tensors.reduce(sizes, Ops.MAX, [2]).expand(line.shape)
             pivot = first_position(sizes.eq(largest) | sizes.ne(sizes), [2])
-            is_pivot = grid(line)[1].eq(pivot.expand(line.shape))
+            is_pivot = column_in(line).eq(pivot.expand(line.shape))
             value = tensors.gather(line, pivot, 2).expand(line.shape)
             is_below = is_free & ~is_pivot
             factors = (is_below & value.ne(0.0)).where(line / value, 0.0).contiguous()
             heads = tensors.gather(part, pivot.expand((entries, panel, 1)), 2)
-            heads = (grid(heads)[0] > n).where(heads, 0.0).contiguous()
+            heads = (row_in(heads) > n).where(heads, 0.0).contiguous()
             finished = is_below.where(factors, line)
             part = part - heads.expand(part.shape) * factors.expand(part.shape)
             return [put(part, 1, n, finished), is_pivot.where(first + n, turns), pivot]
 
         part, turns, pivots = batch.repeat(panel, step, _panel(columns, 1, count, number), turns)
         pivots = tensors.permute(pivots.reshape((panel, entries, 1)), (1, 2, 0))
-        factors = (turns.expand(part.shape) > grid(part)[0] + first).where(part, 0.0)
+        factors = (turns.expand(part.shape) > row_in(part) + first).where(part, 0.0)
         corner = tensors.gather(factors, pivots.expand((entries, panel, panel)), 2)
-        corner = UOp.eq(*grid(corner)).where(1.0, corner)
+        corner = on_diagonal(corner).where(1.0, corner)
         heads = tensors.gather(columns, pivots.expand((entries, size, panel)), 2)
-        heads = (grid(heads)[0] >= first + panel).where(heads, 0.0)
+        heads = (row_in(heads) >= first + panel).where(heads, 0.0)
         tops = batched_dot(heads, _triangle_inverse(batch, corner, False), "ck kj cj")
         columns = columns - batched_dot(tops, factors, "ck ki ci")
         return [_with_panel(columns, count, number, part), turns]
 
     unused = tensors.full((entries, 1, size), size, dtypes.int32)
     columns, turns = batch.repeat(count, factor_panel, swapped(with_identity(a, size)), unused)
-    order = swapped(tensors.scatter(unused, turns, grid(turns)[1], 2, None))
+    order = swapped(tensors.scatter(unused, turns, column_in(turns), 2, None))
     order = tensors.narrow(order, 1, 0, a.shape[1])
     rows = tensors.narrow(swapped(columns), 2, 0, a.shape[2])
     return tensors.gather(rows, order.expand(a.shape), 1), order
@@ -202,7 +252,7 @@ def _reflection(line: UOp, at: UOp, count: int) -> tuple[UOp, UOp]:
     def spread(x: UOp) -> UOp:
         return x.expand(line.shape)
 
-    position, is_due = grid(line)[1], at < count
+    position, is_due = column_in(line), at < count
     line = ((position >= at) & is_due).where(line, 0.0)
     top = tensors.reduce(line.abs(), Ops.MAX, [2])
     line = line / spread(((top > 0.0) & (top < math.inf)).where(top, 1.0))  # so no square vanishes
@@ -221,6 +271,7 @@ def _reflected(rows: UOp, normals: UOp, mixing: UOp) -> UOp:
     return rows - batched_dot(along, normals, "cj ji ci")
 
 
+@prebuilt
 def qr(a: UOp, width: int) -> tuple[UOp, UOp, UOp]:
     """`width` columns of Q and rows of R, by Householder reflections.
 
@@ -237,14 +288,14 @@ def qr(a: UOp, width: int) -> tuple[UOp, UOp, UOp]:
             spread = normal.expand(part.shape)
             part = part - tensors.reduce(part * spread, Ops.ADD, [2]).expand(part.shape) * spread
             # As in LAPACK, a column with nothing below the diagonal keeps its sign.
-            flips = grid(signs)[1].eq(at) & was_clear.expand(signs.shape)
+            flips = column_in(signs).eq(at) & was_clear.expand(signs.shape)
             return [part, flips.where(-1.0, signs), normal]
 
         part = _panel(tensors.narrow(rest, 1, 0, size), 1, count, number)
         _, signs, own = batch.repeat(panel, step, part, signs)
         own = tensors.permute(own.reshape((panel, entries, rows)), (1, 0, 2))
         gram = batched_dot(own, own, "ki ji kj")
-        mixing = _triangle_inverse(batch, UOp.eq(*grid(gram)).where(1.0, gram), False)
+        mixing = _triangle_inverse(batch, on_diagonal(gram).where(1.0, gram), False)
         return [
             _reflected(rest, own, mixing),
             _with_panel(normals, count, number, own),
@@ -262,7 +313,7 @@ def qr(a: UOp, width: int) -> tuple[UOp, UOp, UOp]:
         return [_reflected(q, _panel(normals, 1, count, number), swapped(mixing))]
 
     q = signs.expand((entries, width, rows))
-    (q,) = batch.repeat(count, unwind, UOp.eq(*grid(q)).where(q, 0.0), reverse=True)
+    (q,) = batch.repeat(count, unwind, on_diagonal(q).where(q, 0.0), reverse=True)
     r = tensors.shrink(swapped(r * signs.expand(r.shape)), (0, 0, 0), (entries, width, columns))
     return swapped(q), triu(r), signs
 
@@ -276,7 +327,7 @@ def _rotated(a: UOp, b: UOp, is_odd: bool) -> tuple[UOp, UOp, UOp]:
     cosine = 1.0 / (tangent * tangent + 1.0).sqrt()
     sine = tangent * cosine
     if is_odd:  # the last row and the first are no neighbours, and a quarter turn keeps both
-        wraps = grid(sine)[0].eq(a.shape[1] - 1)
+        wraps = row_in(sine).eq(a.shape[1] - 1)
         cosine, sine = wraps.where(0.0, cosine), wraps.where(1.0, sine)
     c, s = cosine.expand(a.shape), sine.expand(a.shape)
     # The error falls quadratically, so a sweep that finds this little leaves only rounding.
@@ -284,6 +335,7 @@ def _rotated(a: UOp, b: UOp, is_odd: bool) -> tuple[UOp, UOp, UOp]:
     return (b * c + a * s).contiguous(), (b * s - a * c).contiguous(), was_needed
 
 
+@prebuilt
 def orthogonalise(x: UOp) -> UOp:
     """The rows, rotated in pairs until all are orthogonal: one-sided Jacobi.
 

@@ -27,23 +27,21 @@ class Lookups:
     """The lookups in one parameter since it was last written. It keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._made: list[weakref.ref[UOp]] = []
+        self._made: weakref.WeakKeyDictionary[UOp, None] = weakref.WeakKeyDictionary()
         # Whether the last write found them still held. Only then is it worth computing them.
         self._were_held = False
 
     def add(self, gather: UOp) -> None:
-        self._made = [weakref.ref(x) for x in dict.fromkeys([*self._alive(), gather])]
-
-    def _alive(self) -> list[UOp]:
-        return [gather for reference in self._made if (gather := reference()) is not None]
+        self._made[gather] = None
 
     def to_compute(self) -> list[UOp]:
         """What the next write should compute besides."""
-        return [x for x in self._alive() if x.memory is None] if self._were_held else []
+        return [x for x in self._made if x.memory is None] if self._were_held else []
 
     def release_table(self) -> None:
         """Is called once the parameter, and the graph that writes it, have let go of the table."""
-        gathers, self._made = self._alive(), []
+        gathers = list(self._made)
+        self._made.clear()
         gathers = [x for x in gathers if x.src[0] is gathers[-1].src[0]]
         self._were_held = (
             bool(gathers)

@@ -18,6 +18,7 @@ from minitensor.base.mesh import Sharding, describe
 from minitensor.base.origins import user_line
 from minitensor.base.settings import this_thread
 from minitensor.dtype import dtypes
+from minitensor.engine.last_carries import note_last_carries
 from minitensor.errors import DeviceError, DTypeError, JitError, ShapeError
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor import Tensor
@@ -26,7 +27,7 @@ from minitensor.tensor.ops.random import generator
 from minitensor.trace import tree
 from minitensor.trace.tracer import Tracer
 from minitensor.uop import loops, tensors
-from minitensor.uop.hoisting import with_products_before, without_constant_carries
+from minitensor.uop.hoisting import with_idle_checks, with_products_before, without_constant_carries
 from minitensor.uop.loops import Loop
 from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.records import Collect
@@ -102,8 +103,6 @@ def while_loop(
         "while_loop", loops.new_counter(None), init, lambda x: (body(x), None), test, first
     )
     state: Carry = traced.results([], recomputes=False)[0]
-    for tensor in tree.tensors_in(state):  # reading them one by one must not run it again and again
-        tensor._own.realize_soon()
     return state
 
 
@@ -125,7 +124,8 @@ def _length(stacks: dict[str, Tensor], length: Any) -> Dim:
         raise ShapeError(f"scan: length={length} is negative")
     for path, x in stacks.items():
         if not x.shape:
-            raise ShapeError(f"scan: {path} is a scalar, and has no first axis to run along")
+            hint = ". To run along a list, make it one tensor" if path != "xs" else ""
+            raise ShapeError(f"scan: {path} is a scalar, and has no first axis to run along{hint}")
         sizes[path] = x.shape[0]
     if not sizes:
         raise ShapeError("scan: give xs, or a length")
@@ -304,18 +304,14 @@ class _Body:
         if type(value) in _NUMBERS and (dtype.kind == "float" or type(value) is not float):
             return Tensor.full((), value, dtype=dtype)
         tensor = _as_tensor(value)
-        is_cast_back = this_thread.autocast is not None and position not in self._numbers
-        return (
-            tensor.cast(dtype)
-            if is_cast_back and tensor.dtype.kind == dtype.kind == "float"
-            else tensor
-        )
+        are_floats = tensor.dtype.kind == dtype.kind == "float"
+        return tensor.cast(dtype) if are_floats and this_thread.autocast is not None else tensor
 
     def _adapt(self) -> bool:
         """Gives carries the placement of their next values, and Python numbers the dtype."""
         changed = False
         for at, (held, value) in enumerate(zip(self._shardings, self._roots, strict=False)):
-            number, wanted = self._numbers.pop(at, None), _sharding(value)
+            number, wanted = self._numbers.get(at), _sharding(value)
             if number is not None and value.dtype is not self._initial[at].dtype:
                 is_kept = value.dtype.kind == "float" and this_thread.autocast is not None
                 if value.dtype.kind == "float" or type(number) is not float:
@@ -360,7 +356,9 @@ class _Body:
             roots = loops.substitute_inside(roots, moved, loops.inside(self._counter, roots))
         outputs = tuple((Collect.STACK, y) for y in roots[count:])
         loop = Loop(self._counter, tuple(carries), tuple(roots[:count]), outputs, recomputes)
-        nodes = with_products_before(without_constant_carries(loop)).results()
+        nodes = with_products_before(with_idle_checks(without_constant_carries(loop))).results()
+        if this_thread.tracer is None:
+            note_last_carries(nodes[:count])
 
         first, *parents = (*self._initial, *self._nexts, *self._ys, *stacks)
         is_placed = [*self._shardings, *[None] * len(self._ys)]

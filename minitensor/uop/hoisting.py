@@ -12,14 +12,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
+from minitensor.base.mesh import Sharding
 from minitensor.base.origins import NOWHERE, origin_scope
-from minitensor.dtype import accumulator_dtype
+from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.uop import loops, tensors
 from minitensor.uop.loops import Loop, Output
-from minitensor.uop.node import Dim, UOp, capacity
+from minitensor.uop.node import Dim, UOp, as_index, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ELEMENTWISE, VIEWS
 from minitensor.uop.records import Collect, SliceArg
+from minitensor.uop.rewrite import map_graph, toposort
 
 # A hoisted product takes at most this many times the memory of the loop's `xs` and `ys`. A loop
 # over chunks may be there to keep just that product small.
@@ -90,6 +92,35 @@ def without_constant_carries(loop: Loop) -> Loop:
     roots = loops.substitute_inside(loop.roots, firsts, loops.inside(loop.counter, loop.roots))
     kept = [x if x in firsts else new for x, new in zip(loop.carries, roots, strict=False)]
     return loop.with_roots([*kept, *roots[len(kept) :]])
+
+
+def with_idle_checks(loop: Loop) -> Loop:
+    """A check that does not change runs before the loop. It passes if no iteration will run."""
+    counter, length = loop.counter, loop.length
+    if length is not None and not (isinstance(length, UOp) and length.vmin < 1):
+        return loop
+
+    def is_older(node: UOp) -> bool:
+        return node.serial < counter.serial
+
+    checks = {x for x in toposort(loop.roots, is_older) if x.op is Ops.CHECK and not is_older(x)}
+    if not (checks := checks and checks - loops.inside(counter, loop.roots).keys()):
+        return loop
+    runs = loop.carries[0].src[0] if length is None else as_index(length).cast(dtypes.int64) > 0
+
+    def rebuilt(node: UOp, sources: tuple[UOp, ...]) -> UOp:
+        if node in checks:
+            gate = runs
+            if runs.device is not None:
+                gate = tensors.reshard(runs, Sharding.replicated(node.device or runs.device))
+                gate = gate if node.device else tensors.anywhere(gate)
+            sources = gate.expand(node.shape).where(sources[0], 0), sources[1]
+        copy = node.with_src(*sources)
+        copy.origin = copy.origin or node.origin
+        return copy
+
+    new = map_graph(loop.roots, rebuilt, is_older)
+    return loop.with_roots([new[root] for root in loop.roots])
 
 
 def with_products_before(loop: Loop) -> Loop:

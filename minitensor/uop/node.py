@@ -52,6 +52,7 @@ class _Entry(weakref.ref["UOp"]):
 _interned: dict[tuple[Any, ...], _Entry] = {}
 _serials = count()
 _BUFFER, _INDEX, _inspecting = Ops.BUFFER, dtypes.index, Switch.on
+_MEMORY = frozenset({Ops.POINTER, Ops.VIEW, Ops.AFTER})
 
 
 def _forget(entry: _Entry, remove: Any = _remove_dead_weakref, table: Any = _interned) -> None:
@@ -341,9 +342,9 @@ class UOp:
         if sizes == self.shape:
             return self
         negative = [size for size in sizes if isinstance(size, int) and size < 0]
-        if negative or volume(sizes) != self.size:
+        if negative or volume(sizes) != volume(self.shape):
             raise ShapeError(f"reshape: cannot make {self.shape} into {sizes}")
-        if self.op in (Ops.POINTER, Ops.VIEW, Ops.AFTER):
+        if self.op in _MEMORY:
             offset, strides = self._layout()
             if strides != row_major(self.shape):
                 raise ShapeError("reshape: this part of a placeholder is not contiguous")

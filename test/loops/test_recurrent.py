@@ -187,3 +187,30 @@ def test_sharding_rules_see_through_a_loop():
 def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call(Tensor.ones(5, 2, 4))
+
+
+def test_a_state_that_goes_from_batch_to_batch_costs_no_second_run():
+    layers, batches = pair("LSTM", 3, 4), normal(7, 30, 2, 3)
+    optimizers = (
+        nn.optim.SGD(nn.state.get_parameters(layers[0]), 0.1),
+        torch.optim.SGD(layers[1].parameters(), 0.1),
+    )
+    states, kernels = [None, None], []
+    for batch in batches:
+        before = GlobalCounters.kernel_count
+        for side, make in enumerate((Tensor, torch.tensor)):
+            output, state = layers[side](make(batch), states[side])
+            optimizers[side].zero_grad()
+            output.square().mean().backward()
+            optimizers[side].step()
+            states[side] = tuple(x.detach() for x in state)
+        kernels.append(GlobalCounters.kernel_count - before)
+    assert max(kernels[1:]) < kernels[0] + batches.shape[1]  # not even one more for each step
+    for ours, theirs in zip(*states, strict=True):
+        close(ours, theirs.numpy())
+
+
+def test_lengths_follow_the_weights_if_the_input_has_no_device():
+    layer = nn.GRU(2, 2, device=(home := devices(2)[1]))
+    output, _ = layer(Tensor.ones(3, 1, 2), lengths=Tensor([2]))
+    assert output.device == home and output.ne(0).any(-1).tolist() == [[True], [True], [False]]

@@ -435,6 +435,8 @@ def test_autocast_casts_a_carry_back():
 def test_a_python_number_takes_the_dtype_of_its_next_value():
     total, _ = scan(lambda c, x: (c + x, None), 0, Tensor([0.5, 1.0], dtype=dtypes.float16))
     assert (total.dtype, total.item()) == (dtypes.float16, 1.5)
+    (last, before), _ = scan(lambda c, x: ((c[0] + x, c[0]), None), (0, 0), Tensor([0.5, 1.0]))
+    assert (last.item(), before.item()) == (1.5, 0.5)
 
 
 @pytest.mark.parametrize(

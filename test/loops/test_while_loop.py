@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from minitensor import Tensor, TinyJit, scan, while_loop
-from minitensor.errors import DTypeError, JitError, MinitensorError, ShapeError
+from minitensor import Tensor, TinyJit, Variable, scan, while_loop
+from minitensor.errors import DTypeError, IndexingError, JitError, MinitensorError, ShapeError
 from test.common import close, counted, devices, normal
 
 
@@ -102,3 +102,25 @@ def test_ctrl_c_ends_an_endless_loop_and_loses_nothing(wrap):
 def test_misuse(cond, body, error, message):
     with pytest.raises(error, match=message):
         while_loop(cond, body, Tensor([0.0, 1.0]))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, TinyJit])
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_index_is_checked_only_if_an_iteration_runs(wrap, count):
+    table, order = Tensor([1.0, 2.0]).shard(devices(count), 0), Tensor([1, 0]).to(devices(count))
+
+    @wrap
+    def guarded(at):
+        return while_loop(lambda x: (at < 2) & (x < 4), lambda x: x + table[order[at]], 0.0)
+
+    @wrap
+    def counted_out(at, length):
+        return scan(lambda x, _: (x + table[at], None), 0.0, length=length)[0]
+
+    length = Variable("length", 0, 9)
+    assert [guarded(Tensor(at)).item() for at in (0, 7)] == [4, 0]
+    assert [counted_out(Tensor(at), length.bind(n)).item() for at, n in ((1, 3), (7, 0))] == [6, 0]
+    with pytest.raises(IndexingError, match=r"test_while_loop.py.*index -7 is out of range"):
+        guarded(Tensor(-7)).item()
+    with pytest.raises(IndexingError, match=r"test_while_loop.py.*index 7 is out of range"):
+        counted_out(Tensor(7), length.bind(1)).item()

@@ -207,3 +207,32 @@ def test_schedules_follow_pytorch_and_resume(name, options, tmp_path):
     assert GlobalCounters.compile_count == before
     with pytest.raises(JitError, match="outside"):
         TinyJit(lambda: ours.step(*given))()
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "sizes"),
+    [
+        ("Linear", (2, 3), "in_features out_features"),
+        ("Conv1d", (2, 3, 1), "in_channels out_channels"),
+        ("ConvTranspose2d", (2, 3, 1), "in_channels out_channels"),
+        ("Embedding", (2, 3), "num_embeddings embedding_dim"),
+        ("LSTMCell", (2, 3), "input_size hidden_size"),
+        ("GRUCell", (2, 3), "input_size hidden_size"),
+        ("BatchNorm2d", (2,), "num_features"),
+        ("MultiheadAttention", (6, 2), "embed_dim head_dim"),
+    ],
+)
+def test_layers_tell_their_sizes(kind, arguments, sizes):
+    ours, theirs = (getattr(x, kind)(*arguments) for x in (nn, torch.nn))
+    assert all(getattr(ours, name) == getattr(theirs, name) for name in sizes.split())
+
+
+def test_an_embedding_may_be_called_sparse():
+    table = nn.Embedding(3, 1, sparse=True)
+    table(Tensor([2, 2])).sum().backward()
+    assert table.weight.grad.tolist() == [[0], [0], [2]]
+
+
+def test_an_lstm_cell_refuses_half_a_state():
+    with pytest.raises(TypeError, match="pair"):
+        nn.LSTMCell(2, 3)(Tensor.ones(2, 2), Tensor.ones(2, 3))

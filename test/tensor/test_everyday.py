@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import minitensor
 from minitensor import GlobalCounters, Tensor, TinyJit, UOp, Variable, autocast, dtypes, helpers, nn
 from minitensor.device import is_dtype_supported
-from minitensor.errors import IndexingError, JitError, MinitensorError
+from minitensor.errors import DTypeError, IndexingError, JitError, MinitensorError
 from minitensor.nn import hints as nn_hints
 from minitensor.tensor import hints
 from minitensor.tensor.ops.resampling import scaled_size
@@ -38,7 +39,7 @@ def test_dim_is_axis(name):
     assert "dim" in inspect.signature(op).parameters
     for axis in (0, 1):
         ours, wanted = (op(*args, **{spelling: axis}) for spelling in ("dim", "axis"))
-        pairs = zip(ours, wanted, strict=True) if type(ours) is tuple else [(ours, wanted)]
+        pairs = zip(ours, wanted, strict=True) if isinstance(ours, tuple) else [(ours, wanted)]
         assert all(a.tolist() == b.tolist() for a, b in pairs)
 
 
@@ -83,6 +84,36 @@ def test_to_takes_a_dtype_a_device_or_both():
         assert (y.device, y.tolist()) == (other, [1, 2, 3])
     assert x.to(None).device == Tensor([0]).device
     assert x.to(dtypes.half).sum().gradient(x)[0].tolist() == [1, 1, 1]
+    for foreign in (torch.float16, np.float16, np.dtype("float16")):
+        with pytest.raises(DTypeError, match="is not a dtype"):
+            x.to(foreign)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_narrow_takes_a_start_that_is_not_read(count):
+    array = normal(4, 7)
+    x, twin = Tensor(array, requires_grad=True), torch.tensor(array, requires_grad=True)
+
+    @TinyJit
+    def window(start):
+        y = x.shard(devices(count), 1).narrow(1, start, 3)
+        return y, *y.square().sum().gradient(x)
+
+    for start in (0, 4, -5):
+        wanted = twin.narrow(1, torch.tensor(start), 3)
+        ours, gradient = window(Tensor(start))
+        assert ours.tolist() == wanted.tolist()
+        assert gradient.tolist() == torch.autograd.grad(wanted.square().sum(), twin)[0].tolist()
+    for start in (5, -2, -8):
+        with pytest.raises(IndexingError, match="out of range"):
+            window(Tensor(start))[0].numpy()
+    with pytest.raises(JitError, match="narrow"):
+        TinyJit(lambda start: x[start : start + 2])(Tensor(1))
+
+
+def test_running_extremes_name_their_results():
+    x = Tensor([1, 3, 2])
+    assert (x.cummax().values.tolist(), x.cummin().indices.tolist()) == ([1, 3, 3], [0, 0, 0])
 
 
 @pytest.mark.parametrize(
@@ -92,6 +123,11 @@ def test_to_takes_a_dtype_a_device_or_both():
         (Tensor([1.0]), "masked_fill_", "x.masked_fill("),
         (Tensor([1.0]), "dim", "x.ndim"),
         (Tensor, "from_numpy", "Tensor(data)"),
+        (minitensor, "zeros", "Tensor.zeros"),
+        (minitensor, "from_numpy", "Tensor(data)"),
+        (minitensor, "float32", "dtypes.float32"),
+        (nn, "GLU", "x.chunk(2"),
+        (nn.GRU(1, 1), "flatten_parameters", "as it is"),
         (nn, "ReLU", "x.relu()"),
         (nn, "Module", "plain class"),
         (nn.optim, "lr_scheduler", "CosineAnnealingLR"),
@@ -108,7 +144,7 @@ def test_a_missing_name_proposes_ours(owner, name, proposal):
 
 def test_hints_are_for_missing_names_and_propose_existing_ones():
     for owner, table in ((Tensor, hints.TENSOR), (nn, nn_hints.NN), (nn.optim, nn_hints.OPTIM)):
-        for name, instead in hints._by_name(table).items():
+        for name, instead in hints.by_name(table).items():
             assert not hasattr(owner, name), name
             assert all(hasattr(Tensor, x) for x in re.findall(r"(?:\bx|Tensor|\))\.(\w+)", instead))
     x = Tensor([1.0])

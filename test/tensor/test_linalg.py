@@ -251,3 +251,12 @@ def test_the_kernels_to_compile_do_not_grow_with_the_matrix(name):
         return len(schedule_graph(build(Graph(roots).structure, {}))[0].steps)
 
     assert count(1024) <= 1.1 * count(64)  # a long sum takes two steps
+
+
+def test_equal_shapes_in_one_graph_keep_their_own_operands():
+    """Their graphs are copies of one, which is built on the first."""
+    arrays = normal(3, 5, 5) + 4 * np.eye(5, dtype=np.float32)
+    a, b, c = map(Tensor, arrays)
+    wanted = np.linalg.solve(np.linalg.solve(arrays[0], arrays[1]), np.linalg.inv(arrays[2].T))
+    close(a.solve(b).solve(c.T.inverse()), wanted, 1e-4)
+    close(a.solve(a), np.eye(5), 1e-4)

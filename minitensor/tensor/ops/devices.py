@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from minitensor.base.mesh import DeviceLike, Mesh, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.base.settings import this_thread
-from minitensor.dtype import DType, DTypeLike, dtypes, to_dtype
+from minitensor.dtype import DTypeLike, dtypes, to_dtype
 from minitensor.engine.values import node_for
 from minitensor.errors import (
     AxisError,
@@ -32,7 +32,10 @@ from minitensor.uop.records import PartArg
 
 
 def _names_dtype(value: object) -> bool:
-    return isinstance(value, str) and value.lower() in dtypes.fields()
+    """Also one of another library's, so that the error for it lists our dtypes, not the devices."""
+    if isinstance(value, str):
+        return value.lower() in dtypes.fields()
+    return isinstance(value, type) or "dtype" in type(value).__name__.lower()
 
 
 class Devices(OpsMixin):
@@ -143,7 +146,7 @@ class Devices(OpsMixin):
         >>> Tensor([1.5]).to(dtypes.int8).tolist()
         [1]
         """
-        if isinstance(device, DType | Core) or _names_dtype(device):
+        if isinstance(device, Core) or _names_dtype(device):
             if dtype is not None:
                 raise DTypeError(f"to: {device!r} and dtype={dtype!r} both give a dtype")
             if not isinstance(device, Core):

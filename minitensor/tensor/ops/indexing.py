@@ -38,7 +38,7 @@ def _with_integers(item: slice) -> slice:
 
     def plain(n: Any) -> Any:
         is_integer = isinstance(n, OpsMixin) and not n.shape and dtypes.is_int(n.dtype)
-        return int(n) if is_integer else n
+        return n.__index__() if is_integer else n
 
     return slice(plain(item.start), plain(item.stop), plain(item.step))
 

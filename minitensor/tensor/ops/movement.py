@@ -134,13 +134,30 @@ class Movement(OpsMixin):
     def _narrow(self, axis: int, start: Dim, size: Dim) -> Self:
         return self._result(tensors.narrow(self.uop, axis, start, size))
 
-    def narrow(self, dim: int, start: Dim, length: Dim) -> Self:
-        """`length` elements along an axis, from `start`, which if negative counts from the end."""
+    def narrow(self, dim: int, start: Dim | Self, length: Dim) -> Self:
+        """`length` elements along an axis, from `start`, which if negative counts from the end.
+
+        A `start` that is a tensor is not read, so it may change inside a loop or a jitted function.
+        """
         axis = self._existing_axis("narrow", dim)
+        if isinstance(start, Core):
+            return self._narrow_at(axis, start.uop, as_size("narrow", length))
         first, count = as_size("narrow", start), as_size("narrow", length)
         first = self.shape[axis] + first if isinstance(first, int) and first < 0 else first
         require_within("narrow", first, first + count, self.shape[axis])
         return self._narrow(axis, first, count)
+
+    def _narrow_at(self, axis: int, start: UOp, count: Dim) -> Self:
+        if start.shape or not dtypes.is_int(start.dtype):
+            raise DTypeError(
+                f"narrow: start must be an integer with no axes, not {start.dtype} of shape "
+                f"{start.shape}"
+            )
+        require_within("narrow", 0, count, self.shape[axis])
+        start = start.cast(dtypes.int64)
+        first = (start < 0).where(start + as_index(self.shape[axis]).cast(start.dtype), start)
+        places = self._result(tensors.iota(count, first.dtype) + first)
+        return self._result(tensors.gather(self.uop, self._positions("narrow", axis, places), axis))
 
     def _existing_axis(self, name: str, dim: int) -> int:
         if not self.shape:

@@ -11,6 +11,7 @@ from minitensor.tensor.arguments import as_axis
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import positions
+from minitensor.tensor.ops.sorting import Ranked
 from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
@@ -42,20 +43,20 @@ class Scans(OpsMixin):
         wide = dtypes.float64 if self.is_floating_point() else accumulator_dtype(x.dtype)
         return self._scanned(tensors.scan(x.cast(wide), Ops.MUL, axis))
 
-    def _running(self, name: str, op: Ops, axis: int) -> tuple[Self, Self]:
+    def _running(self, name: str, op: Ops, axis: int) -> Ranked[Self]:
         x, axis = self._along(name, axis)
         plain = tensors.stop_gradient(x)
         leads = plain.eq(tensors.scan(plain, op, axis)) | plain.ne(plain)
         latest = leads.where(positions(x, [axis]), 0)
         places = tensors.scan(latest, Ops.MAX, axis)
         values = tensors.gather(x, places, axis)
-        return self._result(values.reshape(self.shape)), self._result(places.reshape(self.shape))
+        return Ranked(*(self._result(x.reshape(self.shape)) for x in (values, places)))
 
-    def cummax(self, axis: int = 0, *, dim: int = same_as("axis")) -> tuple[Self, Self]:
+    def cummax(self, axis: int = 0, *, dim: int = same_as("axis")) -> Ranked[Self]:
         """The running maximum along an axis, and where it last stood."""
         return self._running("cummax", Ops.MAX, axis)
 
-    def cummin(self, axis: int = 0, *, dim: int = same_as("axis")) -> tuple[Self, Self]:
+    def cummin(self, axis: int = 0, *, dim: int = same_as("axis")) -> Ranked[Self]:
         """The running minimum along an axis, and where it last stood."""
         return self._running("cummin", Ops.MIN, axis)
 

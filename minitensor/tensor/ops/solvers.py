@@ -17,14 +17,15 @@ from minitensor.tensor.arguments import broadcast_shape
 from minitensor.tensor.batch_loops import Batch
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.factorizations import (
+    Triangle,
+    column_in,
     diagonal,
     epsilon,
-    grid,
     identity_like,
-    substitute,
+    lower_triangle,
     swapped,
+    triangles_of_lu,
     tril,
-    triu,
 )
 from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
@@ -44,50 +45,57 @@ def _refusing(name: str, complaint: str, is_bad: UOp, value: UOp) -> UOp:
     return located(name, check).eq(0).expand(value.shape).where(value, math.nan)
 
 
-def _factored(name: str, a: UOp) -> tuple[UOp, UOp, UOp]:
+def _factored(name: str, a: UOp) -> tuple[Triangle, Triangle, UOp]:
     """L, U and the order of the rows, of matrices that are checked not to be singular."""
     packed, order = factorizations.lu(tensors.stop_gradient(a))
     # A pivot that is less than the rounding of what was subtracted from it has no correct digit.
     terms = swapped(tril((packed * swapped(packed)).abs(), -1))
     pivots, noise = diagonal(packed).abs(), tensors.reduce(terms, Ops.ADD, [1]) * epsilon(a)
     packed = _refusing(name, "the matrix is singular", pivots.eq(0.0) | (pivots < noise), packed)
-    return tril(packed, -1) + identity_like(a), triu(packed), order
+    return *triangles_of_lu(packed), order
 
 
-def _inverted(a: UOp, lower: UOp, upper: UOp, order: UOp) -> UOp:
-    shuffle = grid(a)[1].eq(order.expand(a.shape)).cast(a.dtype)
-    inverse = substitute(upper, substitute(lower, shuffle, True), False)
-    return tensors.with_gradient(inverse, [a], _inverse_gradient)
+def _inverted(a: UOp, lower: Triangle, upper: Triangle, order: UOp) -> UOp:
+    shuffle = column_in(a).eq(order.expand(a.shape)).cast(a.dtype)
+    return tensors.with_gradient(upper.solve(lower.solve(shuffle)), [a], _inverse_gradient)
 
 
 def unchecked_inverse(a: UOp) -> UOp:
     """For a gradient, which is NaN or infinite where the matrix is singular."""
     packed, order = factorizations.lu(tensors.stop_gradient(a))
-    return _inverted(a, tril(packed, -1) + identity_like(a), triu(packed), order)
+    return _inverted(a, *triangles_of_lu(packed), order)
 
 
-def _solved(a: UOp, b: UOp, lower: UOp, upper: UOp, order: UOp, transposed: bool = False) -> UOp:
+def _solved(
+    a: UOp, b: UOp, lower: Triangle, upper: Triangle, order: UOp, transposed: bool = False
+) -> UOp:
     """`x` with `a @ x = b`, or `a.T @ x = b`, from the factors of `a`."""
     rhs, order_of_rows = tensors.stop_gradient(b), order.expand(b.shape)
     if transposed:
-        x = substitute(swapped(lower), substitute(swapped(upper), rhs, True), False)
+        x = lower.transposed().solve(upper.transposed().solve(rhs))
         x = tensors.scatter(tensors.zeros_like(x), order_of_rows, x, 1, None)
     else:
-        x = substitute(upper, substitute(lower, tensors.gather(rhs, order_of_rows, 1), True), False)
+        x = upper.solve(lower.solve(tensors.gather(rhs, order_of_rows, 1)))
     rule = _transposed_solve_gradient if transposed else _solve_gradient
-    return tensors.with_gradient(x, [a, b, lower, upper, order], rule)
+    factors = lower.matrix, lower.inverses, upper.inverses, order
+    return tensors.with_gradient(x, [a, b, *factors], rule)
+
+
+def _solved_again(g: UOp, x: UOp, transposed: bool) -> UOp:
+    """For another right side, with the factors that gave `x`."""
+    _, a, _, matrix, of_lower, of_upper, order = x.src
+    triangles = Triangle(matrix, of_lower, True), Triangle(matrix, of_upper, False)
+    return _solved(a, g, *triangles, order, transposed)
 
 
 def _solve_gradient(g: UOp, x: UOp) -> list[UOp | None]:
-    _, a, _, lower, upper, order = x.src
-    by_b = _solved(a, g, lower, upper, order, transposed=True)
-    return [-batched_dot(by_b, x, "ik jk ij"), by_b, None, None, None]
+    by_b = _solved_again(g, x, transposed=True)
+    return [-batched_dot(by_b, x, "ik jk ij"), by_b, None, None, None, None]
 
 
 def _transposed_solve_gradient(g: UOp, x: UOp) -> list[UOp | None]:
-    _, a, _, lower, upper, order = x.src
-    by_b = _solved(a, g, lower, upper, order)
-    return [-batched_dot(x, by_b, "ik jk ij"), by_b, None, None, None]
+    by_b = _solved_again(g, x, transposed=False)
+    return [-batched_dot(x, by_b, "ik jk ij"), by_b, None, None, None, None]
 
 
 def _inverse_gradient(g: UOp, y: UOp) -> tuple[UOp]:
@@ -95,7 +103,7 @@ def _inverse_gradient(g: UOp, y: UOp) -> tuple[UOp]:
 
 
 def lower_inverse(lower: UOp) -> UOp:
-    inverse = substitute(tensors.stop_gradient(lower), identity_like(lower), True)
+    inverse = lower_triangle(tensors.stop_gradient(lower)).solve(identity_like(lower))
     return tensors.with_gradient(inverse, [lower], _inverse_gradient)
 
 
