@@ -19,7 +19,7 @@ test-llama: .venv/installed-test
 
 ON_CUDA := -m pytest -q -n auto -m '' -k 'not test_conformance or CUDA' \
 	test/backends/test_conformance.py test/tensor/test_ops.py test/jit test/sharding test/loops \
-	test/backends/cuda/test_gpt_example.py
+	test/engine test/backends/cuda/test_gpt_example.py
 
 # With no GPU: on emulated ones, and then through the real driver calls on a stand-in.
 test-cuda: .venv/installed-test

@@ -319,7 +319,12 @@ class UOp:
 
     def cast(self, dtype: DTypeLike) -> UOp:
         wanted = dtype if type(dtype) is DType else to_dtype(dtype)
-        return self if wanted is self.dtype else UOp(Ops.CAST, wanted, (self,))
+        if wanted is self.dtype:
+            return self
+        # A size that is computed with becomes a plain number, which a template can vary.
+        if self.dtype is _INDEX and self.op is Ops.CONST:
+            return UOp.const(self.arg, wanted)
+        return UOp(Ops.CAST, wanted, (self,))
 
     def bitcast(self, dtype: DType) -> UOp:
         return self if dtype is self.dtype else UOp(Ops.BITCAST, dtype, (self,))

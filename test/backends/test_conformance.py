@@ -10,6 +10,7 @@ import pytest
 from minitensor import (
     Context,
     Device,
+    GlobalCounters,
     Mesh,
     Partial,
     Shard,
@@ -84,6 +85,35 @@ def test_a_case_gives_the_reference(backend, name):
 def test_plain_loops(backend):
     with Context(NOOPT=1):
         check("variables")
+
+
+def resized(n):
+    """A kernel of each family. Each size, the offset and the number follow from `n`."""
+    x, w = Tensor(normal(2, n, 8), requires_grad=True), Tensor(normal(8, 8))
+    y = (x @ w / n).scaled_dot_product_attention(x, x, is_causal=True)
+    rows = y[:, n // 2 : n // 2 + 3].softmax(-1).sum(0)
+    results = rows, y.cumsum(1), x.sort(1)[1], *y.square().sum().gradient(x)
+    Tensor.realize(*results)
+    return [result.numpy() for result in results]
+
+
+@functools.cache
+def resized_reference(n):
+    with Context(DEV="LLVM", NOOPT=1):
+        return resized(n)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_changing_sizes_share_kernels(name):
+    with Context(**BACKENDS[name]), float64_inside():
+        for n in (12, 40, 20):
+            resized(n)
+        before = GlobalCounters.compile_count
+        found = {n: resized(n) for n in (7, 37, 64)}
+        assert GlobalCounters.compile_count == before
+    for n, results in found.items():
+        for actual, expected in zip(results, resized_reference(n), strict=True):
+            close(actual, expected)
 
 
 def losses(where):

@@ -203,6 +203,34 @@ def test_a_loop_compiles_nothing_for_a_new_length_or_number():
     assert compiles(step, [6, 13, 19]) == 0
 
 
+# Each takes a tensor, and what has the functions for it.
+FOLLOW_THE_SIZE = {
+    "global_mean": lambda x, f: f.adaptive_avg_pool2d(x, 1),
+    "global_maximum": lambda x, f: f.adaptive_max_pool2d(x, 1),
+    "even_maxima": lambda x, f: f.adaptive_max_pool2d(x, 2),
+    "uneven_means": lambda x, f: f.adaptive_avg_pool2d(x, 7),
+    "whole_mean": lambda x, f: f.avg_pool2d(x, tuple(x.shape[2:])),
+    "whole_maximum": lambda x, f: f.max_pool2d(x, tuple(x.shape[2:])),
+    "diagonal": lambda x, f: x.diagonal(1, 2, 3),
+    "median": lambda x, f: x.median(),
+}
+
+
+@pytest.mark.parametrize("name", FOLLOW_THE_SIZE)
+def test_an_op_that_computes_with_a_size_compiles_nothing_for_a_new_one(name):
+    def step(n):
+        op, x = FOLLOW_THE_SIZE[name], normal(2, 3, n, n)
+        ours, theirs = Tensor(x, requires_grad=True), torch.tensor(x, requires_grad=True)
+        found, expected = op(ours, Tensor), op(theirs, F)
+        found.square().sum().backward()
+        expected.square().sum().backward()
+        close(found.realize(ours.grad), expected)
+        close(ours.grad, theirs.grad)
+
+    compiles(step, [16, 60, 30])
+    assert compiles(step, [18, 34, 46]) == 0
+
+
 def test_sizes_that_were_equal_are_not_one_size():
     def product(a, b):
         return Tensor(normal(a)).reshape(-1, 4) * Tensor(normal(b)).reshape(-1, 4)

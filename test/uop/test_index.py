@@ -1,6 +1,7 @@
 """The index algebra against Python's own integers."""
 
 import itertools
+import math
 import operator
 import random
 
@@ -9,9 +10,11 @@ import pytest
 
 from minitensor import Tensor, TinyJit, UOp, Variable, dtypes
 from minitensor.errors import IndexingError, ShapeError
-from minitensor.uop.index import flatten, unflatten
+from minitensor.schedule.steps import Sizes
+from minitensor.uop.index import exact_quotient, flatten, footprint, strides_in, terms_of, unflatten
 from minitensor.uop.node import as_index
 from minitensor.uop.opcodes import Ops
+from minitensor.uop.records import Symbol
 from minitensor.uop.rewrite import substitute
 from test.common import close, normal
 
@@ -55,6 +58,70 @@ def test_simplification_keeps_values_and_bounds(seed):
             values = [rng.randint(*bound) for bound in bounds]
             (result,) = substitute([node], dict(zip(variables, map(as_index, values), strict=True)))
             assert node.vmin <= result.val == function(values) <= node.vmax
+
+
+DENSE = [UOp(Ops.VAR, dtypes.index, (), Symbol(name, 2, 9, is_dense=True)) for name in "ST"]
+SIZES = [
+    lambda s, t: s,
+    lambda s, t: t,
+    lambda s, t: 2,
+    lambda s, t: 6,
+    lambda s, t: t - 1,
+    lambda s, t: s + t,
+    lambda s, t: 2 * s + 4,
+    lambda s, t: (t + 1) // 2,
+    lambda s, t: 4 * s * t,
+]
+
+
+def value_at(node, values):
+    return substitute([as_index(node)], {x: as_index(n) for x, n in values.items()})[0].val
+
+
+def moved(rng, sizes, index):
+    """A position after random views. It does the same to integers as to nodes."""
+    for _ in range(3):
+        flat, order = 0, rng.sample(range(len(sizes)), len(sizes))
+        for axis in order:
+            at = sizes[axis] - 1 - index[axis] if rng.random() < 0.2 else index[axis]
+            flat = flat * sizes[axis] + at
+        flat, index = flat + rng.choice([0, 0, 0, 1, -3, sizes[0], -sizes[1]]), []
+        for size in sizes[:0:-1]:
+            flat, index = flat // size, [flat % size, *index]
+        index = [flat, *index]
+    return [*index, flat * sizes[0] // (sizes[1] * sizes[2]), flat % (2 * sizes[1])]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_dense_sizes_keep_values_bounds_and_strides(seed):
+    rng = random.Random(seed)
+    for _ in range(12):
+        forms, views = rng.choices(SIZES, k=3), rng.random()
+        sizes = [form(*DENSE) for form in forms]
+        counters = [UOp.range(size, axis) for axis, size in enumerate(sizes)]
+        nodes = list(map(as_index, moved(random.Random(views), sizes, counters)))
+        for _ in range(4):
+            given = [rng.choice([2, 9, rng.randint(2, 9)]) for _ in DENSE]
+            shape = [form(*given) for form in forms]
+            index = [rng.choice([0, size - 1, rng.randrange(size)]) for size in shape]
+            values = dict(zip(DENSE + counters, given + index, strict=True))
+            for node, exact in zip(nodes, moved(random.Random(views), shape, index), strict=True):
+                assert node.vmin <= value_at(node, values) == exact <= node.vmax
+                steps = (value_at(x * k, values) for x, k in strides_in(node).items())
+                assert sum(steps, terms_of(node)[1]) == exact
+
+
+def test_dense_footprints_and_quotients_are_those_of_integers():
+    for forms in itertools.combinations_with_replacement(SIZES, 3):
+        *parts, other = (form(*DENSE) for form in forms)
+        whole = footprint(parts)
+        assert whole is footprint(parts[::-1]) or isinstance(whole, int)
+        assert exact_quotient(whole, parts[0]) is not None
+        for given in [(2, 2), (9, 4), (5, 7)]:
+            value_of = Sizes(dict(zip(DENSE, given, strict=True)))
+            assert value_of(whole) == math.prod(form(*given) for form in forms[:2])
+            if (quotient := exact_quotient(whole, other)) is not None:
+                assert value_of(quotient) * forms[2](*given) == value_of(whole)
 
 
 def test_equal_sums_are_one_node():

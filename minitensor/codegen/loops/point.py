@@ -42,9 +42,7 @@ def lanes_below(count: UOp, lanes: int) -> UOp:
     """A mask of the first `count` lanes."""
     if count.vmin >= lanes:
         return TRUE
-    bound = count.minimum(lanes)
-    limit = UOp.const(bound.arg, dtypes.int32) if bound.op is Ops.CONST else bound
-    return tensors.iota(lanes, dtypes.int32) < limit.cast(dtypes.int32)
+    return tensors.iota(lanes, dtypes.int32) < count.minimum(lanes).cast(dtypes.int32)
 
 
 @dataclass(frozen=True)

@@ -369,8 +369,10 @@ class Movement(OpsMixin):
         length = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
         start = 0 if not length else offset if offset >= 0 else -offset * columns
         lead, flat = x.shape[:-2], x.flatten(-2).uop
-        starts, steps = (*(0 for _ in lead), start), (*(1 for _ in lead), columns + 1)
-        return self._result(tensors.strided(flat, starts, steps, (*lead, length)))
+        # In rows that are one longer, it is the first column. A step could not vary in a template.
+        run = tensors.reframe(flat, (*(0 for _ in lead), start), (*lead, length * (columns + 1)))
+        first = tensors.narrow(run.reshape((*lead, length, columns + 1)), len(lead) + 1, 0, 1)
+        return self._result(first.reshape((*lead, length)))
 
     def diag(self) -> Self:
         """A square matrix with this vector as its diagonal, or the diagonal of this matrix."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -26,6 +27,30 @@ def _max_pool_gradient(g: UOp, y: UOp) -> tuple[UOp, None]:
     inside = [axis for axis, size in enumerate(y.shape) if size != windows.shape[axis]]
     chosen = positions(windows, inside).eq(first.expand(windows.shape))
     return chosen.where(g.expand(windows.shape), 0.0), None
+
+
+def _first_maxima(windows: UOp, rank: int) -> tuple[UOp, UOp]:
+    """The maximum over the axes from `rank` on, and which elements equal it."""
+    inside, plain = range(rank, len(windows.shape)), tensors.stop_gradient(windows)
+    best = tensors.reduce(plain, Ops.MAX, inside)
+    is_best = plain.eq(best.expand(plain.shape)) | plain.ne(plain)
+    operands = [windows, first_position(is_best, inside)]
+    pooled = tensors.with_gradient(best, operands, _max_pool_gradient)
+    return pooled.reshape(pooled.shape[:rank]), is_best
+
+
+def _tiles(x: UOp, sizes: Sequence[int]) -> UOp:
+    """Windows that tile the last axes. Unlike a WINDOW's, their sizes can change in a template."""
+    first, end = len(x.shape) - len(sizes), len(x.shape) + len(sizes)
+    pairs = ((length // size, size) for length, size in zip(x.shape[first:], sizes, strict=True))
+    cut = x.reshape((*x.shape[:first], *itertools.chain(*pairs)))
+    return tensors.permute(cut, [*range(first), *range(first, end, 2), *range(first + 1, end, 2)])
+
+
+def _windowed(x: UOp, windows: Sequence[Window]) -> UOp:
+    """A window that is as large as the image changes its size with that, so it is a tile."""
+    is_whole = all(w.size == x.shape[w.axis] and w.before == w.after == 0 for w in windows)
+    return _tiles(x, [w.size for w in windows]) if is_whole else tensors.window(x, windows)
 
 
 def _even_windows(shape: Shape, counts: dict[int, int]) -> list[int] | None:
@@ -122,20 +147,16 @@ class Pooling(OpsMixin):
         )
         amounts = [None] * slid[0].axis + [(window.before, window.after) for window in slid]
         padded = self.pad(amounts, value=self.dtype.min).uop
-        windows = tensors.window(padded, (w._replace(before=0, after=0) for w in slid))
-        inside, plain = range(self.ndim, len(windows.shape)), tensors.stop_gradient(windows)
-        best = tensors.reduce(plain, Ops.MAX, inside)
-        is_best = plain.eq(best.expand(plain.shape)) | plain.ne(plain)
-        first = first_position(is_best, inside)
-        pooled = tensors.with_gradient(best, [windows, first], _max_pool_gradient)
-        shape = pooled.shape[: self.ndim]
+        windows = _windowed(padded, [w._replace(before=0, after=0) for w in slid])
+        pooled, is_best = _first_maxima(windows, self.ndim)
         if not return_indices:
-            return self._result(pooled.reshape(shape))
+            return self._result(pooled)
         # Counted down from the end, so that the zeros of the padding are never the first.
         total = volume(self.shape[slid[0].axis :])
-        left = tensors.window(total - positions(self.uop, [w.axis for w in slid]), slid)
+        left = _windowed(total - positions(self.uop, [w.axis for w in slid]), slid)
+        inside = range(self.ndim, len(windows.shape))
         places = total - tensors.reduce(is_best.where(left, 0), Ops.MAX, inside)
-        return self._result(pooled.reshape(shape)), self._result(places.reshape(shape))
+        return self._result(pooled), self._result(places.reshape(pooled.shape))
 
     def max_unpool2d(
         self,
@@ -172,7 +193,7 @@ class Pooling(OpsMixin):
             "avg_pool2d", kernel_size, stride, dilation, padding, ceil_mode
         )
         inside = list(range(-len(slid), 0))
-        windows = self._result(tensors.window(self.uop.cast(wide_float(self.dtype)), slid))
+        windows = self._result(_windowed(self.uop.cast(wide_float(self.dtype)), slid))
         totals = windows.sum(inside)
         if all(w.before == w.after == 0 for w in slid) or (count_include_pad and asked == slid):
             return (totals / math.prod(w.size for w in slid)).cast(floating(self.dtype))
@@ -206,7 +227,8 @@ class Pooling(OpsMixin):
         sizes = self._adaptive_sizes("adaptive_avg_pool2d", output_size)
         x, lengths = self.uop.cast(wide_float(self.dtype)), []
         if (even := _even_windows(x.shape, sizes)) is not None:
-            return self._result(x).avg_pool2d(even).cast(floating(self.dtype))
+            totals = self._result(_tiles(x, even)).sum(list(range(-len(even), 0)))
+            return (totals / math.prod(even)).cast(floating(self.dtype))
         for axis, count in reversed(sizes.items()):  # the last axis is the dearest to look up along
             windows, inside, _ = _adaptive_windows(x, axis, count)
             x = _without_axis(
@@ -225,7 +247,7 @@ class Pooling(OpsMixin):
         sizes = self._adaptive_sizes("adaptive_max_pool2d", output_size)
         first = self.ndim - (len(output_size) if isinstance(output_size, tuple | list) else 2)
         if not return_indices and (even := _even_windows(self.shape, sizes)) is not None:
-            return self.max_pool2d(even)
+            return self._result(_first_maxima(_tiles(self.uop, even), self.ndim)[0])
         # The first maximum of each row, then the first of those rows: the first in row-major order.
         x, places = self.uop, positions(self.uop, range(first, self.ndim))
         for axis, count in sizes.items():
