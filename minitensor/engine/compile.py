@@ -206,8 +206,8 @@ class Compiled:
 
     def linked(self, sizes: Sizes = BOUNDS, shards: PerDevice | None = None) -> Linked:
         """With `shards`, the graph was one like that, and had its stand-ins."""
-        schedule, whole = self._schedule, (self._inputs, self._outputs)
-        steps = schedule.steps
+        schedule, steps = self._schedule, self._schedule.steps
+        whole: Sequence[Sequence[TensorSpec]] = self._inputs, self._outputs
         if shards is not None:
             steps, whole = tuple(map(shards.restored, steps)), (shards.inputs, shards.outputs)
         if sizes is not BOUNDS:

@@ -80,7 +80,10 @@ def prebuilt(build: _Builder) -> _Builder:
         operands = [x for x in arguments if type(x) is UOp]
         if Switch.on or not all(map(_is_plain, operands)):
             return build(*arguments)
-        key = (_Operand(x.shape, x.dtype, x.device) if type(x) is UOp else x for x in arguments)
+        key = (
+            _Operand(x.shape, x.dtype, cast(Mesh, x.device)) if type(x) is UOp else x
+            for x in arguments
+        )
         return _recipe(build, tuple(key)).on(operands)
 
     return cast(_Builder, copied)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import Any, Self
+from typing import Any, Self, TypeGuard, cast
 
 from minitensor.base.mesh import DeviceLike, Mesh, Placement, Replicate, Shard, Sharding, to_mesh
 from minitensor.base.settings import this_thread
@@ -31,7 +31,7 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import PartArg
 
 
-def _names_dtype(value: object) -> bool:
+def _names_dtype(value: object) -> TypeGuard[DTypeLike]:
     """Also one of another library's, so that the error for it lists our dtypes, not the devices."""
     if isinstance(value, str):
         return value.lower() in dtypes.fields()
@@ -150,11 +150,11 @@ class Devices(OpsMixin):
             if dtype is not None:
                 raise DTypeError(f"to: {device!r} and dtype={dtype!r} both give a dtype")
             if not isinstance(device, Core):
-                return self.cast(device)  # type: ignore[arg-type]
+                return self.cast(device)
             mesh, x = device.uop.device, self.cast(device.dtype)
             return x if mesh is None or mesh == self.uop.device else x.shard(mesh)
         x = self if dtype is None or to_dtype(dtype) is self.dtype else self.cast(dtype)
-        return x.clone() if isinstance(device, EllipsisType) else x.shard(device)
+        return x.clone() if isinstance(device, EllipsisType) else x.shard(cast(DeviceLike, device))
 
     def to_(self, device: DeviceLike) -> Self:
         """`to`, in place."""
