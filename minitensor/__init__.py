@@ -1,5 +1,8 @@
 """A lazy tensor framework that compiles whole training steps for CPUs and GPUs, and shards them."""
 
+from minitensor.base import supported  # noqa: F401
+
+# isort: split
 from minitensor import amp, errors, nn, parallel, viz  # noqa: F401  # viz hooks itself in
 from minitensor.base.counters import GlobalCounters
 from minitensor.base.download import fetch

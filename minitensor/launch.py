@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from minitensor import registry
-from minitensor.backends.cpu import pool
 from minitensor.backends.mpi.world import World, flush_output, names, running
+from minitensor.base import system
 from minitensor.base.mesh import device_name
 from minitensor.base.observers import drop_observers
 from minitensor.base.settings import DEBUG, DEV, PROFILE, THREADS, VIZ
@@ -49,13 +49,13 @@ def _start_job(count: int, command: Sequence[str]) -> NoReturn:
 
 def _share_cores(machine: Any) -> None:
     """Ranks that were given the same cores split them."""
-    cores = sorted(os.sched_getaffinity(0))
+    cores = system.allowed_cores()
     sharing = [at for at, its in enumerate(machine.allgather(cores)) if its == cores]
     if THREADS.value == 0:
-        THREADS.value = max(1, pool.available_cores() // len(sharing))
+        THREADS.value = max(1, system.available_cores() // len(sharing))
         nth = sharing.index(machine.Get_rank())
         if each := len(cores) // len(sharing):
-            os.sched_setaffinity(0, cores[nth * each : (nth + 1) * each])
+            system.bind_to_cores(cores[nth * each : (nth + 1) * each])
 
 
 def _own_device(local_rank: int) -> str:

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from minitensor.base import system
 from minitensor.base.settings import MINITENSOR_CACHE
 
 # A file that is being written: the start of its name, who writes it, and a random number.
@@ -46,7 +47,7 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
         yield temporary
         if durable:
             with open(temporary, "rb") as file:
-                os.fsync(file.fileno())
+                system.flush_to_disk(file.fileno())
         temporary.chmod(mode)
         os.replace(temporary, path)
     finally:
@@ -55,9 +56,7 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
 
 def _machine() -> str:
     """The same for processes that see each other's ids: those of one host and one container."""
-    name = os.uname().nodename
-    with contextlib.suppress(OSError):
-        name += os.readlink("/proc/self/ns/pid")
+    name = os.uname().nodename + system.process_namespace()
     return f"{zlib.crc32(os.fsencode(name)):08x}"
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitensor.base import system
 from minitensor.base.mesh import to_mesh
 from minitensor.dtype import DType, dtypes
 from minitensor.engine.values import packing_of, storage_of
@@ -68,7 +68,7 @@ def _in_file(tensor: Tensor) -> tuple[tuple[int, ...], DType]:
 
 def _flush(position: int, path: Path) -> None:
     with _opened(path) as file:
-        os.fsync(file.fileno())
+        system.flush_to_disk(file.fileno())
 
 
 def save_parts(

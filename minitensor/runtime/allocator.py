@@ -9,7 +9,6 @@ from __future__ import annotations
 import abc
 import ctypes
 import functools
-import mmap
 import os
 import threading
 from collections import deque
@@ -18,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitensor.base import system
 from minitensor.helpers import round_up
 
 # Held while a plan is built or run, and by whatever else touches the runtime's tables.
@@ -30,7 +30,6 @@ _ALWAYS_KEPT = 64 << 20  # bytes that may wait for reuse however little has been
 
 _libc = ctypes.CDLL(None)
 _libc.posix_memalign.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
-_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.free.argtypes = (ctypes.c_void_p,)
 _ALL_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_ALIGNMENT))
 
@@ -118,8 +117,8 @@ class _Host(Allocator):
         address, huge = ctypes.c_void_p(), size >= _HUGE_PAGE
         if _libc.posix_memalign(ctypes.byref(address), _HUGE_PAGE if huge else _ALIGNMENT, size):
             return None
-        if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-            _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
+        if huge and address.value:
+            system.ask_for_huge_pages(address.value, size)
         return address.value
 
     def raw_free(self, address: int) -> None:
@@ -132,4 +131,4 @@ class _Host(Allocator):
         return host_array(address, shape, dtype)
 
 
-HOST = _Host(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+HOST = _Host(system.memory_bytes())

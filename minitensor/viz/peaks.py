@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from minitensor.base import system
 from minitensor.base.counters import GlobalCounters, uncounted
 from minitensor.base.mesh import device_kind, device_ordinal
 from minitensor.base.observers import without_observers
@@ -52,7 +52,9 @@ def measure(device: str, rounds: int) -> Peaks:
     target = target_of(device)
     lanes = 1 if target.group_size else target.lanes(dtypes.float32)
     items = (
-        2048 * target.units if target.group_size else 32 * (THREADS.value or os.cpu_count() or 1)
+        2048 * target.units
+        if target.group_size
+        else 32 * (THREADS.value or system.available_cores())
     )
     shape, steps = (lanes,) * (lanes > 1), _STEPS // (2 if target.group_size else 1)
 

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minitensor.backends.cpu import llvm, pool
+from minitensor.backends.cpu import llvm
+from minitensor.base import system
 from minitensor.base.target import VDPBF16PS
 from minitensor.errors import CompileError, DeviceError
 from minitensor.helpers import ceildiv
@@ -77,7 +78,7 @@ class Compiler:
     def compile(self, sources: Sequence[Source]) -> list[bytes]:
         """In as many runs at once as there are cores, with equal shares of the text."""
         size = sum(len(source.text) for source in sources)
-        runs = min(pool.available_cores(), len(sources), ceildiv(size, _CHARACTERS_PER_RUN))
+        runs = min(system.available_cores(), len(sources), ceildiv(size, _CHARACTERS_PER_RUN))
         shares: list[list[Source]] = [[] for _ in range(runs)]
         for source in sorted(sources, key=lambda source: -len(source.text)):
             min(shares, key=lambda share: sum(len(x.text) for x in share)).append(source)

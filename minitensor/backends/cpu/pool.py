@@ -6,16 +6,14 @@ The threads' own code is LLVM IR, in `pool.ll`.
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import functools
-import math
 import os
 from ctypes import c_char_p, c_int64, c_void_p
 from importlib import resources
-from pathlib import Path
 
 from minitensor.backends.cpu import llvm
+from minitensor.base import system
 from minitensor.base.settings import THREADS
 from minitensor.errors import DeviceError
 from minitensor.runtime import cache
@@ -60,21 +58,6 @@ def library() -> llvm.Library:
     if (binary := cache.get(key)) is None:
         cache.put(key, binary := compiler.object_code(text))
     return llvm.Library(binary)
-
-
-@functools.cache
-def available_cores() -> int:
-    """The cores in the affinity mask, or fewer if the cgroup's quota is lower."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 class Pool:
@@ -129,7 +112,7 @@ _current: list[Pool] = []
 
 def current() -> Pool:
     """The pool for the present value of `THREADS`."""
-    count = THREADS.value or available_cores()
+    count = THREADS.value or system.available_cores()
     if not _current or _current[0].count != count:
         if not 0 < count <= _MOST_THREADS:
             raise DeviceError(

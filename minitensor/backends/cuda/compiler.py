@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from minitensor.backends.cuda import nvptx
 from minitensor.backends.cuda.driver import Driver, Function, Module
 from minitensor.backends.cuda.gpu import Gpu, driver, gpu_for, properties_of
+from minitensor.base import system
 from minitensor.base.target import Target, nvidia_target
 from minitensor.uop.kernel import Program, Source
 
@@ -56,7 +56,7 @@ class Compiler:
             with context:
                 return context.compile(ptx, self.target)
 
-        count = min(len(os.sched_getaffinity(0)), math.ceil(len(sources) / _KERNELS_PER_THREAD))
+        count = min(system.available_cores(), math.ceil(len(sources) / _KERNELS_PER_THREAD))
         if count == 1:
             return [cubin(nvptx.to_ptx(sources, self.target))] * len(sources)
         # LLVM prints one module at a time, here, while the driver compiles the earlier ones.

@@ -9,7 +9,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 
 from minitensor.backends.cuda import emulator
 from minitensor.backends.cuda.driver import Extent, KernelNode, Node, Properties
+from minitensor.base import system
 from minitensor.base.settings import CUDA_EMULATE, CUDA_EMULATE_ARCH
 from minitensor.base.target import GPU_TARGETS, Target
 from minitensor.errors import DeviceError
@@ -27,7 +27,6 @@ from minitensor.runtime.allocator import host_array
 
 _ALIGNMENT = 256  # what NVIDIA's driver promises
 _JUNK_BYTES = 1 << 24  # so much of new memory is filled with a pattern, which is NaN as a float
-_MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 Work = Callable[[], object]
 
@@ -44,7 +43,7 @@ class EmulatedDriver:
             raise DeviceError(f"CUDA_EMULATE_ARCH={name}: it must be {' or '.join(GPU_TARGETS)}")
         capability = int(name.removeprefix("sm_"))
         return Properties(
-            f"emulated {name}", capability, target.units, target.shared_bytes, _MEMORY_BYTES
+            f"emulated {name}", capability, target.units, target.shared_bytes, system.memory_bytes()
         )
 
     def open(self, ordinal: int, name: str) -> EmulatedContext:

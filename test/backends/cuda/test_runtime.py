@@ -235,7 +235,7 @@ def test_many_kernels_are_compiled_in_threads_and_come_back_from_the_disk(tmp_pa
 
     with (
         forgetting_everything(tmp_path),
-        mock.patch.object(compiler.os, "sched_getaffinity", return_value=range(3)),
+        mock.patch.object(compiler.system, "available_cores", return_value=3),
         mock.patch.object(type(context), "compile", staticmethod(noting)),
     ):
         sums()
