@@ -19,14 +19,17 @@ class DotInstruction:
     accumulator: DType
     items: int  # the work-items that execute it together
     reads_shared: bool = False  # whether it takes operands from shared memory, in the background
+    is_signed: bool = False  # whether the bytes of both operands are, and not the second's alone
 
 
-# AVX-512's, which is the op DOT2: each of 16 lanes adds the products of two pairs.
+# AVX-512's and Arm's, which are the op DOT2: each lane adds the products of two pairs.
 VDPBF16PS = DotInstruction(1, 16, 2, dtypes.bfloat16, dtypes.float32, items=1)
+BFDOT = DotInstruction(1, 4, 2, dtypes.bfloat16, dtypes.float32, items=1)
 # These are the op DOT4: each lane adds the products of four unsigned and four signed bytes. Without
 # VNNI it takes two instructions, and the sums of pairs have only 16 bits.
 VPDPBUSD = DotInstruction(1, 8, 4, dtypes.int8, dtypes.int32, items=1)
 VPMADDUBSW = DotInstruction(1, 8, 4, dtypes.int8, dtypes.int16, items=1)
+SDOT = DotInstruction(1, 4, 4, dtypes.int8, dtypes.int32, items=1, is_signed=True)  # Arm's
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ class Ops(enum.IntEnum):
     END = auto()  # effect, RANGE. The loop, run to its end
     GROUP = auto()  # *effects
     SINK = auto()  # *roots
-    DOT4 = auto()  # sums, *(a, b); DotInstruction. Adds a's unsigned bytes times b's signed ones
+    DOT4 = auto()  # sums, *(a, b); DotInstruction. Adds the products of a's and b's four bytes
 
     # Inside kernels for GPUs whose target has them.
     EXP2_FAST = auto()  # x. 2 ** x within two last places; subnormal results are zero

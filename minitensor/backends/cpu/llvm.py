@@ -6,10 +6,10 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from minitensor.base.target import TARGETS, VDPBF16PS, VPDPBUSD, VPMADDUBSW, Target
+from minitensor.base import system
+from minitensor.base.target import BFDOT, SDOT, TARGETS, VDPBF16PS, VPDPBUSD, VPMADDUBSW, Target
 from minitensor.errors import CompileError, DeviceError
 from minitensor.uop.kernel import Source, joined
 
@@ -53,49 +53,61 @@ def runnable_targets() -> list[str]:
     return [*(name for name, needs in _FEATURES.items() if all(map(has.get, needs))), "generic"]
 
 
-def _with_host_cache(target: Target) -> Target:
-    with contextlib.suppress(OSError, ValueError):
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+class Processor(NamedTuple):
+    """What code is compiled for, in LLVM's names."""
+
+    triple: str
+    name: str
+    features: str = ""  # as in "+avx2,-avx512f"
+
+
+def _processor_for(instruction_set: str) -> Processor:
+    """The host's if that is its best instruction set, or else one that has nothing more."""
+    binding, features = llvm_binding(), []
+    architecture, name = _PROCESSORS.get(instruction_set, (host_architecture(), ""))
+    if instruction_set == runnable_targets()[0]:
+        name = host_processor()
+        with contextlib.suppress(RuntimeError):  # not every system lists them
+            features.append(binding.get_host_cpu_features().flatten())
+        if architecture == "arm":
+            features += (f"+{extension}" for extension in system.arm_extensions())
+    is_native = architecture == host_architecture()
+    triple = binding.get_process_triple() if is_native else _TRIPLES[architecture]
+    return Processor(triple, name, ",".join(filter(None, features)))
+
+
+def _fitted(target: Target, processor: Processor) -> Target:
+    """The target with the host's cache, and with the processor's optional instructions."""
+    has = {name[1:] for name in processor.features.split(",") if name.startswith("+")}
+    if size := system.l2_cache_bytes():
         # A cache larger than this is shared between cores.
-        size = min(max(int(text.strip().removesuffix("K")) << 10, 128 << 10), 1 << 20)
-        return dataclasses.replace(target, l2_bytes=size)
+        target = dataclasses.replace(target, l2_bytes=min(max(size, 128 << 10), 1 << 20))
+    if target.name == "neon":
+        dots = (BFDOT,) * ("bf16" in has) + (SDOT,) * ("dotprod" in has)
+        return dataclasses.replace(target, dots=dots, widens_float16=True)
+    if target.name in _FEATURES:
+        # Processors with AMX have the instruction for bfloat16 too, but run it slowly.
+        pairs = target.name == "avx512" and "avx512bf16" in has and "amx-bf16" not in has
+        vnni = "avx512vnni" if target.name == "avx512" else "avxvnni"
+        dots = (VDPBF16PS,) * pairs + (VPDPBUSD if vnni in has else VPMADDUBSW,)
+        return dataclasses.replace(target, dots=dots, widens_float16=not has or "f16c" in has)
     return target
 
 
 class Compiler:
     """Compiles for one instruction set. For the host's best, it also tunes for the host."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, processor: Processor | None = None) -> None:
         binding = llvm_binding()
         if name not in TARGETS:
             raise DeviceError(f"CPU_TARGET={name}: the instruction sets are {', '.join(TARGETS)}")
-        self.target = _with_host_cache(TARGETS[name])
-        self.architecture, processor = _PROCESSORS.get(name, (host_architecture(), ""))
-        features = ""
-        if name == runnable_targets()[0]:
-            processor = host_processor()
-            with contextlib.suppress(RuntimeError):  # not every system lists them
-                features = binding.get_host_cpu_features().flatten()
-            # Processors with AMX have the instruction too, but run it slowly.
-            has_dot = name == "avx512" and "+avx512bf16" in features and "+amx-bf16" not in features
-            self.target = dataclasses.replace(self.target, dots=(VDPBF16PS,) * has_dot)
-        if name in _FEATURES:
-            vnni = "+avx512vnni" if name == "avx512" else "+avxvnni"
-            bytes_dot = VPDPBUSD if vnni in features.split(",") else VPMADDUBSW
-            dots, has_f16c = (*self.target.dots, bytes_dot), not features or "+f16c" in features
-            self.target = dataclasses.replace(self.target, dots=dots, widens_float16=has_f16c)
-        native = self.architecture == host_architecture()
-        self._triple = binding.get_process_triple() if native else _TRIPLES[self.architecture]
-        self._machine = binding.Target.from_triple(self._triple).create_target_machine(
-            cpu=processor, features=features, opt=2, reloc="pic", codemodel="small", jit=True
+        triple, cpu, features = processor = processor or _processor_for(name)
+        self.target = _fitted(TARGETS[name], processor)
+        self.architecture = _PROCESSORS.get(name, (host_architecture(),))[0]
+        self._machine = binding.Target.from_triple(triple).create_target_machine(
+            cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
         )
-        self.identity: object = (
-            self._triple,
-            processor,
-            features,
-            self.target,
-            binding.llvm_version_info,
-        )
+        self.identity: object = (*processor, self.target, binding.llvm_version_info)
 
     def compile(self, sources: Sequence[Source]) -> list[bytes]:
         return [self.object_code(joined(sources))] * len(sources)

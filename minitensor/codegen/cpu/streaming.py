@@ -235,7 +235,10 @@ class _InIntegers(_Writer):
         assert rounded is not None and dot is not None
         (pointer, index), scale = rounded[0].src, rounded[1]
         words = UOp.placeholder((capacity(pointer.shape) // 4,), dtypes.uint32, pointer.arg.slot)
-        codes = [point.values(blocks.quads()) for point in points]
+        # A code of 8 bits fits a signed byte only as `code - 128`, which is its top bit flipped.
+        flips = dot.is_signed and blocks.parts[0].width == 8
+        quads = [quad ^ 0x80808080 if flips else quad for quad in blocks.quads()]
+        codes = [point.values(quads) for point in points]
         starts = [self.at_row(row, run * blocks.run).values([index, scale]) for row in rows]
         # With several rows, more words at a time would not fit the registers.
         terms = min(
@@ -252,7 +255,10 @@ class _InIntegers(_Writer):
                     pairs = (x for at in taken for x in (own[at], values[at - first]))
                     sums[chain] = UOp(Ops.DOT4, dtypes.int32, (before, *pairs), dot)
                     builder.finish(sums[chain])
-        return {
+        totals = {
             (number, n): as_float(tree_reduce([*sums.values()], Ops.ADD)) * starts[number][1]
             for (number, n), sums in chains.items()
         }
+        for number, n in totals if flips else ():
+            totals[number, n] += builder.load(self.run_sums, rows[number] * self.runs + run) * 128
+        return totals

@@ -43,7 +43,7 @@ class Tile:
                 total = self._builder.load(register, 0, self._shape)
                 if vector.dtype is total.dtype:
                     total = vector.fma(scalar, total)
-                else:  # see pairs.py
+                else:  # see packed_dot.py
                     total = UOp(Ops.DOT2, total.dtype, (vector, scalar.expand(self._shape), total))
                 self._builder.store(register, 0, total)
 

@@ -177,23 +177,27 @@ class Printer:
         return self._intrinsic(_INTRINSICS[node.op], node)
 
     def dot2(self, node: UOp) -> str:
-        halves = "<32 x bfloat>"
+        lanes = capacity(node.shape)
+        name = "aarch64.neon.bfdot.v4f32.v8bf16" if lanes == 4 else "x86.avx512bf16.dpbf16ps.512"
+        halves = f"<{2 * lanes} x bfloat>"
         a, b = ((halves, self.emit(f"bitcast {self.typed(x)} to {halves}")) for x in node.src[:2])
         kind = type_of(node.dtype, node.shape)
-        return self.call("x86.avx512bf16.dpbf16ps.512", kind, (kind, self.names[node.src[2]]), a, b)
+        return self.call(name, kind, (kind, self.names[node.src[2]]), a, b)
 
     def dot4(self, node: UOp) -> str:
         lanes, kind = capacity(node.shape), type_of(node.dtype, node.shape)
         total, *words = (self.value(source, node.shape) for source in node.src)
+        octets, halves = type_of(dtypes.int8, (4 * lanes,)), type_of(dtypes.int16, (2 * lanes,))
+        views = [(octets, self.emit(f"bitcast {kind} {word} to {octets}")) for word in words]
         if node.arg.accumulator is dtypes.int32:
-            for a, b in zip(words[::2], words[1::2], strict=True):
-                operands = ((kind, x) for x in (total, a, b))
-                total = self.call(f"x86.avx512.vpdpbusd.{32 * lanes}", kind, *operands)
+            name, operands = f"x86.avx512.vpdpbusd.{32 * lanes}", [(kind, x) for x in words]
+            if node.arg.is_signed:
+                name, operands = "aarch64.neon.sdot.v4i32.v16i8", views
+            for a, b in zip(operands[::2], operands[1::2], strict=True):
+                total = self.call(name, kind, (kind, total), a, b)
             return total
         name = "x86.avx512.{}.512" if lanes == 16 else "x86.avx2.{}"
         pairs, quads = ("pmaddubs.w", "pmaddw.d") if lanes == 16 else ("pmadd.ub.sw", "pmadd.wd")
-        octets, halves = type_of(dtypes.int8, (4 * lanes,)), type_of(dtypes.int16, (2 * lanes,))
-        views = [(octets, self.emit(f"bitcast {kind} {word} to {octets}")) for word in words]
         sums = ""
         for a_bytes, b_bytes in zip(views[::2], views[1::2], strict=True):
             products = self.call(name.format(pairs), halves, a_bytes, b_bytes)
