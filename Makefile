@@ -1,20 +1,45 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+# The version of each package that may be installed.
+VERSIONS ?= requirements.lock
+BIN := $(VENV)/bin
 
-.PHONY: demo chat test test-llama test-cuda test-opencl test-ported test-viz test-onnx lint bench docs
+.PHONY: demo chat test lint bench docs lock tools test-quick test-all test-oldest test-newest \
+	test-examples test-llama test-cuda test-opencl test-ported test-viz test-onnx test-arm
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
 
-chat: .venv/installed-chat
+chat: $(VENV)/installed-chat
 	$(BIN)/python examples/llama.py $(ARGS)
 
-test: lint
-	test/install_tools.sh $(BIN)/python
+test: lint test-quick
+
+test-quick: $(VENV)/installed-test tools
 	$(BIN)/python -m pytest -q -n auto
 
+# The long tests too. It downloads about 2.5 GB of models.
+test-all: lint tools
+	$(BIN)/python -m pytest -q -n auto -m ''
+
+# The quick tests at either end of the ranges in pyproject.toml, in an environment of their own.
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%: $(VENV)/installed-uv
+	rm -rf build/$* && mkdir -p build/$*
+	$(RESOLVE) --resolution $(RESOLUTION) -o build/$*/versions.txt
+	$(MAKE) test-quick VENV=build/$* VERSIONS=build/$*/versions.txt
+
+# A wheel, a git URL and each example, from fresh installs outside this folder.
+test-examples: $(VENV)/installed
+	$(INSTALL) pytest
+	$(BIN)/python -m pytest -q -m '' test/test_examples.py $(ARGS)
+
+test-arm: $(VENV)/installed-test tools
+	$(BIN)/python -m pytest -q -n auto -m '' test/backends/arm
+
 # Downloads SmolLM2-135M-Instruct.
-test-llama: .venv/installed-test
+test-llama: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -m '' test/test_smollm.py test/test_llama.py
 
 ON_CUDA := -m pytest -q -n auto -m '' -k 'not test_conformance or CUDA' \
@@ -22,53 +47,67 @@ ON_CUDA := -m pytest -q -n auto -m '' -k 'not test_conformance or CUDA' \
 	test/engine test/backends/cuda/test_gpt_example.py
 
 # With no GPU: on emulated ones, and then through the real driver calls on a stand-in.
-test-cuda: .venv/installed-test
-	test/install_tools.sh $(BIN)/python
+test-cuda: $(VENV)/installed-test tools
 	$(BIN)/python -m pytest -q -n auto -m '' test/codegen/test_gpu_families.py \
 		test/backends/cuda/test_ptxas.py
 	DEV=CUDA CUDA_EMULATE=8 $(BIN)/python $(ON_CUDA)
 	$(BIN)/python -m test.backends.cuda.stand_in $(ON_CUDA)
 
-test-ported: .venv/installed-test
+test-ported: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto -m '' test/ported test/tensor/test_linalg.py \
 		test/tensor/test_ops.py::test_three_uneven_shards
 
 # OPENCL_ENV may name a conda environment with more drivers, such as Intel's for processors.
-test-opencl: .venv/installed-test
-	test/install_tools.sh $(BIN)/python
+test-opencl: $(VENV)/installed-test tools
 	$(BIN)/python -m test.backends.opencl_drivers $(if $(OPENCL_ENV),--env '$(OPENCL_ENV)') -n auto
 
 # Thousands of random programs, more window sizes, and the page of the GPT example.
-test-viz: .venv/installed-test
-	test/install_tools.sh $(BIN)/python
+test-viz: $(VENV)/installed-test tools
 	$(BIN)/python -m pytest -q -n auto -m '' test/viz
 
 # It downloads about 2 GB of models.
-test-onnx: .venv/installed-test
+test-onnx: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto -m '' test/onnx
 
-lint: .venv/installed-test
+lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed-bench
+bench: $(VENV)/installed-bench
 	$(BIN)/python -m bench
 
-docs: .venv/installed
+docs: $(VENV)/installed
 	$(BIN)/python docs/make_reference.py
 
+tools:
+	@test/install_tools.sh
+
+RESOLVE = echo 'setuptools>=77' | $(BIN)/uv pip compile pyproject.toml - --quiet --all-extras \
+	--python $(BIN)/python --no-annotate --custom-compile-command 'make $@'
+
+# After a change to pyproject.toml. `make lock ARGS=--upgrade` moves every package to its newest.
+lock: $(VENV)/installed-uv
+	$(RESOLVE) --universal --python-version 3.11 -o requirements.lock $(ARGS)
+
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+# The build uses this environment's setuptools, or pip would fetch whichever is newest.
+INSTALL = $(BIN)/python -m pip install --quiet --constraint $(VERSIONS) --no-build-isolation
+
+$(VENV)/installed: pyproject.toml $(VERSIONS) | $(BIN)/python
+	$(INSTALL) setuptools
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/installed-chat: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[examples]'
+$(VENV)/installed-chat: EXTRAS := examples
+$(VENV)/installed-test: EXTRAS := test,torch,examples,plan,mpi
+$(VENV)/installed-bench: EXTRAS := bench,torch,examples,plan,mpi
+$(VENV)/installed-%: $(VENV)/installed
+	$(INSTALL) --editable '.[$(EXTRAS)]'
 	touch $@
 
-.venv/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*,torch,examples,plan,mpi]'
+$(VENV)/installed-uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
 	touch $@

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from minitensor import Context, Device, GlobalCounters, Tensor
 from minitensor.engine import programs, templates
@@ -26,6 +27,18 @@ BACKENDS = {
     # Emulated, unless the tests were started on CUDA: with a GPU, or the stand-in driver.
     "CUDA": {"DEV": "CUDA", **({} if os.environ.get("DEV") == "CUDA" else {"CUDA_EMULATE": 8})},
 }
+
+
+def quick(cases, *chosen):
+    """The cases, for `parametrize`. `make test` runs the chosen ones, and the others are long."""
+    cases = list(cases)
+    assert all(case in cases for case in chosen), chosen
+    return [
+        pytest.param(
+            *(x if type(x) is tuple else [x]), marks=[pytest.mark.long] * (x not in chosen)
+        )
+        for x in cases
+    ]
 
 
 def devices(count, kind=None):

@@ -15,6 +15,8 @@ from bench.workloads import GPT2_NAME, PROMPT, RESNET_NAME
 from minitensor import GlobalCounters, Tensor
 from test.common import normal, run_python
 
+pytestmark = pytest.mark.needs("hub")
+
 
 @functools.cache
 def gpt2_reference():

@@ -57,3 +57,10 @@ def write_gguf(path, tensors, metadata=(), architecture="llama", alignment=None,
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def rounded_to_int8(x):
+    groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+    scales = np.abs(groups).max(-1, keepdims=True) / np.float32(127)
+    levels = np.round(groups / np.where(scales, scales, 1))
+    return (levels * scales).reshape(len(x), -1)[:, : x.shape[1]].astype(np.float64)

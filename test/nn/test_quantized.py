@@ -34,7 +34,7 @@ from minitensor.uop.node import capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
 from test.common import BACKENDS, close, devices, kernels_of, normal
-from test.nn.quantized import TYPES, is_packed, packed
+from test.nn.quantized import TYPES, is_packed, packed, rounded_to_int8
 
 
 def most_floats_stored(compute):
@@ -119,13 +119,6 @@ def test_codes_with_scales_and_zero_points(bits, group, length, zero):
     np.testing.assert_array_equal(weight.numpy(), values)
     for rows in (1, 13):
         close(Tensor(x := normal(rows, length)) @ weight.T, x @ values.T)
-
-
-def rounded_to_int8(x):
-    groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
-    scales = np.abs(groups).max(-1, keepdims=True) / np.float32(127)
-    levels = np.round(groups / np.where(scales, scales, 1))
-    return (levels * scales).reshape(len(x), -1)[:, : x.shape[1]].astype(np.float64)
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -2,19 +2,19 @@
 
 import contextlib
 import runpy
-import shutil
 import textwrap
 
 from playwright.sync_api import sync_playwright
 
 from minitensor import Context
+from test import tools
 
 
 @contextlib.contextmanager
 def chromium():
+    tools.require("chromium")
     with sync_playwright() as playwright:
-        program = shutil.which("chromium")
-        assert program, "these tests need chromium on the PATH; see test/install_tools.sh"
+        program = tools.browser()
         yield playwright.chromium.launch(
             executable_path=program, args=["--disable-gpu", "--disable-quic"]
         )

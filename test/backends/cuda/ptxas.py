@@ -6,9 +6,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from test import tools
+
 
 @functools.cache
 def _program():
+    tools.require("linux")
     (file,) = (x for x in importlib.metadata.files("nvidia-cuda-nvcc-cu12") if x.name == "ptxas")
     return file.locate()
 

@@ -12,6 +12,8 @@ from minitensor.runtime.backend import target_of
 from test.backends.cuda.stand_in import environment
 from test.common import ROOT, run_python
 
+pytestmark = pytest.mark.needs("linux", "gcc")
+
 PROLOGUE = """
 import ctypes, os, numpy as np, pytest
 from minitensor import Tensor, TinyJit
