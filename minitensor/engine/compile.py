@@ -162,7 +162,7 @@ def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """The passes make many nodes and few cycles, and Python would search them again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -190,7 +190,7 @@ class Compiled:
 
     def _compile(self, sink: UOp) -> None:
         started, compiled = time.perf_counter(), GlobalCounters.compile_count
-        with _without_collections():
+        with without_collections():
             self._schedule, self._outputs = schedule_graph(sink)
         ordered = time.perf_counter()
         self._kernels = Kernels(self._schedule.steps)

@@ -10,10 +10,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from minitensor.base.mesh import Box
 from minitensor.schedule.copies import axes_of
@@ -43,42 +45,57 @@ class Copy(NamedTuple):
     from_step: int
 
 
+class Routes(NamedTuple):
+    """An exchange's transfers as arrays with a row for each, since a large mesh has millions."""
+
+    ends: list[End]
+    sources: NDArray[np.int64]  # positions in `ends`
+    targets: NDArray[np.int64]
+    starts: NDArray[np.int64]  # of the box, along each axis
+    sizes: NDArray[np.int64]
+    is_remote: NDArray[np.bool_]  # whether the two ends are on different devices
+
+
+def routes(exchange: Exchange) -> Routes:
+    """Each value is fetched once: from the device itself if it can, else from holders in turn."""
+    sides = exchange.sources + exchange.targets
+    ends = [End(argument, part) for argument, parts in enumerate(sides) for part in parts]
+    count, parts = sum(map(len, exchange.sources)), [end.part for end in ends]
+    lines = np.array([part.line for part in parts])
+    boxes = np.array([part.box for part in parts], np.int64).reshape(len(parts), -1, 2)
+    devices = np.unique([part.device for part in parts], return_inverse=True)[1]
+
+    holders: dict[tuple[int, Box], list[int]] = defaultdict(list)
+    for at, part in enumerate(parts[:count]):
+        holders[part.line, part.box].append(at)
+    numbers = np.array(list(map(len, holders.values())))
+    listed, firsts = np.concatenate(list(holders.values())), np.cumsum(numbers) - numbers
+    own = np.full((len(holders), devices.max() + 1), -1)  # by box and device
+    own[np.repeat(np.arange(len(holders)), numbers), devices[listed]] = listed
+
+    turns, held = np.nonzero(lines[count:, None] == lines[listed[firsts]])
+    mine = own[held, devices[count + turns]]
+    sources = np.where(mine < 0, listed[firsts[held] + turns % numbers[held]], mine)
+    first, last = boxes[..., 0], boxes[..., 0] + boxes[..., 1]
+    starts = np.maximum(first[sources], first[count + turns])
+    sizes = np.minimum(last[sources], last[count + turns]) - starts
+    overlap = (sizes > 0).all(1)
+    return Routes(ends, *(x[overlap] for x in (sources, count + turns, starts, sizes, mine < 0)))
+
+
 @functools.lru_cache(maxsize=256)
 def transfers(exchange: Exchange) -> list[Transfer]:
-    """Each value is fetched once: from the device itself if it can, else from holders in turn."""
-    holders: dict[int, dict[Box, dict[str, End]]] = defaultdict(lambda: defaultdict(dict))
-    for argument, parts in enumerate(exchange.sources):
-        for part in parts:
-            holders[part.line][part.box][part.device] = End(argument, part)
-    found = []
-    targets = (
-        End(argument, part)
-        for argument, parts in enumerate(exchange.targets, len(exchange.sources))
-        for part in parts
-    )
-    for turn, target in enumerate(targets):
-        for box, ends in holders[target.part.line].items():
-            if (common := _overlap(box, target.part.box)) is not None:
-                source = ends.get(target.part.device) or list(ends.values())[turn % len(ends)]
-                found.append(Transfer(source, target, common))
-    return found
-
-
-def _overlap(a: Box, b: Box) -> Box | None:
-    common = []
-    for (a_start, a_size), (b_start, b_size) in zip(a, b, strict=True):
-        start = max(a_start, b_start)
-        size = min(a_start + a_size, b_start + b_size) - start
-        if size <= 0:
-            return None
-        common.append((start, size))
-    return tuple(common)
+    ends, *columns, _ = routes(exchange)
+    return [
+        Transfer(ends[source], ends[target], tuple(zip(starts, sizes, strict=True)))
+        for source, target, starts, sizes in zip(*(x.tolist() for x in columns), strict=True)
+    ]
 
 
 @functools.lru_cache(maxsize=256)
 def elements_sent(exchange: Exchange) -> int:
-    remote = (t for t in transfers(exchange) if t.source.part.device != t.target.part.device)
-    return sum(math.prod(size for _, size in transfer.box) for transfer in remote)
+    found = routes(exchange)
+    return int(found.sizes[found.is_remote].prod(1).sum())
 
 
 def describe_transfers(exchange: Exchange, most: int = 64) -> str:

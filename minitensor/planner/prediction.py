@@ -13,13 +13,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from minitensor.base.mesh import DeviceLike, Mesh, to_mesh
 from minitensor.base.observers import without_observers
 from minitensor.codegen.loops.axes import operations
-from minitensor.engine.compile import schedule_graph
+from minitensor.engine.compile import schedule_graph, without_collections
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
-from minitensor.engine.transfers import elements_sent, transfers
+from minitensor.engine.transfers import routes
 from minitensor.engine.values import storage_of
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters
@@ -79,6 +81,7 @@ def predict(
     return predict_step(model, lambda: loss_fn, example_inputs, optimizer, machine or Machine())
 
 
+@without_collections()
 def predict_step(
     model: Any,
     prepare: Callable[[], Callable[..., Tensor]],
@@ -131,27 +134,30 @@ def _peak(specs: Sequence[TensorSpec], arenas: Mapping[tuple[str, int], int]) ->
     return max(held.values())
 
 
+def _exchange_cost(costs: CostModel, exchange: Exchange, itemsize: int) -> tuple[float, int]:
+    """Its seconds on the busiest device, and the bytes that all devices send."""
+    found, mesh = routes(exchange), costs.mesh
+    sizes, axes = found.sizes.prod(1) * itemsize, len(mesh.shape)
+    rank_of = {name: rank for rank, name in enumerate(mesh.devices)}
+    ranks = np.array([rank_of.get(end.part.device, -1) for end in found.ends])
+    is_outside = (ranks[found.sources] < 0) | (ranks[found.targets] < 0)
+    # A transfer takes the slowest of the axes between its ends. The last column is for no link.
+    columns = np.full(len(sizes), axes)
+    for axis in sorted(range(axes), key=costs.links.__getitem__, reverse=True):
+        along = np.unravel_index(ranks % len(mesh), mesh.shape)[axis]
+        crosses = is_outside | (along[found.sources] != along[found.targets])
+        columns[crosses & found.is_remote] = axis
+    filled = np.zeros((len(ranks), axes + 1))
+    np.add.at(filled, (found.targets, columns), sizes)
+    seconds = (
+        costs.exchange(sum(row), {axis: size for axis, size in enumerate(row[:-1]) if size})
+        for row in set(map(tuple, filled.tolist()))
+    )
+    return max(seconds), int(sizes[found.is_remote].sum())
+
+
 def _priced(steps: Sequence[Step], peak: int, costs: CostModel) -> Prediction:
-    places = {name: costs.mesh.coordinates(rank) for rank, name in enumerate(costs.mesh.devices)}
-
-    @functools.cache
-    def slowest_axis(a: str, b: str) -> int:
-        """Of those that lie between two devices. All do, if one is outside the mesh."""
-        is_outside = a not in places or b not in places
-        axes = (x for x in range(len(costs.links)) if is_outside or places[a][x] != places[b][x])
-        return min(axes, key=costs.links.__getitem__)
-
-    @functools.cache
-    def exchange_seconds(exchange: Exchange, itemsize: int) -> float:
-        written: Counter[str] = Counter()
-        received: dict[str, Counter[int]] = defaultdict(Counter)
-        for source, target, box in transfers(exchange):
-            size, here = math.prod(n for _, n in box) * itemsize, target.part.device
-            written[here] += size
-            if source.part.device != here:
-                received[here][slowest_axis(source.part.device, here)] += size
-        return max((costs.exchange(size, received[x]) for x, size in written.items()), default=0)
-
+    exchange_cost = functools.cache(functools.partial(_exchange_cost, costs))
     work = functools.cache(lambda kernel: upper(operations(kernel)))
     waited = 0.0
     busy: dict[Mesh | None, float] = defaultdict(float)  # groups of devices compute side by side
@@ -163,15 +169,10 @@ def _priced(steps: Sequence[Step], peak: int, costs: CostModel) -> Prediction:
             times = 1 if length is None else upper(length)
             runs = runs[:-1] if step.call.is_end else [*runs, runs[-1] * times]
         elif isinstance(step.call, Exchange):
-            itemsize = step.writes[0].dtype.itemsize
+            seconds, sent = exchange_cost(step.call, step.writes[0].dtype.itemsize)
             count, size = collectives.get(step.call.name, (0, 0))
-            collectives[step.call.name] = (
-                count + runs[-1],
-                size + runs[-1] * elements_sent(step.call) * itemsize,
-            )
-            waited += max(busy.values(), default=0) + runs[-1] * exchange_seconds(
-                step.call, itemsize
-            )
+            collectives[step.call.name] = count + runs[-1], size + runs[-1] * sent
+            waited += max(busy.values(), default=0) + runs[-1] * seconds
             busy.clear()
         elif isinstance(step.call, Copies):
             seconds = costs.kernel(0, 2 * sum(map(nbytes, step.writes)))

@@ -14,6 +14,7 @@ from typing import Any
 
 from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.dtype import accumulator_dtype
+from minitensor.engine.compile import without_collections
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters, get_state_dict
 from minitensor.planner.dry_run import dry_run
@@ -100,6 +101,7 @@ def _place(model: Any, mesh: Mesh, placements: Mapping[Tensor, Placements]) -> N
 class Planner:
     """Makes plans. Their functions do not refer to it, since it holds the example inputs."""
 
+    @without_collections()
     def __init__(
         self,
         model: Any,
