@@ -68,7 +68,7 @@ def _blanked(entry: Entry, sizes: list[Dim], numbers: list[Dim]) -> Entry:
     elif op is Ops.IOTA:
         sizes.append(arg)
         arg = None
-    elif op is Ops.COUNTER and arg.length is not None:
+    elif op is Ops.COUNTER and arg.length is not None and not arg.stages:
         sizes.append(arg.length)
         arg = arg._replace(length=0)
     if UOp in map(type, sources):
@@ -111,7 +111,7 @@ def _filled(bone: Entry, sizes: Iterator[Dim], numbers: Iterator[Dim]) -> Entry:
         arg = INFO[op].arg(*fields)  # type: ignore[misc]
     elif op is Ops.IOTA:
         arg = next(sizes)
-    elif op is Ops.COUNTER and arg.length is not None:
+    elif op is Ops.COUNTER and arg.length is not None and not arg.stages:
         arg = arg._replace(length=next(sizes))
     return op, dtype, arg, tuple(next(numbers) if type(x) is DType else x for x in sources)
 

@@ -1,4 +1,4 @@
-"""The public tools for sharded programs: FSDP, recomputation, the planner and inspection."""
+"""The public tools for sharded programs: FSDP, recomputation, pipelines, the planner and more."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from minitensor.base.selection import Selection
 from minitensor.parallel.memory import fully_shard, recompute
 from minitensor.parallel.picture import picture
+from minitensor.parallel.pipeline import Pipeline, pipeline
 from minitensor.parallel.rules import ShardingRule, sharding_rules
 from minitensor.parallel.workers import cast
 
@@ -26,6 +27,7 @@ _LAZY = {
 
 __all__ = [
     "Machine",
+    "Pipeline",
     "Prediction",
     "Selection",
     "ShardingPlan",
@@ -34,6 +36,7 @@ __all__ = [
     "cast",
     "fully_shard",
     "picture",
+    "pipeline",
     "predict",
     "recompute",
     "sharding_rules",

@@ -248,7 +248,7 @@ def wait_for_anchors(node: UOp) -> UOp:
     value, *triggers = node.src
     if 0 in value.shape or is_unset(value):
         return value
-    anchors = (Ops.REDUCE, Ops.DOT, Ops.RESULT)
+    anchors = (Ops.REDUCE, Ops.DOT, Ops.RESULT, Ops.CONTIGUOUS)
     under = toposort(triggers, lambda x: x.op in anchors or x.op in (Ops.ON, Ops.DELAY))
     return node.with_src(value, *(x for x in under if x.op in anchors))
 

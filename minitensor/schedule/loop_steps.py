@@ -6,16 +6,20 @@ A whole loop is ordered among its neighbours as one step, and its body by itself
     body     a carry's next value is written into that memory, if all its readers are done
     end      any other next value is copied there. This step also reads all that the body read
              from outside, which keeps those values alive through every iteration
+
+The loop of a pipeline is unrolled instead, by `pipelining.py`.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 
 from minitensor.schedule.canonicalize import is_unset
 from minitensor.schedule.loops import Scopes
 from minitensor.schedule.order import order_steps
+from minitensor.schedule.pipelining import Body, pipelined
 from minitensor.schedule.steps import LoopEdge, Step
 from minitensor.uop import tensors
 from minitensor.uop.loops import Loop
@@ -46,26 +50,26 @@ def order_with_loops(steps: Sequence[Step], outputs: Collection[UOp], scopes: Sc
         value = step.writes[0]
         bodies[scopes[value.src[0] if value.op is Ops.RESULT else value].counter].append(step)
 
-    def ordered(counter: UOp | None, kept: Collection[UOp]) -> tuple[list[Step], list[Step]]:
-        """The steps of one scope in order, and the same with each loop's body put in."""
+    def ordered(counter: UOp | None, kept: Collection[UOp]) -> Body:
+        """The steps of one scope in order. Each of its loops stands for many."""
         own, inner = bodies[counter], {}
         for step in own:
             if isinstance(step.call, LoopEdge):
                 loop = step.call.loop
-                direct, inner[step] = ordered(loop.counter, loop.nexts)
-                _add_body(step, loop, direct)
+                inner[step] = ordered(loop.counter, loop.nexts)
+                _add_body(step, loop, list(inner[step]))
         waits = {step: step.follows.difference(own) for step in own}
         for step in own:
             step.follows = step.follows - waits[step]
         order = order_steps(own, kept)
         for step in own:  # for the loop around them
             step.follows |= waits[step]
-        if counter is not None:
+        if counter is not None and not counter.arg.name.stages:
             _update_in_place(loops[counter], order)
-        return order, [x for step in order for x in _expanded(step, inner.get(step))]
+        return {step: _expanded(step, inner.get(step)) for step in order}
 
     loops = {x.call.loop.counter: x.call.loop for x in steps if isinstance(x.call, LoopEdge)}
-    return ordered(None, outputs)[1]
+    return [*chain(*ordered(None, outputs).values())]
 
 
 def _add_body(whole: Step, loop: Loop, body: Sequence[Step]) -> None:
@@ -103,10 +107,12 @@ def _update_in_place(loop: Loop, body: Sequence[Step]) -> None:
                 step.takes[value] = carry
 
 
-def _expanded(step: Step, body: list[Step] | None) -> list[Step]:
+def _expanded(step: Step, body: Body | None) -> list[Step]:
     if body is None or not isinstance(step.call, LoopEdge):
         return [step]
     loop, finals = step.call.loop, step.writes
+    if loop.counter.arg.name.stages:
+        return pipelined(step, loop, body)
     carry_of = dict(zip(finals, loop.carries, strict=True))
     start = Step(step.call, loop.carries, loop.carries, origin=step.origin, nodes=step.nodes)
     start.seeds = {carry_of[final]: initial for final, initial in step.seeds.items()}
@@ -114,4 +120,4 @@ def _expanded(step: Step, body: list[Step] | None) -> list[Step]:
     end = Step(LoopEdge(loop, is_end=True), step.arguments, finals)
     end.seeds, end.takes = dict(zip(finals, loop.nexts, strict=True)), carry_of
     end.checks, end.origin, end.nodes = step.checks, step.origin, step.nodes
-    return [start, *body, end]
+    return [start, *chain(*body.values()), end]

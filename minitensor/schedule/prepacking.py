@@ -31,7 +31,12 @@ def prepack_weights(sink: UOp, target_of: TargetOf) -> UOp:
 
     def rebuild(node: UOp, sources: tuple[UOp, ...]) -> UOp:
         new = node.with_src(*sources)
-        if node.op is Ops.DOT and node in counters:
+        # A pipeline is there because the weights do not fit, so it gets no second copy of them.
+        if (
+            node.op is Ops.DOT
+            and node in counters
+            and not any(x.arg.stages for x in counters[node])
+        ):
             for side, source in enumerate(node.src):
                 if counters.get(source, frozenset()) < counters[node]:
                     return _with_packed(new, side, target_of(devices_of(node)[0]))

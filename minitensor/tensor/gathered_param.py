@@ -31,9 +31,13 @@ def _reduce_scatter_gradient(gradient: UOp, node: UOp) -> tuple[UOp]:
 class GatheredParam(NamedTuple):
     sharding: Sharding
     dtype: DType | None = None  # in which it travels
+    triggers: tuple[UOp, ...] = ()  # it is gathered after these, and so anew for each microbatch
 
     def of(self, stored: UOp) -> UOp:
-        gathered = tensors.reshard(stored.cast(self.dtype or stored.dtype), self.sharding)
+        sent = stored.cast(self.dtype or stored.dtype)
+        if self.triggers:
+            sent = UOp(Ops.DELAY, sent.dtype, (sent, *self.triggers), True)
+        gathered = tensors.reshard(sent, self.sharding)
         value = tensors.with_gradient(
             gathered.cast(stored.dtype), [stored], _reduce_scatter_gradient
         )

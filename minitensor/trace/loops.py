@@ -96,7 +96,7 @@ def while_loop(
         return answer.reshape(())
 
     structure, given = _flattened("while_loop", "state", init)
-    with _BodyTracer("while_loop", None) as tracer:
+    with BodyTracer("while_loop", None) as tracer:
         first = test(tree.unflatten(structure, (x.clone() for x in given.values())))
     tracer.keep()
     traced = _Body(
@@ -188,7 +188,7 @@ def _stand_in(node: UOp, like: Tensor) -> Tensor:
     return tensor
 
 
-class _BodyTracer(Tracer):
+class BodyTracer(Tracer):
     """Tensors from outside stand for themselves. A tracer further out is told of them too."""
 
     def __init__(self, name: str, counter: UOp | None) -> None:
@@ -271,7 +271,7 @@ class _Body:
         # None for one that has no devices, and so can be used beside a tensor on any.
         self._shardings = [_sharding(x.uop) for x in self._initial]
         for remaining in reversed(range(_MOST_TRACES)):
-            with _BodyTracer(name, counter) as tracer:
+            with BodyTracer(name, counter) as tracer:
                 self._trace()
             if not remaining or not self._adapt():
                 break

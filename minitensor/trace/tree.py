@@ -113,7 +113,10 @@ def tensors_in(root: Any, objects: bool = True) -> list[Tensor]:
 
 
 def map_tensors(
-    change: Callable[[Tensor], Tensor], root: Any, undo: contextlib.ExitStack | None = None
+    change: Callable[[Tensor], Tensor],
+    root: Any,
+    undo: contextlib.ExitStack | None = None,
+    objects: bool = True,
 ) -> Any:
     """The tree with each tensor changed.
 
@@ -121,7 +124,7 @@ def map_tensors(
     edited in place. When `undo` closes, those edits are taken back.
     """
     new: dict[tuple[Any, ...], Any] = {}  # what replaces a child, by the keys that lead to it
-    for path, tensor in list(walk([root])):
+    for path, tensor in list(walk([root], objects)):
         child: Any = change(tensor)
         if child is tensor:
             continue

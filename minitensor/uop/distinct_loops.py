@@ -30,8 +30,8 @@ def distinct_loops(sink: UOp) -> UOp:
         return sink
     if sink in open_counters:
         raise JitError(
-            "a tensor that was computed inside the function of a scan or a while_loop is used "
-            "outside it, where it has no value. Return it, as part of the carry or of y."
+            "a tensor that was computed inside the function of a scan, a while_loop or a pipeline "
+            "is used outside it, where it has no value. Return it, as part of the carry or of y."
         )
     # What an outer loop drops may be all that read a result of an inner one.
     while replacements := _merged_results(order):

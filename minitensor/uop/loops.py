@@ -29,9 +29,11 @@ Output = tuple[Collect, UOp]
 _identities = itertools.count()
 
 
-def new_counter(length: Dim | None, reverse: bool = False) -> UOp:
+def new_counter(length: Dim | None, reverse: bool = False, stages: tuple[Mesh, ...] = ()) -> UOp:
     """The counter of a new loop. Without a length, that runs while its first carry is true."""
-    return UOp(Ops.COUNTER, dtypes.index, (), CounterArg(next(_identities), length, reverse))
+    return UOp(
+        Ops.COUNTER, dtypes.index, (), CounterArg(next(_identities), length, reverse, stages)
+    )
 
 
 def carry(initial: UOp, counter: UOp, position: int, sharding: Sharding) -> UOp:

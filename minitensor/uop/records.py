@@ -181,6 +181,7 @@ class CounterArg(NamedTuple):
     identity: int  # tells loops apart, since equal nodes are one
     length: Any  # an int or an index node; None for a loop that runs while its first carry is true
     reverse: bool  # whether it counts down
+    stages: tuple[Mesh, ...] = ()  # of a pipeline, whose iterations overlap. Its length is an int
 
 
 class CarryArg(NamedTuple):
