@@ -24,7 +24,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from minitensor import registry
-from minitensor.backends.mpi.world import World, flush_output, names, running
+from minitensor.backends.mpi.ending import flush_output
+from minitensor.backends.mpi.transport import names
+from minitensor.backends.mpi.world import World, running
 from minitensor.base import system
 from minitensor.base.mesh import device_name
 from minitensor.base.observers import drop_observers
@@ -89,9 +91,6 @@ def _suiting_all(targets: Sequence[Target]) -> Target:
 def _join_job() -> World:
     try:
         import cloudpickle  # noqa: F401
-        import mpi4py
-
-        mpi4py.rc.thread_level = "serialized"
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         sys.exit(f"minitensor.launch: MPI did not load ({error}): {_HOW_TO_INSTALL}")
@@ -107,9 +106,10 @@ def _join_job() -> World:
     except MinitensorError as error:
         device, own = "", f"{names([everyone.Get_rank()])}: {error}"
     targets = everyone.allgather(own)
+    hosts = everyone.allgather(machine.bcast(everyone.Get_rank()))
     if problem := next((x for x in targets if isinstance(x, str)), None):
         sys.exit(f"minitensor.launch: {problem}" if everyone.Get_rank() == 0 else 1)
-    running.append(World(MPI, device, _suiting_all(targets)))
+    running.append(World(MPI, device, _suiting_all(targets), hosts))
     return running[0]
 
 
@@ -163,7 +163,7 @@ def main() -> None:
         try:
             job.serve()
         except BaseException:
-            job.abort(f"{names([job.rank])} failed.\n{traceback.format_exc()}")
+            job.transport.abort(f"{names([job.rank])} failed.\n{traceback.format_exc()}")
     else:
         atexit.register(job.stop)  # after the script's threads and its own exit handlers
         status = _run_script(script)

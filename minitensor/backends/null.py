@@ -27,6 +27,7 @@ class _NoCompiler:
 
 class NullBackend(Backend):
     holds_values = False
+    overlaps = True  # as the GPUs or workers that it stands for
 
     def target(self, device: str) -> Target:
         wanted = NULL_TARGET.value or "generic"

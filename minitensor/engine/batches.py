@@ -20,12 +20,12 @@ from minitensor.runtime.commands import (
     Batch,
     Command,
     Copy,
-    KernelCall,
     Library,
     Parts,
     Repeat,
     Reserving,
     devices_in,
+    self_contained,
 )
 
 
@@ -33,13 +33,15 @@ def batches(
     commands: Sequence[Command], libraries: Mapping[str, Library], layout: Sequence[Parts] = ()
 ) -> list[Batch]:
     """A remote back end gets all the commands, since its processes have to agree on their order."""
+    commands = self_contained(commands)
     names = {name for command in commands for name in devices_in(command)}
     if remote := next(filter(None, map(remote_of, names)), None):
         return [remote.executor(commands, libraries, layout)]
     found: list[Batch] = []
     for backend, run in itertools.groupby(commands, _backend_for):
         if backend is not None:
-            found.append(backend.executor(list(run), libraries, layout))
+            if own := self_contained(run):
+                found.append(backend.executor(own, libraries, layout))
             continue
         for command in run:
             if isinstance(command, Repeat):
@@ -55,8 +57,9 @@ def _backend_for(command: Command) -> Backend | None:
         inner = {*map(_backend_for, command.body), *map(backend_of, devices_in(command))}
         is_native = all(backend is not None and backend.runs_loops for backend in inner)
         return inner.pop() if is_native and len(inner) == 1 else None
-    devices = command.devices[:1] if isinstance(command, KernelCall) else command[0][:2]
-    ends = list(dict.fromkeys(map(backend_of, devices)))
+    if not isinstance(command, list):
+        return backend_of(next(iter(devices_in(command))))
+    ends = list(dict.fromkeys(map(backend_of, command[0][:2])))
     apart = [end for end in ends if not end.in_host_memory]
     return None if len(apart) > 1 else (apart or ends)[0]
 

@@ -32,7 +32,7 @@ from minitensor.engine.nans import NanCheck
 from minitensor.engine.per_device import PerDevice
 from minitensor.engine.sparse import use_sparsity
 from minitensor.runtime import cache
-from minitensor.runtime.backend import backend_of, target_of, toolchain_of
+from minitensor.runtime.backend import backend_of, overlaps, target_of, toolchain_of
 from minitensor.runtime.commands import KernelCall, Library
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.schedule import create_schedule
@@ -158,7 +158,7 @@ def output_specs(local: UOp) -> list[TensorSpec]:
 def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
     verify([local := partitioned(sink)], "local")
-    return create_schedule(local, target_of), output_specs(local)
+    return create_schedule(local, target_of, overlaps), output_specs(local)
 
 
 @contextlib.contextmanager

@@ -6,10 +6,14 @@ then the variables. With two inputs and one output on one device:
 
     before:  t = kernel(input 0, input 1), with t at byte 64 of the arena
     after:   KernelCall(program, [(slot 4, 64), (slot 1, 0), (slot 2, 0)])
+
+An exchange becomes a `Start` and `Wait`s where its back end overlaps. Where devices share the
+host's memory, a kernel reads a peer's whole part in place, and nothing is copied.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +24,7 @@ from minitensor.base.origins import NOWHERE, Origin
 from minitensor.codegen.loops.axes import count, extent, operations
 from minitensor.engine import programs
 from minitensor.engine.loops import SLOTS_PER_LOOP
-from minitensor.engine.transfers import copies, elements_sent, rows_of, transfers
+from minitensor.engine.transfers import Transfer, copies, elements_sent, rows_of, transfers
 from minitensor.errors import DeviceError
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.commands import (
@@ -31,6 +35,8 @@ from minitensor.runtime.commands import (
     Loaded,
     Parts,
     Repeat,
+    Start,
+    Wait,
     Word,
 )
 from minitensor.runtime.storage import TensorSpec, parts_of
@@ -108,7 +114,7 @@ def link(
     outputs: Sequence[TensorSpec],
 ) -> Linked:
     linker = _Linker(schedule, kernels, inputs, outputs)
-    launches = list(map(linker.launch, schedule.steps))
+    launches = list(map(linker.launch, schedule.steps, itertools.count()))
     for launch, step in zip(launches, schedule.steps, strict=True):
         launch.origin = step.origin
     checking = max((at + 1 for at, step in enumerate(schedule.steps) if step.checks), default=0)
@@ -168,8 +174,13 @@ class _Linker:
                 length = _most_iterations(edge)
                 self.lengths.append(self._sizes(length) if is_dense(length) else length)
         self._first_variable = next(slots)
+        self._schedule = schedule
+        self._waits: dict[int, list[Wait]] = defaultdict(list)  # by the step that they come before
+        self._in_place: dict[tuple[UOp, str], Word] = {}  # targets that are read at their source
 
     def _address(self, value: UOp, device: str, offset: int = 0) -> Word:
+        if self._in_place and (word := self._in_place.get((value, device))):
+            return word[0], word[1] + offset
         region, number, start = self._places[value]
         return self._slots[region, number, device], start + offset
 
@@ -195,14 +206,17 @@ class _Linker:
             ]
         )
 
-    def launch(self, step: Step) -> Launch:
+    def launch(self, step: Step, at: int) -> Launch:
         if isinstance(step.call, LoopEdge):
-            return self.loop_edge(step, step.call)
-        if isinstance(step.call, Exchange):
-            return self.exchange(step, step.call)
-        if isinstance(step.call, Copies):
-            return self.local_copies(step, step.call)
-        return self.kernel(step, step.call)
+            launch = self.loop_edge(step, step.call)
+        elif isinstance(step.call, Exchange):
+            launch = self.exchange(step, step.call, at)
+        elif isinstance(step.call, Copies):
+            launch = self.local_copies(step, step.call)
+        else:
+            launch = self.kernel(step, step.call)
+        launch.commands[:0] = self._waits.pop(at, ())
+        return launch
 
     def loop_edge(self, step: Step, edge: LoopEdge) -> Launch:
         devices = tuple(dict.fromkeys(name for x in step.writes for name in devices_of(x)))
@@ -255,23 +269,53 @@ class _Linker:
         count = len(devices)
         return Launch(call.name, devices, _copying(moves), count, memory=2 * size * count)
 
-    def exchange(self, step: Step, exchange: Exchange) -> Launch:
-        itemsize, moves = step.writes[0].dtype.itemsize, []
+    def exchange(self, step: Step, exchange: Exchange, at: int) -> Launch:
+        itemsize = step.writes[0].dtype.itemsize
         devices = tuple(part.device for parts in exchange.targets for part in parts)
-        if backend_of(devices[0]).holds_values:
-            if not backend_of(source_device := exchange.sources[0][0].device).holds_values:
-                raise DeviceError(f"{source_device} holds no values to copy to {devices[0]}")
-            for transfer in transfers(exchange):
-                (source, origin), (target, goal) = transfer.source, transfer.target
-                if 0 in step.arguments[target].shape:  # nothing reads it; see `per_device.py`
-                    continue
-                for to, start, *extents in copies(transfer, itemsize):
-                    into = self._address(step.arguments[target], goal.device, to)
-                    out_of = self._address(step.arguments[source], origin.device, start)
-                    moves.append(Copy(goal.device, origin.device, into, out_of, *extents))
-        return Launch(
-            exchange.name, devices, _copying(moves), sent=elements_sent(exchange) * itemsize
+        launch = Launch(exchange.name, devices, sent=elements_sent(exchange) * itemsize)
+        if not (backend := backend_of(devices[0])).holds_values:
+            return launch
+        if not (sender := backend_of(first := exchange.sources[0][0].device)).holds_values:
+            raise DeviceError(f"{first} holds no values to copy to {devices[0]}")
+        moves = []
+        for transfer in transfers(exchange):
+            source, target = (step.arguments[end.argument] for end in transfer[:2])
+            origin, goal = transfer.source.part.device, transfer.target.part.device
+            if 0 in target.shape:  # nothing reads it; see `per_device.py`
+                continue
+            if backend.in_host_memory and sender.in_host_memory and self._can_lend(step, transfer):
+                self._in_place[target, goal] = self._address(source, origin)
+                continue
+            for to, start, *extents in copies(transfer, itemsize):
+                ends = self._address(target, goal, to), self._address(source, origin, start)
+                moves.append(Copy(goal, origin, *ends, *extents))
+        launch.commands = _copying(moves)
+        if launch.commands and step.until and backend.overlaps and backend is sender:
+            launch.commands = [Start(at, cast(list[Copy], launch.commands[0]))]
+            for until, group in dict.fromkeys((n, devices_of(x)) for x, n in step.until.items()):
+                if until == at:
+                    launch.commands.append(Wait(at, group))
+                else:
+                    self._waits[until].append(Wait(at, group))
+        return launch
+
+    def _can_lend(self, step: Step, transfer: Transfer) -> bool:
+        """Whether a target is all of one source, which outlasts the kernels that read it."""
+        source, target = (step.arguments[end.argument] for end in transfer[:2])
+        return (
+            transfer.source.part.box == transfer.target.part.box
+            and target in self._last_kernels
+            and self._last_kernels[target] <= step.until.get(source, -1)
         )
+
+    @functools.cached_property
+    def _last_kernels(self) -> dict[UOp, int]:
+        """For each value that only kernels read, the position of the last."""
+        last, others = {}, {part for root in self._schedule.roots for part in root}
+        for at, step in enumerate(self._schedule.steps):
+            last.update(dict.fromkeys(step.reads, at))
+            others.update(() if isinstance(step.call, Kernel) else step.reads)
+        return {value: at for value, at in last.items() if value not in others}
 
 
 def _most_iterations(edge: LoopEdge) -> Dim:

@@ -53,11 +53,13 @@ class PerDevice:
         if node.op is not Ops.EXCHANGE:
             return node.arg
         # With no box, a target that nothing reads gets no memory and no copy.
-        ends = (
+        sources, targets = (
             tuple(tuple(part._replace(box=((0, 0),)) for part in parts) for parts in side)
             for side in (node.arg.sources, node.arg.targets)
         )
-        stand_in = Exchange(f"{node.arg.name} {len(self._actual)}", *ends)
+        stand_in = Exchange(
+            f"{node.arg.name} {len(self._actual)}", sources, targets, node.arg.is_reduction
+        )
         self._actual[stand_in] = node.arg
         return stand_in
 

@@ -64,6 +64,7 @@ class Backend(abc.ABC):
     holds_values = True  # False for a device that only counts
     in_host_memory = False  # whether its addresses are this process's pointers
     runs_loops = False  # whether its executor takes a `Repeat`. If not, the host drives the body
+    overlaps = False  # whether its executor takes a `Start` and a `Wait`, and computes between them
 
     @abc.abstractmethod
     def toolchain(self, device: str) -> Toolchain:
@@ -188,6 +189,10 @@ def on_each(
 
 def toolchain_of(device: str) -> Toolchain:
     return backend_of(device).toolchain(device)
+
+
+def overlaps(device: str) -> bool:
+    return backend_of(device).overlaps
 
 
 def target_of(device: str) -> Target:

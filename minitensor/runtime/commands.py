@@ -45,6 +45,24 @@ class Copy(NamedTuple):
     from_step: int = 0
 
 
+class Start(NamedTuple):
+    """Begins the copies of an exchange, behind all earlier work of the devices at their ends.
+
+    Only a back end that `overlaps` is given one, and a `Wait` follows in the same batch for each of
+    those devices. Until then, none reads what is being written or writes what is being read.
+    """
+
+    number: int
+    moves: list[Copy]
+
+
+class Wait(NamedTuple):
+    """Holds the devices' later work back until their copies of a `Start` are over. Others go on."""
+
+    number: int
+    devices: tuple[str, ...]
+
+
 class Repeat(NamedTuple):
     """Runs its body once for each value of a counter, which kernels read from the table.
 
@@ -59,10 +77,11 @@ class Repeat(NamedTuple):
     condition: tuple[str, Word] | None = None  # a byte on a device. The loop ends when that is 0
 
 
-Command = KernelCall | list[Copy] | Repeat  # the moves in a list are independent of each other
+# The moves in a list are independent of each other.
+Command = KernelCall | list[Copy] | Start | Wait | Repeat
 
 
-def without_loops(commands: Iterable[Command]) -> Iterator[KernelCall | list[Copy]]:
+def without_loops(commands: Iterable[Command]) -> Iterator[Command]:
     """The commands, with each loop replaced by its body."""
     for command in commands:
         yield from without_loops(command.body) if isinstance(command, Repeat) else (command,)
@@ -72,9 +91,27 @@ def devices_in(command: Command) -> Iterable[str]:
     if isinstance(command, Repeat):
         tested = command.condition[:1] if command.condition else ()
         return (*tested, *(name for inner in command.body for name in devices_in(inner)))
-    if isinstance(command, KernelCall):
+    if isinstance(command, KernelCall | Wait):
         return command.devices
-    return (name for move in command for name in (move.to_device, move.from_device))
+    moves = command.moves if isinstance(command, Start) else command
+    return (name for move in moves for name in (move.to_device, move.from_device))
+
+
+def self_contained(commands: Iterable[Command]) -> list[Command]:
+    """Some of an executable's commands as a batch, which waits for just what it starts."""
+    kept: list[Command] = []
+    waiting: dict[int, set[str]] = {}
+    for command in commands:
+        if isinstance(command, Start):
+            waiting[command.number] = set(devices_in(command))
+        elif isinstance(command, Wait):
+            left = waiting.get(command.number, set())
+            command = Wait(command.number, tuple(filter(left.__contains__, command.devices)))
+            left.difference_update(command.devices)
+            if not command.devices:
+                continue
+        kept.append(command)
+    return kept + [Wait(number, tuple(sorted(left))) for number, left in waiting.items() if left]
 
 
 class Batch(Protocol):

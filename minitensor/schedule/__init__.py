@@ -14,6 +14,7 @@ from minitensor.schedule.layout import choose_layouts
 from minitensor.schedule.loop_steps import order_with_loops
 from minitensor.schedule.loops import lower_loops
 from minitensor.schedule.memory import plan_memory
+from minitensor.schedule.overlap import Overlaps, overlap_exchanges
 from minitensor.schedule.precision import within_precision
 from minitensor.schedule.prepacking import prepack_weights
 from minitensor.schedule.stages import find_stages
@@ -22,7 +23,7 @@ from minitensor.uop.node import UOp
 from minitensor.uop.rewrite import after_pass
 
 
-def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
+def create_schedule(sink: UOp, target_of: TargetOf, overlaps: Overlaps) -> Schedule:
     """Schedules a partitioned graph, whose roots are each a MULTI."""
     sink = lower_loops(after_pass("prepack weights", prepack_weights(sink, target_of)))
     sink = after_pass("fit precision", within_precision(sink, target_of))
@@ -32,4 +33,5 @@ def create_schedule(sink: UOp, target_of: TargetOf) -> Schedule:
     layouts = choose_layouts(stages)
     steps = steps_of(fuse(stages, layouts, target_of), layouts, outputs)
     steps = merge_instances(steps, outputs, stages.scopes)
-    return plan_memory(order_with_loops(steps, outputs, stages.scopes), roots, target_of)
+    steps = overlap_exchanges(order_with_loops(steps, outputs, stages.scopes), outputs, overlaps)
+    return plan_memory(steps, roots, target_of)

@@ -5,7 +5,8 @@ Temporaries share one arena per device, by lifetime:
     before:  a = x @ w;  b = a @ w;  c = b @ w;  y = c @ w
     after:   a at offset 0, b after it, and c at 0 again, since a is dead by then
 
-Where a kernel takes only whole buffers, as in OpenCL, they take turns in several arenas.
+Where a kernel takes only whole buffers, as in OpenCL, they take turns in several arenas. The
+sources and targets of an exchange stay alive, and are not overwritten, until it has been awaited.
 """
 
 from __future__ import annotations
@@ -47,6 +48,9 @@ class _Chain:
     @property
     def devices(self) -> tuple[str, ...]:
         return devices_of(self.values[0])
+
+    def extend_to(self, step: int) -> None:
+        self.last = max(self.last, step)
 
 
 def plan_memory(
@@ -94,13 +98,15 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
     reads = [step.reads for step in steps]
     last_read = {value: at for at, values in enumerate(reads) for value in values}
     chains: dict[UOp, _Chain] = {}
+    sent: dict[UOp, int] = {}  # the last step during which an exchange may be reading each
     for at, step in enumerate(steps):
         for value in reads[at]:
             if value in chains:
-                chains[value].last = at
+                chains[value].extend_to(at)
             else:
                 chains[value] = _Chain([value], at, at)
-        free = {value for value in reads[at] if last_read[value] == at and value not in output_of}
+        ending = (value for value in reads[at] if last_read[value] == at > sent.get(value, -1))
+        free = {value for value in ending if value not in output_of}
         # Outputs choose first, because only they can use an input's memory.
         # Then those with the least choice do.
         choices = {x: (x not in output_of, len(step.may_overwrite.get(x, ()))) for x in step.writes}
@@ -111,7 +117,7 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
             if value in step.takes:
                 chains[value] = chains[step.takes[value]]
                 chains[value].values.append(value)
-                chains[value].last = at
+                chains[value].extend_to(at)
             elif inputs and (value in output_of or not temporaries):
                 free.remove(inputs[0])
                 chains[value] = _Chain([value], at, at, donor=inputs[0].arg.slot)
@@ -121,6 +127,10 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
                 chains[value].values.append(value)
             else:
                 chains[value] = _Chain([value], at, at)
+        for value, until in step.until.items():
+            chains[value].extend_to(until)
+            if value not in step.writes:
+                sent[value] = max(until, sent.get(value, -1))
     return chains
 
 

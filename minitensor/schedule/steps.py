@@ -82,6 +82,9 @@ class Step:
     checks: bool = False  # whether it can report an index that is out of range
     nodes: tuple[UOp, ...] = ()  # all that it computes, while something inspects
     instances: int = 1  # how often the kernel is called, each with its share of the arguments
+    # For each argument of an exchange, the position of the step before which its devices wait for
+    # the exchange. A source keeps its memory through that step. Without one, they wait at once.
+    until: dict[UOp, int] = field(default_factory=dict)
 
     @property
     def reads(self) -> tuple[UOp, ...]:

@@ -2,11 +2,15 @@
 
 before:  RESHARD(a: P, R), RESHARD(b: P, R)
 after:   c[:n], c[n:]      where c = RESHARD(CAT(a, b): P, R), and a has n elements
+
+A bucket takes values in the order in which they are computed, and is closed when it is full. So the
+first buckets of gradients can travel while the backward pass computes the rest.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from minitensor.base.mesh import Sharding
 from minitensor.base.origins import BUCKET, NOWHERE, origin_scope
@@ -19,6 +23,8 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.pattern import PatternMatcher
 from minitensor.uop.rewrite import graph_rewrite, toposort
 
+_BUCKET_BYTES = 1 << 20
+
 
 def _is_small_all_reduce(node: UOp) -> bool:
     if node.op is not Ops.RESHARD or node.src[0].device is None:
@@ -29,6 +35,18 @@ def _is_small_all_reduce(node: UOp) -> bool:
         and 0 < size * node.dtype.itemsize <= SMALL_BYTES
         and node.arg == held.without_partial() == Sharding.replicated(held.mesh)
     )
+
+
+def _filled(members: Sequence[UOp], depths: Mapping[UOp, int]) -> Iterator[list[UOp]]:
+    bucket: list[UOp] = []
+    held = 0
+    for member in sorted(members, key=depths.__getitem__):
+        if held + (size := capacity(member.shape) * member.dtype.itemsize) > _BUCKET_BYTES:
+            yield bucket
+            bucket, held = [], 0
+        bucket.append(member)
+        held += size
+    yield bucket
 
 
 def bucket_all_reduces(sink: UOp) -> UOp:
@@ -45,8 +63,11 @@ def bucket_all_reduces(sink: UOp) -> UOp:
         for source in node.src:
             levels[source] = max(levels[source], level)
 
+    depths: dict[UOp, int] = {}
+    for node in order if buckets else ():
+        depths[node] = 1 + max(map(depths.__getitem__, node.src), default=0)
     replacements = {}
-    for members in buckets.values():
+    for members in (x for alike in buckets.values() for x in _filled(alike, depths)):
         if len(members) > 1:
             with origin_scope((members[0].origin or NOWHERE)._replace(op=BUCKET)):
                 joined = tensors.cat([member.src[0].flatten() for member in members], 0)

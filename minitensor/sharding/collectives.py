@@ -3,6 +3,7 @@
     all-gather, all-to-all, copy:  EXCHANGE(parts)
     reduce-scatter:                REDUCE(EXCHANGE(parts)), over everyone's values for one's own box
     all-reduce:                    EXCHANGE(REDUCE(EXCHANGE(parts)))
+    a large sum over two devices:  ADD(part, EXCHANGE(parts))
 
 So a back end needs no arithmetic in its transport, and every replica gets the same bits.
 """
@@ -13,8 +14,9 @@ from collections.abc import Callable, Sequence
 
 from minitensor.base.mesh import Box, Mesh, Shard, Sharding
 from minitensor.helpers import ceildiv
+from minitensor.sharding.costs import SMALL_BYTES
 from minitensor.sharding.groups import Group, Groups
-from minitensor.sharding.rules import PARTIALS
+from minitensor.sharding.rules import PARTIALS, SUM
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
@@ -78,7 +80,8 @@ def reduce_parts(groups: Groups, multi: UOp, wanted: Sharding, axis: int) -> UOp
 
     def exchange(name: str, parts: Sequence[UOp], *boxes: Callable[[int], Box]) -> UOp:
         def listed() -> Exchange:
-            return Exchange(name, *(_parts(mesh, members, lines, box) for box in boxes))
+            sources, targets = (_parts(mesh, members, lines, box) for box in boxes)
+            return Exchange(name, sources, targets, is_reduction=True)
 
         call = groups.exchange((name, shape, held, wanted, axis), listed)
         return UOp(Ops.EXCHANGE, multi.dtype, tuple(parts), call)
@@ -103,6 +106,18 @@ def reduce_parts(groups: Groups, multi: UOp, wanted: Sharding, axis: int) -> UOp
     if isinstance(wanted.placements[axis], Shard) or not isinstance(multi.size, int):
         totals = reduce_scatter(lambda r: held.box(shape, r), lambda r: wanted.box(shape, r))
         return groups.multi(multi, wanted, lambda position, *_: totals[position])
+
+    def layer(rank: int, shift: int) -> Box:
+        return (((mesh.coordinates(rank)[axis] + shift) % count, 1), *held.box(shape, rank))
+
+    # A pair sends no more bytes by swapping whole parts, and saves several passes over memory,
+    # since the sum fuses into its reader. Both get the same bits, as a + b is b + a.
+    is_large = multi.size * multi.dtype.itemsize > SMALL_BYTES
+    if count == 2 and is_large and held.placements[axis] == SUM:
+        theirs = exchange("all_reduce", multi.src, lambda r: layer(r, 0), lambda r: layer(r, 1))
+        return groups.multi(
+            multi, wanted, lambda at, *where: multi.src[at] + _received(theirs, at, *where)
+        )
 
     def whole(rank: int) -> Box:
         return ((0, capacity(held.local_shape(shape, rank))),)

@@ -299,6 +299,7 @@ class Exchange:
     name: str
     sources: tuple[tuple[Part, ...], ...]
     targets: tuple[tuple[Part, ...], ...]
+    is_reduction: bool = False  # whether it is a reduce-scatter, or a phase of an all-reduce
 
     def __hash__(self) -> int:
         # The first parts tell most exchanges apart, and there may be thousands of others.

@@ -22,7 +22,8 @@ def lifetimes(schedule: Schedule) -> dict[UOp, Lifetime]:
         for value in filter(nbytes, (*step.reads, *step.writes)):
             place = schedule.places[value]
             life = found.setdefault(value, Lifetime(place, at if value in step.writes else 0, at))
-            life.last = at if place.region is Region.ARENA else end
+            held = min(end, max(life.last, step.until.get(value, at)))
+            life.last = held if place.region is Region.ARENA else end
         written = {(schedule.places[value], value.device) for value in filter(nbytes, step.writes)}
         for value in filter(nbytes, step.reads):
             if (found[value].place, value.device) in written:

@@ -21,11 +21,12 @@ from minitensor import (
     parallel,
     while_loop,
 )
-from minitensor.backends.mpi import remote
+from minitensor.backends.mpi import remote, transport
 from minitensor.errors import DeviceError, IndexingError
 from test.backends.cases import gemm
 from test.backends.looping import PYTHONS, bad_index_in_a_loop, looping
 from test.common import close, normal
+from test.overlapping import trained
 from test.programs import LOOPS
 
 WORKERS = Device.workers()
@@ -86,6 +87,37 @@ def data_tensor_and_fully_sharded_parallelism():
     for _ in range(20):
         step(batch)
     assert holdings() == held
+
+
+def overlap_changes_no_bit():
+    expected = trained(["LLVM"], "data")
+    for strategy in ("data", "full"):
+        actual = trained(WORKERS, strategy)
+        with Context(OVERLAP=0):
+            plain = trained(WORKERS, strategy)
+        for ours, same, near in zip(actual, plain, expected, strict=True):
+            assert ours.tobytes() == same.tobytes()
+            close(ours, near)
+
+
+def messages_in_pieces():
+    def cut_at(rank, size):
+        transport.MOST_BYTES = size
+
+    mesh, usual = Mesh(WORKERS), transport.MOST_BYTES
+    parallel.cast(mesh, cut_at, 4096)
+    for length in (1023, 1024, 3000):
+        values = normal(COUNT, length)
+        close(Tensor(values).shard(WORKERS, 0).to(WORKERS).shards[-1], values, 0)
+        answers = parallel.cast(mesh, lambda rank, data: data, values.tobytes())
+        assert set(answers.values()) == {values.tobytes()}
+    parallel.cast(mesh, cut_at, usual)
+
+
+def a_message_over_two_gibibytes():
+    count = (1 << 29) + 3
+    x = Tensor.arange(count, dtype=dtypes.int32, device=WORKERS[0]).realize()
+    assert x.to(WORKERS[1]).realize()[:: 1 << 28].tolist() == [0, 1 << 28, 1 << 29]
 
 
 def the_mixed_custom_kernel():

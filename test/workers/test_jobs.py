@@ -17,6 +17,8 @@ CHECKS = [
     "data_tensor_and_fully_sharded_parallelism",
     "the_mixed_custom_kernel",
     "moves_between_meshes",
+    "overlap_changes_no_bit",
+    "messages_in_pieces",
     "casts",
     "data_that_never_passes_through_the_script",
     "quantized_weights",
@@ -43,7 +45,7 @@ def test_workers_give_one_processes_results(count, tmp_path):
 @pytest.mark.parametrize("kinds", [("LLVM", "CL", "CPU"), ("CUDA", "CPU", "CUDA")], ids="-".join)
 def test_under_mpiexec_each_rank_has_its_own_back_end(kinds, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_EMULATE", "2")
-    checks = [*CHECKS[1:3], "work_that_processors_and_gpus_schedule_differently"]
+    checks = [*CHECKS[1:4], "work_that_processors_and_gpus_schedule_differently"]
     command = [sys.executable, *LAUNCH, "test/workers/job.py", tmp_path]
     ranks = [["-n", "1", "-env", "DEV", kind, *command, *checks] for kind in kinds]
     mpiexec = [Path(sys.executable).with_name("mpiexec"), *ranks[0], ":", *ranks[1], ":", *ranks[2]]

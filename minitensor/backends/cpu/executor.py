@@ -60,7 +60,7 @@ def _stages(
             body = _stages(command.body, libraries, start)
             top, bottom = (_branch(command, x, start, start + len(body) + 1) for x in (True, False))
             stages += [top, *body, bottom]
-        else:
+        elif isinstance(command, list):
             instances = [[m.to, m.start, *((0, n) for n in m[4:])] for m in command]
             parts = 1 + max(m.length * m.rows for m in command) // _COPY_BYTES_PER_PART
             stages.append(_Stage(pool.library().address("copy"), instances, parts))

@@ -16,6 +16,8 @@ from minitensor.runtime.commands import Batch, Command, Library, Parts
 
 
 class CudaBackend(Backend):
+    overlaps = True
+
     def toolchain(self, device: str) -> Toolchain:
         return Toolchain(render, compiler_for(device), narrows=False)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minitensor.backends.cuda.chain import Table
-from minitensor.backends.cuda.driver import Extent
+from minitensor.backends.cuda.driver import Event, Extent
 from minitensor.backends.cuda.gpu import Gpu, gpu_for
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of
@@ -36,8 +37,8 @@ def _host_rows(address: int, move: Copy, step: int) -> NDArray[np.uint8]:
 class Copies:
     """The moves of one command. Each GPU fetches what it needs of the others on its peer stream.
 
-    That stream first waits for the main streams of both ends. They wait for it in turn: one is
-    about to read the bytes, and the other might overwrite them.
+    That stream first waits for the main streams of both ends. They wait for it in turn, in `join`:
+    one is about to read the bytes, and the other might overwrite them.
     """
 
     def __init__(self, moves: Sequence[Copy]) -> None:
@@ -51,6 +52,7 @@ class Copies:
             else:
                 self._local.append((move, to, source))
         self.gpus = tuple(dict.fromkeys(gpu for _, *pair in ends for gpu in pair if gpu))
+        self._awaited: dict[Gpu, list[Event]] = defaultdict(list)
 
     def prepare(self, table: Table) -> None:
         pass
@@ -70,13 +72,14 @@ class Copies:
                 to.upload(into, move.to_step, _host_rows(out_of, move, move.from_step))
             elif source:
                 source.download(out_of, move.from_step, _host_rows(into, move, move.to_step))
-        for gpu, sources in self._fetches.items():
-            for end in (gpu, *sources):
-                with end.context:
-                    end.context.stream_wait(end.stream, gpu.copied)
 
-    @staticmethod
-    def _fetch(gpu: Gpu, sources: dict[Gpu, list[Copy]], table: Table) -> None:
+    def join(self, gpus: Iterable[Gpu]) -> None:
+        for gpu in gpus:
+            for event in self._awaited.pop(gpu, ()):
+                with gpu.context:
+                    gpu.context.stream_wait(gpu.stream, event)
+
+    def _fetch(self, gpu: Gpu, sources: dict[Gpu, list[Copy]], table: Table) -> None:
         context, stream = gpu.context, gpu.peer_stream
         with context:
             context.stream_wait(stream, gpu.ready)
@@ -84,13 +87,16 @@ class Copies:
                 context.stream_wait(stream, source.ready)
                 for move in moves:
                     context.copy_from(source.context, *_ends(move, table), _extent(move), stream)
-            context.record(gpu.copied, stream)
+            copied = gpu.mark_copies()
+        for end in (gpu, *sources):
+            self._awaited[end].append(copied)
 
     def timed(self, table: Table) -> dict[str, float]:
         for gpu in self.gpus:
             with gpu.context:
                 gpu.context.record(gpu.stopwatch[0], gpu.stream)
         self.enqueue(table)
+        self.join(self.gpus)
         for gpu in self.gpus:
             with gpu.context:
                 gpu.context.record(gpu.stopwatch[1], gpu.stream)
@@ -100,3 +106,19 @@ class Copies:
                 gpu.context.synchronize(gpu.stream)
                 seconds[gpu.name] = gpu.context.seconds_between(*gpu.stopwatch)
         return seconds
+
+
+class Join(NamedTuple):
+    """Has some GPUs wait for copies that began earlier."""
+
+    copies: Copies
+    gpus: tuple[Gpu, ...]
+
+    def prepare(self, table: Table) -> None:
+        pass
+
+    def enqueue(self, table: Table) -> None:
+        self.copies.join(self.gpus)
+
+    def timed(self, table: Table) -> dict[str, float]:
+        return {}  # the copies' own time includes it

@@ -11,16 +11,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from minitensor.backends.cuda.chain import Chain, Draft, Table, constant
-from minitensor.backends.cuda.copies import Copies
+from minitensor.backends.cuda.copies import Copies, Join
 from minitensor.backends.cuda.driver import CopyNode, KernelNode
 from minitensor.backends.cuda.gpu import Gpu, gpu_for, properties_of
-from minitensor.runtime.commands import Command, Copy, KernelCall, Library, Word
+from minitensor.runtime.commands import (
+    Command,
+    Copy,
+    KernelCall,
+    Library,
+    Start,
+    Wait,
+    Word,
+    self_contained,
+)
 from minitensor.uop.kernel import Program
 
 _MOST_SCRATCH = 256 << 20  # bytes for all parts of a kernel together, where we choose how many
 _LONGEST_COPY = 1 << 30  # in a graph, a copy is a row, and a row is shorter than 2 GB
 _WARP = 32
 _WARPS_PER_BLOCK = 4
+
+
+_Step = Chain | Copies | Join
 
 
 def _parts(program: Program) -> int:
@@ -46,6 +58,16 @@ def _copy(move: Copy, offset: int) -> Draft:
     return ends, lambda arguments, _: CopyNode(arguments, length)
 
 
+def _enqueue(steps: Sequence[_Step], table: Table) -> None:
+    try:
+        for step in steps:
+            step.enqueue(table)
+    except BaseException:  # the memory of what is in flight is about to be given back
+        for copies in (x for x in steps if isinstance(x, Copies)):
+            copies.join(copies.gpus)
+        raise
+
+
 class CudaBatch:
     """It takes all that its kernels need when it is made, so that a run lacks no memory."""
 
@@ -62,26 +84,38 @@ class CudaBatch:
         checking = {at: call for at, call in calls.items() if call.checks}
         self._checking = {gpu_for(device) for call in checking.values() for device in call.devices}
         middle = max(checking, default=-1) + 1
-        self._checks = list(self._steps(commands[:middle]))
-        self._rest = list(self._steps(commands[middle:]))
+        self._checks = list(self._steps(self_contained(commands[:middle])))
+        self._rest = list(self._steps(self_contained(commands[middle:])))
         self._gpus = {gpu for step in self._checks + self._rest for gpu in step.gpus}
 
-    def _steps(self, commands: Sequence[Command]) -> Iterator[Chain | Copies]:
+    def _steps(self, commands: Sequence[Command]) -> Iterator[_Step]:
         drafts: dict[Gpu, list[Draft]] = defaultdict(list)
+        started: dict[int, Copies] = {}
         for command in commands:
             if isinstance(command, KernelCall):
                 for device, words in zip(command.devices, command.arguments, strict=True):
                     drafts[gpu_for(device)].append(self._kernel(command.program, device, words))
                 continue
-            moves = [move for move in cast(list[Copy], command) if move.length and move.rows]
+            if isinstance(command, Wait):
+                if command.number in started:
+                    gpus = tuple(map(gpu_for, command.devices))
+                    yield from (Chain(gpu, drafts.pop(gpu)) for gpu in gpus if gpu in drafts)
+                    yield Join(started[command.number], gpus)
+                continue
+            given = command.moves if isinstance(command, Start) else cast(list[Copy], command)
+            moves = [move for move in given if move.length and move.rows]
             if all(move.to_device == move.from_device and move.rows == 1 for move in moves):
                 for move in moves:
                     offsets = range(0, move.length, _LONGEST_COPY)
                     drafts[gpu_for(move.to_device)] += (_copy(move, at) for at in offsets)
             else:
-                yield from (Chain(*chain) for chain in drafts.items())
-                drafts.clear()
-                yield Copies(moves)
+                copies = Copies(moves)
+                yield from (Chain(gpu, drafts.pop(gpu)) for gpu in copies.gpus if gpu in drafts)
+                yield copies
+                if isinstance(command, Start):
+                    started[command.number] = copies
+                else:
+                    yield Join(copies, copies.gpus)
         yield from (Chain(*chain) for chain in drafts.items())
 
     def _kernel(self, program: Program, device: str, given: Sequence[Word]) -> Draft:
@@ -101,14 +135,13 @@ class CudaBatch:
         try:
             for step in self._checks:
                 step.prepare(bound)
-                step.enqueue(bound)
+            _enqueue(self._checks, bound)
             for step in self._rest:  # while the GPUs check
                 step.prepare(bound)
         finally:  # even after Ctrl-C, or a later batch would be blamed for this one's index
             status = self._status() if self._checking else 0
         if not status and self._rest:
-            for step in self._rest:
-                step.enqueue(bound)
+            _enqueue(self._rest, bound)
             for gpu in self._gpus:
                 gpu.end_batch()
         return status

@@ -1,12 +1,13 @@
 """An open GPU: its pooled memory, its streams, and the way to and from the host.
 
 All of a GPU's work is in the order of its main stream, which also waits for any copy on another
-stream that touches its memory. So memory is reused without waiting.
+stream that touches its memory, within that copy's batch. So memory is reused without waiting.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _OLDEST_CAPABILITY = 80
 _BATCHES_AHEAD = 8  # of the GPU, so that errors and Ctrl-C are not far behind the script
+_EXCHANGES_APART = 32  # with more in flight, a wait for one is also a wait for a later one
 _PAGE_BYTES = 4 << 20  # of pinned staging memory
 _PAGES = 8
 
@@ -68,7 +70,8 @@ class Gpu(Allocator):
         self.context = context = its_driver.open(device_ordinal(name), name)
         with context:
             self.stream, self.peer_stream = context.stream(), context.stream()
-            self.ready, self.copied = context.event(), context.event()  # one for each stream
+            self.ready = context.event()  # of the main stream
+            self._copied = itertools.cycle([context.event() for _ in range(_EXCHANGES_APART)])
             self.stopwatch = context.event(timed=True), context.event(timed=True)
             self._batch_ends = deque(context.event() for _ in range(_BATCHES_AHEAD))
             # Kernels write it only when they fail, so it can lie where the host reads it for free.
@@ -132,6 +135,11 @@ class Gpu(Allocator):
             with self.context:
                 self.making_room(self.context.enable_peer, peer.context)
             self._peers.add(peer)
+
+    def mark_copies(self) -> Event:
+        """An event behind what the peer stream has been given. Needs the context."""
+        self.context.record(event := next(self._copied), self.peer_stream)
+        return event
 
     def write(self, address: int, values: NDArray[Any], dtype: np.dtype[Any]) -> None:
         plain = np.ascontiguousarray(values.astype(dtype, copy=False))

@@ -33,6 +33,8 @@ def _at_position(rank: int, mesh: Mesh, function: Callable[..., Any], *arguments
 
 
 class WorkerBackend(RemoteBackend):
+    overlaps = True
+
     def target(self, device: str) -> Target:
         return world().target
 

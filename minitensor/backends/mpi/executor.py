@@ -1,23 +1,24 @@
 """The executor for MPI workers. Commands are sent once, and then a run is one small message.
 
 Each rank compiles and keeps its own share. Bytes go from worker to worker, and a device that is no
-worker counts as rank 0's.
+worker counts as rank 0's. A rank starts its messages without blocking, goes on with its kernels,
+and stops only at the waits that name it.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
 from minitensor import registry
 from minitensor.backends.mpi import remote
 from minitensor.backends.mpi.remote import is_worker
-from minitensor.backends.mpi.world import names, world
+from minitensor.backends.mpi.transport import Tag, Transfer
+from minitensor.backends.mpi.world import world
 from minitensor.base.mesh import device_kind, device_ordinal
 from minitensor.base.selection import Selection
 from minitensor.base.settings import BEAM, NOOPT, Context
@@ -34,6 +35,8 @@ from minitensor.runtime.commands import (
     Parts,
     Repeat,
     Reserving,
+    Start,
+    Wait,
     Word,
     devices_in,
     without_loops,
@@ -55,8 +58,8 @@ def _here(device: str) -> str:
 
 
 def _crosses(command: Command) -> bool:
-    """Whether it sends bytes from one rank to another, or may."""
-    if isinstance(command, Repeat):
+    """Whether it involves another rank, or may."""
+    if isinstance(command, Repeat | Start | Wait):
         return True
     moves = () if isinstance(command, KernelCall) else command
     return any(_rank(move.to_device) != _rank(move.from_device) for move in moves)
@@ -79,7 +82,6 @@ class WorkerBatch(Reserving):
         self._first_variable = 1 + sum(map(len, layout))
         settings = {"NOOPT": NOOPT.value, "BEAM": BEAM.value}
         remote.command(self._chosen, _load, self._lease.number, commands, layout, ranks, settings)
-        remote.command(self._chosen, _connect, self._lease.number)
 
     def reserve(self, addresses: Iterable[int]) -> None:
         table = [0, *addresses]
@@ -128,12 +130,6 @@ def _load(
         remote.held[lease] = _Share(commands, layout, ranks)
 
 
-def _connect(rank: int, lease: int) -> None:
-    """Apart from loading, which may fail on one rank while the others wait here."""
-    for ranks in remote.held[lease].groups:
-        world().communicator(ranks)
-
-
 def _reserve(rank: int, lease: int, words: Sequence[int]) -> None:
     remote.held[lease].memory_for(words)
 
@@ -142,28 +138,30 @@ def _run(rank: int, lease: int, words: Sequence[int], variables: Sequence[int]) 
     return remote.held[lease].run(words, variables)  # type: ignore[no-any-return]
 
 
-def _line_of(rank: int, moves: Sequence[Copy]) -> tuple[int, ...]:
-    """The ranks that an exchange connects this one with: for a collective, its line of the mesh."""
-    neighbours = defaultdict(set)
-    for a, b in {(_rank(move.to_device), _rank(move.from_device)) for move in moves}:
-        neighbours[a].add(b)
-        neighbours[b].add(a)
-    line, pending = {rank}, [rank]
-    while pending:
-        pending += (new := neighbours[pending.pop()] - line)
-        line |= new
-    return tuple(sorted(line))
-
-
-class _Transfer(NamedTuple):
+class _Message(NamedTuple):
     sends: bool
     peer: int
     word: Word
     size: int
 
 
+class _Started(NamedTuple):
+    """An exchange that a rank has yet to wait for."""
+
+    staged: range  # the bytes of staging memory that it holds
+    unpacking: list[Copy]
+
+
 Stage = Callable[[Sequence[int]], int]
 _STAGING = 1  # the slot of host memory for bytes that do not lie in one piece of it
+_AT_ONCE = -1  # the number of an exchange that is awaited as soon as it has started
+
+
+def _in_one_piece(moves: Sequence[Copy], sends: bool) -> Word | None:
+    """Where the bytes of a message lie, if MPI can take them as they are."""
+    move, *others = moves
+    device, word = (move.from_device, move.start) if sends else (move.to_device, move.to)
+    return word if not others and move.rows == 1 and backend_of(device).in_host_memory else None
 
 
 class _Share:
@@ -174,7 +172,8 @@ class _Share:
     ) -> None:
         self._rank, self._ranks, self._staged = world().rank, ranks, 0
         self._slots = {0: 0, -1: _STAGING}  # its own, by the script's, which has none for staging
-        self.groups = {ranks: None}  # in the order in which all ranks meet them
+        self._started: dict[int, _Started] = {}  # by number, while the stages are made
+        self._in_flight: dict[int, list[Transfer]] = {}  # and while they run
         self._stages: list[Stage] = []
         self._libraries: dict[str, Library] = {}
         self._pending: list[Command] = []
@@ -215,8 +214,13 @@ class _Share:
                 is_unsure = False
             if isinstance(command, Repeat):
                 self._repeat(command)
+            elif isinstance(command, Start):
+                self._start(*command)
+            elif isinstance(command, Wait) and self._rank in map(_rank, command.devices):
+                self._wait(command.number)
             elif isinstance(command, list):
-                self._moves(command)
+                self._start(_AT_ONCE, command)
+                self._wait(_AT_ONCE)
 
     def _repeat(self, loop: Repeat) -> None:
         """A loop that needs no other rank goes whole to this one's executor."""
@@ -264,7 +268,8 @@ class _Share:
             by_ends[device_kind(move.to_device), device_kind(move.from_device)].append(move)
         self._pending += by_ends.values()
 
-    def _moves(self, moves: Sequence[Copy]) -> None:
+    def _start(self, number: int, moves: Sequence[Copy]) -> None:
+        """One message goes to each peer, and one comes from it."""
         local: list[Copy] = []
         crossing: dict[tuple[bool, int], list[Copy]] = defaultdict(list)  # by `sends` and `peer`
         for move in moves:
@@ -283,33 +288,54 @@ class _Share:
                 else:
                     crossing[False, source].append(own)
 
-        transfers, unpacking, used = [], [], 0
-        for (sends, peer), parts in crossing.items():
-            size, first = sum(move.length * move.rows for move in parts), parts[0]
-            device, word = (
-                (first.from_device, first.start) if sends else (first.to_device, first.to)
-            )
-            if size == first.length and backend_of(device).in_host_memory:
-                transfers.append(_Transfer(sends, peer, word, size))
-                continue
-            transfers.append(_Transfer(sends, peer, (_STAGING, used), size))
-            for move in parts:
-                staged, step = (_STAGING, used), move.length
-                if sends:
-                    local.append(move._replace(to_device=registry.HOST, to=staged, to_step=step))
+        direct = {key: _in_one_piece(parts, sends=key[0]) for key, parts in crossing.items()}
+        sizes = {key: sum(x.length * x.rows for x in parts) for key, parts in crossing.items()}
+        room = self._staging_room(sum(size for key, size in sizes.items() if not direct[key]))
+        messages, packing, unpacking, used = [], [], [], room.start
+        for key, parts in crossing.items():
+            messages.append(_Message(*key, direct[key] or (_STAGING, used), sizes[key]))
+            for move in () if direct[key] else parts:
+                at, step = (_STAGING, used), move.length
+                if messages[-1].sends:
+                    packing.append(move._replace(to_device=registry.HOST, to=at, to_step=step))
                 else:
-                    unpacked = move._replace(
-                        from_device=registry.HOST, start=staged, from_step=step
+                    unpacking.append(
+                        move._replace(from_device=registry.HOST, start=at, from_step=step)
                     )
-                    unpacking.append(unpacked)
                 used += move.length * move.rows
-        self._staged = max(self._staged, used)
-        self._local(local)
-        if transfers:
+        if messages:
+            self._local(packing)
             self._flush()
-            self.groups[line := _line_of(self._rank, moves)] = None
-            self._stages.append(lambda table: _exchange(line, transfers, table))
-            self._local(unpacking)
+            self._stages.append(functools.partial(self._begin, number, sorted(messages)))
+            self._started[number] = _Started(room, unpacking)
+        self._local(local)
+
+    def _staging_room(self, size: int) -> range:
+        """The first gap between what the exchanges in flight hold."""
+        start = 0
+        for held in sorted((x.staged for x in self._started.values()), key=lambda x: x.start):
+            start = start if start + size <= held.start else max(start, held.stop)
+        self._staged = max(self._staged, start + size)
+        return range(start, start + size)
+
+    def _wait(self, number: int) -> None:
+        if (started := self._started.pop(number, None)) is not None:
+            self._flush()
+            self._stages.append(functools.partial(self._finish, number))
+            self._local(started.unpacking)
+
+    def _begin(self, number: int, messages: Sequence[_Message], table: Sequence[int]) -> int:
+        transport = world().transport
+        self._in_flight[number] = []
+        for sends, peer, (slot, offset), size in messages:
+            memory = transport.mpi.buffer.fromaddress(table[slot] + offset, size)
+            begin = transport.send if sends else transport.receive
+            self._in_flight[number] += begin(memory, peer, Tag.DATA)
+        return 0
+
+    def _finish(self, number: int, table: Sequence[int]) -> int:
+        world().transport.finish(self._in_flight.pop(number))
+        return 0
 
     def _flush(self, agrees: bool = False) -> None:
         """Makes a stage of what is pending. If it `agrees`, all ranks then get the same status."""
@@ -317,6 +343,8 @@ class _Share:
         self._pending = []
 
         def stage(table: Sequence[int]) -> int:
+            if self._in_flight:
+                world().transport.keep_moving(itertools.chain(*self._in_flight.values()))
             status = next(filter(None, (batch.run(table) for batch in own)), 0)
             return _greatest(self._ranks, status) if agrees else status
 
@@ -347,29 +375,15 @@ class _Share:
             table[own] = variables[at]
         try:
             status = next(filter(None, (stage(table) for stage in self._stages)), 0)
+            for number in list(self._in_flight):  # only after a check that failed
+                self._finish(number, table)
             Device[world().device].synchronize()
         except Exception as error:  # the others are waiting for this rank's data
-            world().abort(f"WORKER:{self._rank} failed in the middle of a step: {error}")
+            world().transport.abort(f"WORKER:{self._rank} failed in the middle of a step: {error}")
         del staging
         counts = {at: table[own] for own, at in self._variables if own in self._iterations}
         return status, perf_counter() - started, counts
 
 
 def _greatest(ranks: tuple[int, ...], value: int) -> int:
-    if len(ranks) == 1:
-        return value
-    job, values = world(), np.array([value], np.int64)
-    request = job.communicator(ranks).Iallreduce(job.mpi.IN_PLACE, values, job.mpi.MAX)
-    job.wait(request.Test, lambda: f"one of {names([x for x in ranks if x != job.rank])}")
-    return int(values[0])
-
-
-def _exchange(line: tuple[int, ...], transfers: Sequence[_Transfer], table: Sequence[int]) -> int:
-    job, requests = world(), []
-    communicator, memory = job.communicator(line), job.mpi.buffer.fromaddress
-    for sends, peer, (slot, offset), size in transfers:
-        start = communicator.Isend if sends else communicator.Irecv
-        data = [memory(table[slot] + offset, size), job.mpi.BYTE]
-        requests.append((peer, start(data, line.index(peer))))
-    job.finish(requests)
-    return 0
+    return world().transport.greatest(ranks, value)

@@ -15,17 +15,21 @@ def _branches(top: int, end: int, fanout: int) -> list[range]:
     return [range(start, min(start + length, end)) for start in range(top + 1, end, length)]
 
 
-def _find(rank: int, size: int, fanout: int) -> tuple[range, int]:
-    """The run that begins with a rank, and the hops that lead to it."""
-    own, hops = range(size), 0
+def _find(rank: int, size: int, fanout: int) -> tuple[range, list[int]]:
+    """The run that begins with a rank, and the ranks that lead to it."""
+    own, above = range(size), []
     while own.start != rank:
+        above.append(own.start)
         own = next(run for run in _branches(own.start, own.stop, fanout) if rank in run)
-        hops += 1
-    return own, hops
+    return own, above
 
 
 def depth(rank: int, size: int, fanout: int) -> int:
-    return _find(rank, size, fanout)[1]
+    return len(_find(rank, size, fanout)[1])
+
+
+def parent(rank: int, size: int, fanout: int) -> int:
+    return _find(rank, size, fanout)[1][-1]
 
 
 def children(rank: int, chosen: Selection, size: int, fanout: int) -> list[int]:

@@ -15,15 +15,14 @@ import math
 import os
 import pickle
 import sys
-import threading
-import time
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from minitensor import errors
 from minitensor.backends.mpi import tree
+from minitensor.backends.mpi.transport import IDLE, Tag, Transport
 from minitensor.base.counters import GlobalCounters
 from minitensor.base.mesh import device_ordinal
 from minitensor.base.selection import Selection
@@ -31,10 +30,6 @@ from minitensor.base.settings import CAST_FANOUT, WORKER_TIMEOUT
 from minitensor.base.target import Target
 from minitensor.errors import DeviceError, MinitensorError
 from minitensor.runtime.allocator import LOCK
-
-_COMMAND, _ANSWER = 1, 2
-# A blocking call of MPI would hold a core. We poll for so many seconds, and then with naps.
-_BUSY_SPIN, _IDLE_SPIN, _LONGEST_NAP = 0.05, 0.003, 0.004
 
 
 class _Message(NamedTuple):
@@ -74,15 +69,12 @@ class _Failure(NamedTuple):
 class World:
     """This process's view of the job."""
 
-    def __init__(self, mpi: Any, device: str, target: Target) -> None:
+    def __init__(self, mpi: Any, device: str, target: Target, hosts: Sequence[int]) -> None:
         """`device` is the one that this rank computes on, and `target` suits every rank's."""
-        self.mpi, self.device, self.target = mpi, device, target
-        self._commands, self._data = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
-        self.rank: int = self._commands.Get_rank()
-        self.size: int = self._commands.Get_size()
+        self.device, self.target = device, target
+        self.transport = Transport(mpi, float(WORKER_TIMEOUT.value), hosts)
+        self.rank, self.size = self.transport.rank, len(hosts)
         self._is_busy, self._is_serving, self._process = self.rank > 0, True, os.getpid()
-        self._timeout = float(WORKER_TIMEOUT.value)
-        self._communicators: dict[tuple[int, ...], Any] = {}
 
     @property
     def is_forked(self) -> bool:
@@ -93,76 +85,19 @@ class World:
         if device_ordinal(device) >= self.size:
             raise DeviceError(f"there is no {device}; the job has {self.size} ranks")
 
-    def abort(self, reason: str = "", status: int = 1) -> NoReturn:
-        if reason:
-            print(f"minitensor: {reason}", file=sys.stderr)
-        flush_output()
-        self.mpi.COMM_WORLD.Abort(status)
-        os._exit(status)
-
-    def _gave_up(self, whom: object) -> NoReturn:
-        self.abort(
-            f"WORKER:{self.rank} has waited over {self._timeout:g} s for {whom}, so the job ends. "
-            "If that is no fault, set WORKER_TIMEOUT higher."
-        )
-
-    def wait(
-        self, poll: Callable[[], Any], whom: Callable[[], object] | None, patience: float = 1
-    ) -> Any:
-        """What `poll` gives once that is true. With no `whom`, this is idle and has no end."""
-        start = time.monotonic()
-        while not (result := poll()):
-            waited = time.monotonic() - start
-            if whom is not None and waited > self._timeout * patience:
-                self._gave_up(whom())
-            if waited < (_IDLE_SPIN if whom is None else _BUSY_SPIN):
-                os.sched_yield()
-            else:
-                time.sleep(min(waited / 50, _LONGEST_NAP))
-        return result
-
-    def finish(self, requests: list[tuple[int, Any]]) -> None:
-        """Waits for transfers, each after the rank at its other end."""
-
-        def late() -> str:
-            return names(sorted({rank for rank, request in requests if not request.Test()}))
-
-        pending = [request for _, request in requests]
-        self.wait(lambda: self.mpi.Request.Testall(pending), late)
-
-    def communicator(self, ranks: tuple[int, ...]) -> Any:
-        """For some ranks, such as those along a mesh axis. They must all ask in one order."""
-        if ranks not in self._communicators:
-            group = self._data.Get_group().Incl(ranks)
-            seconds = min(self._timeout, threading.TIMEOUT_MAX)
-            watch = threading.Timer(seconds, self._gave_up, [f"one of {names(ranks)}"])
-            watch.start()  # MPI has no form of this call that can be polled
-            try:
-                self._communicators[ranks] = self._data.Create_group(group)
-            finally:
-                watch.cancel()
-        return self._communicators[ranks]
-
-    def _receive(self, source: int, tag: int, patience: float = 1) -> tuple[int, bytearray]:
-        status, is_idle = self.mpi.Status(), tag == _COMMAND
-        whom = None if is_idle else lambda: names([source])
-        self.wait(lambda: self._commands.Iprobe(source, tag, status), whom, patience)
-        sender, data = status.Get_source(), bytearray(status.Get_count(self.mpi.BYTE))
-        self.finish([(sender, self._commands.Irecv(data, sender, tag))])
-        return sender, data
-
     def _handle(self, data: bytes | bytearray) -> dict[int, bytes]:
         """Passes a message on, carries it out, and collects the answers from here down."""
         message: _Message = pickle.loads(data)
-        self._timeout = message.timeout
+        transport = self.transport
+        transport.timeout = message.timeout
         below = tree.children(self.rank, message.chosen, self.size, message.fanout)
         GlobalCounters.messages_sent += len(below)
-        self.finish([(child, self._commands.Isend(data, child, _COMMAND)) for child in below])
+        transport.finish([x for child in below for x in transport.send(data, child, Tag.COMMAND)])
         answers = {self.rank: self._answer(message.body)} if self.rank in message.chosen else {}
         # Those further down give up first, so that the right rank is named.
         patience = 1 + 0.5 / (1 + tree.depth(self.rank, self.size, message.fanout))
         for child in below:
-            answers |= pickle.loads(self._receive(child, _ANSWER, patience)[1])
+            answers |= pickle.loads(transport.take_message(child, Tag.ANSWER, patience)[1])
         return answers
 
     def _answer(self, body: bytes) -> bytes:
@@ -173,11 +108,13 @@ class World:
             return _dumps(_Failure.of(error))
 
     def serve(self) -> None:
+        transport = self.transport
         while self._is_serving:
-            parent, data = self._receive(self.mpi.ANY_SOURCE, _COMMAND)
+            parent, data = transport.take_message(transport.mpi.ANY_SOURCE, Tag.COMMAND, IDLE)
             answers = pickle.dumps(self._handle(data))
             # The parent takes them only when it has done its own part.
-            self.wait(self._commands.Isend(answers, parent, _ANSWER).Test, None)
+            transport.finish(transport.send(answers, parent, Tag.ANSWER), IDLE)
+        transport.close()
 
     @contextlib.contextmanager
     def _commanding(self) -> Iterator[None]:
@@ -194,7 +131,9 @@ class World:
                 yield
             except BaseException:  # such as Ctrl-C: the answers can no longer be matched up
                 traceback.print_exc()
-                self.abort("a command to the workers was interrupted, so the job ends", 130)
+                self.transport.abort(
+                    "a command to the workers was interrupted, so the job ends", 130
+                )
             self._is_busy = False
 
     def cast(
@@ -219,7 +158,8 @@ class World:
         try:
             self.cast(Selection(range(self.size)), _stop)
         except DeviceError as error:
-            self.abort(str(error))
+            self.transport.abort(str(error))
+        self.transport.close()
 
 
 def _stop(rank: int) -> None:
@@ -249,17 +189,6 @@ def _unpacked(answers: Mapping[int, bytes]) -> dict[int, Any]:
     if failed := [rank for rank, result in results.items() if isinstance(result, _Failure)]:
         raise results[failed[0]].raised(failed)
     return results
-
-
-def flush_output() -> None:
-    """Before an exit that Python takes no part in."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-
-
-def names(ranks: Sequence[int]) -> str:
-    return ", ".join(f"WORKER:{rank}" for rank in ranks[:8]) + " and others" * (len(ranks) > 8)
 
 
 running: list[World] = []  # the launcher puts it here

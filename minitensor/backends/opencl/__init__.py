@@ -20,6 +20,8 @@ from minitensor.runtime.commands import Batch, Command, Library, Parts
 
 
 class OpenCLBackend(Backend):
+    overlaps = True
+
     def toolchain(self, device: str) -> Toolchain:
         chosen = compiler.compiler_for(CL_SCHEDULES.value.lower())
         return Toolchain(chosen.render, chosen, largest_group=compiler.Library.largest_group)

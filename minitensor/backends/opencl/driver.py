@@ -146,7 +146,9 @@ def driver() -> Driver:
 
 
 class Queue(Allocator):
-    """One of our devices. Its commands run in order, so memory can be reused without waiting."""
+    """One of our devices. Its memory can be reused without waiting, since its commands run in
+    order, and each batch has them wait for the transfers that it started.
+    """
 
     def __init__(self, name: str) -> None:
         devices, self.name, cl = driver().devices, name, api()
@@ -156,6 +158,7 @@ class Queue(Allocator):
         with reporting(name):
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self.commands = cl.CommandQueue(driver().context, device, timed)
+            self.transfers = cl.CommandQueue(driver().context, device, timed)  # of exchanges
             # The size of an axis that an index was outside of, and whether a loop was cut short.
             self.status, self._scratch = self._buffer(8), self._buffer(4)
             self.clear_status()

@@ -1,16 +1,16 @@
 """Runs an executable's kernel launches and copies, by putting them into OpenCL queues.
 
-Each device's queue runs in order, and events order the copies between two queues. The host waits
-only for the kernels that check indices, which come first, for copies to or from itself, and when it
-is several batches ahead.
+Each device has a queue for its kernels and one for its exchanges. Both run in order, with events
+between them. The host waits only for the kernels that check indices, which come first, for copies
+to or from itself, and when it is several batches ahead.
 """
 
 from __future__ import annotations
 
 import struct
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from minitensor.backends.opencl.driver import (
     Queue,
@@ -24,7 +24,16 @@ from minitensor.backends.opencl.driver import (
 )
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of, target_of
-from minitensor.runtime.commands import Command, Copy, KernelCall, Library, Word, devices_in
+from minitensor.runtime.commands import (
+    Command,
+    Copy,
+    KernelCall,
+    Library,
+    Start,
+    Wait,
+    Word,
+    devices_in,
+)
 from minitensor.uop.kernel import Program
 
 _MOST_SCRATCH = 128 << 20  # bytes for all parts of a kernel together
@@ -72,39 +81,69 @@ def _queue(device: str) -> Queue | None:
 
 
 class _Copies:
-    """The target's queue makes each copy. The source's waits, or it might overwrite the bytes."""
+    """Copies that one device's queue makes in its order: its own, and to or from the host."""
 
     def __init__(self, moves: Sequence[Copy]) -> None:
         self._moves = [(move, _queue(move.to_device), _queue(move.from_device)) for move in moves]
-        self._lenders = {
-            source for _, to, source in self._moves if to and source and to is not source
-        }
 
     def enqueue(self, table: Sequence[int]) -> list[Any]:
-        cl, events = api(), []
-        ready = {source: cl.enqueue_marker(source.commands) for source in self._lenders}
-        borrowed: dict[Queue, dict[Queue, Any]] = defaultdict(dict)
-        for lender in self._lenders:
-            lender.commands.flush()  # or another queue could wait for it for ever
+        return [
+            _copy(move, table, to, source)
+            for move, to, source in self._moves
+            if to is not source or not _is_idle(move, table)
+        ]
+
+
+def _is_idle(move: Copy, table: Sequence[int]) -> bool:
+    """Whether the output has been given its seed's memory."""
+    return (table[move.to[0]], move.to[1]) == (table[move.start[0]], move.start[1])
+
+
+class _Exchange:
+    """Copies between devices. Each target's second queue makes them, while kernels go on.
+
+    Both ends then wait: one is about to read the bytes, and the other might overwrite them.
+    """
+
+    def __init__(self, moves: Sequence[Copy]) -> None:
+        self._moves = [(x, queue_for(x.to_device), queue_for(x.from_device)) for x in moves]
+        self.queues = tuple(dict.fromkeys(end for _, *ends in self._moves for end in ends))
+        self._last: dict[Queue, dict[Queue, Any]] = defaultdict(dict)  # by an end, and its maker
+
+    def enqueue(self, table: Sequence[int]) -> list[Any]:
+        ready, events = {queue: api().enqueue_marker(queue.commands) for queue in self.queues}, []
+        for queue in self.queues:
+            queue.commands.flush()  # or another queue could wait for it for ever
         for move, to, source in self._moves:
-            (to_slot, to_offset), (from_slot, from_offset) = move.to, move.start
-            if to is source and (table[to_slot], to_offset) == (table[from_slot], from_offset):
-                continue  # the output has been given its seed's memory
-            if to and source and to is not source:
-                events.append(_copy(move, table, to, source, [ready[source]]))
-                borrowed[source][to] = events[-1]
-            else:
-                events.append(_copy(move, table, to, source, None))
-        for source, last_copies in borrowed.items():
-            for to in last_copies:
-                to.commands.flush()
-            cl.enqueue_barrier(source.commands, list(last_copies.values()))
+            if to is not source or not _is_idle(move, table):
+                events.append(_copy(move, table, to, source, [ready[to], ready[source]]))
+                self._last[to][to] = self._last[source][to] = events[-1]
+        for queue in self.queues:
+            queue.transfers.flush()
         return events
+
+    def join(self, queues: Iterable[Queue]) -> None:
+        for queue in queues:
+            if copies := self._last.pop(queue, None):
+                api().enqueue_barrier(queue.commands, list(copies.values()))
+
+
+class _Join(NamedTuple):
+    exchange: _Exchange
+    queues: Sequence[Queue]
+
+    def enqueue(self, table: Sequence[int]) -> list[Any]:
+        self.exchange.join(self.queues)
+        return []
+
+
+_Work = _Launch | _Copies | _Exchange | _Join
 
 
 def _copy(
-    move: Copy, table: Sequence[int], to: Queue | None, source: Queue | None, after: Any
+    move: Copy, table: Sequence[int], to: Queue | None, source: Queue | None, after: Any = None
 ) -> Any:
+    """With events to come after, it goes into the second queue."""
     ends, options = [], {"wait_for": after}
     for queue, (slot, offset), step, name in (
         (to, move.to, move.to_step, "dst"),
@@ -127,17 +166,19 @@ def _copy(
         options["region"] = (move.length, move.rows)
     elif to and source:
         options["byte_count"] = move.length
-    return api().enqueue_copy((to or source).commands, *ends, **options)  # type: ignore[union-attr]
+    maker = cast(Queue, to or source)
+    return api().enqueue_copy(maker.transfers if after else maker.commands, *ends, **options)
 
 
 class OpenCLBatch:
     def __init__(self, commands: Sequence[Command], libraries: Mapping[str, Library]) -> None:
-        self._work: list[_Launch | _Copies] = []
+        self._work: list[_Work] = []
         self._checking: set[Queue] = set()
         self._checked = 0
+        self._exchanges: dict[int, _Exchange] = {}
         for command in commands:
             if not isinstance(command, KernelCall):
-                self._work.append(_Copies([x for x in cast(list[Copy], command) if x.length]))
+                self._work += self._copying(command)
                 continue
             program = command.program
             with reporting(command.devices[0]):
@@ -151,9 +192,26 @@ class OpenCLBatch:
         self._queues = [queue for queue in map(_queue, sorted(devices)) if queue is not None]
         self._cutting = [queue for queue in self._queues if queue.cuts_loops]
 
+    def _copying(self, command: Command) -> list[_Work]:
+        if isinstance(command, Wait):
+            return [_Join(self._exchanges[command.number], list(map(queue_for, command.devices)))]
+        if isinstance(command, Start):
+            self._exchanges[command.number] = _Exchange([x for x in command.moves if x.length])
+            return [self._exchanges[command.number]]
+        moves = [x for x in cast(list[Copy], command) if x.length]
+        ends = [(_queue(x.to_device), _queue(x.from_device)) for x in moves]
+        if any(to and source and to is not source for to, source in ends):
+            return [exchange := _Exchange(moves), _Join(exchange, exchange.queues)]
+        return [_Copies(moves)]
+
     def _enqueue(self, table: Sequence[int]) -> tuple[int, list[Any]]:
-        def enqueued(works: Sequence[_Launch | _Copies]) -> list[Any]:
-            return [event for work in works for event in making_room(work.enqueue, table)]
+        def enqueued(works: Sequence[_Work]) -> list[Any]:
+            try:
+                return [event for work in works for event in making_room(work.enqueue, table)]
+            except BaseException:  # the memory of what is in flight is about to be given back
+                for exchange in (x for x in works if isinstance(x, _Exchange)):
+                    exchange.join(exchange.queues)
+                raise
 
         with reporting(self._queues[0].name):
             events = enqueued(self._work[: self._checked])
@@ -178,4 +236,4 @@ class OpenCLBatch:
             for event in events:
                 event.wait()
                 busy[event.command_queue] += event.profile.end - event.profile.start
-        return status, {queue.name: busy[queue.commands] / 1e9 for queue in self._queues}
+        return status, {x.name: (busy[x.commands] + busy[x.transfers]) / 1e9 for x in self._queues}
