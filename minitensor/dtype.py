@@ -59,7 +59,11 @@ class DType:
 
 
 class _DTypes:
-    """The namespace of dtypes, with tinygrad's aliases."""
+    """The namespace of dtypes, with tinygrad's aliases, such as `half` and `long`.
+
+    They are `bool`, `int8` to `int64`, `uint8` to `uint64`, `float16`, `bfloat16`, `float32` and
+    `float64`. `fp8e4m3` and `fp8e5m2` are for storage: arithmetic on them gives float32.
+    """
 
     bool = DType("bool", 1, "bool")
     int8 = char = DType("int8", 1, "int")
@@ -100,18 +104,22 @@ class _DTypes:
 
     @staticmethod
     def is_float(dtype: DType) -> builtins.bool:
+        """Whether it is a floating-point dtype of any size."""
         return dtype.kind == "float"
 
     @staticmethod
     def is_int(dtype: DType) -> builtins.bool:
+        """Whether it is a signed or an unsigned integer. `bool` is neither."""
         return dtype.kind in ("int", "uint")
 
     @staticmethod
     def is_unsigned(dtype: DType) -> builtins.bool:
+        """Whether it is an unsigned integer."""
         return dtype.kind == "uint"
 
     @staticmethod
     def is_bool(dtype: DType) -> builtins.bool:
+        """Whether it is `dtypes.bool`."""
         return dtype is _DTypes.bool
 
     @staticmethod

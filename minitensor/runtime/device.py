@@ -22,6 +22,11 @@ class DeviceHandle:
 
 
 class _Devices:
+    """Devices go by names such as "LLVM", "CL:1" and "CUDA:1".
+
+    `Device[name].synchronize()` waits for the work that is in flight on one.
+    """
+
     @property
     def DEFAULT(self) -> str:
         """Where tensors go unless told otherwise. It can be assigned."""

@@ -353,6 +353,7 @@ class Core(metaclass=_TensorType):
         return float(self.item())
 
     def __index__(self) -> int:
+        """An integer tensor with no axes serves as an int, as in `range(x)`. That reads it."""
         # With one element but some axes, NumPy would take it for an integer in `array[x]`.
         if self.shape or not dtypes.is_int(self.dtype):
             raise DTypeError(

@@ -69,6 +69,7 @@ class Interop(OpsMixin):
         return (device, memory) if (memory := backend_of(device).dlpack()) else None
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """`np.mean(x)`, `np.sum(x)` and their kind read the tensor, and give NumPy's result."""
         return numpy_calls.call_function(function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
