@@ -3,6 +3,7 @@ VENV ?= .venv
 # The version of each package that may be installed.
 VERSIONS ?= requirements.lock
 BIN := $(VENV)/bin
+TEST_EXTRAS := test,torch,examples,plan,mpi
 
 .PHONY: demo chat test lint bench docs lock tools test-quick test-all test-oldest test-newest \
 	test-examples test-llama test-cuda test-opencl test-ported test-viz test-onnx test-arm
@@ -27,7 +28,7 @@ test-oldest: RESOLUTION := lowest-direct
 test-newest: RESOLUTION := highest
 test-oldest test-newest: test-%: $(VENV)/installed-uv
 	rm -rf build/$* && mkdir -p build/$*
-	$(RESOLVE) --resolution $(RESOLUTION) -o build/$*/versions.txt
+	$(RESOLVE) --extra $(TEST_EXTRAS) --resolution $(RESOLUTION) -o build/$*/versions.txt
 	$(MAKE) test-quick VENV=build/$* VERSIONS=build/$*/versions.txt
 
 # A wheel, a git URL and each example, from fresh installs outside this folder.
@@ -83,12 +84,12 @@ docs: $(VENV)/installed
 tools:
 	@test/install_tools.sh
 
-RESOLVE = echo 'setuptools>=77' | $(BIN)/uv pip compile pyproject.toml - --quiet --all-extras \
+RESOLVE = echo 'setuptools>=77' | $(BIN)/uv pip compile pyproject.toml - --quiet \
 	--python $(BIN)/python --no-annotate --custom-compile-command 'make $@'
 
 # After a change to pyproject.toml. `make lock ARGS=--upgrade` moves every package to its newest.
 lock: $(VENV)/installed-uv
-	$(RESOLVE) --universal --python-version 3.11 -o requirements.lock $(ARGS)
+	$(RESOLVE) --all-extras --universal --python-version 3.11 -o requirements.lock $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -102,7 +103,7 @@ $(VENV)/installed: pyproject.toml $(VERSIONS) | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-chat: EXTRAS := examples
-$(VENV)/installed-test: EXTRAS := test,torch,examples,plan,mpi
+$(VENV)/installed-test: EXTRAS := $(TEST_EXTRAS)
 $(VENV)/installed-bench: EXTRAS := bench,torch,examples,plan,mpi
 $(VENV)/installed-%: $(VENV)/installed
 	$(INSTALL) --editable '.[$(EXTRAS)]'

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.long
 CHAT = [{"role": "user", "content": "Who are you?"}, {"role": "assistant", "content": "A test."}]
 EXAMPLES = {  # the extra, arguments for a short run, and what it prints
     "custom_kernel": ("", "", "error of the"),
-    "diffusion": ("", "--steps 2 --batch 2", "loss"),
+    "diffusion": ("", "--steps 2 --batch 2", "##"),
     "gpt2": ("examples", "--prompt One,two,three, --count 3", "four"),
     "llama": ("examples", "--prompt Hello --count 5 --quantize 8", "Hello"),
     "lora": ("examples", "chat.jsonl --steps 1 --batch 1 --targets q_proj", "saved"),
@@ -29,7 +29,7 @@ EXAMPLES = {  # the extra, arguments for a short run, and what it prints
     "resnet": ("examples", "grey.pgm", r"%  class \d+"),
     "train_gpt": ("", "--devices 2 --steps 3 --width 16 --layers 1 --sample 5", "validation loss"),
     "train_mnist": ("", "--root digits --batch 16 --epochs 4", "test accuracy: 100.0%"),
-    "translate": ("", "--steps 2 --batch 2 --beams 2", "loss"),
+    "translate": ("", "--steps 2 --batch 2 --beams 2", r"right: \d+ of 100"),
 }
 SCRIPTS = sorted(x.stem for x in ROOT.glob("examples/*.py") if "__main__" in x.read_text())
 

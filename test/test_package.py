@@ -3,10 +3,14 @@
 import ast
 import graphlib
 import importlib
+import os
 import re
+import tomllib
 from collections import Counter
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from docs import make_reference
 from minitensor import Tensor, helpers, registry
@@ -33,6 +37,8 @@ RE_EXPORTS = {
     "minitensor.parallel.prediction",
     "minitensor.uop.ops",
 }
+FOLDERS = ("minitensor", "test", "examples", "bench", "docs")
+SOURCES = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.[pl][yl]")]
 MODULES = {
     ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("minitensor/**/*.py")
 }
@@ -139,6 +145,33 @@ def test_a_plain_program_loads_no_planner_no_gpu_code_and_no_other_back_end():
 
 def test_the_api_reference_is_up_to_date():
     assert make_reference.PAGE.read_text() == make_reference.page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=os.path.basename
+)
+def test_a_pages_links_files_and_make_targets_exist(page):
+    text = re.sub(r"(?s)```python.*?```", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", text):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in (re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles)
+    for path in re.findall(r"[` ]((?:\w+/)+\w+\.(?:py|ll))\b", text):
+        assert any(str(x).endswith(f"/{path}") for x in SOURCES), path
+    targets = re.findall(r"(?m)^([\w -]+):", (ROOT / "Makefile").read_text())
+    assert set(re.findall(r"(?m)(?:^|`)make ([\w-]+)(?:`|  | ARGS)", text)) <= {
+        *" ".join(targets).split()
+    }
+
+
+def test_the_lock_file_has_a_version_that_fits_each_requirement():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    locked = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "requirements.lock").read_text()))
+    for group in (project["dependencies"], *project["optional-dependencies"].values()):
+        for wanted in map(Requirement, group):
+            assert locked[canonicalize_name(wanted.name)] in wanted.specifier, "run `make lock`"
 
 
 def test_tinygrads_import_paths():
