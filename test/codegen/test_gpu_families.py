@@ -206,6 +206,18 @@ def test_masked_attention_that_continues_a_cache(gpu, name):
     )
 
 
+@on("sm_90")
+def test_one_head_of_odd_length_has_its_statistics_copied_in_vectors(gpu):
+    seen = torch.tensor(np.tri(75, 149, 149 - 75, bool))
+    check(
+        lambda *x: Tensor.scaled_dot_product_attention(*x, is_causal="bottom_right"),
+        lambda *x: F.scaled_dot_product_attention(*x, seen),
+        [(75, 8), (149, 8), (149, 8)],
+        "float32",
+        gradients=True,
+    )
+
+
 def test_attention_on_widened_halves_keeps_float32s_accuracy(gpu):
     exact = torch.tensor(normal(2, 40, 16)).bfloat16().double()
     x = Tensor(exact.float().numpy()).bfloat16().realize().float()

@@ -204,15 +204,18 @@ class Pipeline:
         tile, value, down, across = fill
         flat, vectors = step * (self._item.vmax + 1) + self._item, tile.columns // width
         row, column, is_inside = flat // vectors, flat % vectors, flat < tile.rows * vectors
+        # A row's last piece exists if its first element does, since a copy can stop short.
+        is_short = copies and across.counters[-1].src[0] % width is not ZERO
+        piece = across.first // width + column
         for values, exists in (
             locate(down.counters, down.first + row),
-            locate(across.counters, across.first // width + column, width),
+            locate(across.counters, *((piece * width, 1) if is_short else (piece, width))),
         ):
             point = point.knowing(values).gated(exists)
         at = tile.at(row, column * width)
         if copies:
             last, count = across.counters[-1], as_index(width)
-            if last.src[0] % width is not ZERO:
+            if is_short:
                 count = (last.src[0] - point.known[last]).minimum(width).maximum(0)
             for _ in self._builder.when(is_inside):
                 (first,) = point.values([value])
