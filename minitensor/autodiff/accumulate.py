@@ -73,7 +73,8 @@ def accumulate(flows: Sequence[UOp]) -> UOp:
     slices, lookups = partition(sparse, lambda flow: flow.op is Ops.PAD)
     if joins := _joined(slices):
         dense, slices = [*dense, *joins], []
-    total = functools.reduce(operator.add, dense) if dense else tensors.zeros_like(flows[0])
+    zeros = lookups[0].src[0] if lookups else tensors.zeros_like(flows[0])  # with their placement
+    total = functools.reduce(operator.add, dense) if dense else zeros
     written: _Bounds | None = None  # holds all slices so far
     for flow in slices:
         (part,), starts = flow.src, flow.arg.starts

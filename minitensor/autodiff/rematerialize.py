@@ -44,6 +44,11 @@ def _is_dropped(node: UOp) -> bool:
     return remat_of(node) is Remat.RESULT
 
 
+def _is_weight(node: UOp) -> bool:
+    """Whether it is dropped, and not made of an activation, as attention's gathered keys are."""
+    return _is_dropped(node) and (node.src[1].op is Ops.LEAF or not node.needs_grad)
+
+
 def _is_conversion(node: UOp) -> bool:
     """Whether it is its first source again, in another shape or dtype."""
     if node.op is Ops.CALL and node.arg.remat is Remat.NOTHING:  # a cast as autocast makes it
@@ -113,11 +118,12 @@ class Rematerializer:
         oldest = min(x.serial for x in operands)  # no older node can depend on them
 
         def is_outside(node: UOp) -> bool:
-            return node in copies or node.serial < oldest or _is_dropped(node)
+            return node in copies or node.serial < oldest or _is_weight(node)
 
         made = {body: copies[body]} if body in copies and is_weight else {}
         for node in toposort([body], is_outside):
-            if _is_dropped(node) and node not in copies:
+            is_given = _is_dropped(node) and copies.get(node.src[1], node.src[1]) is node.src[1]
+            if is_given and node not in copies:
                 copies[node] = self._result(node, gradient)
             elif not is_outside(node):
                 sources = [copies.get(source, source) for source in node.src]

@@ -7,12 +7,8 @@ from minitensor.errors import ShardingError
 from minitensor.sharding.placement import sharding_of
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import with_sharding
-from minitensor.uop import tensors
+from minitensor.tensor.gathered_param import moved_both_ways
 from minitensor.uop.node import Shape, UOp
-
-
-def _gradient_to_source(gradient: UOp, node: UOp) -> tuple[UOp]:
-    return (beside(gradient, node.src[1]),)
 
 
 def beside(value: UOp, other: UOp) -> UOp:
@@ -66,7 +62,4 @@ class Slices:
             if value.device in (None, self.meshes[stage]):
                 return value
             wanted = self.sharding(sharding_of(value), value.shape, stage)
-        moved = with_sharding(value, wanted)
-        if moved is value or not value.needs_grad:
-            return moved
-        return tensors.with_gradient(moved, [value], _gradient_to_source)
+        return (moved_both_ways if value.needs_grad else with_sharding)(value, wanted)

@@ -34,7 +34,7 @@ def pipelined(whole: Step, loop: Loop, body: Body) -> list[Step]:
         step: {*(writer[x] for x in step.reads if x in writer), *(step.follows & body.keys())}
         for step in body
     }
-    phases = _phases(needs, loop.counter.arg.name.stages)
+    phases = _phases(needs, stages := loop.counter.arg.name.stages)
     # An iteration has to wait for the carries that it reads.
     ready = dict(zip(loop.carries, (phases.get(writer.get(x)) for x in loop.nexts), strict=True))
     waits = ((ready.get(x) or 0) - phases[step] + 1 for step in body for x in step.reads)
@@ -52,15 +52,21 @@ def pipelined(whole: Step, loop: Loop, body: Body) -> list[Step]:
 
     iterations = list(_iterations(whole, loop, body))
     ticks = sorted(
-        (interval * number + phase, is_later, phase, number)
+        (interval * number + phase, is_work, phase, number)
         for number in range(len(iterations))
-        for phase, is_later in slots
+        for phase, is_work in slots
     )
-    return [
-        *(copies[step] for copies, _ in iterations for step in checks),
-        *(iterations[n][0][step] for _, later, phase, n in ticks for step in slots[phase, later]),
-        *iterations[-1][1],
-    ]
+    order = [copies[step] for copies, _ in iterations for step in checks]
+    latest: dict[int, Step] = {}  # by stage
+    for _, is_work, phase, number in ticks:
+        work = [iterations[number][0][step] for step in slots[phase, is_work]]
+        order += work
+        if is_work:  # a later pass may start some steps early, but not before their tick
+            stage, own = min(phase, 2 * len(stages) - 1 - phase), set(work)
+            for step in work if stage in latest else ():
+                step.follows.update([latest[stage]] * step.follows.isdisjoint(own))
+            latest[stage] = work[-1]
+    return order + iterations[-1][1]
 
 
 def _phases(needs: Mapping[Step, set[Step]], stages: Sequence[Mesh]) -> dict[Step | None, int]:

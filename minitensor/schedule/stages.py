@@ -36,13 +36,14 @@ KERNEL_KINDS = {
 
 # Which of attention's columns index the last two axes of each operand and result.
 _QUERY, _KEY, _FEATURE, _VALUE_FEATURE = range(-4, 0)
-_ATTENTION_AXES: dict[str, tuple[int, int | None]] = {
+_ATTENTION_AXES: dict[str, tuple[int | None, int | None]] = {
     "query": (_QUERY, _FEATURE),
     "key": (_KEY, _FEATURE),
     "value": (_KEY, _VALUE_FEATURE),
     **dict.fromkeys(("mask", "kept"), (_QUERY, _KEY)),
     **dict.fromkeys(("out", "gradient"), (_QUERY, _VALUE_FEATURE)),
     **dict.fromkeys(("top", "inverse", "mean"), (_QUERY, None)),
+    "lead": (None, None),
 }
 
 

@@ -15,7 +15,7 @@ from minitensor.base.mesh import Partial, Shard, Sharding
 from minitensor.sharding.collectives import fetch, redistribute, reduce_parts
 from minitensor.sharding.groups import Group, Groups, coordinate
 from minitensor.sharding.placement import sharding_of
-from minitensor.sharding.rules import R
+from minitensor.sharding.rules import SUM, R
 from minitensor.uop import loops, tensors
 from minitensor.uop.loops import Loop
 from minitensor.uop.node import Dim, Shape, UOp, as_index
@@ -76,18 +76,41 @@ def lookup_in_own_part(ctx: Groups, node: UOp, table: UOp, index: UOp) -> UOp | 
         found = tensors.gather(own, is_held.where(at, 0), node.arg)
         return is_held.where(found, UOp.const(0, node.dtype))
 
-    return ctx.multi(node, sharding_of(node), part)
+    given: Sharding = index.arg.sharding
+    for axis, placement in enumerate(table.arg.sharding.placements):
+        if placement in (Shard(node.arg), SUM):
+            given = given.placed(axis, SUM, node.shape)
+    return ctx.multi(node, given, part)
 
 
 def write_in_own_part(ctx: Groups, node: UOp, table: UOp, index: UOp, rows: UOp) -> UOp | None:
-    """A SCATTER along a split axis, which only one that skips negative indices can be."""
+    """A SCATTER along a split axis. A device skips what it does not hold, or adds zeros."""
     if (first := _first_held(table.arg.sharding, node.arg.axis)) is None:
         return None
 
     def part(position: int, group: Group, shape: Shape) -> UOp:
         at = index.src[position] - first.cast(index.dtype)
-        at = (at < shape[node.arg.axis]).where(at, -1)
-        return node.with_src(table.src[position], at, rows.src[position])
+        own, values, is_held = table.src[position], rows.src[position], at < shape[node.arg.axis]
+        if node.arg.distinct:
+            return node.with_src(own, is_held.where(at, -1), values)
+        is_held &= at >= 0
+        return node.with_src(own, is_held.where(at, 0), is_held.where(values, 0))
+
+    return ctx.multi(node, sharding_of(node), part)
+
+
+def attend_own_queries(ctx: Groups, node: UOp) -> UOp | None:
+    """Under a causal mask, a device's first query sees as many more keys as it comes later."""
+    form, (query, key) = node.arg.fused, node.src[1:3]
+    if not form.causal or query.op is not Ops.MULTI:
+        return None
+    if (first := _first_held(query.arg.sharding, len(query.shape) - 2)) is None:
+        return None
+    lead = first + form.lead(query.shape[-2], key.shape[-2])
+    callee = node.arg._replace(fused=dataclasses.replace(form, has_lead=True))
+
+    def part(position: int, group: Group, shape: Shape) -> UOp:
+        return node.rebuilt((*(x.src[position] for x in node.src), lead), callee)
 
     return ctx.multi(node, sharding_of(node), part)
 
@@ -193,6 +216,7 @@ lower_multi = PatternMatcher(
         (UPat(Ops.RESHARD, name="node"), source_per_device),
         (UPat(Ops.GATHER, src=_lookup, name="node"), lookup_in_own_part),
         (UPat(Ops.SCATTER, src=_write, name="node"), write_in_own_part),
+        (UPat(Ops.CALL, name="node"), attend_own_queries),
         (UPat((*PRIMITIVES, Ops.CALL, Ops.DELAY, Ops.UNPACK), name="node"), compute_per_device),
         (_result, kernel_per_device),
         (_carry, carry_per_device),

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from minitensor.base.mesh import Mesh, Partial, Shard, Sharding
 from minitensor.helpers import LruCache
 from minitensor.sharding.costs import bytes_sent
-from minitensor.sharding.rules import PARTIALS, SUM, R, Row, rows_of
+from minitensor.sharding.rules import PARTIALS, SUM, R, Row, is_lookup, rows_of
 from minitensor.uop.loops import Loop
 from minitensor.uop.node import UOp, capacity
 from minitensor.uop.opcodes import Ops
@@ -106,7 +106,9 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
         return choice._replace(restored=_restored(node, held, choice))
 
     sources = ((x.shape, x.dtype, x if x.op is Ops.CONST else is_zero(x)) for x in node.src)
-    return _by_signature.get((node.op, node.dtype, node.arg, held, *sources), choose)
+    return _by_signature.get(
+        (node.op, node.dtype, node.arg, held, is_lookup(node), *sources), choose
+    )
 
 
 def _loop_sources(loop: Loop) -> list[Sharding]:

@@ -15,7 +15,7 @@ from minitensor.base.settings import DEBUG, Switch
 from minitensor.dtype import dtypes
 from minitensor.sharding.costs import next_reduction
 from minitensor.sharding.placement import choice_of, is_partial, sharding_of
-from minitensor.sharding.rules import R
+from minitensor.sharding.rules import SUM, R
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.numbers import is_number_variable
@@ -27,6 +27,7 @@ from minitensor.uop.rewrite import graph_rewrite, map_graph
 
 # For each mesh, what the nodes that had no device became there.
 Pinned = dict[Mesh, dict[UOp, UOp]]
+_BY_KEY = ("key", "value")  # those of attention's operands and results that have a row for each key
 
 
 def is_immediate(node: UOp) -> bool:
@@ -85,18 +86,32 @@ def fit_sources(node: UOp) -> UOp | None:
 
 
 def follow_body(node: UOp) -> UOp | None:
-    """A CALL has no rows. If its body splits only the batch, so do its operands."""
+    """A CALL has no rows. If its body splits only the batch and the queries, so do its operands."""
     if node.device is None:
         return None
     body, *operands = node.src
     if body.device is None:
         return body
-    wanted, batch = sharding_of(body), range(len(node.shape) - 2)
-    if not all(p == R or (isinstance(p, Shard) and p.dim in batch) for p in wanted.placements):
-        return body
+    form, rows = node.arg.fused, Shard(len(node.shape) - 2)
+    given = sharding_of(body)
+    queries, keys = (
+        sharding_of(x) if x.device == given.mesh else Sharding.replicated(given.mesh)
+        for x in operands[:2]
+    )
+    # The gradient of a key is a sum over all queries.
+    where_split = SUM if form.results[node.arg.result] in _BY_KEY else rows
+    by_query = by_key = given
+    for axis, placement in enumerate(given.placements):
+        if (placement, queries.placements[axis], keys.placements[axis]) == (where_split, rows, R):
+            chunk = given.chunks[axis] or queries.chunks[axis]
+            by_query = by_query.placed(axis, rows, operands[0].shape, chunk)
+            by_key = by_key.placed(axis, R, operands[1].shape)
+        elif placement != R and not (isinstance(placement, Shard) and placement.dim < rows.dim):
+            return body
+    wanted = (by_key if name in _BY_KEY else by_query for name in form.operands)
     placed = (
-        x if x.device is not None and sharding_of(x) == wanted else _resharded(x, wanted)
-        for x in operands
+        x if x.device is not None and sharding_of(x) == sharding else _resharded(x, sharding)
+        for x, sharding in zip(operands, wanted, strict=True)
     )
     return node.with_src(body, *placed)
 

@@ -139,19 +139,31 @@ def _dot(node: UOp) -> Iterator[Row]:
     yield from _scaling(node, (0, 1))
 
 
+def is_lookup(node: UOp) -> bool:
+    """Whether it is a GATHER whose results should travel, and not a table that is split.
+
+    That holds if they are the smaller to send, and for whole rows, as of a vocabulary.
+    """
+    if node.op is not Ops.GATHER:
+        return False
+    table, index = node.src
+    while index.op is Ops.RESHARD:
+        index = index.src[0]
+    return index.op is Ops.EXPAND or 2 * capacity(node.shape) < capacity(table.shape)
+
+
 def _gather(node: UOp) -> Iterator[Row]:
     yield Row((R, Shard(node.arg)), Shard(node.arg))
     yield from _untouched(node, [node.arg])
     yield Row((SUM, R), SUM)
-    # Each device gives zeros for what it lacks. That pays if the result is the smaller to send.
-    if 2 * capacity(node.shape) < capacity(node.src[0].shape):
+    if is_lookup(node):  # each device gives zeros for what it lacks
         yield Row((Shard(node.arg), R), SUM)
 
 
 def _scatter(node: UOp) -> Iterator[Row]:
     axis, op, distinct = node.arg
     yield from _untouched(node, [axis])
-    if distinct:  # each device skips what it does not hold
+    if distinct or op is Ops.ADD:  # each device skips what it does not hold
         yield Row((Shard(axis), R, R), Shard(axis))
     partial = PARTIALS[op or Ops.ADD]
     yield Row((partial, R, partial), partial)

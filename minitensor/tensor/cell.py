@@ -135,7 +135,7 @@ class Cell:
     def looked_up(self, result: UOp) -> None:
         """Takes note of a value that indexing has given, in case it outlives this one."""
         if this_thread.tracer is None and is_lookup_in(
-            x := tensors.behind_strides(result), self.uop
+            x := unannotated(tensors.behind_strides(result)), self.uop
         ):
             self.lookups = self.lookups or Lookups()
             self.lookups.add(x)

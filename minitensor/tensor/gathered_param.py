@@ -23,9 +23,18 @@ from minitensor.uop.rewrite import map_graph
 _ONE_TO_ONE = ELEMENTWISE | VIEWS | {Ops.DETACH, Ops.CONTIGUOUS, Ops.CAT, Ops.UPDATE, Ops.SCATTER}
 
 
-def _reduce_scatter_gradient(gradient: UOp, node: UOp) -> tuple[UOp]:
-    """Straight to the stored placement, which makes one reduce-scatter in the stored dtype."""
-    return (tensors.reshard(gradient, sharding_of(node.src[1])),)
+def _gradient_to_source(gradient: UOp, node: UOp) -> tuple[UOp]:
+    """Straight to the source's placement. From a partial sum, that is one reduce-scatter."""
+    if node.src[1].device is None:
+        return (gradient,)
+    return (tensors.reshard(gradient, sharding_of(node.src[1]).without_partial()),)
+
+
+def moved_both_ways(value: UOp, sharding: Sharding) -> UOp:
+    """The value with another sharding. Its gradient comes back with the first."""
+    if value.device is not None and sharding_of(value) == sharding:
+        return value
+    return tensors.with_gradient(tensors.reshard(value, sharding), [value], _gradient_to_source)
 
 
 class GatheredParam(NamedTuple):
@@ -38,9 +47,7 @@ class GatheredParam(NamedTuple):
         if self.triggers:
             sent = UOp(Ops.DELAY, sent.dtype, (sent, *self.triggers), True)
         gathered = tensors.reshard(sent, self.sharding)
-        value = tensors.with_gradient(
-            gathered.cast(stored.dtype), [stored], _reduce_scatter_gradient
-        )
+        value = tensors.with_gradient(gathered.cast(stored.dtype), [stored], _gradient_to_source)
         return tensors.call(value, [stored], Callee(remat=Remat.RESULT))
 
 

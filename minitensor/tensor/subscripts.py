@@ -11,6 +11,7 @@ from minitensor.base.settings import this_thread
 from minitensor.dtype import dtypes
 from minitensor.errors import DTypeError, IndexingError, ShapeError
 from minitensor.tensor.arguments import broadcast_shape, require_within
+from minitensor.tensor.split_operands import lookup
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_dim, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
@@ -137,7 +138,7 @@ class AdvancedIndex:
         strides = [volume(sizes[at + 1 :]) for at in range(len(sizes))]
         rows = self._offsets(strides, volume(sizes))
         rows = rows.reshape(rows.shape + (1,) * len(rest)).expand(rows.shape + rest)
-        taken = tensors.gather(box.reshape((volume(sizes), *rest)), rows, 0)
+        taken = lookup(box.reshape((volume(sizes), *rest)), rows, 0)
         return tensors.permute(taken.reshape(self._taken), self._order)
 
     def write(self, x: UOp, value: UOp) -> UOp:

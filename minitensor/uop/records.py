@@ -142,6 +142,7 @@ class Attention:
     narrow: DType | None  # the 16-bit float that query, key and value all have, if they do
     backward: bool = False
     bottom_right: bool = False  # the causal mask lines up the last query with the last key
+    has_lead: bool = False  # a last operand gives the `lead`, for a device's part of the queries
 
     def lead(self, queries: Any, keys: Any) -> Any:
         """Under the causal mask, query `i` sees the keys up to `i + lead`."""
@@ -151,7 +152,7 @@ class Attention:
     def operands(self) -> tuple[str, ...]:
         optional = ("mask",) * self.masked + ("kept",) * self.drops
         saved = ("gradient", "top", "inverse", "mean") * self.backward
-        return "query", "key", "value", *optional, *saved
+        return "query", "key", "value", *optional, *saved, *("lead",) * self.has_lead
 
     @property
     def results(self) -> tuple[str, ...]:

@@ -257,7 +257,7 @@ def is_annotation(node: UOp) -> bool:
 
 def is_zero(node: UOp) -> bool:
     """Whether it is known to be all zeros, without computing anything."""
-    while node.op is Ops.EXPAND or is_annotation(node):
+    while node.op in (Ops.EXPAND, Ops.RESHARD) or is_annotation(node):
         node = node.src[0]
     return node.op is Ops.CONST and node.arg == 0
 

@@ -12,7 +12,7 @@ from minitensor.uop import tensors as t
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS, ELEMENTWISE, PRIMITIVES
 from minitensor.uop.records import Window
-from test.common import close, normal
+from test.common import close, devices, normal
 
 X, Y = abs(normal(4, 6, 2)) + 0.5, abs(normal(4, 6, 2, seed=1)) + 0.5
 INDEX = (abs(normal(4, 6, 2, seed=2)) * 100).astype(np.int32) % 6
@@ -115,6 +115,15 @@ def test_each_row_holds_on_the_parts(primitive, arrays):
             for p, x in zip(row.inputs, node.src, strict=True)
         ):
             continue  # a constant cannot be given in parts here; the rows with two tensors cover it
+        if node.op is Ops.SCATTER and row.output == Shard(node.arg.axis):
+            # A part must know where it starts, so this row is run on devices.
+            base, *rest = (Tensor(array).to(devices(2)) for array in arrays)
+            whole = Tensor(
+                primitive(base.shard(devices(2), row.output.dim).uop, *(x.uop for x in rest))
+            )
+            assert whole.placement == (row.output,)
+            close(whole, expected)
+            continue
         parts = [
             halves(array, p, n)
             for n, (array, p) in enumerate(zip(arrays, row.inputs, strict=False))

@@ -119,7 +119,7 @@ class _Writer:
             self.form.results[store.src[2].arg.position]: store for store in kernel.stores
         }
         self.query, self.key, self.feature, self.value_feature = kernel.columns
-        self.lead: Dim = self.form.lead(self.query.src[0], self.key.src[0])
+        self.lead = self.operands.get("lead", self.form.lead(self.query.src[0], self.key.src[0]))
         self.block_queries = config.vectors * config.lanes
         self.block_keys = config.key_tiles * config.rows
         self.entries = Nest(kernel.rows, 1)

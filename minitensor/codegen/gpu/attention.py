@@ -102,6 +102,8 @@ class _Form:
             self.facts.results[store.src[2].arg.position]: store for store in kernel.stores
         }
         self.query, self.key, feature, value_feature = kernel.columns
+        lead = self.facts.lead(self.query.src[0], self.key.src[0])
+        self.lead: Dim = self.operands.get("lead", lead)
         self.features = dict.fromkeys(("query", "key"), feature)
         self.features |= dict.fromkeys(("value", "gradient", "out"), value_feature)
         self.widths = {x: round_up(count([c]), max(dot.k, 8)) for x, c in self.features.items()}
@@ -209,8 +211,7 @@ class _Group:
 
     def diagonal(self, row: UOp) -> UOp:
         """The column in which a row meets the edge of the causal mask."""
-        lead: Dim = self.facts.lead(self.own.src[0], self.other.src[0])
-        return row + lead
+        return row - self.form.lead if self.owns_keys else row + self.form.lead
 
     def _fill(self, name: str, tile: Tile, lines: Stretch) -> Fill:
         value = self.form.operands[name]
@@ -224,7 +225,8 @@ class _Group:
         """The first column of each step, and its tiles. Steps that are all masked are left out."""
         config, start, end = self.config, ZERO, self.other.src[0]
         if self.facts.causal and self.owns_keys:
-            start = self.diagonal(self.first).maximum(0)
+            # A whole number of steps in, since copies of the statistics must be aligned.
+            start = self.diagonal(self.first).maximum(0) // config.streamed * config.streamed
         elif self.facts.causal:
             end = end.minimum(self.diagonal(self.first) + config.owned)
         steps = ceildiv((end - start).maximum(0), config.streamed)

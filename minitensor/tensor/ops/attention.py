@@ -21,6 +21,7 @@ from minitensor.tensor.ops.elementwise import floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import softmax_parts, wide_float
 from minitensor.tensor.options import FLAG, FRACTION, POSITIVE, Allowed, require
+from minitensor.tensor.split_operands import SequenceSplit
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, as_index
 from minitensor.uop.opcodes import Ops
@@ -74,7 +75,7 @@ def _gradients(g: UOp, y: UOp) -> list[UOp | None]:
     by_scores = weights * (by_weights - mean.expand(weights.shape))
     definitions = [
         batched_dot(by_scores, named["key"], "ij jd id") * form.scale,
-        batched_dot(by_scores, named["query"], "ij id jd") * form.scale,
+        batched_dot(by_scores, named["query"] * form.scale, "ij id jd"),
         batched_dot(_dropped(weights, form, named), g, "ij ie je"),
     ]
     named |= {"gradient": g, "top": top, "inverse": inverse, "mean": mean}
@@ -101,6 +102,7 @@ class FusedAttention(OpsMixin):
         last ones, as when they continue a cache. A query that sees no key gives zeros. With
         `enable_gqa`, groups of heads share a key and a value. The scores are not stored, so memory
         is linear in the length, apart from a mask, its gradient, and a byte a score for dropout.
+        That also holds where the sequence is split over devices.
         """
         asked = f"query {self.shape}, key {key.shape}, value {value.shape}"
         if min(self.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
@@ -117,6 +119,14 @@ class FusedAttention(OpsMixin):
             options = (attn_mask, dropout_p, is_causal, enable_gqa, 1.0)
             return (self * scale).scaled_dot_product_attention(key, value, *options)
         bottom_right = isinstance(is_causal, str)
+        dtype = promote(floating(self.dtype), value.dtype)
+        wide, are_alike = wide_float(dtype), self.dtype is key.dtype is value.dtype
+        query, mask = self.uop, None if attn_mask is None else attn_mask.uop
+        given = [query, key.uop, value.uop, *([] if mask is None else [mask])]
+        check_devices("scaled_dot_product_attention", *given)
+        if split := SequenceSplit.of(query, key.uop, value.uop, mask is not None):
+            query, mask = split.queries(query), None if mask is None else split.mask(mask)
+            key, value = (x._result(split.keys(x.uop)) for x in (key, value))
         if enable_gqa:
             heads = static_size(asked, self.shape[-3])
             if any(heads % static_size(asked, x.shape[-3]) for x in (key, value)):
@@ -125,32 +135,27 @@ class FusedAttention(OpsMixin):
                 x.repeat_interleave(heads // static_size(asked, x.shape[-3]), -3)
                 for x in (key, value)
             )
-        dtype = promote(floating(self.dtype), value.dtype)
-        wide = wide_float(dtype)
-        named = {"query": self.uop.cast(wide), "key": key.uop.cast(wide)}
+        named = {"query": query.cast(wide), "key": key.uop.cast(wide)}
         named["value"] = value.uop.cast(wide)
         scores = (
             *broadcast_shape(asked, self.shape[:-2], key.shape[:-2]),
             self.shape[-2],
             key.shape[-2],
         )
-        if attn_mask is not None:
-            if dtypes.is_int(attn_mask.dtype):
+        if mask is not None:
+            if dtypes.is_int(mask.dtype):
                 warn_user(
-                    f"scaled_dot_product_attention: a mask of {attn_mask.dtype} is added to the "
+                    f"scaled_dot_product_attention: a mask of {mask.dtype} is added to the "
                     "scores. Pass mask.bool() if its zeros are to hide keys, or else mask.float()."
                 )
-            is_bool = attn_mask.dtype is dtypes.bool
-            scores = broadcast_shape(asked, scores, attn_mask.shape)
-            named["mask"] = tensors.broadcast(
-                attn_mask.uop.cast(dtypes.bool if is_bool else wide), scores
-            )
+            is_bool = mask.dtype is dtypes.bool
+            scores = broadcast_shape(asked, scores, mask.shape)
+            named["mask"] = tensors.broadcast(mask.cast(dtypes.bool if is_bool else wide), scores)
             if scores[-2:] != (self.shape[-2], key.shape[-2]):
-                raise ShapeError(f"{asked}: a mask of shape {attn_mask.shape} does not fit")
+                raise ShapeError(f"{asked}: a mask of shape {mask.shape} does not fit")
         if TRAINING and dropout_p:
             chance = self.rand(scores, dtype=dtypes.float32, requires_grad=False)
             named["kept"] = (chance >= dropout_p).uop
-        check_devices("scaled_dot_product_attention", *named.values())
         batch = broadcast_shape(asked, scores[:-2], value.shape[:-2])
         form = Attention(
             scale=float(scale),
@@ -159,10 +164,11 @@ class FusedAttention(OpsMixin):
             masked="mask" in named,
             drops="kept" in named,
             dropout_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
-            narrow=dtype if dtype is not wide and self.dtype is key.dtype is value.dtype else None,
+            narrow=dtype if dtype is not wide and are_alike else None,
         )
         named = {name: tensors.broadcast(x, (*batch, *x.shape[-2:])) for name, x in named.items()}
-        result = self._result(_attend(form, named).cast(dtype), key, value, attn_mask)
+        out = _attend(form, named).cast(dtype)
+        result = self._result(split.output(out) if split else out, key, value, attn_mask)
         return result._in_eval_mode("attention's dropout") if dropout_p and not TRAINING else result
 
     def rotary(

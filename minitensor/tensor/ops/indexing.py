@@ -19,6 +19,7 @@ from minitensor.tensor.arguments import (
 from minitensor.tensor.chained_assignment import CallStack, call_stack, is_chained
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
+from minitensor.tensor.split_operands import lookup
 from minitensor.tensor.subscripts import (
     AdvancedIndex,
     ParsedIndex,
@@ -182,7 +183,7 @@ class Indexing(OpsMixin):
             raise ShapeError(f"gather: an index of shape {picks.shape} does not fit {self.shape}")
         check_devices("gather", self.uop, picks)
         source = tensors.shrink(self.uop, (0,) * self.ndim, wanted)
-        found = tensors.gather(source, bounds_checked("gather", picks, self.shape[axis]), axis)
+        found = lookup(source, bounds_checked("gather", picks, self.shape[axis]), axis)
         self._own.looked_up(found)
         return self._result(found)
 
@@ -200,7 +201,7 @@ class Indexing(OpsMixin):
         """The slices along `dim` at the positions in the vector `index`."""
         axis = self._existing_axis("index_select", dim)
         picks = self._positions("index_select", axis, index)
-        found = tensors.gather(self.uop, picks, axis)
+        found = lookup(self.uop, picks, axis)
         self._own.looked_up(found)
         return self._result(found)
 

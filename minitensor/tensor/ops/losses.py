@@ -16,8 +16,8 @@ from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.ops.reduce import wide_float
 from minitensor.tensor.ops.special import with_derivative
 from minitensor.tensor.options import FRACTION, POSITIVE, require, require_choice
+from minitensor.tensor.split_operands import classes_of, like_rows
 from minitensor.tensor.subscripts import bounds_checked
-from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
@@ -77,12 +77,13 @@ class Losses(OpsMixin):
             raise ShapeError(f"{name}: labels of shape {labels.shape} do not fit {self.shape}")
         require(name, FRACTION, label_smoothing=smoothing)
         check_devices(name, self.uop, labels.uop)
+        labels = labels._result(like_rows(labels.uop, self.uop, axis))
         counts = (
             labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels.ne(ignore_index)
         )
         safe = labels._result(bounds_checked(name, counts.where(labels, 0).uop, self.shape[axis]))
         # A comparison instead of a gather: it fuses with the softmax, and so does its gradient.
-        classes = labels._result(tensors.iota_along(self.shape, axis, safe.dtype))
+        classes = labels._result(classes_of(self.uop, axis, safe.dtype))
         losses = -safe.unsqueeze(axis).eq(classes).where(self, 0).sum(axis)
         weighted, weights = self._weighted(name, weight, axis), counts
         if weight is not None:
@@ -90,6 +91,8 @@ class Losses(OpsMixin):
             losses = losses * weights
         if smoothing:
             losses = losses * (1 - smoothing) - weighted.mean(axis) * smoothing
+        if (placed := like_rows(losses.uop, self.uop, axis)) is not losses.uop:
+            losses = losses._result(placed)  # and so is their gradient
         return counts.where(losses, 0)._reduced(name, reduction, weights)
 
     def _weighted(self, name: str, weight: Self | None, axis: int) -> Self:
