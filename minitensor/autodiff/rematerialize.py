@@ -114,7 +114,9 @@ class Rematerializer:
     def _copied_body(self, call: UOp, gradient: UOp) -> dict[UOp, UOp]:
         """A copy of each node between a CALL's operands and its result."""
         (body, *operands), is_weight = call.src, _is_dropped(call)
-        copies = {x: _delayed(self._copies.get(x, x), gradient, is_weight) for x in operands}
+        copies = {x: self._copies.get(x, x) for x in operands}
+        for x in dict.fromkeys(operands[: len(operands) - call.arg.kept]):
+            copies[x] = _delayed(copies[x], gradient, is_weight)
         oldest = min(x.serial for x in operands)  # no older node can depend on them
 
         def is_outside(node: UOp) -> bool:

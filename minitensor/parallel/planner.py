@@ -25,11 +25,13 @@ def auto_shard(
     memory_limit: float | None = None,
     machine: Machine | None = None,
     time_limit: float = 20.0,
+    recompute: bool = False,
 ) -> ShardingPlan:
     """Plans where each tensor of a training step lies. Nothing is changed or computed.
 
     It finds the fastest step on `machine` within `memory_limit` bytes a device. `time_limit` is the
     seconds for each run of the solver, after which it takes the best plan so far or a simple one.
+    With `recompute`, the backward pass may compute activations again in order to meet the limit.
 
     >>> layer = nn.Linear(8, 8)
     >>> batch = Tensor.randn(1 << 16, 8)
@@ -49,11 +51,15 @@ def auto_shard(
         raise ShardingError(
             f"auto_shard: memory_limit is bytes for each device, not {memory_limit!r}"
         )
+    if not isinstance(recompute, bool):
+        raise ShardingError(f"auto_shard: recompute is True or False, not {recompute!r:.60}")
+    if not (isinstance(time_limit, int | float) and time_limit >= 0):
+        raise ShardingError(f"auto_shard: time_limit is seconds, not {time_limit!r:.60}")
     planner = Planner(
         model, loss_fn, example_inputs, to_mesh(mesh), optimizer, machine or Machine()
     )
     limit = memory_limit or math.inf
-    tried = planner.search(limit, time_limit)
+    tried = planner.search(limit, time_limit, recompute)
     if not any(plan.peak_bytes <= limit for plan in tried):
         tried.append(planner.split_by_batch("data-parallel fallback"))
         tried.append(planner.split_by_batch("fully sharded fallback", fully_shard))
@@ -62,7 +68,7 @@ def auto_shard(
         raise ShardingError(
             f"auto_shard: no plan fits {format_bytes(limit)} a device. The least that will do is "
             f"memory_limit={least} ({format_bytes(least)}). More devices or a smaller batch "
-            "need less."
+            f"need less{'' if recompute else ', and so may recompute=True'}."
         )
     best = min(fitting, key=lambda plan: plan.step_seconds)
     if best.method != "solver":

@@ -23,6 +23,7 @@ from minitensor.errors import MinitensorError
 from minitensor.nn.state import get_parameters
 from minitensor.planner.apply import Decisions, apply_decisions
 from minitensor.planner.dry_run import checked_loss
+from minitensor.planner.segments import ForwardPass, Segment
 from minitensor.planner.step_graph import StepGraph
 from minitensor.sharding.costs import Placements
 from minitensor.sharding.placement import sharding_of
@@ -94,6 +95,7 @@ class Workload(NamedTuple):
     loss_fn: LossFunction
     home: Sharding  # where the model was, and so where the function expects its tensors
     mesh: Mesh
+    segments: Sequence[Segment] = ()  # of the forward pass, that are computed again
 
 
 class LossCall:
@@ -103,7 +105,7 @@ class LossCall:
     """
 
     def __init__(self, workload: Workload, arguments: Any, placed: Sequence[Placements]) -> None:
-        model, loss_fn, home, self.mesh = workload
+        model, loss_fn, home, self.mesh, segments = workload
         self.weights = {weight: weight._stored for weight in get_parameters(model)}
         self.inputs: list[UOp] = []
         shard_input = input_sharder(self.mesh, placed)
@@ -121,8 +123,17 @@ class LossCall:
         self.written = {
             x: x._stored for x, before in self.weights.items() if x._stored is not before
         }
+        if segments and self.loss.needs_grad:
+            self.loss, *values = self.forward().marked(
+                [self.loss, *self.written.values()], segments
+            )
+            self.written = dict(zip(self.written, values, strict=True))
         under = toposort([self.loss], lambda x: not x.needs_grad or x.op is Ops.LEAF)
         self.leaves = [node for node in under if node.op is Ops.LEAF]
+
+    def forward(self) -> ForwardPass:
+        step = StepGraph([self.loss], {*self.inputs, *self.weights.values()}, self.mesh)
+        return ForwardPass(self.loss, step, self.weights.values())
 
     def step(self, seed: UOp | None = None) -> tuple[StepGraph, list[UOp]]:
         """Its roots are the loss, what was written, and with a `seed` these leaves' gradients."""

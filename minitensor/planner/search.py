@@ -1,22 +1,26 @@
 """Searches for a `ShardingPlan`: solves, predicts, and solves again until a plan fits the memory.
 
 The solver only estimates memory. The prediction has the real schedule's, and their ratio corrects
-the solver's next budget.
+the solver's next budget. Where recomputation is allowed, the solver weighs it against sharding and
+says how many bytes it is to save. `checkpoints.py` picks the segments that do so, and the step with
+those in it is solved once more.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.dtype import accumulator_dtype
 from minitensor.engine.compile import without_collections
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters, get_state_dict
+from minitensor.planner.checkpoints import Checkpoints
 from minitensor.planner.dry_run import dry_run
 from minitensor.planner.machine import Machine
 from minitensor.planner.planned_loss import (
@@ -28,7 +32,8 @@ from minitensor.planner.planned_loss import (
     planned_loss,
 )
 from minitensor.planner.prediction import Prediction, predict_step
-from minitensor.planner.solver import Solution, Solver
+from minitensor.planner.segments import ForwardPass, Segment
+from minitensor.planner.solver import Budget, Recomputable, Solution, Solver
 from minitensor.planner.strategies import Clusters, Sources
 from minitensor.sharding.costs import Placements
 from minitensor.sharding.rules import R
@@ -37,7 +42,10 @@ from minitensor.tensor.cell import realize
 from minitensor.uop import tensors
 from minitensor.uop.node import UOp
 
-_ROUNDS = 5  # of correcting the budget
+_ROUNDS = 5  # of correcting the budget until a plan fits
+_REFINEMENTS = 2  # further rounds, in which a plan that fits may recompute less
+_FULL = 0.95  # of the limit: a plan with such a peak is not refined
+_SLACK = 1.02  # of the solver's estimates, between a step with its segments and one without
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class ShardingPlan:
     prediction: Prediction
     method: str  # "solver", or the simple plan that was fallen back on
     _apply: Callable[[], LossFunction] = field(repr=False)
+    recomputed: float = 0.0  # the share of the forward pass's time that is spent a second time
 
     @property
     def step_seconds(self) -> float:
@@ -87,7 +96,19 @@ class ShardingPlan:
         lines += [
             f"  {name:<{width}}  {', '.join(map(str, kind[1]))}" for kind, name in names.items()
         ]
+        if self.recomputed:
+            lines.append(f"recomputed: {self.recomputed:.0%} of the forward pass")
         return "\n".join([*lines, str(self.prediction)])
+
+
+class _Attempt(NamedTuple):
+    plan: ShardingPlan
+    solution: Solution  # for the step without segments
+    memory: float  # by the solver's estimate
+
+    @property
+    def peak(self) -> int:
+        return self.plan.peak_bytes
 
 
 def _place(model: Any, mesh: Mesh, placements: Mapping[Tensor, Placements]) -> None:
@@ -110,12 +131,13 @@ class Planner:
         mesh: Mesh,
         optimizer: Optimizer | None,
         machine: Machine,
+        segments: Sequence[Segment] = (),
     ) -> None:
         self._model, self._inputs, self._mesh = model, inputs, mesh
         self._optimizer, self._machine = optimizer, machine
         homes = (x.uop.device for x in get_parameters([model, inputs]))
         home = Sharding.replicated(to_mesh(next(filter(None, homes), None)))
-        self._workload = Workload(model, loss_fn, home, mesh)
+        self._workload = Workload(model, loss_fn, home, mesh, segments)
         with dry_run(model, inputs) as tracer:
             _place(model, mesh, {})
             tracer.start_step()
@@ -130,7 +152,7 @@ class Planner:
         owners = [*(call.weights[x] for x in call.written), *gradients]
         known = Sources(copies, call.inputs, list(zip(owners, step.roots[1:], strict=True)))
         forward = step.order.index(step.roots[0]) + 1 if step.roots[0] in step.order else 0
-        costs = machine._cost_model(mesh)
+        self._step, self._costs = step, (costs := machine._cost_model(mesh))
         self._clusters = Clusters(step, forward, known, costs)
         self.solver = Solver(self._clusters.all, costs)
 
@@ -170,27 +192,82 @@ class Planner:
 
         return self._plan("solver", apply, inputs)
 
-    def search(self, limit: float, time_limit: float) -> list[ShardingPlan]:
-        """The solver's plans, ever smaller. Only the last may fit into `limit` bytes a device."""
-        budget: float | None = None
-        tried: list[ShardingPlan] = []
-        for turn in range(_ROUNDS):
-            if (solution := self.solver.solve(budget, time_limit)) is None:
+    @functools.cached_property
+    def _forward(self) -> ForwardPass:
+        return self._call.forward()
+
+    def _checkpoints(self, solution: Solution) -> Checkpoints:
+        return Checkpoints(self._forward, self._step, self._clusters, solution.chosen, self._costs)
+
+    def _attempt(self, budget: Budget | None, time_limit: float) -> _Attempt | None:
+        """None if the solver's time runs out."""
+        if (solution := self.solver.solve(budget, time_limit)) is None:
+            return None
+        memory = solution.memory - solution.recomputed
+        if budget is not None and solution.recomputed >= 1:
+            choice = self._checkpoints(solution).saving(
+                solution.recomputed if budget.size else math.inf
+            )
+            if choice.segments:
+                model, loss_fn, _, mesh, _ = self._workload
+                options = mesh, self._optimizer, self._machine, choice.segments
+                planner = Planner(model, loss_fn, self._inputs, *options)
+                rest = Budget(budget.size and (solution.memory - choice.dropped) * _SLACK)
+                if (again := planner.solver.solve(rest, time_limit)) is None:
+                    return None
+                plan = replace(planner._solved(again), recomputed=choice.share)
+                return _Attempt(plan, solution, memory)
+        return _Attempt(self._solved(solution), solution, memory)
+
+    def search(self, limit: float, time_limit: float, recompute: bool) -> list[ShardingPlan]:
+        """The plans that fit into `limit` bytes a device. If none does, those for any limit."""
+        if (fastest := self._attempt(None, time_limit)) is None:
+            return []
+        if fastest.peak <= limit:
+            return [fastest.plan]
+        recomputable = self._checkpoints(fastest.solution).offer() if recompute else None
+        over, size = fastest, math.inf
+        for turn in range(_ROUNDS - 1):
+            is_last = turn == _ROUNDS - 2 or over.memory > 1.01 * size
+            # The last turn asks for the smallest plan there is.
+            size = 0 if is_last else over.memory * limit / over.peak * (0.99 - 0.03 * turn)
+            if (found := self._attempt(Budget(size, recomputable), time_limit)) is None:
+                return [fastest.plan]
+            if found.peak <= limit:
+                return self._refined(found, over, limit, recomputable, time_limit)
+            over = found
+            if is_last:
                 break
-            tried.append(plan := self._solved(solution))
-            if plan.peak_bytes <= limit or budget == 0:
+        plain = self._attempt(Budget(0), time_limit) if over.plan.recomputed else None
+        return [x.plan for x in (fastest, over, plain) if x is not None]
+
+    def _refined(
+        self,
+        under: _Attempt,
+        over: _Attempt,
+        limit: float,
+        recomputable: Recomputable | None,
+        time_limit: float,
+    ) -> list[ShardingPlan]:
+        """Plans that fit, from budgets between those of one that does and one that does not."""
+        plans = [under.plan]
+        for _ in range(_REFINEMENTS):
+            if not under.plan.recomputed or under.peak >= _FULL * limit:
                 break
-            if turn == _ROUNDS - 2 or (budget is not None and solution.memory > 1.01 * budget):
-                budget = 0  # the last turn asks for the smallest plan there is
-            else:
-                budget = solution.memory * limit / plan.peak_bytes * (0.99 - 0.03 * turn)
-        return tried
+            share = ((1 + _FULL) / 2 * limit - under.peak) / (over.peak - under.peak)
+            size = under.memory + share * (over.memory - under.memory)
+            found = self._attempt(Budget(size, recomputable), time_limit)
+            if found is None or found.peak in (under.peak, over.peak):
+                break
+            under, over = (found, over) if found.peak <= limit else (under, found)
+            plans.append(under.plan)
+        return plans
 
     def split_by_batch(
         self, method: str, shard_model: Callable[[Any, Mesh], object] | None = None
     ) -> ShardingPlan:
         """A plan without the solver: the model is replicated, and then given to `shard_model`."""
-        model, loss_fn, _, mesh = self._workload
+        model, loss_fn, _, mesh, _ = self._workload
         inputs = [
             (Shard(0) if x.shape and len(mesh) > 1 else R,) * len(mesh.shape)
             for x in self._call.inputs

@@ -10,6 +10,7 @@ mesh axes are solved in turn, each exactly while the others stay as they are.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -29,10 +30,23 @@ _EXCESS_COST = 1000  # of memory above the budget, against time, each over the l
 Options = Mapping[int, Sequence[int]]  # for each class of clusters, some of its strategies
 
 
+class Recomputable(NamedTuple):
+    """Recomputation as the solver sees it: another way to save memory, at a price."""
+
+    share: float  # of the activations' bytes, that it can save
+    price: float  # seconds for each byte
+
+
+class Budget(NamedTuple):
+    size: float  # bytes
+    recomputable: Recomputable | None = None
+
+
 class Solution(NamedTuple):
     chosen: dict[Cluster, Strategy]
     seconds: float
     memory: float  # bytes: an estimate, which ranks plans
+    recomputed: float  # bytes of those, that are left to recomputation to save
 
 
 class _Outcome(NamedTuple):
@@ -40,13 +54,15 @@ class _Outcome(NamedTuple):
     picks: dict[int, int]
     seconds: float
     memory: float
+    recomputed: float
 
 
+# Placements are numbered in these, since a program looks up each many times.
 class _Edge(NamedTuple):
     source: int  # a class of clusters
-    result: int
+    gives: tuple[int, ...]  # by the source's strategy
     user: int
-    needs: tuple[Placements, ...]  # by the user's strategy
+    needs: tuple[int, ...]  # by the user's strategy
 
 
 @dataclass
@@ -108,12 +124,25 @@ class Solver:
         self._strategies = {number: cluster.strategies for cluster, number in class_of.items()}
         self._is_small = _pair_count(clusters, class_of) <= _MOST_PAIRS
 
+        self._is_source = {number: cluster.is_source for cluster, number in class_of.items()}
+        numbers: dict[Placements, int] = defaultdict(lambda: len(numbers))
+
+        @functools.cache
+        def edge(source: int, result: int, user: int, at: int) -> _Edge:
+            gives = tuple(numbers[x.gives[result]] for x in self._strategies[source])
+            needs = tuple(numbers[x.needs[at]] for x in self._strategies[user])
+            return _Edge(source, gives, user, needs)
+
         readers: dict[object, list[tuple[Port, _Edge]]] = defaultdict(list)
         for cluster in clusters:
             for at, port in enumerate(cluster.ports):
-                needs = tuple(strategy.needs[at] for strategy in cluster.strategies)
-                edge = _Edge(class_of[port.cluster], port.result, class_of[cluster], needs)
-                readers[port.value].append((port, edge))
+                ends = class_of[port.cluster], port.result, class_of[cluster], at
+                readers[port.value].append((port, edge(*ends)))
+        listed = list(numbers)
+        self._local = functools.cache(lambda sizes, at: costs.local(sizes, listed[at]))
+        self._reshard = functools.cache(
+            lambda sizes, itemsize, p, q: costs.reshard(sizes, itemsize, listed[p], listed[q])
+        )
         values: dict[object, _Value] = {}
         for reads in readers.values():
             edges, is_kept = dict.fromkeys(e for _, e in reads), any(p.is_kept for p, _ in reads)
@@ -128,8 +157,8 @@ class Solver:
         # Figures are scaled by these, to be near 1.
         self._least_time, self._least_size = least(lambda x: x.seconds), least(lambda x: x.held)
 
-    def solve(self, budget: float | None, seconds: float) -> Solution | None:
-        """The fastest plan within `budget` bytes, or else the smallest. None if time runs out."""
+    def solve(self, budget: Budget | None, seconds: float) -> Solution | None:
+        """The fastest plan within the budget, or else the smallest. None if time runs out."""
         if self._is_small or len(self._axes) == 1:
             everything = {n: range(len(x)) for n, x in self._strategies.items()}
             outcomes = [self._best_among(everything, budget, seconds)]
@@ -141,33 +170,34 @@ class Solver:
         chosen = {
             cluster: cluster.strategies[best.picks[n]] for cluster, n in self._class_of.items()
         }
-        return Solution(chosen, best.seconds, best.memory)
+        return Solution(chosen, best.seconds, best.memory, best.recomputed)
 
     def _axis_by_axis(
-        self, order: list[int], budget: float | None, seconds: float
+        self, order: list[int], budget: Budget | None, seconds: float
     ) -> _Outcome | None:
         best, picks = None, dict.fromkeys(self._strategies, 0)  # the first strategy has no split
         for turn, axis in enumerate(order * _MOST_SWEEPS):
-
-            def elsewhere(strategy: Strategy, axis: int = axis) -> list[Placements]:
-                return [x[:axis] + x[axis + 1 :] for x in (*strategy.wanted, *strategy.gives)]
-
-            options = {
-                number: [
-                    at for at, x in enumerate(own) if elsewhere(x) == elsewhere(own[picks[number]])
-                ]
-                for number, own in self._strategies.items()
-            }
+            options = {number: self._varied(number, axis, at) for number, at in picks.items()}
             # The axes that have not had a turn yet will divide the memory further.
             later = math.prod(self._costs.mesh.shape[a] for a in order[turn + 1 :])
-            outcome = self._best_among(options, budget and budget * later, seconds)
+            room = budget and budget._replace(size=budget.size * later)
+            outcome = self._best_among(options, room, seconds)
             if outcome is None or (best and outcome.cost > best.cost * (1 - _EXACT)):
                 break
             picks, best = outcome.picks, outcome if turn >= len(order) - 1 else None
         return best
 
+    def _varied(self, number: int, axis: int, at: int) -> list[int]:
+        """A class's strategies that differ from one of them along no other mesh axis."""
+
+        def elsewhere(strategy: Strategy) -> list[Placements]:
+            return [x[:axis] + x[axis + 1 :] for x in (*strategy.wanted, *strategy.gives)]
+
+        fixed = elsewhere(self._strategies[number][at])
+        return [n for n, x in enumerate(self._strategies[number]) if elsewhere(x) == fixed]
+
     def _best_among(
-        self, options: Options, budget: float | None, seconds: float
+        self, options: Options, budget: Budget | None, seconds: float
     ) -> _Outcome | None:
         program, sizes = IntegerProgram(), defaultdict[int, float](float)
         largest = program.variable(upper=math.inf)
@@ -189,10 +219,17 @@ class Solver:
         for results in transient if budget is not None else ():
             program.at_most(results | {largest: -1}, 0)
 
+        recomputed = program.variable(upper=0 if budget is None else math.inf)
+        if budget is not None:
+            share, price = budget.recomputable or (0, 0)
+            program.costs[recomputed] = price * self._least_size / self._least_time
+            lasting = {largest, *(x for n in chooses if self._is_source[n] for x in chooses[n])}
+            most = {x: -share * size for x, size in sizes.items() if share and x not in lasting}
+            program.at_most(most | {recomputed: 1}, 0)
         times = list(program.costs)
         if budget is not None:
             excess = program.variable(_EXCESS_COST, upper=math.inf)
-            program.at_most({**sizes, excess: -1}, budget / self._least_size)
+            program.at_most({**sizes, recomputed: -1, excess: -1}, budget.size / self._least_size)
         program.costs = [1000 * cost for cost in program.costs]  # well above the tolerances
         if (values := program.solve(_EXACT if self._is_small else _CLOSE, seconds)) is None:
             return None
@@ -203,6 +240,7 @@ class Solver:
             picks,
             float(values[: len(times)] @ times) * self._least_time,
             float(sum(values[x] * size for x, size in sizes.items())) * self._least_size,
+            float(values[recomputed]) * self._least_size,
         )
 
     def _add_reshardings(
@@ -214,30 +252,30 @@ class Solver:
     ) -> list[dict[int, float]]:
         """Gives, for each edge, the size of what it receives."""
         transient = []
-        pairs_of: dict[_Edge, dict[tuple[Placements, Placements], int]] = {}
+        pairs_of: dict[_Edge, dict[tuple[int, int], int]] = {}
         for value in self._values:
             shape, itemsize = sizes_of(value.port.value), value.port.value.dtype.itemsize
             for edge in (edge for edge in value.edges if edge not in pairs_of):
-                given: dict[Placements, dict[int, float]] = defaultdict(dict)
-                needed: dict[Placements, dict[int, float]] = defaultdict(dict)
-                for column, strategy in chooses[edge.source].items():
-                    given[strategy.gives[edge.result]][column] = -1
+                given: dict[int, dict[int, float]] = defaultdict(dict)
+                needed: dict[int, dict[int, float]] = defaultdict(dict)
+                for column, at in zip(chooses[edge.source], options[edge.source], strict=True):
+                    given[edge.gives[at]][column] = -1
                 for column, at in zip(chooses[edge.user], options[edge.user], strict=True):
                     needed[edge.needs[at]][column] = -1
                 pairs_of[edge] = pairs = {}
                 for held, wanted in itertools.product(given, needed):
-                    if math.isfinite(self._costs.reshard(shape, itemsize, held, wanted)):
+                    if math.isfinite(self._reshard(shape, itemsize, held, wanted)):
                         pairs[held, wanted] = column = program.variable()
                         given[held][column] = needed[wanted][column] = 1
                 for row in (*given.values(), *needed.values()):
                     program.equal(row, 0)
-                local, scale = self._costs.local, itemsize / self._least_size
+                scale = itemsize / self._least_size
                 transient.append(
-                    {x: local(shape, q) * scale for (p, q), x in pairs.items() if p != q}
+                    {x: self._local(shape, q) * scale for (p, q), x in pairs.items() if p != q}
                 )
 
             for pair in dict.fromkeys(pair for edge in value.edges for pair in pairs_of[edge]):
-                if seconds := self._costs.reshard(shape, itemsize, *pair):
+                if seconds := self._reshard(shape, itemsize, *pair):
                     columns = [
                         pairs_of[edge][pair] for edge in value.edges if pair in pairs_of[edge]
                     ]
@@ -246,6 +284,6 @@ class Solver:
                         program.at_most({column: 1, paid: -1}, 0)
                     seconds += value.port.cluster.penalty
                     program.costs[paid] += seconds * value.count / self._least_time
-                    copy = self._costs.local(shape, pair[1]) * itemsize * value.is_kept
+                    copy = self._local(shape, pair[1]) * itemsize * value.is_kept
                     sizes[paid] += copy * value.count / self._least_size
         return transient

@@ -105,21 +105,18 @@ class StepGraph:
     """
 
     def __init__(self, roots: Sequence[UOp], given: Collection[UOp], mesh: Mesh) -> None:
-        self.mesh, self._sources = mesh, set[UOp]()
-
-        def holds_value(node: UOp) -> bool:
-            return node in given or node.op in (Ops.LEAF, Ops.BUFFER, Ops.ANYWHERE)
+        self.mesh, self._given, self._sources = mesh, given, set[UOp]()
 
         def stripped(node: UOp, sources: tuple[UOp, ...]) -> UOp:
-            if not holds_value(node):
+            if not self.holds_value(node):
                 return _unplaced(node, sources, mesh)
             if node.device not in (None, mesh):
                 node = tensors.reshard(node, Sharding.replicated(mesh))
             self._sources.add(node)
             return node
 
-        plain = map_graph(roots, stripped, holds_value)
-        self.roots = [plain[root] for root in roots]
+        self.plain = map_graph(roots, stripped, self.holds_value)  # for each node as it was traced
+        self.roots = [self.plain[root] for root in roots]
 
         self.order: list[UOp] = []
         seen: set[UOp] = set()
@@ -138,6 +135,12 @@ class StepGraph:
         self._nexts = {
             c: x for loop in every_loop for c, x in zip(loop.carries, loop.nexts, strict=True)
         }
+
+    def holds_value(self, traced: UOp) -> bool:
+        return traced in self._given or traced.op in (Ops.LEAF, Ops.BUFFER, Ops.ANYWHERE)
+
+    def is_in_loop(self, node: UOp) -> bool:
+        return node in self._counters
 
     def reads(self, node: UOp) -> tuple[UOp, ...]:
         """Its operands, seen through the LOOP that brings a value from one iteration to another."""

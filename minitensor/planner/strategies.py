@@ -64,6 +64,7 @@ class Port(NamedTuple):
 @dataclass(eq=False)
 class Cluster:
     node: UOp
+    is_source: bool
     ports: list[Port] = field(default_factory=list)
     kind: int = 0  # equal for clusters with the same strategies
     strategies: Sequence[Strategy] = ()
@@ -126,7 +127,8 @@ class Clusters:
             ):
                 key = (node.arg.fused, operands(node)) if node.op is Ops.CALL else node
                 if key not in calls:
-                    self.all.append(calls.setdefault(key, Cluster(node, runs=step.runs(node))))
+                    calls[key] = Cluster(node, is_source, runs=step.runs(node))
+                    self.all.append(calls[key])
                 self.of[node] = calls[key], 0
             else:
                 depths[node] = depth
@@ -168,7 +170,7 @@ class Clusters:
 
     def _reads(self, cluster: Cluster) -> list[UOp]:
         """A tensor of the model takes in its gradient or its new value."""
-        if not self._step.is_source(cluster.node):
+        if not cluster.is_source:
             return list(self._step.reads(cluster.node))
         return self._incoming.get(cluster.node, [])
 
@@ -192,7 +194,7 @@ class Clusters:
             )
             return node.op, node.arg, own, *inside
 
-        node, is_source = cluster.node, self._step.is_source(cluster.node)
+        node, is_source = cluster.node, cluster.is_source
         for value in (leaf for read in self._reads(cluster) for leaf in self._leaves(read)):
             source, result = self.of[value]
             is_kept = node in self._forward and self._is_saved(source) and not is_source
@@ -226,7 +228,7 @@ class Clusters:
         return None if None in found else [need for needs in found for need in needs or ()]
 
     def _strategies(self, cluster: Cluster) -> Iterator[Strategy]:
-        if self._step.is_source(cluster.node):
+        if cluster.is_source:
             yield from self._source_strategies(cluster)
             return
         node, table, local = cluster.node, self._rows(cluster.node), self._costs.local

@@ -176,6 +176,7 @@ class Callee(NamedTuple):
     remat: Remat = Remat.NOTHING
     fused: Attention | None = None  # one kernel that can stand in for the body
     result: int = 0  # which of that kernel's results the body gives
+    kept: int = 0  # how many of the last operands a second copy of the body reads as they are
 
 
 class CounterArg(NamedTuple):
