@@ -117,7 +117,8 @@ class Rematerializer:
         copies = {x: self._copies.get(x, x) for x in operands}
         for x in dict.fromkeys(operands[: len(operands) - call.arg.kept]):
             copies[x] = _delayed(copies[x], gradient, is_weight)
-        oldest = min(x.serial for x in operands)  # no older node can depend on them
+        # No older node can depend on them. If some are kept, they mark all of the body's edge.
+        oldest = 0 if call.arg.kept else min(x.serial for x in operands)
 
         def is_outside(node: UOp) -> bool:
             return node in copies or node.serial < oldest or _is_weight(node)

@@ -115,7 +115,16 @@ class _Writer:
         if node.op is Ops.CALL:
             changes = dict(zip(operands(node), new, strict=True))
             return node.with_src(*substitute(node.src[:1], changes), *new)
-        return node.with_src(*new, *(self.made[x] for x in node.src[len(new) :]))
+        return node.with_src(*new, *self._triggers(node.src[len(new) :]))
+
+    def _triggers(self, given: Sequence[UOp]) -> list[UOp]:
+        """What is computed for each user is no trigger, since it might be resharded for that."""
+
+        def is_made_once(node: UOp) -> bool:
+            return self._planned.get(node, ()) is not None
+
+        under = toposort(given, is_made_once)
+        return [self.made[x] for x in under if is_made_once(x) and x.device is not None]
 
 
 def _without_idle_delays(roots: Sequence[UOp], step: StepGraph) -> list[UOp]:

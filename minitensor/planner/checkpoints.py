@@ -68,7 +68,7 @@ class _Figures:
         costs: CostModel,
     ) -> None:
         count, position = len(forward.order), forward.position
-        self.seconds, self.held, self.size = np.zeros((3, count))
+        self.seconds, self.held, self.size, self.largest = np.zeros((4, count))
         self.loop_seconds, self.residuals = np.zeros((2, count))  # of those, in loops' bodies
         sent = set()
         for cluster in clusters.all:
@@ -90,6 +90,7 @@ class _Figures:
                 self.seconds[position[node]] += seconds
                 self.loop_seconds[position[node]] += seconds * step.is_in_loop(node)
                 self.held[position[node]] += held
+                self.largest[position[node]] = strategy.largest
 
         shares: dict[UOp, float] = {}  # of its elements that a device has
         for at, node in enumerate(forward.order):
@@ -101,9 +102,8 @@ class _Figures:
             else:
                 shares[node] = min(shares.get(x, 1) for x in operands(node))
             self.size[at] = shares[node] * elements * node.dtype.itemsize
-        self.largest = self.size * [
-            x in clusters.of and forward.is_droppable(x) for x in forward.order
-        ]
+        for at in map(position.__getitem__, forward.inputs_of_loops()):
+            self.residuals[at] -= self.size[at] * (not self.held[at])  # kept in their place
 
 
 class Checkpoints:

@@ -41,7 +41,7 @@ class ForwardPass:
 
     def __init__(self, loss: UOp, step: StepGraph, weights: Collection[UOp]) -> None:
         """`step` has the loss as its only root."""
-        self._step, self.order = step, step.order
+        self._step, self.order = step, _with_loops_together(step)
         self.position = {node: at for at, node in enumerate(self.order)}
         self._reads: dict[UOp, list[UOp]] = {}  # for each activation, those that it is made of
         self._last_read: dict[UOp, int] = {}
@@ -72,6 +72,12 @@ class ForwardPass:
     def is_droppable(self, node: UOp) -> bool:
         """Whether a segment can compute it again. Data and what is first made of it are kept."""
         return node in self._reads and bool(self._reads[node] or self._step.is_in_loop(node))
+
+    def inputs_of_loops(self) -> set[UOp]:
+        """The activations that the bodies of loops take from outside."""
+        inside = self._step.is_in_loop
+        reads = (x for node, reads in self._reads.items() if inside(node) for x in reads)
+        return {x for x in reads if not inside(x) and self.is_droppable(x)}
 
     def cuts(self) -> dict[int, list[UOp]]:
         """Each position before which there can be a cut, with the activations that cross it."""
@@ -113,7 +119,6 @@ class ForwardPass:
                     taken[form] = [x for plain in inputs for x in self._forms[plain]]
                     inputs.append(result)
 
-        # As operands they show that all else is inside, however long ago its node was made.
         sources = (x for x in self.order if self._step.is_source(x) and x not in self._reads)
         kept = [self._forms[x][0] for x in sources]
         callee = Callee(remat=Remat.INSIDE, kept=len(kept))
@@ -131,6 +136,16 @@ class ForwardPass:
 
         map_graph(roots, rebuild, self._step.holds_value, made)
         return [made[root] for root in roots]
+
+
+def _with_loops_together(step: StepGraph) -> list[UOp]:
+    """The step's order, with each body just before its loop, and so after all that it reads."""
+    place: dict[UOp, int] = {}
+    for at, node in reversed(list(enumerate(step.order))):
+        place[node] = place[node] if step.is_in_loop(node) else at
+        for source in () if step.is_source(node) else filter(step.is_in_loop, operands(node)):
+            place[source] = place[node]
+    return sorted(step.order, key=place.__getitem__)
 
 
 def _outside_composites(loss: UOp, step: StepGraph) -> set[UOp]:

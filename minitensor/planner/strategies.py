@@ -49,7 +49,7 @@ class Strategy(NamedTuple):
     gives: tuple[Placements, ...]  # for its results
     seconds: float
     held: float  # bytes that last until the backward pass, or for ever
-    largest: float  # bytes of its result
+    largest: float  # bytes of its result, if that passes through memory
 
 
 class Port(NamedTuple):
@@ -135,9 +135,10 @@ class Clusters:
 
         later = (x for node in inner if node not in self._forward for x in self._under(node))
         self._saved = {self.of[x][0] for x in later if x in self._forward}
-        self._saved |= {
-            self.of[x][0] for x in inner if is_loop_output(x) and x.shape != step.reads(x)[0].shape
-        }
+        stacks = {x for x in inner if is_loop_output(x) and x.shape != step.reads(x)[0].shape}
+        self._saved |= {self.of[x][0] for x in stacks}
+        # These are no passing values: a stack counts as held, and what is folded is never stored.
+        self._not_passing = stacks | {x.src[0] for x in inner if x.op is Ops.FOLD}
         kinds: dict[object, tuple[int, list[Strategy]]] = {}
         for cluster in self.all:
             description = self._connect(cluster)
@@ -200,7 +201,8 @@ class Clusters:
             is_kept = node in self._forward and self._is_saved(source) and not is_source
             cluster.ports.append(Port(source, result, value, is_kept))
         if not is_source:
-            return described(node, True), self._is_saved(cluster), cluster.runs
+            is_passing = node not in self._not_passing
+            return described(node, True), self._is_saved(cluster), is_passing, cluster.runs
         reads = (
             described(x, x not in self.of and x.device is not None) for x in self._reads(cluster)
         )
@@ -257,7 +259,8 @@ class Clusters:
             seconds = self._costs.kernel(self._operations(node, wanted, output), traffic)
             seconds *= cluster.runs
             gives = wanted if is_kernel else (output,)
-            yield Strategy(wanted, tuple(needs), gives, seconds, size * is_saved, size)
+            largest = size * (node not in self._not_passing)
+            yield Strategy(wanted, tuple(needs), gives, seconds, size * is_saved, largest)
 
     def _operations(self, node: UOp, wanted: Sequence[Placements], output: Placements) -> float:
         local = [

@@ -70,6 +70,7 @@ def steps_of(fusion: Fusion, layouts: Layouts, outputs: Collection[UOp]) -> list
     for group, step in steps.items():
         if group.call is not None and group.call.origin is not None:
             step.origin, step.nodes = group.call.origin, (group.call,)
+        step.recomputes = any(x.node.op is Ops.DELAY and not x.node.arg for x in group.members)
         step.follows = {steps[source] for source in group.sources if source in steps}
     return list(steps.values())
 

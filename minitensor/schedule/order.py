@@ -24,8 +24,9 @@ def order_steps(steps: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
 
     1. what a check of indices needs, so that bad input is found before anything is overwritten;
     2. steps that do not wait for another reader of an input that they could overwrite;
-    3. steps that read more temporary memory than they write;
-    4. the order of the graph.
+    3. steps that begin no recomputation, so that what was computed again before is freed first;
+    4. steps that read more temporary memory than they write;
+    5. the order of the graph.
     """
     writer = {value: step for step in steps for value in step.writes}
     readers: dict[UOp, list[Step]] = defaultdict(list)
@@ -51,12 +52,12 @@ def order_steps(steps: Sequence[Step], outputs: Collection[UOp]) -> list[Step]:
         return 2 * made > sum(nbytes(value) for value in step.reads if value in writer)
 
     position = {step: at for at, step in enumerate(steps)}
-    ready: list[tuple[bool, bool, bool, int]] = []
+    ready: list[tuple[bool, bool, bool, bool, int]] = []
 
     def offer(step: Step) -> None:
         if not needs[step]:
-            key = (step not in urgent, bool(yields_to[step]), grows(step), position[step])
-            heapq.heappush(ready, key)
+            waits = step not in urgent, bool(yields_to[step]), step.recomputes
+            heapq.heappush(ready, (*waits, grows(step), position[step]))
 
     for step in steps:
         offer(step)

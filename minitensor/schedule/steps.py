@@ -80,6 +80,7 @@ class Step:
     follows: set[Step] = field(default_factory=set)  # these may include some that it does not read
     origin: Origin = NOWHERE  # that of its main op, while something inspects
     checks: bool = False  # whether it can report an index that is out of range
+    recomputes: bool = False  # whether the second copy of some activations begins here
     nodes: tuple[UOp, ...] = ()  # all that it computes, while something inspects
     instances: int = 1  # how often the kernel is called, each with its share of the arguments
     # For each argument of an exchange, the position of the step before which its devices wait for

@@ -176,6 +176,8 @@ def delay_packed(node: UOp) -> UOp | None:
 
 
 def split_reshard(ctx: Pinned, node: UOp, source: UOp) -> UOp | None:
+    if source.op is Ops.ANYWHERE:  # each device is sent its part, and not the whole to slice
+        return node.with_src(source.src[0])
     if source.device is None:
         pinned = _pin(ctx, source, node.arg.mesh)
         return None if pinned is node else node.with_src(pinned)

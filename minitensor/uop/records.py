@@ -176,7 +176,9 @@ class Callee(NamedTuple):
     remat: Remat = Remat.NOTHING
     fused: Attention | None = None  # one kernel that can stand in for the body
     result: int = 0  # which of that kernel's results the body gives
-    kept: int = 0  # how many of the last operands a second copy of the body reads as they are
+    # So many of the last operands are read as they are by the body's second copy. If there are
+    # any, that copy has all nodes down to the operands, also those that were made before them.
+    kept: int = 0
 
 
 class CounterArg(NamedTuple):
