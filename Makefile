@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 TEST_EXTRAS := test,torch,examples,plan,mpi
 
 .PHONY: demo chat test lint bench docs lock tools test-quick test-all test-oldest test-newest \
-	test-examples test-llama test-cuda test-opencl test-ported test-viz test-onnx test-arm
+	test-examples test-llama test-cuda test-opencl test-ported test-viz test-onnx test-arm \
+	test-planner
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -61,6 +62,9 @@ test-ported: $(VENV)/installed-test
 # OPENCL_ENV may name a conda environment with more drivers, such as Intel's for processors.
 test-opencl: $(VENV)/installed-test tools
 	$(BIN)/python -m test.backends.opencl_drivers $(if $(OPENCL_ENV),--env '$(OPENCL_ENV)') -n auto
+
+test-planner: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -n auto -m '' test/sharding/test_planner*.py
 
 # Thousands of random programs, more window sizes, and the page of the GPT example.
 test-viz: $(VENV)/installed-test tools

@@ -36,6 +36,11 @@ PreRunHook = Callable[[Sequence[Blocks], Sequence[int]], None]
 _KEPT_BYTES = 4096  # an executable this small would spend much of its time allocating
 
 
+def keeps_arenas(sizes: Iterable[int]) -> bool:
+    """Whether an executable holds them for good. They then count towards no device's memory."""
+    return sum(sizes) <= _KEPT_BYTES
+
+
 class LaunchSequence:
     """Launches that follow each other, and are given to the devices together."""
 
@@ -148,7 +153,7 @@ class Executable:
         self.outputs, self.donors, self.early = linked.outputs, linked.donors, linked.early
         self.may_not_end = ENDLESS in linked.lengths  # whether it has a `while_loop`
         self._linked, self._libraries, self._hook = linked, libraries, hook
-        is_small = sum(size for _, size in linked.arenas) <= _KEPT_BYTES
+        is_small = keeps_arenas(size for _, size in linked.arenas)
         self._kept = allocate(linked.arenas, counted=False) if is_small else None
 
     def arenas(self) -> Blocks:

@@ -61,6 +61,16 @@ def _sparse_grads(externals: list[External], others: list[Any]) -> dict[Any, Spa
     return {grad: form for grad in plain if (form := kept_sparse(grad.node)) is not None}
 
 
+def roots_of(
+    externals: list[External], results: Sequence[Any], escaped: Sequence[Traced] = ()
+) -> tuple[list[UOp], dict[Any, Sparse]]:
+    """What a replay of a trace computes, in order, and the gradients that it leaves sparse."""
+    sparse = _sparse_grads(externals, [*results, *escaped])
+    written = (v for x in externals for v in (x.new_value, x.new_grad) if v not in sparse)
+    roots = [x.node for x in (*results, *written, *escaped) if isinstance(x, Traced)]
+    return roots + [x for f in sparse.values() for x in f.parts if not is_constant(x)], sparse
+
+
 class Capture(Tracer):
     """A tracer whose stand-ins are the tensors' real memory."""
 
@@ -139,10 +149,7 @@ class Capture(Tracer):
             )
         cells, self.leaked = self.escaped()
         escaped = {cell: Traced.of(cell) for cell in cells}
-        sparse = _sparse_grads([x for x, _ in externals], [*results, *escaped.values()])
-        written = (v for x, _ in externals for v in (x.new_value, x.new_grad) if v not in sparse)
-        roots = [x.node for x in (*results, *written, *escaped.values()) if isinstance(x, Traced)]
-        roots += [x for form in sparse.values() for x in form.parts if not is_constant(x)]
+        roots, sparse = roots_of([x for x, _ in externals], results, list(escaped.values()))
         graph = Graph(roots)
         places = dict(zip(roots, graph.results, strict=True))
 

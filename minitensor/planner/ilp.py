@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from minitensor.errors import ShardingError
 
 _INTEGRAL = 1e-6  # a value this close to a whole number counts as one
+_OLDEST = (1, 8)  # before it, `setSolution` takes other arguments
 
 
 def _highspy() -> Any:
@@ -27,7 +28,12 @@ class _Highs:
     """HiGHS reports a failure by a status and carries on, so this checks that of every call."""
 
     def __init__(self) -> None:
-        self._solver = _highspy().Highs()
+        self._solver = solver = _highspy().Highs()
+        if (solver.versionMajor(), solver.versionMinor()) < _OLDEST:
+            raise ShardingError(
+                f"auto_shard needs highspy {_OLDEST[0]}.{_OLDEST[1]} or later, and this is "
+                f"{solver.version()}: pip install --upgrade highspy"
+            )
 
     def call(self, method: str, *arguments: Any) -> None:
         # A warning is no failure: it comes with a time-out, or with a tiny coefficient.
@@ -92,9 +98,11 @@ class IntegerProgram:
         deadline = time.monotonic() + seconds
         integers, highspy = np.array(self._integers, np.int32), _highspy()
 
+        solver.call("setOptionValue", "presolve", "off")  # it takes longer than it saves
         relaxed = solver.run(deadline)  # which is often integral already
         if relaxed is None or np.all(np.abs(relaxed - relaxed.round())[integers] < _INTEGRAL):
             return relaxed
+        solver.call("setOptionValue", "presolve", "on")
         kinds = np.full(len(integers), int(highspy.HighsVarType.kInteger), np.uint8)
         solver.call("changeColsIntegrality", len(integers), integers, kinds)
         # Among the choices that the relaxation mixes there is mostly a good one, and soon found.

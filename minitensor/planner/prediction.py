@@ -19,10 +19,12 @@ from minitensor.base.mesh import DeviceLike, Mesh, to_mesh
 from minitensor.base.observers import without_observers
 from minitensor.codegen.loops.axes import operations
 from minitensor.engine.compile import schedule_graph, without_collections
+from minitensor.engine.executable import keeps_arenas
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
 from minitensor.engine.transfers import routes
 from minitensor.engine.values import storage_of
+from minitensor.jit.capture import roots_of
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters
 from minitensor.planner.dry_run import checked_loss, dry_run
@@ -105,9 +107,11 @@ def predict_step(
         if optimizer is not None:
             optimizer.step()
         result = Traced.of(loss._cell)
-    externals = tracer.externals.values()
-    made = [result, *(x.new_grad for x in externals), *(x.new_value for x in externals)]
-    graph = Graph([x.node for x in made if isinstance(x, Traced)])
+    # The order of the roots shapes the schedule. A step first meets what `zero_grad` clears.
+    trained = [] if optimizer is None else [x._own for x in optimizer.params]
+    externals = [tracer.externals[x] for x in dict.fromkeys([*trained, *tracer.externals])]
+    roots, _ = roots_of(externals, [result])
+    graph = Graph(roots)
     replaced = {storage_of(x.stand_in) for x in externals if x.new_value}
     resident = {storage_of(x.stand_in) for x in externals}
 
@@ -121,6 +125,10 @@ def predict_step(
         for at, x in enumerate(outputs)
         if at not in donors or storages[donors[at]] not in replaced
     ]
+    # A step that may yet fail its checks of indices leaves the last step's gradients whole.
+    gradients = {x.new_grad.node for x in externals if isinstance(x.new_grad, Traced)}
+    places = (place for x, place in zip(roots, graph.results, strict=True) if x in gradients)
+    specs += [outputs[at] for is_input, at in places if not is_input and at in schedule.early]
     mesh = max(meshes, key=len, default=to_mesh(None)) if devices is None else to_mesh(devices)
     return _priced(schedule.steps, _peak(specs, schedule.arena_bytes), machine._cost_model(mesh))
 
@@ -129,7 +137,7 @@ def _peak(specs: Sequence[TensorSpec], arenas: Mapping[tuple[str, int], int]) ->
     held: Counter[str] = Counter()
     for spec, count in Counter(specs).items():
         held.update({device: size * count for device, size in parts_of(spec)})
-    for (device, _), size in arenas.items():
+    for (device, _), size in () if keeps_arenas(arenas.values()) else arenas.items():
         held[device] += size
     return max(held.values())
 

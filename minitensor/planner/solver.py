@@ -182,8 +182,10 @@ class Solver:
             later = math.prod(self._costs.mesh.shape[a] for a in order[turn + 1 :])
             room = budget and budget._replace(size=budget.size * later)
             outcome = self._best_among(options, room, seconds)
-            if outcome is None or (best and outcome.cost > best.cost * (1 - _EXACT)):
+            if outcome is None:
                 break
+            if best and outcome.cost > best.cost * (1 - _CLOSE):
+                return min(best, outcome, key=lambda x: x.cost)
             picks, best = outcome.picks, outcome if turn >= len(order) - 1 else None
         return best
 

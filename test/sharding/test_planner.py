@@ -315,6 +315,8 @@ def test_bad_arguments():
             lambda: auto_shard(layers, loss_fn, x, mesh=two, machine=Machine(latency={"dp": 1})),
             "dp",
         ),
+        (lambda: auto_shard(layers, loss_fn, x, mesh=two, recompute="all"), "True or False"),
+        (lambda: auto_shard(layers, loss_fn, x, mesh=two, time_limit=None), "seconds"),
         (lambda: Machine(flops=0), "positive"),
         (lambda: Machine.measure("NULL"), "run nothing"),
     ]:
@@ -365,4 +367,12 @@ def test_a_failed_call_to_highs_is_reported(method):
 
     failing = mock.patch.object(highspy.Highs, method, lambda *_: highspy.HighsStatus.kError)
     with failing, pytest.raises(ShardingError, match=rf"HiGHS failed in {method}\(\)"):
+        knapsack().solve(1e-6, 60)
+
+
+def test_a_version_of_highs_that_lacks_a_call_is_refused():
+    import highspy
+
+    old = mock.patch.object(highspy.Highs, "versionMinor", lambda _: 7)
+    with old, pytest.raises(ShardingError, match=r"needs highspy 1\.8 or later"):
         knapsack().solve(1e-6, 60)
