@@ -237,7 +237,7 @@ class Sharding:
     def __reduce__(self) -> tuple[Any, ...]:
         return Sharding, self._fields
 
-    @property
+    @functools.cached_property
     def _fields(self) -> tuple[Any, ...]:
         return self.mesh, self.placements, self.chunks
 

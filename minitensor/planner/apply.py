@@ -8,6 +8,7 @@ A decision is the placements that a node's operands are brought to. With S(0), R
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -67,6 +68,7 @@ class _Writer:
         self._step, self._planned = step, planned
         self.made: dict[UOp, UOp] = {}
         self._placed: dict[tuple[UOp, Placements], UOp] = {}
+        self._even = functools.cache(functools.partial(Sharding.even, step.mesh))
 
     def rebuild(self, node: UOp, sources: tuple[UOp, ...]) -> UOp:
         if (wanted := self._planned.get(node)) is not None:
@@ -88,21 +90,19 @@ class _Writer:
                 value = self._rebuilt(node, operand_placements(rows(node), wanted) or ())
             held = (R,) * len(wanted) if value.device is None else sharding_of(value).placements
             if held != wanted:
-                value = tensors.reshard(value, Sharding.even(self._step.mesh, wanted, node.shape))
+                value = tensors.reshard(value, self._even(wanted, node.shape))
             self._placed[node, wanted] = value
         return self._placed[node, wanted]
 
     def _rebuilt(self, node: UOp, wanted: Sequence[Placements]) -> UOp:
         if node.op is Ops.CARRY:
-            sharding = Sharding.even(self._step.mesh, wanted[0], node.shape)
+            sharding = self._even(wanted[0], node.shape)
             initial = self.placed(node.src[0], wanted[0])
             return node.rebuilt((initial, node.src[1]), node.arg._replace(sharding=sharding))
         pairs = list(zip(operands(node), wanted, strict=True))
         shardings = None
         if node.op is Ops.CUSTOM_KERNEL:
-            shardings = [
-                Sharding.even(self._step.mesh, placements, x.shape) for x, placements in pairs
-            ]
+            shardings = [self._even(placements, x.shape) for x, placements in pairs]
         return self._with_operands(node, [self.placed(*pair) for pair in pairs], shardings)
 
     def _with_operands(

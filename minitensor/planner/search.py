@@ -199,6 +199,7 @@ class Planner:
     def _checkpoints(self, solution: Solution) -> Checkpoints:
         return Checkpoints(self._forward, self._step, self._clusters, solution.chosen, self._costs)
 
+    @without_collections()
     def _attempt(self, budget: Budget | None, time_limit: float) -> _Attempt | None:
         """None if the solver's time runs out."""
         if (solution := self.solver.solve(budget, time_limit)) is None:

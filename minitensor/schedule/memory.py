@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
+from minitensor.base.mesh import Mesh
 from minitensor.base.target import TargetOf
 from minitensor.helpers import partition, round_up
 from minitensor.schedule.steps import (
@@ -75,12 +76,16 @@ def plan_memory(
             chain.size = sizes.nbytes(first)
             temporaries.append(chain)
 
-    arena_bytes: dict[tuple[str, int], int] = defaultdict(int)
+    ends: dict[tuple[Mesh | None, int], int] = defaultdict(int)  # by group of devices and arena
     packed, whole = partition(temporaries, lambda x: target_of(x.devices[0]).has_addresses)
     for chain, place in (*_pack(packed), *_take_turns(whole)):
         places.update(dict.fromkeys(chain.values, place))
-        for arena in ((device, place.number) for device in chain.devices):
-            arena_bytes[arena] = max(arena_bytes[arena], place.offset + chain.size)
+        arena = chain.values[0].device, place.number
+        ends[arena] = max(ends[arena], place.offset + chain.size)
+    arena_bytes: dict[tuple[str, int], int] = defaultdict(int)
+    for (group, number), end in ends.items():
+        for device in () if group is None else group.devices:
+            arena_bytes[device, number] = max(arena_bytes[device, number], end)
 
     donors: dict[int, int] = {}
     for position, root in enumerate(roots):

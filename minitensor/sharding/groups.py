@@ -29,13 +29,17 @@ class Groups:
     """The groups of each mesh in one graph. A MULTI has a source per group, in this order."""
 
     def __init__(self, sink: UOp) -> None:
-        splits: dict[Mesh, set[tuple[Sharding, Shape]]] = defaultdict(set)
+        forms: dict[Mesh, set[tuple[Sharding, Shape]]] = defaultdict(set)
         for node in toposort([sink]):
             if node.device is not None and node.op is not Ops.CUSTOM_KERNEL:
-                found = splits[node.device]
+                found = forms[node.device]
                 if len(node.device) > 1:
-                    found.add(_split_of(node))
-        self._groups = {mesh: _group(mesh, list(found)) for mesh, found in splits.items()}
+                    found.add((sharding_of(node), node.shape))
+        self._groups = {
+            mesh: _group(mesh, list({_split_of(*form) for form in found}))
+            for mesh, found in forms.items()
+        }
+        self._local_shape = functools.cache(Sharding.local_shape)
         self._exchanges: dict[object, Exchange] = {}
 
     def exchange(self, key: object, make: Callable[[], Exchange]) -> Exchange:
@@ -50,17 +54,16 @@ class Groups:
     def multi(self, like: UOp, sharding: Sharding, part: Callable[[int, Group, Shape], UOp]) -> UOp:
         """The MULTI whose nth source is `part(n, group, local shape)`."""
         parts = tuple(
-            part(position, group, sharding.local_shape(like.shape, group.ranks[0]))
+            part(position, group, self._local_shape(sharding, like.shape, group.ranks[0]))
             for position, group in enumerate(self[sharding.mesh])
         )
         return UOp(Ops.MULTI, like.dtype, parts, MultiArg(like.shape, sharding))
 
 
-def _split_of(node: UOp) -> tuple[Sharding, Shape]:
+def _split_of(sharding: Sharding, shape: Shape) -> tuple[Sharding, Shape]:
     """The sharding, and of the shape only the sizes that it splits."""
-    sharding = sharding_of(node).without_partial()
-    split = [Shard(axis) in sharding.placements for axis in range(len(node.shape))]
-    return sharding, tuple(size if cut else 0 for size, cut in zip(node.shape, split, strict=True))
+    split = (size if Shard(axis) in sharding.placements else 0 for axis, size in enumerate(shape))
+    return sharding.without_partial(), tuple(split)
 
 
 def _group(mesh: Mesh, splits: Sequence[tuple[Sharding, Shape]]) -> tuple[Group, ...]:

@@ -63,10 +63,13 @@ def is_partial(node: UOp) -> bool:
 
 
 def choice_of(node: UOp) -> Choice:
-    if node not in _choices:
-        for pending in toposort([node], lambda n: n in _choices or _is_given(n)):
-            if pending.device is not None and pending not in _choices:
-                _choices[pending] = _choose(pending, pending.device)
+    if (choice := _choices.get(node)) is not None:
+        return choice
+    if node.device is not None and all(x.device is None or x in _choices for x in node.src):
+        return _choices.setdefault(node, _choose(node, node.device))
+    for pending in toposort([node], lambda n: n in _choices or _is_given(n)):
+        if pending.device is not None and pending not in _choices:
+            _choices[pending] = _choose(pending, pending.device)
     return _choices[node]
 
 

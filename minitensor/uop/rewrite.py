@@ -125,7 +125,7 @@ def _rewrite(
 ) -> UOp:
     done: dict[UOp, UOp] = {}
     becomes: dict[UOp, UOp] = {}  # nodes whose replacement is still being rewritten
-    stack = [root]
+    stack, is_done = [root], done.__contains__
     while stack:
         node = stack[-1]
         if node in done:
@@ -137,12 +137,12 @@ def _rewrite(
         elif replacements and node in replacements:
             becomes[node] = replacements[node]
             stack.append(replacements[node])
-        elif waiting := [source for source in node.src if source not in done]:
-            stack.extend(reversed(waiting))
+        elif not all(map(is_done, node.src)):
+            stack.extend(itertools.filterfalse(is_done, reversed(node.src)))
         else:
             if fired is not None:  # what a node becomes comes from where it came from
                 this_thread.origin = node.origin or NOWHERE
-            replacement = node.with_src(*[done[source] for source in node.src])
+            replacement = node.with_src(*map(done.__getitem__, node.src))
             if replacement is node:
                 replacement = matcher.rewrite(node, ctx, fired)
             if replacement is None:
