@@ -84,7 +84,7 @@ class _Figures:
                         sent.add((port.value, need))
                         sizes, itemsize = sizes_of(port.value), port.value.dtype.itemsize
                         given = chosen[port.cluster].gives[port.result]
-                        moving = costs.reshard(sizes, itemsize, given, need)
+                        moving = costs.reshard(sizes, itemsize, given, need, port.cluster.cover)
                         seconds += moving * port.cluster.runs
                         held += costs.local(sizes, need) * itemsize * (port.is_kept and moving > 0)
                 self.seconds[position[node]] += seconds

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from minitensor.base.mesh import DeviceLike, Mesh, Replicate, Shard, Sharding, device_kind, to_mesh
+from minitensor.base.settings import OVERLAP
 from minitensor.errors import ShardingError
 from minitensor.jit import TinyJit
-from minitensor.runtime.backend import backend_of
+from minitensor.runtime.backend import backend_of, overlaps
 from minitensor.runtime.device import Device
 from minitensor.sharding.costs import CostModel, Link
 from minitensor.tensor import Tensor
@@ -50,7 +51,8 @@ class Machine:
 
     def _cost_model(self, mesh: Mesh) -> CostModel:
         links = map(Link, self._along("link_bandwidth", mesh), self._along("latency", mesh))
-        return CostModel(mesh, self.flops, self.memory_bandwidth, list(links))
+        hides = bool(OVERLAP) and overlaps(mesh.devices[0])
+        return CostModel(mesh, self.flops, self.memory_bandwidth, list(links), hides)
 
     @staticmethod
     def measure(devices: DeviceLike) -> Machine:

@@ -1,7 +1,8 @@
 """`predict`: the time, memory and communication of a training step, without running it.
 
 The step is traced, partitioned and scheduled as for a real run, and the cost model costs each
-kernel and exchange of that schedule. Nothing is compiled or allocated.
+kernel and exchange of that schedule. An exchange runs beside the kernels that the schedule has
+between its start and its wait. Nothing is compiled or allocated.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -164,31 +165,64 @@ def _exchange_cost(costs: CostModel, exchange: Exchange, itemsize: int) -> tuple
     return max(seconds), int(sizes[found.is_remote].sum())
 
 
+class _Timeline:
+    """When each group of devices is done with its kernels so far, and when with its exchanges."""
+
+    def __init__(self) -> None:
+        self._computed: dict[Mesh | None, float] = defaultdict(float)
+        self._sent: dict[Mesh | None, float] = defaultdict(float)
+        self._waits: dict[int, list[tuple[Mesh | None, float]]] = defaultdict(list)
+        self._start = 0.0  # of the times above
+
+    def compute(self, group: Mesh | None, seconds: float) -> None:
+        self._computed[group] += seconds
+
+    def exchange(self, waits: Collection[tuple[Mesh | None, int]], seconds: float) -> None:
+        """It starts once all its groups are there. Each waits for it before some position."""
+        end = max(max(self._computed[x], self._sent[x]) for x, _ in waits) + seconds
+        for group, position in waits:
+            self._sent[group] = end
+            self._waits[position].append((group, end))
+
+    def reach(self, position: int) -> None:
+        for group, end in self._waits.pop(position, ()):
+            self._computed[group] = max(self._computed[group], end)
+
+    def join(self) -> float:
+        """Waits for all that has been started, and gives the time."""
+        self._start += max((*self._computed.values(), *self._sent.values()), default=0)
+        for table in (self._computed, self._sent, self._waits):
+            table.clear()
+        return self._start
+
+
 def _priced(steps: Sequence[Step], peak: int, costs: CostModel) -> Prediction:
     exchange_cost = functools.cache(functools.partial(_exchange_cost, costs))
     work = functools.cache(lambda kernel: upper(operations(kernel)))
-    waited = 0.0
-    busy: dict[Mesh | None, float] = defaultdict(float)  # groups of devices compute side by side
+    timeline = _Timeline()
     collectives: dict[str, tuple[int, int]] = {}
     runs = [1]  # of a step in each of the loops that are open. One with a condition counts once
-    for step in steps:
+    for at, step in enumerate(steps):
+        timeline.reach(at)
         if isinstance(step.call, LoopEdge):
             length = step.call.loop.counter.arg.name.length
             times = 1 if length is None else upper(length)
             runs = runs[:-1] if step.call.is_end else [*runs, runs[-1] * times]
+            timeline.join()
         elif isinstance(step.call, Exchange):
             seconds, sent = exchange_cost(step.call, step.writes[0].dtype.itemsize)
             count, size = collectives.get(step.call.name, (0, 0))
             collectives[step.call.name] = count + runs[-1], size + runs[-1] * sent
-            waited += max(busy.values(), default=0) + runs[-1] * seconds
-            busy.clear()
+            until = step.until if costs.overlaps else {}
+            waits = [(x.device, max(until.get(x, 0), at + 1)) for x in step.arguments]
+            timeline.exchange(waits, runs[-1] * seconds)
         elif isinstance(step.call, Copies):
             seconds = costs.kernel(0, 2 * sum(map(nbytes, step.writes)))
-            busy[step.writes[0].device] += runs[-1] * seconds
+            timeline.compute(step.writes[0].device, runs[-1] * seconds)
         else:
             seeds = 2 * sum(nbytes(x) for x in step.seeds if x not in step.may_overwrite)
             arithmetic = work(step.call) * step.instances
             seconds = costs.kernel(arithmetic, traffic(step, step.call) + seeds)
-            busy[step.writes[0].device] += runs[-1] * seconds
+            timeline.compute(step.writes[0].device, runs[-1] * seconds)
     moved = sum(size for _, size in collectives.values())
-    return Prediction(waited + max(busy.values(), default=0), peak, moved, collectives)
+    return Prediction(timeline.join(), peak, moved, collectives)

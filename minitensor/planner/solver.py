@@ -141,7 +141,9 @@ class Solver:
         listed = list(numbers)
         self._local = functools.cache(lambda sizes, at: costs.local(sizes, listed[at]))
         self._reshard = functools.cache(
-            lambda sizes, itemsize, p, q: costs.reshard(sizes, itemsize, listed[p], listed[q])
+            lambda sizes, itemsize, cover, p, q: costs.reshard(
+                sizes, itemsize, listed[p], listed[q], cover
+            )
         )
         values: dict[object, _Value] = {}
         for reads in readers.values():
@@ -257,6 +259,7 @@ class Solver:
         pairs_of: dict[_Edge, dict[tuple[int, int], int]] = {}
         for value in self._values:
             shape, itemsize = sizes_of(value.port.value), value.port.value.dtype.itemsize
+            resharding = functools.partial(self._reshard, shape, itemsize, value.port.cluster.cover)
             for edge in (edge for edge in value.edges if edge not in pairs_of):
                 given: dict[int, dict[int, float]] = defaultdict(dict)
                 needed: dict[int, dict[int, float]] = defaultdict(dict)
@@ -266,7 +269,7 @@ class Solver:
                     needed[edge.needs[at]][column] = -1
                 pairs_of[edge] = pairs = {}
                 for held, wanted in itertools.product(given, needed):
-                    if math.isfinite(self._reshard(shape, itemsize, held, wanted)):
+                    if math.isfinite(resharding(held, wanted)):
                         pairs[held, wanted] = column = program.variable()
                         given[held][column] = needed[wanted][column] = 1
                 for row in (*given.values(), *needed.values()):
@@ -277,7 +280,7 @@ class Solver:
                 )
 
             for pair in dict.fromkeys(pair for edge in value.edges for pair in pairs_of[edge]):
-                if seconds := self._reshard(shape, itemsize, *pair):
+                if seconds := resharding(*pair):
                     columns = [
                         pairs_of[edge][pair] for edge in value.edges if pair in pairs_of[edge]
                     ]

@@ -70,6 +70,7 @@ class Cluster:
     strategies: Sequence[Strategy] = ()
     runs: int = 1  # in one step; more inside a loop
     penalty: float = 0  # seconds that are added to each resharding of its result
+    cover: float = 0  # seconds of kernels that can run beside each exchange of its result
 
 
 class Sources(NamedTuple):
@@ -151,6 +152,23 @@ class Clusters:
         penalty = _WORTH_GATHERING * least / max(len(sources.copies), 1)
         for cluster in self.all:
             cluster.penalty = penalty * self._is_weight(cluster)
+        self._find_covers()
+
+    def _find_covers(self) -> None:
+        """A weight is gathered during the product before its own, and a gradient is reduced during
+        the one after. Those are taken to be as long as its own. Activations are waited for."""
+        products: dict[Cluster, float] = {}  # the seconds of each, also for its casts and sums
+        for cluster in self.all:
+            sources = [port.cluster for port in cluster.ports]
+            if cluster.node.op is Ops.DOT and not cluster.is_source:
+                least = min((x.seconds for x in cluster.strategies), default=0)
+                products[cluster] = least / max(cluster.runs, 1)
+                for weight in filter(self._is_weight, sources):
+                    weight.cover = max(weight.cover, products[cluster])
+            elif cluster.node.op in (Ops.CAST, Ops.ADD):
+                products[cluster] = max((products.get(x, 0) for x in sources), default=0)
+        for port in (port for cluster in self.all if cluster.is_source for port in cluster.ports):
+            port.cluster.cover = max(port.cluster.cover, products.get(port.cluster, 0))
 
     def _is_weight(self, cluster: Cluster) -> bool:
         sources = (

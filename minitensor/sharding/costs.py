@@ -21,6 +21,7 @@ Sizes: TypeAlias = tuple[int, ...]
 # Above this, a collective's fixed cost is less than that of copying into and out of a bucket.
 SMALL_BYTES = 64 << 10
 _SAVED_BY_BUCKET = 0.9  # of a small all-reduce's latency
+_NEVER_HIDDEN = 0.25  # of an exchange: some find the link busy, or no kernel to run beside
 _MOST_UNEVEN = 1.34  # of the largest part over an equal share
 
 
@@ -47,12 +48,20 @@ class Link(NamedTuple):
 
 
 class CostModel:
-    """Seconds on the busiest device of a mesh that has a link for each axis. Nothing overlaps."""
+    """Seconds on the busiest device of a mesh that has a link for each axis.
+
+    Where devices copy while they compute, which `overlaps` says, kernels can hide an exchange.
+    """
 
     def __init__(
-        self, mesh: Mesh, flops: float, memory_bandwidth: float, links: Sequence[Link]
+        self,
+        mesh: Mesh,
+        flops: float,
+        memory_bandwidth: float,
+        links: Sequence[Link],
+        overlaps: bool,
     ) -> None:
-        self.mesh, self.links = mesh, links
+        self.mesh, self.links, self.overlaps = mesh, links, overlaps
         self._flops, self._memory_bandwidth = flops, memory_bandwidth
         self.local, self.reshard = functools.cache(self._local), functools.cache(self._reshard)
 
@@ -65,6 +74,10 @@ class CostModel:
         sending = sum(size / self.links[axis].bandwidth for axis, size in received.items())
         latency = max((self.links[axis].latency for axis in received), default=0)
         return self.kernel(0, 2 * written) + latency + sending
+
+    def _exposed(self, seconds: float, cover: float) -> float:
+        """How long devices wait for an exchange, with `cover` seconds of kernels beside it."""
+        return max(seconds - cover, _NEVER_HIDDEN * seconds) if self.overlaps else seconds
 
     def _local(self, sizes: Sizes, placements: Placements) -> float:
         """The elements of the largest part; infinite if the parts would be too uneven."""
@@ -86,8 +99,13 @@ class CostModel:
             received[axis] = rest * bytes_sent(Shard(0), R, self.mesh.shape[axis])
         return self.exchange(size, received)
 
-    def _reshard(self, sizes: Sizes, itemsize: int, held: Placements, wanted: Placements) -> float:
-        """Seconds for the steps that `reshard.py` takes; infinite if there are none."""
+    def _reshard(
+        self, sizes: Sizes, itemsize: int, held: Placements, wanted: Placements, cover: float = 0
+    ) -> float:
+        """Seconds for the steps that `reshard.py` takes; infinite if there are none.
+
+        Each of their exchanges has `cover` seconds of kernels that do not depend on it.
+        """
         begun = [
             (p, q) for p, q in zip(held, wanted, strict=True) if isinstance(q, Partial) and p != q
         ]
@@ -101,7 +119,7 @@ class CostModel:
             if size <= SMALL_BYTES and set(wanted) == {R}:
                 once -= self.links[axis].latency * _SAVED_BY_BUCKET
             # A reduce-scatter moves as much as a gather, and an all-reduce is one of each.
-            seconds += once * (2 if after == R else 1) + self.kernel(0, size)
+            seconds += self._exposed(once, cover) * (2 if after == R else 1) + self.kernel(0, size)
             held = (*held[:axis], after, *held[axis + 1 :])
         changed = [axis for axis, (p, q) in enumerate(zip(held, wanted, strict=True)) if p != q]
         # Axes that split one dimension nest, so a change in an outer one moves the inner too.
@@ -111,4 +129,4 @@ class CostModel:
             if isinstance(p, Shard)
             and any(a <= axis and p in (held[a], wanted[a]) for a in changed)
         ]
-        return seconds + self._gather(final, moving) if moving else seconds
+        return seconds + self._exposed(self._gather(final, moving), cover) if moving else seconds

@@ -14,6 +14,7 @@ import pytest
 from models import CNN, GPT
 
 from minitensor import (
+    Context,
     GlobalCounters,
     Mesh,
     Partial,
@@ -60,7 +61,8 @@ def exhaustive(clusters, costs):
         port = ports[0][0].ports[ports[0][1]]
         value, held = port.value, chosen[port.cluster].gives[port.result]
         needs = {chosen[cluster].needs[at] for cluster, at in ports}
-        times = (costs.reshard(sizes_of(value), value.dtype.itemsize, held, x) for x in needs)
+        form = sizes_of(value), value.dtype.itemsize
+        times = (costs.reshard(*form, held, x, port.cluster.cover) for x in needs)
         return sum(seconds + port.cluster.penalty for seconds in times if seconds)
 
     for cluster in clusters:
@@ -128,6 +130,49 @@ def test_a_tight_limit_shards_the_weights_and_an_impossible_one_says_what_would_
     least = int(re.search(r"memory_limit=(\d+)", str(error.value))[1])
     assert plan(least).peak_bytes <= least < tight.peak_bytes
     assert layers[0].weight.device == opt.m[0].device == Tensor.empty(1).device
+
+
+def data_parallel_seconds(kind, flops, bandwidth):
+    layers, loss_fn = mlp(*[256] * 9)
+    mesh, x = devices(2, kind), Tensor.empty(512, 256)
+    for layer in layers:
+        layer.weight.to_(mesh)
+    machine = Machine(flops, 1e30, bandwidth, 1e-30)
+    return parallel.predict(layers, loss_fn, x.shard(mesh, 0), machine=machine).step_seconds
+
+
+def test_communication_is_hidden_up_to_the_time_of_the_kernels_beside_it():
+    compute = 23 * 2 * 256**3 / 1e11  # 8 products forward and 15 backward
+    sent = 8 * 256 * 256 * 4  # half of each gradient, in each phase of its all-reduce
+
+    def waited(kind, share):
+        """For communication that alone takes that share of the compute."""
+        seconds = data_parallel_seconds(kind, 1e11, sent / (share * compute))
+        return seconds / data_parallel_seconds(kind, 1e11, 1e30) - 1
+
+    with Context(DEV="NULL"):
+        assert data_parallel_seconds("NULL", 1e11, 1e30) == pytest.approx(compute, rel=0.02)
+        assert 0 < waited("NULL", 0.3) < 0.1
+        assert 5 - 15 / 23 < waited("NULL", 5) < 5 - 0.3  # only the backward pass can hide any
+        with Context(OVERLAP=0):
+            assert waited("NULL", 0.3) == pytest.approx(0.3, rel=0.02)
+    with Context(DEV="LLVM"):  # they copy with the cores that they compute with
+        assert waited("LLVM", 0.3) == pytest.approx(0.3, rel=0.02)
+
+
+@Context(DEV="NULL")
+def test_the_solver_sends_more_where_that_is_hidden():
+    def plan(overlap):
+        (layers, loss_fn), x = mlp(*[256] * 5), Tensor.empty(256, 256)
+        with Context(OVERLAP=overlap):
+            found = auto_shard(layers, loss_fn, x, mesh=devices(2), machine=Machine(latency=1e-9))
+        planned = found.apply()
+        return found.bytes_moved, parallel.predict(
+            layers, planned, x, machine=Machine(latency=1e-9)
+        ).step_seconds
+
+    (more, faster), (less, slower) = plan(1), plan(0)
+    assert more > less and faster < slower
 
 
 def trained(build, batches, mesh=None, **options):
