@@ -59,7 +59,7 @@ class CostModel:
         flops: float,
         memory_bandwidth: float,
         links: Sequence[Link],
-        overlaps: bool,
+        overlaps: bool = False,
     ) -> None:
         self.mesh, self.links, self.overlaps = mesh, links, overlaps
         self._flops, self._memory_bandwidth = flops, memory_bandwidth
