@@ -69,7 +69,8 @@ def bucket_all_reduces(sink: UOp) -> UOp:
     replacements = {}
     for members in (x for alike in buckets.values() for x in _filled(alike, depths)):
         if len(members) > 1:
-            with origin_scope((members[0].origin or NOWHERE)._replace(op=BUCKET)):
+            largest = max(members, key=lambda member: capacity(member.shape))
+            with origin_scope((largest.origin or NOWHERE)._replace(op=BUCKET)):
                 joined = tensors.cat([member.src[0].flatten() for member in members], 0)
                 reduced, start = tensors.reshard(joined, members[0].arg), 0
             for member in members:
