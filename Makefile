@@ -7,7 +7,7 @@ TEST_EXTRAS := test,torch,examples,plan,mpi
 
 .PHONY: demo chat test lint bench docs lock tools test-quick test-all test-oldest test-newest \
 	test-examples test-llama test-cuda test-opencl test-ported test-viz test-onnx test-arm \
-	test-planner
+	test-planner test-hosts
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_gpt.py --devices 2
@@ -39,6 +39,10 @@ test-examples: $(VENV)/installed
 
 test-arm: $(VENV)/installed-test tools
 	$(BIN)/python -m pytest -q -n auto -m '' test/backends/arm
+
+# Network namespaces need root. OPEN_MPI may name the prefix of an Open MPI, to test that too.
+test-hosts: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -m long test/workers test/sharding/test_overlap.py
 
 # Downloads SmolLM2-135M-Instruct.
 test-llama: $(VENV)/installed-test

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from minitensor import registry
-from minitensor.backends.mpi.ending import flush_output
+from minitensor.backends.mpi.ending import flush_output, launchers
 from minitensor.backends.mpi.transport import names
 from minitensor.backends.mpi.world import World, running
 from minitensor.base import system
@@ -39,18 +39,57 @@ __all__: list[str] = []
 
 _HOW_TO_INSTALL = "pip install mpi4py cloudpickle, and mpich unless the system has an MPI"
 _JOB_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_SLURM_SIZES = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+
+# Unless told otherwise, Open MPI refuses more ranks than cores, and binds each of a few to one.
+# These are the settings of its versions 5 and 4. Other launchers ignore them.
+_ANY_COUNT_UNBOUND = {
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+}
 
 
 def _start_job(count: int, command: Sequence[str]) -> NoReturn:
-    # mpi4py prefers an MPI in its own environment, and the launcher must be that one's.
-    program = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+    # The launcher must be that of the MPI that mpi4py is told to load, or has in its environment.
+    library = os.environ.get("MPI4PY_LIBMPI")
+    folder = Path(library).parent.parent / "bin" if library else sysconfig.get_path("scripts")
+    program = shutil.which("mpiexec", path=folder) or shutil.which("mpiexec")
     if program is None:
         sys.exit(f"minitensor.launch: there is no mpiexec: {_HOW_TO_INSTALL}")
-    os.execv(program, [program, "-n", str(count), sys.executable, "-m", __spec__.name, *command])
+    arguments = [program, "-n", str(count), sys.executable, "-m", __spec__.name, *command]
+    os.execve(program, arguments, {**_ANY_COUNT_UNBOUND, **os.environ})
+
+
+def _check_size(mpi: Any) -> None:
+    """An MPI that does not understand its launcher makes each process a job of its own."""
+    given = (os.environ.get(name, "") for name in (*_JOB_SIZES, *_SLURM_SIZES))
+    if (started := next((int(x) for x in given if x.isdecimal()), 1)) <= mpi.COMM_WORLD.Get_size():
+        return
+    if "SLURM_PROCID" in os.environ and not launchers():
+        vendor = mpi.get_vendor()[0]
+        option = "--mpi=pmix" if vendor == "Open MPI" else "--mpi=pmi2"
+        sys.exit(
+            f"minitensor.launch: Slurm has {started} tasks, but {vendor} sees a job of one rank. "
+            f"Start them with `srun {option}`; `srun --mpi=list` shows what this Slurm offers."
+        )
+    sys.exit(
+        "minitensor.launch: this mpiexec belongs to another MPI than the one that mpi4py loads"
+    )
+
+
+def _undo_default_binding() -> None:
+    """Open MPI binds each rank of a job of one or two to one core, of one or two threads."""
+    is_small = os.environ.get("OMPI_COMM_WORLD_SIZE") in ("1", "2")
+    if is_small and len(system.allowed_cores()) <= 2 and (daemons := launchers()):
+        system.bind_to_cores(system.allowed_cores(daemons[0]))
 
 
 def _share_cores(machine: Any) -> None:
     """Ranks that were given the same cores split them."""
+    if THREADS.value == 0:
+        _undo_default_binding()
     cores = system.allowed_cores()
     sharing = [at for at, its in enumerate(machine.allgather(cores)) if its == cores]
     if THREADS.value == 0:
@@ -95,10 +134,7 @@ def _join_job() -> World:
     except (ImportError, RuntimeError) as error:
         sys.exit(f"minitensor.launch: MPI did not load ({error}): {_HOW_TO_INSTALL}")
     everyone = MPI.COMM_WORLD
-    if everyone.Get_size() < max(int(os.environ.get(name, 1)) for name in _JOB_SIZES):
-        sys.exit(
-            "minitensor.launch: this mpiexec belongs to another MPI than the one that mpi4py loads"
-        )
+    _check_size(MPI)
     _share_cores(machine := everyone.Split_type(MPI.COMM_TYPE_SHARED))
     try:
         device = _own_device(machine.Get_rank())

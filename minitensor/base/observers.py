@@ -30,6 +30,11 @@ class Run(NamedTuple):
     stream: str = ""  # work on two streams of a device may overlap
 
     @property
+    def bytes(self) -> int:
+        """Those that it has touched or copied. An exchange that is read in place copies none."""
+        return int(self.launch.memory or self.launch.sent * bool(self.launch.commands))
+
+    @property
     def lanes(self) -> dict[tuple[str, str], float]:
         """The seconds by device and stream. Without a stream, collectives get one of their own."""
         stream = self.stream or ("copy" if self.launch.sent else "compute")

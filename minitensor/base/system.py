@@ -46,10 +46,10 @@ def _sysctl(name: str) -> int:
     return value.value
 
 
-def allowed_cores() -> list[int]:
-    """The cores that this process may run on. On a Mac, as many as it has fast ones."""
+def allowed_cores(process: int = 0) -> list[int]:
+    """The cores that a process (0 is this) may run on. On a Mac, as many as are fast."""
     if not _IS_MACOS:
-        return sorted(os.sched_getaffinity(0))
+        return sorted(os.sched_getaffinity(process))
     return list(range(_sysctl("hw.perflevel0.logicalcpu") or os.cpu_count() or 1))
 
 
@@ -57,6 +57,24 @@ def bind_to_cores(cores: Sequence[int]) -> None:
     """Keeps this thread, and those that it starts, on some cores. macOS leaves no such choice."""
     if not _IS_MACOS:
         os.sched_setaffinity(0, cores)
+
+
+def ancestors() -> Iterator[tuple[int, str]]:
+    """The id and the name of this process's parent, of its parent, and so on. macOS gives none."""
+    process = os.getppid()
+    while status := _read(f"proc/{process}/stat"):
+        name, _, fields = status.partition("(")[2].rpartition(")")
+        yield process, name
+        process = int(fields.split()[1])
+
+
+def children(process: int) -> list[int]:
+    """The ids of the processes that another has started. macOS gives none."""
+    found = []
+    for status in (_ROOT / "proc").glob("[0-9]*/stat"):
+        if _read(status).rpartition(")")[2].split()[1:2] == [str(process)]:
+            found.append(int(status.parent.name))
+    return found
 
 
 @functools.cache

@@ -25,7 +25,7 @@ class DebugLog(Observer):
             _colored_on_terminal(f"{launch.name:<52}", "cyan" if launch.kernels else "magenta"),
             _colored_on_terminal(f"{seconds * 1e6:9.1f} us", urgency),
             f"{launch.operations / seconds / 1e9:7.1f} GFLOP/s",
-            f"{(launch.sent or launch.memory) / seconds / 1e9:7.1f} GB/s",
+            f"{run.bytes / seconds / 1e9:7.1f} GB/s",
             *["(emulated)"] * run.is_emulated,
             *[f"{launch.sent} bytes sent"] * bool(launch.sent),
             _colored_on_terminal(short_location(launch.origin.where), "BLACK"),

@@ -88,7 +88,7 @@ class Profiler(Observer):
 
     def on_run(self, run: Run) -> None:
         launch, origin, longest = run.launch, run.launch.origin, max(run.seconds.values())
-        size, name = launch.sent or launch.memory, launch.name + " (emulated)" * run.is_emulated
+        size, name = run.bytes, launch.name + " (emulated)" * run.is_emulated
         place, stack = short_location(origin.where), [*map(short_location, origin.stack)]
         details = {"line": place, "stack": stack, "operations": launch.operations, "bytes": size}
         for device, seconds in run.seconds.items():

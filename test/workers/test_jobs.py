@@ -17,7 +17,6 @@ CHECKS = [
     "data_tensor_and_fully_sharded_parallelism",
     "the_mixed_custom_kernel",
     "moves_between_meshes",
-    "overlap_changes_no_bit",
     "messages_in_pieces",
     "casts",
     "data_that_never_passes_through_the_script",
@@ -42,10 +41,25 @@ def test_workers_give_one_processes_results(count, tmp_path):
     assert re.search(r"WORKER.* all_gather", done.stderr)
 
 
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.long)])
+def test_overlap_changes_no_bit(count, tmp_path):
+    done = run_python(
+        *LAUNCH, "-n", count, "test/workers/job.py", tmp_path, "overlap_changes_no_bit"
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.long
+def test_overlap_through_the_hosts_memory_changes_no_bit(tmp_path):
+    job = ["test/workers/job.py", tmp_path, "overlap_changes_no_bit"]
+    done = run_python(*LAUNCH, "-n", 2, *job, DEV="CUDA", CUDA_EMULATE="2")
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("kinds", [("LLVM", "CL", "CPU"), ("CUDA", "CPU", "CUDA")], ids="-".join)
 def test_under_mpiexec_each_rank_has_its_own_back_end(kinds, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_EMULATE", "2")
-    checks = [*CHECKS[1:4], "work_that_processors_and_gpus_schedule_differently"]
+    checks = [*CHECKS[1:3], "work_that_processors_and_gpus_schedule_differently"]
     command = [sys.executable, *LAUNCH, "test/workers/job.py", tmp_path]
     ranks = [["-n", "1", "-env", "DEV", kind, *command, *checks] for kind in kinds]
     mpiexec = [Path(sys.executable).with_name("mpiexec"), *ranks[0], ":", *ranks[1], ":", *ranks[2]]
@@ -210,6 +224,26 @@ def test_a_worker_killed_while_saving_and_a_resumed_run_on_other_workers(tmp_pat
     expected = losses(run_python("examples/train_gpt.py", *options).stdout)
     assert list(resumed) == [3, 4, 5, 6, 7]
     close(list(resumed.values()), [expected[step] for step in resumed], 1e-4)
+
+
+def test_a_launch_that_falls_apart_under_slurm_names_the_option_of_srun(tmp_path):
+    (script := tmp_path / "script.py").write_text("print('ran')")
+    slurm = {"SLURM_PROCID": "1", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4"}
+    done = run_python(*LAUNCH, script, **slurm)
+    assert (done.returncode, done.stdout) == (1, "") and "`srun --mpi=pmi2`" in done.stderr
+    assert run_python(*LAUNCH, "-n", 1, script, **slurm).stdout == "ran\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("attempt", range(8))
+def test_the_reason_always_reaches_the_user_and_names_the_stopped_rank(attempt, tmp_path):
+    work = "Tensor.ones(9).shard(mesh, dp=0).sum().item()" if attempt % 2 else "time.sleep(99)"
+    (script := tmp_path / "script.py").write_text(
+        f"{PROLOGUE}from minitensor import Context\nwith Context(WORKER_TIMEOUT=4):\n"
+        f"    os.kill(processes[1], signal.SIGSTOP)\n    {work}"
+    )
+    job = start(3, script)
+    assert re.search(r"s for WORKER:1", ended(job, job.stdout.readline().split()))
 
 
 def test_the_launchers_own_mistakes():

@@ -51,20 +51,25 @@ class Transport:
         self.rank: int = self._communicator.Get_rank()
         self.timeout = timeout  # in seconds, for one wait
         self._lock = threading.RLock()  # one thread at a time calls MPI
-        self._heartbeat = Heartbeat(mpi, hosts)
+        self._heartbeat, self._spans_hosts = Heartbeat(mpi, hosts), len(set(hosts)) > 1
         self._moving: list[Transfer] = []
         self._wake, self._is_open = threading.Event(), True
         self._thread = threading.Thread(target=self._background, name="MPI", daemon=True)
         self._thread.start()
 
-    def abort(self, reason: str = "", status: int = 1) -> NoReturn:
+    def abort(self, reason: str, status: int = 1) -> NoReturn:
         ending.announce(reason)
-        if self._lock.acquire(timeout=PERIOD):
-            self._heartbeat.spread_the_end()
+        self._lock.acquire(timeout=PERIOD)
         ending.abort(self.mpi, status)
 
     def _fail(self, predicate: str) -> NoReturn:
-        self.abort(predicate and f"WORKER:{self.rank} {predicate}")
+        """Ends the job because of another rank, which the launcher may not reach either."""
+        ending.announce(predicate and f"WORKER:{self.rank} {predicate}")
+        if self._lock.acquire(timeout=PERIOD):
+            self._heartbeat.spread_the_end()
+        if self._spans_hosts:
+            ending.end_stuck_launcher()
+        ending.abort(self.mpi, 1)
 
     def _begin(self, call: Any, data: Any, peer: int, tag: Tag) -> list[Transfer]:
         """The last piece is shorter than the others, if need be with no bytes."""
@@ -161,7 +166,7 @@ class Transport:
         except Loss as loss:
             self._fail(str(loss))
         except BaseException:
-            self._fail(f"failed.\n{traceback.format_exc()}")
+            self.abort(f"WORKER:{self.rank} failed.\n{traceback.format_exc()}")
 
     def close(self) -> None:
         """All ranks call this at the end, so that no message is left in flight."""
