@@ -9,6 +9,7 @@ Those get stand-ins, and are put back when the schedule is linked:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +21,7 @@ from minitensor.runtime.storage import TensorSpec
 from minitensor.schedule.steps import Step
 from minitensor.uop.node import UOp, as_index
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Coordinate, Exchange, MultiArg, Symbol
+from minitensor.uop.records import Coordinate, Exchange, MultiArg, Part, Symbol
 from minitensor.uop.rewrite import substitute, toposort
 
 _FARTHEST = (1 << 31) - 1
@@ -35,6 +36,7 @@ class PerDevice:
         self.inputs, self.outputs = inputs, outputs
         self._actual: dict[Any, Any] = {}  # by stand-in
         self._starts: dict[UOp, UOp] = {}
+        self._without_boxes = functools.cache(_without_boxes)  # a model's layers repeat them
         entries: list[Entry] = []
         positions: dict[UOp, Any] = {}
         for node in toposort(local.src):
@@ -52,11 +54,7 @@ class PerDevice:
             return node.arg._replace(starts=tuple(map(self._start, node.arg.starts)))
         if node.op is not Ops.EXCHANGE:
             return node.arg
-        # With no box, a target that nothing reads gets no memory and no copy.
-        sources, targets = (
-            tuple(tuple(part._replace(box=((0, 0),)) for part in parts) for parts in side)
-            for side in (node.arg.sources, node.arg.targets)
-        )
+        sources, targets = self._without_boxes(node.arg)
         stand_in = Exchange(
             f"{node.arg.name} {len(self._actual)}", sources, targets, node.arg.is_reduction
         )
@@ -89,6 +87,14 @@ class PerDevice:
         if self._actual.keys().isdisjoint(step.variables):
             return step
         return replace(step, variables=tuple(self._actual.get(x, x) for x in step.variables))
+
+
+def _without_boxes(exchange: Exchange) -> list[tuple[tuple[Part, ...], ...]]:
+    """With no box, a target that nothing reads gets no memory and no copy."""
+    return [
+        tuple(tuple(part._replace(box=((0, 0),)) for part in parts) for parts in side)
+        for side in (exchange.sources, exchange.targets)
+    ]
 
 
 def _is_coordinate(node: UOp) -> bool:

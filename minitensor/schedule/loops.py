@@ -67,26 +67,33 @@ def _as_carry(loop: Loop, position: int) -> tuple[UOp, UOp]:
     return carry, tensors.update(carry, y.reshape((1, *y.shape)), starts, [1] * len(starts))
 
 
-def outputs_as_carries(result: UOp, node: UOp) -> UOp | None:
+def _results_as_carries(node: UOp) -> list[UOp | None]:
+    """What replaces each of a loop's results, if anything does."""
     loop = Loop.of(node)
-    own, _ = _as_carry(loop, result.arg.position)
-    if loop.counter.arg.name.length == 0 or 0 in own.shape:
-        return own.src[0]
     pairs = [_as_carry(loop, position) for position in range(len(loop.roots))]
+    runs = [x for x in pairs if 0 not in x[0].shape and loop.counter.arg.name.length != 0]
+    if not loop.outputs and len(runs) == len(pairs):
+        return [None] * len(pairs)
     # Stacks come first, so that a carry is saved before the step that could overwrite it.
-    pairs = sorted((x for x in pairs if 0 not in x[0].shape), key=lambda x: not x[0].arg.is_stack)
-    carries, nexts = zip(*pairs, strict=True)
-    if carries == loop.carries and not loop.outputs:
-        return None
-    plain = Loop(loop.counter, carries, nexts).node()
-    return tensors.result(plain, carries.index(own), result, result.device)
+    nexts = dict(sorted(runs, key=lambda x: not x[0].arg.is_stack))
+    plain = Loop(loop.counter, tuple(nexts), tuple(nexts.values())).node()
+    last = {x: tensors.result(plain, at, x, x.device) for at, x in enumerate(nexts)}
+    return [last.get(carry, carry.src[0]) for carry, _ in pairs]
+
+
+def outputs_as_carries(ctx: dict[UOp, list[UOp | None]], result: UOp, node: UOp) -> UOp | None:
+    if node not in ctx:
+        ctx[node] = _results_as_carries(node)
+    replacement: UOp | None = ctx[node][result.arg.position]
+    return replacement
 
 
 def copy_other_carries(node: UOp) -> UOp:
     """In `a, b = b, a`, neither may be read once the other has been replaced."""
     loop = Loop.of(node)
+    carries = set(loop.carries)
     nexts = [
-        x.contiguous() if x in loop.carries and x is not own else x
+        x.contiguous() if x in carries and x is not own else x
         for own, x in zip(loop.carries, loop.nexts, strict=True)
     ]
     return node.with_src(loop.counter, *loop.carries, *nexts)
@@ -104,7 +111,7 @@ _lower = PatternMatcher(
 def lower_loops(sink: UOp) -> UOp:
     if not any(node.op is Ops.LOOP for node in toposort([sink])):
         return sink
-    return graph_rewrite(sink, _lower, name="lower loops")
+    return graph_rewrite(sink, _lower, {}, name="lower loops")
 
 
 class Scope(NamedTuple):

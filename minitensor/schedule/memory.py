@@ -12,8 +12,9 @@ sources and targets of an exchange stay alive, and are not overwritten, until it
 from __future__ import annotations
 
 import bisect
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -77,14 +78,15 @@ def plan_memory(
             temporaries.append(chain)
 
     ends: dict[tuple[Mesh | None, int], int] = defaultdict(int)  # by group of devices and arena
-    packed, whole = partition(temporaries, lambda x: target_of(x.devices[0]).has_addresses)
-    for chain, place in (*_pack(packed), *_take_turns(whole)):
-        places.update(dict.fromkeys(chain.values, place))
-        arena = chain.values[0].device, place.number
-        ends[arena] = max(ends[arena], place.offset + chain.size)
+    for related in _by_devices(temporaries):
+        has_addresses = target_of(related[0].devices[0]).has_addresses
+        for chain, place in (_pack if has_addresses else _take_turns)(related):
+            places.update(dict.fromkeys(chain.values, place))
+            key = chain.values[0].device, place.number
+            ends[key] = max(ends[key], place.offset + chain.size)
     arena_bytes: dict[tuple[str, int], int] = defaultdict(int)
-    for (group, number), end in ends.items():
-        for device in () if group is None else group.devices:
+    for (mesh, number), end in ends.items():
+        for device in mesh.devices if mesh else ():
             arena_bytes[device, number] = max(arena_bytes[device, number], end)
 
     donors: dict[int, int] = {}
@@ -139,17 +141,32 @@ def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -
     return chains
 
 
+def _by_devices(chains: Sequence[_Chain]) -> Iterable[list[_Chain]]:
+    """Lists that have no device in common, such as those of a pipeline's stages."""
+    examples = {chain.values[0].device: chain for chain in chains}
+    sets: list[set[str]] = []
+    for chain in examples.values():
+        apart, joined = partition(sets, set(chain.devices).isdisjoint)
+        sets = [*apart, set(chain.devices).union(*joined)]
+    number = {device: at for at, devices in enumerate(sets) for device in devices}
+    lists = defaultdict(list)
+    for chain in chains:
+        lists[number[chain.devices[0]]].append(chain)
+    return lists.values()
+
+
 def _pack(chains: Sequence[_Chain]) -> Iterator[tuple[_Chain, Place]]:
     """Gives each chain, in order of birth, the lowest gap that is large enough."""
     alive: list[tuple[int, int, int, frozenset[str]]] = []  # start, end, last step and devices
+    as_set = functools.cache(frozenset[str])
     for chain in sorted(chains, key=lambda chain: chain.first):
-        first, devices = chain.first, frozenset(chain.devices)
+        first, devices = chain.first, as_set(chain.devices)
         start, size = 0, round_up(chain.size, _ALIGNMENT)
         dead = []
         for span in alive:
             if span[2] < first:
                 dead.append(span)
-            elif span[1] > start and not devices.isdisjoint(span[3]):
+            elif span[1] > start and (devices is span[3] or not devices.isdisjoint(span[3])):
                 if start + size <= span[0]:
                     break
                 start = span[1]

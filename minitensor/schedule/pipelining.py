@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from minitensor.base.mesh import Mesh
 from minitensor.schedule.canonicalize import is_unset
-from minitensor.schedule.steps import LoopEdge, Step, devices_of
+from minitensor.schedule.steps import LoopEdge, Step, devices_of, nbytes
 from minitensor.uop.index import footprint
 from minitensor.uop.loops import Loop
 from minitensor.uop.node import UOp, as_index
@@ -34,7 +34,7 @@ def pipelined(whole: Step, loop: Loop, body: Body) -> list[Step]:
         step: {*(writer[x] for x in step.reads if x in writer), *(step.follows & body.keys())}
         for step in body
     }
-    phases = _phases(needs, stages := loop.counter.arg.name.stages)
+    phases = _phases(needs, stages := loop.counter.arg.name.stages, set(loop.nexts))
     # An iteration has to wait for the carries that it reads.
     ready = dict(zip(loop.carries, (phases.get(writer.get(x)) for x in loop.nexts), strict=True))
     waits = ((ready.get(x) or 0) - phases[step] + 1 for step in body for x in step.reads)
@@ -69,14 +69,29 @@ def pipelined(whole: Step, loop: Loop, body: Body) -> list[Step]:
     return order + iterations[-1][1]
 
 
-def _phases(needs: Mapping[Step, set[Step]], stages: Sequence[Mesh]) -> dict[Step | None, int]:
-    """A step belongs to the first visit to its devices that can have all that it needs."""
+def _phases(
+    needs: dict[Step, set[Step]], stages: Sequence[Mesh], nexts: set[UOp]
+) -> dict[Step | None, int]:
+    """A step belongs to the first visit to its devices that can have all that it needs.
+
+    One that takes memory for the way back alone, such as a second copy of a mask, waits for that.
+    """
     stage_of = {device: at for at, mesh in enumerate(stages) for device in mesh.devices}
     phases: dict[Step | None, int] = {}
+    backs = {}
     for step, earlier in needs.items():
         stage = min(stage_of.get(devices_of(value)[0], 0) for value in step.writes)
         soonest = max(map(phases.__getitem__, earlier), default=0)
-        phases[step] = stage if soonest <= stage else max(soonest, 2 * len(stages) - 1 - stage)
+        backs[step] = 2 * len(stages) - 1 - stage
+        phases[step] = stage if soonest <= stage else max(soonest, backs[step])
+    first_use: dict[Step, int] = {}
+    for step, earlier in reversed(needs.items()):
+        read = {value for source in earlier for value in source.writes}.intersection(step.reads)
+        grows = sum(map(nbytes, step.writes)) > sum(map(nbytes, read))
+        if grows and first_use.get(step) == backs[step] and nexts.isdisjoint(step.writes):
+            phases[step] = phases[step] if isinstance(step.call, Exchange) else backs[step]
+        for source in earlier:
+            first_use[source] = min(first_use.get(source, phases[step]), phases[step])
     return phases
 
 

@@ -55,9 +55,7 @@ def redistribute(groups: Groups, multi: UOp, wanted: Sharding) -> UOp:
     def parts(side: Sharding) -> tuple[tuple[Part, ...], ...]:
         return _parts(side.mesh, groups[side.mesh], lines, lambda rank: side.box(shape, rank))
 
-    call = groups.exchange(
-        (shape, held, wanted), lambda: Exchange(name, parts(held), parts(wanted))
-    )
+    call = groups.once((shape, held, wanted), lambda: Exchange(name, parts(held), parts(wanted)))
     exchange = UOp(Ops.EXCHANGE, multi.dtype, multi.src, call)
     return groups.multi(multi, wanted, lambda *where: _received(exchange, *where))
 
@@ -83,7 +81,7 @@ def reduce_parts(groups: Groups, multi: UOp, wanted: Sharding, axis: int) -> UOp
             sources, targets = (_parts(mesh, members, lines, box) for box in boxes)
             return Exchange(name, sources, targets, is_reduction=True)
 
-        call = groups.exchange((name, shape, held, wanted, axis), listed)
+        call = groups.once((name, shape, held, wanted, axis), listed)
         return UOp(Ops.EXCHANGE, multi.dtype, tuple(parts), call)
 
     def reduce_scatter(have: Callable[[int], Box], own: Callable[[int], Box]) -> list[UOp]:

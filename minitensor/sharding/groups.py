@@ -9,15 +9,17 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.dtype import dtypes
 from minitensor.sharding.placement import sharding_of
 from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.records import Coordinate, Exchange, MultiArg, Symbol
+from minitensor.uop.records import Coordinate, MultiArg, Symbol
 from minitensor.uop.rewrite import toposort
+
+T = TypeVar("T")
 
 
 class Group(NamedTuple):
@@ -40,13 +42,14 @@ class Groups:
             for mesh, found in forms.items()
         }
         self._local_shape = functools.cache(Sharding.local_shape)
-        self._exchanges: dict[object, Exchange] = {}
+        self._made: dict[object, Any] = {}
 
-    def exchange(self, key: object, make: Callable[[], Exchange]) -> Exchange:
-        """Each is listed once, because that takes time for every device."""
-        if key not in self._exchanges:
-            self._exchanges[key] = make()
-        return self._exchanges[key]
+    def once(self, key: object, make: Callable[[], T]) -> T:
+        """Keeps what is slow to make, such as an exchange, which lists every device."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
 
     def __getitem__(self, mesh: Mesh) -> tuple[Group, ...]:
         return self._groups[mesh]

@@ -65,16 +65,22 @@ def _first_held(held: Sharding, axis: int) -> UOp | None:
     return sum(starts, start=as_index(0)) if axes else None
 
 
+def _in_own_part(index: UOp, first: UOp, size: Dim, otherwise: int) -> tuple[UOp, UOp]:
+    """Whether a device's part holds each position, and where. An index of rows stays one."""
+    at = (index.src[0] if index.op is Ops.EXPAND else index) - first.cast(index.dtype)
+    is_held = (at >= 0) & (at < size)
+    return is_held.expand(index.shape), is_held.where(at, otherwise).expand(index.shape)
+
+
 def lookup_in_own_part(ctx: Groups, node: UOp, table: UOp, index: UOp) -> UOp | None:
     """A GATHER along a split axis. A device takes what it holds, and gives zeros for the rest."""
     if (first := _first_held(table.arg.sharding, node.arg)) is None:
         return None
 
     def part(position: int, group: Group, shape: Shape) -> UOp:
-        own, at = table.src[position], index.src[position] - first.cast(index.dtype)
-        is_held: UOp = (at >= 0) & (at < own.shape[node.arg])
-        found = tensors.gather(own, is_held.where(at, 0), node.arg)
-        return is_held.where(found, UOp.const(0, node.dtype))
+        own = table.src[position]
+        is_held, at = _in_own_part(index.src[position], first, own.shape[node.arg], 0)
+        return is_held.where(tensors.gather(own, at, node.arg), UOp.const(0, node.dtype))
 
     given: Sharding = index.arg.sharding
     for axis, placement in enumerate(table.arg.sharding.placements):
@@ -89,12 +95,9 @@ def write_in_own_part(ctx: Groups, node: UOp, table: UOp, index: UOp, rows: UOp)
         return None
 
     def part(position: int, group: Group, shape: Shape) -> UOp:
-        at = index.src[position] - first.cast(index.dtype)
-        own, values, is_held = table.src[position], rows.src[position], at < shape[node.arg.axis]
-        if node.arg.distinct:
-            return node.with_src(own, is_held.where(at, -1), values)
-        is_held &= at >= 0
-        return node.with_src(own, is_held.where(at, 0), is_held.where(values, 0))
+        skips, values = node.arg.distinct, rows.src[position]
+        is_held, at = _in_own_part(index.src[position], first, shape[node.arg.axis], -skips)
+        return node.with_src(table.src[position], at, values if skips else is_held.where(values, 0))
 
     return ctx.multi(node, sharding_of(node), part)
 
@@ -146,12 +149,15 @@ def loop_over_parts(ctx: Groups, result: UOp, node: UOp) -> UOp | None:
     """All groups stay in one loop, since collectives in its body may join them."""
     if node.src[1].op is not Ops.MULTI:
         return None
-    loop = Loop.of(node)
+    parts = ctx.once(node, lambda: _local_results(Loop.of(node)))[result.arg.position]
+    return ctx.multi(result, sharding_of(result), lambda position, *_: parts[position])
+
+
+def _local_results(loop: Loop) -> list[list[UOp]]:
     carries, nexts = (tuple(p for x in side for p in x.src) for side in (loop.carries, loop.nexts))
     outputs = tuple((collect, part) for collect, value in loop.outputs for part in value.src)
-    results = Loop(loop.counter, carries, nexts, outputs).results()
-    first = sum(len(value.src) for value in loop.roots[: result.arg.position])
-    return ctx.multi(result, sharding_of(result), lambda position, *_: results[first + position])
+    results = iter(Loop(loop.counter, carries, nexts, outputs).results())
+    return [[next(results) for _ in value.src] for value in loop.roots]
 
 
 def finish_reduction(ctx: Groups, node: UOp, multi: UOp) -> UOp | None:

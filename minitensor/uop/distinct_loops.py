@@ -43,18 +43,22 @@ def distinct_loops(sink: UOp) -> UOp:
 def _merged_results(order: list[UOp]) -> dict[UOp, UOp]:
     """For each RESULT that is read, the same of a loop that gives just what is read."""
     read: dict[Loop, dict[UOp, int | Output]] = defaultdict(dict)
+    known: dict[UOp, tuple[Loop, dict[UOp, int | Output]]] = {}
     for node in order:
-        if node.op is Ops.RESULT and node.src[0].op is Ops.LOOP:
-            loop, at = Loop.of(node.src[0]), node.arg.position
+        if node.op is Ops.LOOP:
+            loop = Loop.of(node)
             declared = tuple(x for x in loop.outputs if x[0] is not Collect.RESIDUAL)
+            known[node] = loop, read[loop._replace(outputs=declared)]
+        elif node.op is Ops.RESULT and node.src[0].op is Ops.LOOP:
+            (loop, results), at = known[node.src[0]], node.arg.position
             which = at if at < len(loop.carries) else loop.outputs[at - len(loop.carries)]
             if not isinstance(which, int) and which[0] is Collect.RESIDUAL:
                 which = (Collect.STACK, which[1])
-            read[loop._replace(outputs=declared)][node] = which
+            results[node] = which
 
     replacements: dict[UOp, UOp] = {}
     for loop, results in read.items():
-        wanted = list(dict.fromkeys(results.values()))
+        wanted = dict.fromkeys(results.values())
         outputs = [x for x in loop.outputs if x in wanted]  # in an order that stays as it is
         outputs = list(dict.fromkeys(outputs + [x for x in wanted if not isinstance(x, int)]))
         kept = _live_carries(loop, {x for x in wanted if isinstance(x, int)}, outputs)
