@@ -22,9 +22,11 @@ CHAT = [{"role": "user", "content": "Who are you?"}, {"role": "assistant", "cont
 EXAMPLES = {  # the extra, arguments for a short run, and what it prints
     "custom_kernel": ("", "", "error of the"),
     "diffusion": ("", "--steps 2 --batch 2", "##"),
+    "experts": ("", "--steps 2", "kB moved"),
     "gpt2": ("examples", "--prompt One,two,three, --count 3", "four"),
     "llama": ("examples", "--prompt Hello --count 5 --quantize 8", "Hello"),
     "lora": ("examples", "chat.jsonl --steps 1 --batch 1 --targets q_proj", "saved"),
+    "pipeline_llama": ("", "--pp 2 --dp 2 --layers 2 --microbatches 2", "textbook"),
     "plan_llama": ("plan", "--dp 2 --tp 2 --layers 1 --batch 4 --length 64", "GB"),
     "resnet": ("examples", "grey.pgm", r"%  class \d+"),
     "train_gpt": ("", "--devices 2 --steps 3 --width 16 --layers 1 --sample 5", "validation loss"),

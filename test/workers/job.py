@@ -258,6 +258,42 @@ def quantized_weights():
     assert path.stat().st_size < values.size
 
 
+def pipelines():
+    count = 2 if COUNT == 4 else COUNT
+    mesh, loss_fn = (
+        Mesh(WORKERS, pp=count, dp=COUNT // count),
+        Tensor.sparse_categorical_crossentropy,
+    )
+
+    def losses(is_pipeline, jit):
+        Tensor.manual_seed(0)
+        stages = [nn.Embedding(11, 11), *(nn.Linear(11, 11) for _ in range(count - 1))]
+        opt = nn.optim.SGD(nn.state.get_parameters(stages), 0.5, momentum=0.9)
+        run = is_pipeline and parallel.pipeline(stages, loss_fn, mesh, "pp", 5, batch_axis="dp")
+
+        def step(x):
+            opt.zero_grad()
+            loss = run(x, x) if run else loss_fn(x.sequential(stages), x).backward()
+            opt.step()
+            return loss
+
+        step = TinyJit(step) if jit else step
+        return [step(Tensor(batch)).item() for batch in TOKENS[:3]]
+
+    expected = losses(False, False)
+    close(losses(True, True), expected)
+    close(losses(True, False), expected)
+
+
+def attention_along_the_sequence():
+    def results(x):
+        out = x.requires_grad_().scaled_dot_product_attention(x.sin(), x.cos(), is_causal=True)
+        return out.stack(*out.square().sum().gradient(x))
+
+    x = normal(1, 1, 31, 8)
+    close(results(Tensor(x).shard(WORKERS, 2)), results(Tensor(x)))
+
+
 def debug_output():
     with Context(DEBUG=2):
         Tensor.ones(8).shard(WORKERS, 0).sum().item()

@@ -56,6 +56,13 @@ def test_overlap_through_the_hosts_memory_changes_no_bit(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("count", [2, *(pytest.param(n, marks=pytest.mark.long) for n in (3, 4))])
+def test_pipelines_and_split_sequences(count, tmp_path):
+    checks = ["pipelines", "attention_along_the_sequence"]
+    done = run_python(*LAUNCH, "-n", count, "test/workers/job.py", tmp_path, *checks)
+    assert (done.returncode, done.stdout.split()) == (0, checks), done.stderr
+
+
 @pytest.mark.parametrize("kinds", [("LLVM", "CL", "CPU"), ("CUDA", "CPU", "CUDA")], ids="-".join)
 def test_under_mpiexec_each_rank_has_its_own_back_end(kinds, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_EMULATE", "2")
