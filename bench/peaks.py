@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from bench import workloads
+from bench import files, workloads
 
 
 class Peaks(NamedTuple):
@@ -33,6 +33,14 @@ def least_work(name: str) -> tuple[float, float]:
     """The operations in a workload's products, and the bytes of its operands and its result."""
     if name in workloads.STEPS:
         return 6 * _forward_products(name), 0
+    if name in workloads.NETWORKS:
+        return 2 * workloads.NETWORKS[name].products * workloads.NETWORKS[name].batch, 0
+    if name in workloads.LLAMAS:
+        text = workloads.LLAMAS[name]
+        layers, width, hidden, heads, key_heads, _ = workloads.LLAMA_SIZES[text.size]
+        each = layers * width * (3 * hidden + 2 * width + 2 * width * key_heads // heads)
+        passes = 1 if text.is_prompt else text.count
+        return 2 * each * text.count, passes * files.path_of(name).stat().st_size
     function, shapes, options = workloads.OPS[name]
     first, last = shapes[0], shapes[-1]
     products, result = 0.0, math.prod(first)
@@ -45,6 +53,8 @@ def least_work(name: str) -> tuple[float, float]:
         products = result * math.prod(last[1:])
     elif function == "attention":
         products = math.prod(first) * first[-2] * (1 if options["causal"] else 2)
+    elif function == "topk":
+        result = 0
     elif function in ("sum", "max"):
         result /= first[options["axis"]]
     return 2 * products, 4 * (sum(map(math.prod, shapes)) + result)
@@ -55,6 +65,8 @@ def _forward_products(name: str) -> float:
     weights, batch = workloads.weights(name), workloads.inputs(name)[1].size
     uses = {"conv1.weight": 28 * 28 * 2 / 3, "conv2.weight": 14 * 14, "layers.0.weight": 2 / 3}
     uses |= {"tokens.weight": 0, "positions.weight": 0}
+    if name == "unet":  # each level has a quarter of the pixels
+        uses = {key: 0.25 ** int(key.split(".")[1]) for key in weights if "conv" in key}
     each = sum(w.size * uses.get(key, 1) for key, w in weights.items() if w.ndim > 1)
     attention = math.prod(workloads.GPT[key] for key in ("layers", "context", "width"))
     return batch * (each + attention * (name == "gpt"))

@@ -40,6 +40,7 @@ OPS: dict[str, Callable[..., jax.Array]] = {
     "layernorm": lambda x: _standardized(x, -1),
     "sum": jnp.sum,
     "max": jnp.max,
+    "topk": lambda x, k: jax.lax.top_k(x, k)[0],
     "convolution": _convolution,
     "attention": _attention,
 }

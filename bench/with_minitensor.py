@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from bench import workloads
+from bench import by_hand, files, workloads
 from examples import models
-from minitensor import Device, Tensor, TinyJit, nn
+from minitensor import Device, Tensor, TinyJit, autocast, dtypes, nn
 
 
 def _convolution(x: Tensor, w: Tensor, stride: int = 1) -> Tensor:
@@ -24,6 +24,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "layernorm": lambda x: x.layernorm(-1),
     "sum": lambda x, axis: x.sum(axis),
     "max": lambda x, axis: x.max(axis),
+    "topk": lambda x, k: x.topk(k).values,
     "convolution": _convolution,
     "attention": lambda q, k, v, causal: q.scaled_dot_product_attention(k, v, is_causal=causal),
 }
@@ -33,7 +34,18 @@ def operation(name: str) -> Callable[..., Any]:
     return functools.partial(OPS[workloads.OPS[name].function], **workloads.OPS[name].options)
 
 
+class _UNet:
+    def __init__(self) -> None:
+        arrays = workloads.weights("unet").items()
+        self.weights = {key: Tensor(array, requires_grad=True) for key, array in arrays}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return by_hand.unet(self.weights, x)
+
+
 def model(name: str, gpt: dict[str, int] = workloads.GPT) -> Any:
+    if name == "unet":
+        return _UNet()
     built = models.GPT(**gpt) if name == "gpt" else {"mlp": models.MLP, "cnn": models.CNN}[name]()
     nn.state.load_state_dict(built, workloads.weights(name, gpt), strict=False)
     return built
@@ -55,6 +67,35 @@ def training_step(net: Any) -> Callable[[Tensor, Tensor], Tensor]:
     return step
 
 
+def _network(name: str) -> Callable[[Tensor], Tensor]:
+    network, path = workloads.NETWORKS[name], files.path_of(name)
+    if network.by_hand:
+        weights = nn.state.safe_load(path.with_suffix(".safetensors"))
+        return functools.partial(getattr(by_hand, network.network), weights)
+    from minitensor.nn.onnx import OnnxRunner
+
+    runner = OnnxRunner(path)
+    return lambda x: next(iter(runner({"x": x}).values()))
+
+
+def _llama(name: str) -> Callable[[], Tensor]:
+    from llama_files import read_checkpoint
+    from llama_model import Llama
+
+    text, (start, pieces) = workloads.LLAMAS[name], workloads.tokens(name)
+    llama = Llama(read_checkpoint(files.path_of(name)), context=text.context)
+    llama.feed(start, is_prompt=len(start) > 1)
+
+    def run() -> Tensor:
+        del llama.cached[len(start) :]
+        with autocast(dtypes.int8, enabled=text.int8):
+            for piece in pieces:
+                (logits := llama.feed(piece, text.is_prompt)).argmax().item()
+        return logits
+
+    return run
+
+
 def prepare(name: str, devices: int = 1, kind: str = "LLVM") -> Callable[[], Any]:
     """A function that does the work once and returns when it is finished."""
     Device.DEFAULT = kind
@@ -63,10 +104,14 @@ def prepare(name: str, devices: int = 1, kind: str = "LLVM") -> Callable[[], Any
 
         gpt2 = GPT2(workloads.GPT2_NAME)
         return lambda: list(gpt2.generate(workloads.PROMPT, workloads.NEW_TOKENS))
+    if name in workloads.LLAMAS:
+        return _llama(name)
     names = [f"{kind}:{at}" for at in range(devices)]
     inputs = [Tensor(array).shard(names, axis=0).realize() for array in workloads.inputs(name)]
     if name in workloads.OPS:
         function = TinyJit(operation(name))
+    elif name in workloads.NETWORKS:
+        function = TinyJit(_network(name))
     elif name in workloads.PRETRAINED:
         from resnet import ResNet18
 

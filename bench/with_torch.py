@@ -26,6 +26,7 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
     "layernorm": lambda x: F.layer_norm(x, x.shape[-1:]),
     "sum": lambda x, axis: x.sum(axis),
     "max": lambda x, axis: x.amax(axis),
+    "topk": lambda x, k: x.topk(k).values,
     "convolution": _convolution,
     "attention": lambda q, k, v, causal: F.scaled_dot_product_attention(q, k, v, is_causal=causal),
 }
@@ -62,6 +63,22 @@ def gpt(w: Weights, tokens: torch.Tensor, size: dict[str, int] = workloads.GPT) 
         up = F.linear(F.layer_norm(x, (width,), *_pair(w, f"{key}.norm2")), *_pair(w, f"{key}.up"))
         x = x + F.linear(F.gelu(up, approximate="tanh"), *_pair(w, f"{key}.down"))
     return F.linear(F.layer_norm(x, (width,), *_pair(w, "norm")), *_pair(w, "head"))
+
+
+def unet(w: Weights, x: torch.Tensor) -> torch.Tensor:
+    def block(key: str, x: torch.Tensor) -> torch.Tensor:
+        for n in (1, 2):
+            x = F.conv2d(x, *_pair(w, f"{key}.conv{n}"), padding=1)
+            x = F.silu(F.group_norm(x, workloads.UNET_GROUPS, *_pair(w, f"{key}.norm{n}")))
+        return x
+
+    skips, x = [], x.contiguous(memory_format=torch.channels_last)  # its faster layout
+    for level in range(len(workloads.UNET_CHANNELS)):
+        skips.append(x := block(f"down.{level}", F.max_pool2d(x, 2) if level else x))
+    for level in reversed(range(len(skips) - 1)):
+        larger = F.interpolate(x, scale_factor=2, mode="bilinear")
+        x = block(f"up.{level}", torch.cat([larger, skips[level]], 1))
+    return F.conv2d(x, *_pair(w, "head")).permute(0, 2, 3, 1)
 
 
 def resnet(w: Weights, x: torch.Tensor) -> torch.Tensor:
@@ -157,6 +174,6 @@ def prepare(name: str, compiled: bool = False) -> Callable[[], Any]:
         function = torch.compile(function) if compiled else function
     else:
         function = training_step(
-            {"mlp": mlp, "cnn": cnn, "gpt": gpt}[name], weights(name), compiled
+            {"mlp": mlp, "cnn": cnn, "gpt": gpt, "unet": unet}[name], weights(name), compiled
         )
     return lambda: function(*inputs)

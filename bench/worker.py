@@ -17,6 +17,7 @@ CONTENDERS = {
     "PyTorch": ("with_torch", {}),
     "torch.compile": ("with_torch", {"compiled": True}),
     "JAX": ("with_jax", {}),
+    **{x: ("with_engines", {"engine": x}) for x in ("OpenVINO", "ONNX Runtime", "llama.cpp")},
     "tinygrad": ("with_tinygrad", {}),
     "tinygrad CL": ("with_tinygrad", {}),
 }
@@ -31,15 +32,17 @@ def serve(contender: str, pipe: Connection) -> None:
     while (request := pipe.recv()) is not None:
         try:
             if isinstance(request, str):
+                run, seconds = None, 0.0  # its memory is free before the next workload takes any
                 run = importlib.import_module(f"bench.{module}").prepare(request, **options)
                 pipe.send([_to_numpy(run()) for _ in range(WARM_UP_CALLS)])
                 continue
-            run()  # wakes the threads and fills the caches
+            if seconds < request:
+                run()  # wakes the threads and fills the caches
             times, end = [], time.perf_counter() + request
             while (start := time.perf_counter()) < end or not times:
                 run()
                 times.append(time.perf_counter() - start)
-            pipe.send(statistics.median(times))
+            pipe.send(seconds := statistics.median(times))
         except Exception as error:
             pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
 

@@ -65,10 +65,85 @@ AWKWARD = {
     "sum-leading-narrow": op("sum", (1 << 19, 13), axis=0),
     "max-middle": op("max", (64, 509, 251), axis=1),
 }
-OPS = ROUND | AWKWARD
-STEPS = ("mlp", "cnn", "gpt")
+OPS = ROUND | AWKWARD | {"topk": op("topk", (49152,), k=50)}
+STEPS = ("mlp", "cnn", "gpt", "unet")
+UNET_CHANNELS, UNET_GROUPS, UNET_CLASSES = (32, 64, 128), 8, 8
 PRETRAINED = ("gpt2-decoding", "resnet-1", "resnet-16")
-GROUPS = {"main": [*ROUND, *STEPS], "shapes": list(AWKWARD), "pretrained": list(PRETRAINED)}
+
+
+class Network(NamedTuple):
+    network: str
+    batch: int
+    products: float  # multiply-adds for one example, with every convolution done directly
+    by_hand: bool = False  # or else minitensor too runs the ONNX file
+
+
+BERT = {
+    "num_hidden_layers": 6,
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_attention_heads": 12,
+}
+NETWORKS = {
+    "resnet50": Network("resnet50", 1, 4.09e9, by_hand=True),
+    "resnet50-onnx": Network("resnet50", 1, 4.09e9),
+    "resnet50-onnx-16": Network("resnet50", 16, 4.09e9),
+    "bert": Network("bert", 8, 1.434e9, by_hand=True),
+    "bert-onnx": Network("bert", 8, 1.434e9),
+    "mobilenetv3-onnx": Network("mobilenetv3", 1, 0.217e9),
+    "vit-onnx": Network("vit", 1, 17.56e9),
+    "whisper-onnx": Network("whisper", 1, 18.47e9),
+}
+
+
+class Text(NamedTuple):
+    """A Llama reads a prompt at once, or decodes tokens one by one, after some that it has read."""
+
+    size: str
+    kind: str  # of its weights, by GGUF's name
+    is_prompt: bool = False
+    cached: int = 1
+    int8: bool = False  # whether minitensor, like llama.cpp, rounds activations to 8 bits
+
+    @property
+    def count(self) -> int:
+        return 256 if self.is_prompt else 64 if self.size == "135m" else 16
+
+    @property
+    def context(self) -> int:
+        return max(512, self.cached + self.count)
+
+
+# Layers, width, hidden units, heads, key heads and words, of SmolLM2-135M and Llama 3.2 1B.
+LLAMA_SIZES = {"135m": (30, 576, 1536, 9, 3, 49152), "1b": (16, 2048, 8192, 32, 8, 128256)}
+_KINDS = ("F32", "BF16", "Q8_0", "Q4_0")
+LLAMAS = {
+    **{f"decode-{kind.lower()}": Text("135m", kind) for kind in _KINDS},
+    "decode-q4_0-int8": Text("135m", "Q4_0", int8=True),
+    **{f"prompt-{kind.lower()}": Text("135m", kind, True) for kind in _KINDS},
+    "prompt-q4_0-int8": Text("135m", "Q4_0", True, int8=True),
+    **{
+        f"decode-1b-{kind.lower()}{ending}": Text("1b", kind, cached=cached)
+        for kind in ("Q4_0", "Q4_K")
+        for ending, cached in (("", 1), ("-long", 2000))
+    },
+}
+GROUPS = {
+    "main": [*ROUND, *STEPS[:3]],
+    "shapes": list(AWKWARD),
+    "pretrained": list(PRETRAINED),
+    "models": [*NETWORKS, "unet", "topk"],
+    "llama": [name for name, text in LLAMAS.items() if text.size == "135m"],
+    "llama-1b": [name for name, text in LLAMAS.items() if text.size == "1b"],
+}
+
+
+def tokens(name: str) -> tuple[list[int], list[list[int]]]:
+    """What a Llama has read already, and then what it is given in each timed call."""
+    text = LLAMAS[name]
+    drawn = np.random.default_rng(0).integers(0, 40000, text.cached + text.count).tolist()
+    start, rest = drawn[: text.cached], drawn[text.cached :]
+    return start, [rest] if text.is_prompt else [[token] for token in rest]
 
 
 def inputs(name: str) -> list[np.ndarray]:
@@ -76,6 +151,15 @@ def inputs(name: str) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     if name in OPS:
         return [rng.standard_normal(shape, np.float32) for shape in OPS[name].shapes]
+    if name in NETWORKS:
+        network, batch, *_ = NETWORKS[name]
+        if network == "bert":
+            return [rng.integers(0, 30000, (batch, 128))]
+        shape = (80, 3000) if network == "whisper" else (3, 224, 224)
+        return [rng.standard_normal((batch, *shape), np.float32)]
+    if name == "unet":
+        labels = rng.integers(0, UNET_CLASSES, (4, 64, 64), np.int32)
+        return [rng.standard_normal((4, 3, 64, 64), np.float32), labels]
     if name.startswith("resnet"):
         return [rng.standard_normal((int(name.partition("-")[2]), 3, 224, 224), np.float32)]
     if name == "gpt":
@@ -105,6 +189,15 @@ def weights(name: str, gpt: dict[str, int] = GPT) -> dict[str, np.ndarray]:
             layer(f"conv{at}", channels, before, 3, 3)
             norm(f"norm{at}", channels)
         layer("head", 10, 64 * 7 * 7)
+    elif name == "unet":
+        sizes = UNET_CHANNELS
+        blocks = {f"down.{at}": (size, (3, *sizes)[at]) for at, size in enumerate(sizes)}
+        blocks |= {f"up.{at}": (size, size + sizes[at + 1]) for at, size in enumerate(sizes[:-1])}
+        for key, (channels, before) in blocks.items():
+            for at in (1, 2):
+                layer(f"{key}.conv{at}", channels, before if at == 1 else channels, 3, 3)
+                norm(f"{key}.norm{at}", channels)
+        layer("head", UNET_CLASSES, sizes[0], 1, 1)
     else:
         width = gpt["width"]
         layer("tokens", gpt["vocabulary"], width, bias=False)
