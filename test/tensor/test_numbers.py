@@ -433,3 +433,13 @@ def test_multinomial_draws_in_proportion_to_the_weights(weights):
     for row, positions in zip(rows / rows.max(), drawn, strict=True):
         shares = np.bincount(positions, minlength=len(row)) / len(positions)
         np.testing.assert_allclose(shares, row / row.sum(), rtol=0.1)
+
+
+@pytest.mark.parametrize("divisor", [2, 3, 8])
+def test_a_vector_of_constants_is_divided_rightly(divisor):
+    def chain(x, one):
+        first = (((x - 1) * (one * 2 * divisor) + one * divisor) // (one * divisor)).clip(0, 99)
+        return (first * (one * 2) - one) % (one * 4) + one * 4
+
+    found = chain(Tensor.arange(8, dtype=dtypes.int64), Tensor(1, dtype=dtypes.int64))
+    assert found.tolist() == chain(np.arange(8), 1).tolist()

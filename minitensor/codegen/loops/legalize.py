@@ -153,6 +153,19 @@ def sum_outer_loops_first(ctx: _Context, node: UOp) -> UOp:
     return functools.reduce(lambda a, b: UOp(Ops.ADD, dtypes.index, (a, b)), parts)
 
 
+def fold_integers(node: UOp) -> UOp | None:
+    """LLVM 22 can divide wrongly if it finds only late that a vector is constant."""
+    if node.op is Ops.WHERE and node.src[0].op is Ops.CONST:
+        return node.src[1 if node.src[0].arg else 2].expand(node.shape)
+    is_whole = all(
+        x.dtype.kind != "float" and x.dtype is not dtypes.index for x in (node, *node.src)
+    )
+    if node.op is Ops.WHERE or not is_whole or any(x.op is not Ops.CONST for x in node.src):
+        return None
+    value = _FOLDS[node.op](*(x.arg for x in node.src))
+    return UOp.const(value, node.dtype) if node.dtype.min <= value <= node.dtype.max else None
+
+
 def rounding_down(node: UOp, a: UOp, b: UOp) -> UOp:
     """Python's `//` and `%`. Integer division by zero gives zero, and nothing traps."""
     divides = node.op is Ops.FLOORDIV
@@ -165,6 +178,8 @@ def rounding_down(node: UOp, a: UOp, b: UOp) -> UOp:
         overshot = rest.ne(0) & (rest < 0).ne(b < 0)
         quotient = ((a - rest) / b).alu(Ops.ROUND) - overshot.cast(a.dtype)
         return b.eq(0).where(a / b, quotient) if divides else overshot.where(rest + b, rest)
+    if b.op is Ops.CONST and b.arg > 0 and b.arg.bit_count() == 1:
+        return a >> int(b.arg).bit_length() - 1 if divides else a & int(b.arg - 1)
     negates = b.eq(-1) if node.dtype.kind == "int" else UOp.const(False)
     safe = (b.eq(0) | negates).where(1, b)
     rest = a.alu(Ops.REM, safe)
@@ -226,6 +241,11 @@ _LOGIC: dict[Ops, Callable[[UOp, UOp], UOp]] = {
     Ops.CMPLT: lambda a, b: ~a & b,
     Ops.CMPLE: lambda a, b: ~a | b,
 }
+_FOLDS: dict[Ops, Callable[..., int]] = {
+    **{Ops.ADD: operator.add, Ops.SUB: operator.sub, Ops.MUL: operator.mul, Ops.CAST: int},
+    **{Ops.MAX: max, Ops.MIN: min, Ops.AND: operator.and_, Ops.OR: operator.or_},
+    **{Ops.CMPEQ: operator.eq, Ops.CMPNE: operator.ne, Ops.CMPLT: operator.lt},
+}
 _SHORT = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16, dtypes.uint32)
 _float = UPat(dtype=dtypes.floats, name="x")
 _bools = (UPat(dtype=dtypes.bool, name="a"), UPat(name="b"))
@@ -234,6 +254,7 @@ _rules = PatternMatcher(
     [
         (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), fp8_in_float32),
         (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), in_float32),
+        (UPat({*_FOLDS, Ops.WHERE}, name="node"), fold_integers),
         (UPat(Ops.AFFINE, name="node"), sum_outer_loops_first),
         (UPat((Ops.EXP, Ops.EXP2), dtypes.float32, (_float,), name="node"), with_fast_exp2),
         (UPat(Ops.REM, dtypes.floats, _pair), exact_remainder),
