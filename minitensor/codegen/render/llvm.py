@@ -269,8 +269,23 @@ class Printer:
         """The type and name of the address, or of a vector of them, that a node accesses."""
         memory, index = node.src[:2]
         element = type_of(memory.dtype, in_memory=True)
-        name = self.emit(f"getelementptr {element}, ptr {self.names[memory]}, {self.typed(index)}")
+        name = self.names[memory]
+        for term in self.terms_of(index):
+            name = self.emit(f"getelementptr {element}, ptr {name}, {self.typed(term)}")
         return f"<{index.shape[0]} x ptr>" if index.shape else "ptr", name
+
+    def terms_of(self, index: UOp) -> list[UOp]:
+        """An index as what the outer loops add, what the innermost adds, and a constant.
+
+        The first then goes into a pointer before the loop, and the others into an addressing mode.
+        """
+        terms: list[UOp] = []
+        while index.op is Ops.ADD and index.dtype is dtypes.index and not index.shape:
+            if any(term.op is not Ops.CONST for term in terms):
+                break
+            index, last = index.src
+            terms.insert(0, last)
+        return [index, *terms]
 
     def load(self, node: UOp) -> str:
         kind, size = type_of(node.dtype, node.shape, in_memory=True), node.dtype.itemsize

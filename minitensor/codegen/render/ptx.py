@@ -215,6 +215,10 @@ class _Printer(llvm.Printer):
         element = type_of(memory.dtype, in_memory=True)
         return place[0], self.emit(f"getelementptr {element}, {' '.join(place)}, {' '.join(by)}")
 
+    def terms_of(self, index: UOp) -> list[UOp]:
+        """A pointer for each access would take two registers."""
+        return [index]
+
     def _shared_address(self, memory: UOp, index: UOp) -> Typed:
         return "i32", self.emit(f"ptrtoint {' '.join(self._place(memory, index))} to i32")
 
