@@ -123,7 +123,9 @@ def main() -> None:
         metavar="WORKLOAD",
         help=f"a group ({', '.join(workloads.GROUPS)}) or one of {', '.join(everything)}",
     )
-    parser.add_argument("--peers", nargs="+", choices=PEERS + BACKENDS, default=FRAMEWORKS + ENGINES)
+    parser.add_argument(
+        "--peers", nargs="+", choices=PEERS + BACKENDS, default=FRAMEWORKS + ENGINES
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and round")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the times as SVG")

@@ -55,7 +55,9 @@ def unet(w: Weights, x: Tensor) -> Tensor:
         for n in (1, 2):
             x = x.conv2d(w[f"{key}.conv{n}.weight"], w[f"{key}.conv{n}.bias"], padding=1)
             groups = x.unflatten(1, (workloads.UNET_GROUPS, -1)).layernorm((2, 3, 4))
-            scale, shift = (w[f"{key}.norm{n}.{name}"][:, None, None] for name in ("weight", "bias"))
+            scale, shift = (
+                w[f"{key}.norm{n}.{name}"][:, None, None] for name in ("weight", "bias")
+            )
             x = (groups.reshape(x.shape) * scale + shift).silu()
         return x
 

@@ -91,4 +91,6 @@ def export(name: str, path: Path) -> None:
     inputs = tuple(map(torch.from_numpy, workloads.inputs(name)))
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
-        torch.onnx.export(_FirstResult(network).eval(), inputs, path, input_names=["x"], dynamo=False)
+        torch.onnx.export(
+            _FirstResult(network).eval(), inputs, path, input_names=["x"], dynamo=False
+        )

@@ -17,6 +17,7 @@ from minitensor.codegen.cpu.rows import PLAIN, choose_rows
 from minitensor.codegen.cpu.sort import MergeSort
 from minitensor.codegen.cpu.tiling import choose_tiling
 from minitensor.codegen.cpu.transpose import choose_transposition
+from minitensor.codegen.cpu.winograd import choose_winograd
 from minitensor.codegen.custom import AsWritten
 from minitensor.codegen.loops.builder import Loops
 from minitensor.errors import CompileError
@@ -60,6 +61,7 @@ MAP, ROW, CONTRACTION, ATTENTION, SERIAL, SORT, CUSTOM = KernelKind
 FAMILIES = [
     Family({MAP}, _cpu, choose_transposition),
     Family({CONTRACTION}, _cpu, choose_packed_dot),
+    Family({CONTRACTION}, _cpu, choose_winograd),
     Family({CONTRACTION}, _cpu, choose_tiling),
     Family({MAP, ROW, SERIAL, CONTRACTION}, _cpu, choose_rows),
     Family({ATTENTION}, _cpu, choose_attention),

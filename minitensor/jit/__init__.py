@@ -45,6 +45,7 @@ class _Recordings:
 
     is_warm: bool = False  # there has been a call, and it left its arguments as they were
     kept: list[Recording] = field(default_factory=list)
+    recipes: Sequence[object] = ()  # of the last call's packed weights, which live as long as these
 
 
 class TinyJit(Wrapper, Generic[T]):
@@ -131,7 +132,7 @@ class TinyJit(Wrapper, Generic[T]):
                     self._traces = 0
                     return recording.replay(match, given)  # type: ignore[no-any-return]
 
-            capture = Capture(given, self._templates, copies_batches=recordings.is_warm)
+            capture = Capture(given, self._templates, recordings.is_warm)
             recording, match = capture.record(self.fxn, (args, kwargs))
             leaked = capture.leaked or capture.changed_object
             keeps = recordings.is_warm and not leaked
@@ -139,6 +140,7 @@ class TinyJit(Wrapper, Generic[T]):
                 self._count_trace(args, kwargs, leaked)
             if keeps:
                 recordings.kept = [recording, *recordings.kept][:_MOST_RECORDINGS]
+            recordings.recipes = [x for x in recording.inputs if isinstance(x, tuple)]
             recordings.is_warm = not capture.changed_object
             del capture  # it holds the old values, whose memory could then not be donated
             return recording.replay(match, given)  # type: ignore[no-any-return]

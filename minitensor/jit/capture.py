@@ -3,7 +3,7 @@
     before:  def step(x): w.assign(w - x); return w.sum()
     after:   inputs: argument 0, captured w;  outputs: the sum (returned), w - x (written to w)
 
-Nothing is computed or written here. The first replay does that, like every later one.
+This packs weights, and computes or writes nothing else. The first replay does that.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any
 from minitensor.base.origins import user_line
 from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import IndexChecks
+from minitensor.engine.packed_weights import PackedWeights
 from minitensor.engine.templates import Templates
 from minitensor.engine.values import node_for
 from minitensor.errors import JitError
@@ -53,6 +54,12 @@ def _refuse_write_back(*details: object) -> None:
     )
 
 
+def _is_only_read(external: External) -> bool:
+    """Whether it is captured, and neither written nor given a gradient, which an update follows."""
+    is_captured = all(isinstance(path, weakref.ref) for path in external.paths)
+    return is_captured and external.new_value is None and not external.sets_grad
+
+
 def _sparse_grads(externals: list[External], others: list[Any]) -> dict[Any, Sparse]:
     """The new gradients that can stay rows and indices, because nothing else has their value."""
     dense = {x.node for x in (*others, *(x.new_value for x in externals)) if isinstance(x, Traced)}
@@ -74,18 +81,18 @@ def roots_of(
 class Capture(Tracer):
     """A tracer whose stand-ins are the tensors' real memory."""
 
-    def __init__(self, given: Sequence[UOp], templates: Templates, copies_batches: bool) -> None:
+    def __init__(self, given: Sequence[UOp], templates: Templates, is_warm: bool) -> None:
         """`given` are the bound variables in the arguments.
 
-        Without `copies_batches`, the function gets dataclasses themselves and may change them.
+        Unless an earlier call has made it warm, it gets dataclasses themselves and may change them.
         """
         super().__init__()
-        self._templates = templates
+        self._templates, self._is_warm = templates, is_warm
         # The function gets its variables under other names, in case it also captures their like.
         self._renamed = {
             bound: renamed(bound.src[0], f"{bound.src[0]!r}'").bind(bound.arg) for bound in given
         }
-        self._static = static_unless_batch if copies_batches else StaticArgument
+        self._static = static_unless_batch if is_warm else StaticArgument
         self._seen: list[tuple[Signature, Storage]] = []  # for each external
         # After either of these, the recording is right for this call only.
         self.changed_object = False  # the function rebound an attribute of an argument
@@ -150,7 +157,10 @@ class Capture(Tracer):
         cells, self.leaked = self.escaped()
         escaped = {cell: Traced.of(cell) for cell in cells}
         roots, sparse = roots_of([x for x, _ in externals], results, list(escaped.values()))
-        graph = Graph(roots)
+        buffers = {toposort([x.stand_in])[0]: x for x, _ in externals}
+        weights = {node for node, external in buffers.items() if _is_only_read(external)}
+        packed = PackedWeights(roots, weights.__contains__, is_first=not self._is_warm)
+        graph = Graph(packed.roots)
         places = dict(zip(roots, graph.results, strict=True))
 
         def output(x: Any) -> Any:
@@ -176,14 +186,15 @@ class Capture(Tracer):
             )
             for x, (signature, _) in externals
         ]
-        buffers = {toposort([x.stand_in])[0]: x.position for x, _ in externals}
+        inputs: dict[UOp, Any] = {node: external.position for node, external in buffers.items()}
+        inputs |= {copy: (inputs[x], recipe) for copy, (x, recipe) in packed.recipes.items()}
         call = self._templates.executable_for(graph)
         return Recording(
             sources,
             holder,
             call.executable,
             IndexChecks(graph),
-            [buffers.get(node, node.memory) for node in graph.inputs],
+            [inputs.get(node, node.memory) for node in graph.inputs],
             list(graph.variables),
             call.values,
             list(self._renamed.values()),

@@ -12,13 +12,14 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from minitensor.base.settings import TRAINING
 from minitensor.engine.donation import donatable
 from minitensor.engine.executable import Blocks, Executable
 from minitensor.engine.graph import Result
 from minitensor.engine.index_checks import IndexChecks
+from minitensor.engine.packed_weights import Recipe
 from minitensor.engine.realize import uninterrupted
 from minitensor.engine.values import node_for, storage_of
 from minitensor.errors import IndexingError, NanError
@@ -47,6 +48,14 @@ def _resolve(path: Path, arguments: Sequence[Tensor], earlier: list[Cell]) -> Ce
         return path()  # type: ignore[operator]
     grad = earlier[path.position].grad if path.position < len(earlier) else None
     return None if grad is None else grad._own
+
+
+def _memory_of(origin: int | Storage | tuple[int, Recipe], cells: list[Cell]) -> Storage:
+    if isinstance(origin, Storage):
+        return origin
+    if isinstance(origin, int):
+        return cast(Storage, storage_of(cells[origin].uop))
+    return origin[1].of(_memory_of(origin[0], cells))
 
 
 def _donatable_grad(cell: Cell, spec: TensorSpec) -> Storage | None:
@@ -153,7 +162,8 @@ class Recording:
     holder: Holder | None  # of the sources that lie inside objects among the arguments
     executable: Executable
     checks: IndexChecks
-    inputs: list[int | Storage]  # a source, or data that the function made itself
+    # A source, data that the function made itself, or a source's packed copy.
+    inputs: list[int | Storage | tuple[int, Recipe]]
     variables: list[UOp]  # as they were bound when it was recorded
     numbers: Sequence[int]  # the executable's other variables, for which it is a template
     given: list[UOp]  # the bound variables among the arguments, likewise
@@ -214,8 +224,8 @@ class Recording:
         slots = len(self._written) + sum(source.sets_grad for source in sources)
         self._kept_when_done = slots if flags_stay else -1
         self._guards = list(map(_guard, sources))
-        # A replay lists the memory of the sources, then that of the function's own data.
-        self._constants = [x for x in self.inputs if not isinstance(x, int)]
+        # A replay lists the memory of the sources, then that of the other inputs.
+        self._others = [x for x in self.inputs if not isinstance(x, int)]
         later = itertools.count(len(sources))
         self._input_positions = [x if isinstance(x, int) else next(later) for x in self.inputs]
 
@@ -260,22 +270,22 @@ class Recording:
         bound = dict(zip(self.given, given, strict=True)) if given else {}
         variables = self._variables(bound) if self.variables or self.draws else self.numbers
 
+        if self._others:
+            held = held + [_memory_of(x, cells).blocks for x in self._others]
         # An input that is also a result gets a second owner here, so it is not donated.
         storages: dict[Result, Storage | None] = {}
         for result, origin in self._passed_on.items():
-            storages[result] = storage_of(cells[origin].uop) if isinstance(origin, int) else origin
+            storages[result] = _memory_of(origin, cells)
         free: dict[Any, Storage] = {}
         for at in self._written:
             if (storage := donatable(cells[at], ("uop",))) is not None:
-                free[at] = storage
+                free[at], storage.packed = storage, None
         for at, spec in self._grads:
             if (storage := _donatable_grad(cells[at], spec)) is not None:
-                free[~at] = storage
+                free[~at], storage.packed = storage, None
         outputs = [
             free[at].blocks if at in free else allocate(parts) for parts, at in self._outputs
         ]
-        if self._constants:
-            held = held + [constant.blocks for constant in self._constants]
         inputs = map(held.__getitem__, self._input_positions)
         launches, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
         if self.executable.may_not_end:  # such loops overwrite nothing, so Ctrl-C can end them

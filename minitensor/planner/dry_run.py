@@ -26,7 +26,7 @@ class _AbstractStorage(Storage):
     __slots__ = ()
 
     def __init__(self, spec: TensorSpec) -> None:
-        self.spec = spec
+        self.spec, self.packed = spec, None
 
     def __getattr__(self, name: str) -> Any:
         if name != "blocks":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
@@ -126,10 +126,13 @@ class _Lost:
 class Storage:
     """Each device's part, row-major, in the order of the mesh."""
 
-    __slots__ = ("blocks", "spec")
+    __slots__ = ("blocks", "packed", "spec")
+    # Copies of these values in other layouts, each with its size: see `engine/packed_weights.py`.
+    # Whoever writes other values into the blocks, and keeps this object, sets it to None.
+    packed: MutableMapping[Any, tuple[Storage, int]] | None
 
     def __init__(self, spec: TensorSpec, blocks: tuple[Block, ...]) -> None:
-        self.spec, self.blocks = spec, blocks
+        self.spec, self.blocks, self.packed = spec, blocks, None
 
     @property
     def is_loaded(self) -> bool:
@@ -137,7 +140,7 @@ class Storage:
 
     def invalidate(self, reason: str) -> None:
         """Frees the memory. Whatever then reads this raises a DeviceError with the reason."""
-        self.blocks = cast(tuple[Block, ...], _Lost(reason))
+        self.blocks, self.packed = cast(tuple[Block, ...], _Lost(reason)), None
 
     @property
     def _memory(self) -> tuple[Block, ...] | int:
@@ -195,6 +198,7 @@ class LazyStorage(Storage):
     def __init__(self, spec: TensorSpec, read: Reader, is_portable: bool = False) -> None:
         self.spec, self.is_portable = spec, is_portable  # whether another process can read them
         self.read: Reader | None = read
+        self.packed = None
 
     @property
     def is_loaded(self) -> bool:

@@ -18,6 +18,7 @@ from minitensor.base.target import Target, TargetOf
 from minitensor.dtype import DType, dtypes
 from minitensor.helpers import ceildiv
 from minitensor.schedule import split
+from minitensor.schedule.grouped_channels import expand_channels_first, reduce_pixels_first
 from minitensor.schedule.instances import share_kernels
 from minitensor.schedule.joins import cat_as_copies, slices_as_copies
 from minitensor.schedule.loops import copy_other_carries
@@ -25,6 +26,7 @@ from minitensor.schedule.operands import align_operands
 from minitensor.schedule.parallel_scan import split_scan
 from minitensor.schedule.parallel_scatter import sort_scatter
 from minitensor.schedule.parallel_sort import split_sort
+from minitensor.schedule.prepacking import for_winograd, is_convolution
 from minitensor.schedule.steps import devices_of
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
@@ -37,6 +39,7 @@ from minitensor.uop.rewrite import after_pass, graph_rewrite, toposort
 
 _MOST_PHASES = 16  # each is a kernel to compile
 _FEWEST_QUERIES = 6
+_FEWEST_DROPPED = 4  # times as many keys as are wanted
 _WIDEST_HEAD = 256  # whose sums fit the registers of a GPU
 
 
@@ -133,6 +136,10 @@ def dot_without_reuse(ctx: split.Splits, dot: UOp) -> UOp | None:
     total = tensors.reduce(product, Ops.ADD, map(order.index, summed))
     kept = [label for label in order if label in labels.out]
     return tensors.permute(total.reshape([sizes[k] for k in kept]), map(kept.index, labels.out))
+
+
+def operands_for_winograd(ctx: split.Splits, dot: UOp) -> UOp | None:
+    return for_winograd(dot, ctx.target(dot))
 
 
 def fold_of_sum(fold: UOp, a: UOp, b: UOp) -> UOp | None:
@@ -253,6 +260,15 @@ def wait_for_anchors(node: UOp) -> UOp:
     return node.with_src(value, *(x for x in under if x.op in anchors))
 
 
+def select_first(ctx: split.Splits, node: UOp, sort: UOp) -> UOp | None:
+    """For `topk`: a processor finds the first few of a long order without sorting the rest."""
+    end = upper(node.arg.starts[sort.arg] + node.shape[sort.arg])
+    is_few = _FEWEST_DROPPED * max(end, 8) <= upper(sort.shape[sort.arg])
+    if NOOPT or ctx.group_size(node) or len(sort.src) > 1 or not is_few:
+        return None
+    return node.with_src(UOp(Ops.SORT, sort.dtype, (*sort.src, UOp.const(end)), sort.arg))
+
+
 def stored_already(stored: UOp) -> UOp:
     return stored
 
@@ -293,8 +309,12 @@ _reductions = PatternMatcher(
     [
         (UPat(Ops.DOT, name="dot"), dot_without_reuse),
         (UPat(Ops.DOT, name="dot"), align_operands),
+        (UPat(Ops.DOT, name="dot"), operands_for_winograd),
         (UPat(Ops.DOT, name="dot"), split.split_dot),
+        (UPat(Ops.REDUCE, name="node"), reduce_pixels_first),
+        (UPat(Ops.EXPAND, name="node"), expand_channels_first),
         (UPat(Ops.REDUCE, name="node"), split.split_reduce),
+        (UPat(Ops.SHRINK, src=(UPat(Ops.SORT, name="sort"),), name="node"), select_first),
         (UPat(Ops.SCAN, name="node"), split_scan),
         (UPat(Ops.SORT, name="node"), split_sort),
         (UPat(Ops.SCATTER, name="node"), sort_scatter),
@@ -311,7 +331,8 @@ def canonicalize(sink: UOp, target_of: TargetOf) -> list[list[UOp]]:
     copies = slices_as_copies([part for root in sink.src for part in root.src])
     sink = sink.with_src(*(x.with_src(*map(copies.get, x.src, x.src)) for x in sink.src))
     sink = after_pass("share kernels", share_kernels(after_pass("slices as copies", sink)))
-    sink = graph_rewrite(sink, _reductions, split.Splits(target_of), name="canonicalize reductions")
+    splits = split.Splits(target_of, not NOOPT and any(map(is_convolution, toposort([sink]))))
+    sink = graph_rewrite(sink, _reductions, splits, name="canonicalize reductions")
     claimed: set[UOp] = set()
 
     def own(part: UOp) -> UOp:

@@ -12,6 +12,7 @@ from __future__ import annotations
 from minitensor.base.settings import NOOPT
 from minitensor.base.target import Target, TargetOf
 from minitensor.helpers import ceildiv
+from minitensor.schedule.prepacking import reads_packed
 from minitensor.schedule.steps import devices_of
 from minitensor.uop import tensors
 from minitensor.uop.index import exact_quotient, is_dense
@@ -26,12 +27,15 @@ _GPU_TILE = 128 * 128  # results of a product, for each work-group
 
 
 class Splits:
-    def __init__(self, target_of: TargetOf) -> None:
-        self._target_of = target_of
+    def __init__(self, target_of: TargetOf, has_convolutions: bool) -> None:
+        self._target_of, self.has_convolutions = target_of, has_convolutions
         self.first_halves: set[UOp] = set()  # which must not be split again
 
+    def target(self, node: UOp) -> Target:
+        return self._target_of(devices_of(node)[0])
+
     def group_size(self, node: UOp) -> int:
-        return self._target_of(devices_of(node)[0]).group_size
+        return self.target(node).group_size
 
     def reads_blocks(self, dot: UOp) -> bool:
         """Whether a product is left whole, for a processor's kernels on quantized weights."""
@@ -43,7 +47,7 @@ class Splits:
 
     def gpu(self, node: UOp) -> Target | None:
         """The node's target, if its kernels will run in work-groups."""
-        target = self._target_of(devices_of(node)[0])
+        target = self.target(node)
         return target if target.group_size and not NOOPT else None
 
 
@@ -125,6 +129,8 @@ def split_dot(ctx: Splits, dot: UOp) -> UOp | None:
         most = min(256, depth // 512, 2 * gpu.units * _GPU_TILE // outputs)
         unit = 8
     if dot in ctx.first_halves or most < 2 or ctx.reads_blocks(dot):
+        return None
+    if not gpu and reads_packed(dot, ctx.target(dot)) and outputs >= 1 << 12:
         return None
 
     def count(axis: int) -> int:

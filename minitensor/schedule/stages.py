@@ -192,12 +192,15 @@ def find_stages(roots: Sequence[UOp]) -> Stages:
     stored = choose_stored(order, roots, scopes := Scopes(roots))
     work: list[Stage | UOp] = []
     row_major = set(roots)
+    joins: dict[UOp, None] = {}  # writes into new memory, which may all share another layout
     for node in order:
         if node.op in OPAQUE:
             work.append(node)
             row_major.update(node.src)
         elif node.op is Ops.UNPACK:
             row_major.update(node.src)
+        elif node.op is Ops.UPDATE and (is_unset(node.src[0]) or node.src[0] in joins):
+            joins[node] = None
         elif node.op in SEEDED:
             row_major.update((node, seed_of(node)))
         elif node.op is Ops.CARRY:
@@ -207,4 +210,7 @@ def find_stages(roots: Sequence[UOp]) -> Stages:
         given = node.op in (Ops.PARAM, Ops.RESULT, Ops.CARRY) or is_unset(node) or 0 in node.shape
         if node in stored and not given:
             work.append(_stage(node, len(work), stored))
+    for node in reversed(joins):
+        if node in row_major:
+            row_major.add(node.src[0])
     return Stages(work, stored, row_major, scopes)

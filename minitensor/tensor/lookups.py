@@ -66,7 +66,7 @@ class _LookedUpRows(Storage):
     __slots__ = ("_lookups",)
 
     def __init__(self, spec: TensorSpec, gathers: Sequence[UOp]) -> None:
-        self.spec = spec
+        self.spec, self.packed = spec, None
         self._lookups = [(x.src[1], node_for(x.memory, x.shape), x.arg) for x in gathers]
 
     def __getattr__(self, name: str) -> Any:

@@ -85,6 +85,7 @@ class Ops(enum.IntEnum):
     SCAN = auto()  # x, factor?; ScanArg. With FMA, each result is the last times factor plus x
     # With another op, a factor is a bool, and the scan starts again where that is false.
     SORT = auto()  # integers; axis. The positions that would sort them, stably
+    # With a constant as a second source, only so many of the first positions are defined.
     # The scheduler merges sorted runs with two more sources: what to give for each, and the length.
     SCATTER = auto()  # base, index, value; ScatterArg
     UNPACK = auto()  # bytes; UnpackArg. A quantized weight. In a kernel: its tile, row and column

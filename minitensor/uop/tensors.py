@@ -89,6 +89,10 @@ def permute(x: UOp, order: Iterable[int]) -> UOp:
     return x if order == tuple(range(len(order))) else UOp(Ops.PERMUTE, x.dtype, (x,), order)
 
 
+def moved_last(x: UOp, axis: int) -> UOp:
+    return permute(x, (*range(axis), *range(axis + 1, len(x.shape)), axis))
+
+
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     """The permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))

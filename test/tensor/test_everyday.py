@@ -336,3 +336,26 @@ def test_ctc_loss_without_a_batch_without_an_alignment_and_with_bad_lengths():
     ]:
         with pytest.raises(IndexingError, match=words):
             x.ctc_loss(*wrong).item()
+
+
+@pytest.mark.parametrize(("shape", "k", "dim"), [((2, 1001), 7, 1), ((300, 3), 40, 0)])
+def test_topk_of_few_agrees_with_a_stable_sort(shape, k, dim):
+    rising, spoilt = np.sort(normal(*shape), dim), normal(*shape).round()
+    spoilt.flat[::97], spoilt.flat[5::89] = np.nan, -np.inf
+    for x in (normal(*shape), rising, spoilt, np.full(shape, -np.inf, np.float32)):
+        expected = torch.tensor(x).sort(dim=dim, descending=True, stable=True).indices
+        assert Tensor(x).topk(k, dim).indices.tolist() == expected.narrow(dim, 0, k).tolist()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_factor": 2, "mode": "bilinear"},
+        {"scale_factor": 1.7, "mode": "bicubic"},
+        {"size": (13, 4), "mode": "bilinear", "align_corners": True},
+    ],
+)
+def test_the_gradient_of_interpolate_is_a_sum_of_neighbours(options):
+    x, twin = (make(normal(2, 3, 7, 9), requires_grad=True) for make in (Tensor, torch.tensor))
+    F.interpolate(twin, **options).square().sum().backward()
+    close(x.interpolate(**options).square().sum().gradient(x)[0], twin.grad)

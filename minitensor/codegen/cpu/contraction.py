@@ -48,12 +48,11 @@ class Blocking:
     prefetches_scalars: bool
     prefetches_vectors: bool
     stores_vectors: bool
-    packs_vectors: bool = True  # False where the operand already lies as vectors along the depth
+    reads_strips: bool = False  # whether the operand already lies as vectors along the depth
+    packs_vectors: bool = True  # such strips are read in place, unless they have to be converted
 
     def roles(self, kernel: Kernel) -> ContractionAxes:
-        return next(
-            x for x in ContractionAxes.options(kernel) if x.axis is kernel.rows[self.vector_axis]
-        )
+        return ContractionAxes.along(kernel, self.vector_axis)
 
     def lower(self, kernel: Kernel) -> Loops:
         return PanelWriter(kernel, self).loops()
@@ -62,6 +61,23 @@ class Blocking:
 def counters_at(counters: Sequence[UOp], flat: UOp) -> dict[UOp, UOp]:
     """The counters' values at a position in their flattened loops."""
     return dict(zip(counters, unflatten(flat, [extent(c) for c in counters]), strict=True))
+
+
+class Vectors:
+    """Counts whole or partial vectors through all of the vector operand's own axes."""
+
+    def __init__(self, roles: ContractionAxes, lanes: int) -> None:
+        self._roles, self._lanes = roles, lanes
+        self.per_line = ceildiv(extent(roles.axis), lanes)  # along the vector axis itself
+        self.count = as_index(self.per_line * iterations(roles.across[:-1]))
+
+    def start(self, point: Point, number: UOp) -> Point:
+        """The point at which the vector with this number starts."""
+        *outer, axis = self._roles.across
+        if not outer:
+            return point.knowing({axis: number * self._lanes})
+        line = counters_at(outer, number // self.per_line)
+        return point.knowing({**line, axis: number % self.per_line * self._lanes})
 
 
 @dataclass(frozen=True)
@@ -91,11 +107,10 @@ class PanelWriter:
         unit = max(depth_unit, lanes if tiling.transposes or converts else 1)
         self.depth = Nest(order, tiling.depth, roles.summed[-1], unit)
         self.width = tiling.vectors * lanes
-        self.per_line = ceildiv(extent(roles.axis), lanes)  # vectors along the vector axis itself
-        self.vectors = as_index(self.per_line * iterations(roles.across[:-1]))
+        self.vectors = Vectors(roles, lanes)
         self.rows = as_index(iterations(roles.down))
         self.tiles = pieces(self.rows, tiling.rows)
-        self.blocks = pieces(self.vectors, tiling.vectors * tiling.block_panels)
+        self.blocks = pieces(self.vectors.count, tiling.vectors * tiling.block_panels)
         self.entries = [pieces(extent(counter), 1) for counter in roles.batch]
         self.all_blocks = volume([*self.entries, self.blocks])
 
@@ -129,7 +144,8 @@ class PanelWriter:
                     at = at if self.is_deep else ZERO
                     read = self._scalars(block, deep, tile, step, end)
                     for panel in self.builder.loop(block.panels):
-                        self._multiply(block, deep, tile, read, panel, at)
+                        ahead = self._prefetcher(block, deep, tile, panel)
+                        self._multiply(block, deep, tile, read, panel, at, ahead)
                     for _ in self.builder.when(deep >= self.depth.blocks - 1):
                         self._epilogue(block, tile, at)
 
@@ -147,7 +163,7 @@ class PanelWriter:
             entry, block = column // self.blocks, column % self.blocks
             where = unflatten(entry, self.entries)
             point = Point(builder, dict(zip(batch, where, strict=True)))
-            left = ceildiv(self.vectors, tiling.vectors) - block * tiling.block_panels
+            left = ceildiv(self.vectors.count, tiling.vectors) - block * tiling.block_panels
             start = (low - column * self.tiles).maximum(run * self.run)
             end = (high - column * self.tiles).minimum((run + 1) * self.run)
             end = end.minimum(ceildiv(self.rows, tiling.rows))
@@ -159,16 +175,8 @@ class PanelWriter:
                 panels = left.minimum(tiling.block_panels)
                 yield PanelBlock(point, block * tiling.block_panels, panels), start, end
 
-    def vector_start(self, point: Point, number: UOp) -> Point:
-        """The point at which the vector with this number starts."""
-        axis, outer, lanes = self.roles.axis, self.roles.across[:-1], self.tiling.lanes
-        if not outer:
-            return point.knowing({axis: number * lanes})
-        line = counters_at(outer, number // self.per_line)
-        return point.knowing({**line, axis: number % self.per_line * lanes})
-
     def _vectors_at(self, point: Point, number: UOp, at_once: int) -> Iterator[Point]:
-        start = self.vector_start(point, number)
+        start = self.vectors.start(point, number)
         return vector_at(start, self.roles.axis, self.tiling.lanes * at_once)
 
     def _positions(
@@ -178,9 +186,8 @@ class PanelWriter:
 
     def _at_once(self) -> int:
         """How many vectors in a row are always neighbours, both in a panel and in the tensor."""
-        if not isinstance(self.per_line, int):
-            return 1
-        return math.gcd(self.per_line, self.tiling.vectors, 2)
+        per_line = self.vectors.per_line
+        return math.gcd(per_line, self.tiling.vectors, 2) if isinstance(per_line, int) else 1
 
     def pack_vectors(self, block: PanelBlock, deep: UOp) -> None:
         builder, tiling, operand = self.builder, self.tiling, self.roles.vector_operand
@@ -191,11 +198,11 @@ class PanelWriter:
             for slot in builder.loop(block.panels * per_panel):
                 number = block.first_panel * tiling.vectors + slot * at_once
                 at = slot // per_panel * self.panel_size + slot % per_panel * at_once * tiling.lanes
-                yield number.minimum(self.vectors - at_once), at
+                yield number.minimum(self.vectors.count - at_once), at
 
         if tiling.transposes:
             for number, at in slots():
-                self._pack_transposed(self.vector_start(block.point, number), deep, at)
+                self._pack_transposed(self.vectors.start(block.point, number), deep, at)
             return
         for point, position in self._positions(block.point, deep):
             for number, at in slots():
@@ -288,9 +295,32 @@ class PanelWriter:
         if tiling.packs_vectors:
             at = panel * self.panel_size + position * self.width + n * tiling.lanes
             return self.builder.load(self.panels, at, (tiling.lanes,))
-        number = ((block.first_panel + panel) * tiling.vectors + n).minimum(self.vectors - 1)
-        vector = self.vector_start(point, number).across(self.roles.axis, tiling.lanes)
+        number = ((block.first_panel + panel) * tiling.vectors + n).minimum(self.vectors.count - 1)
+        vector = self.vectors.start(point, number).across(self.roles.axis, tiling.lanes)
         return vector.values([self.roles.vector_operand])[0]
+
+    def _prefetcher(
+        self, block: PanelBlock, deep: UOp, tile: UOp, panel: UOp
+    ) -> Callable[[UOp], None] | None:
+        """Strips that were packed before come from memory. So each tile fetches a little of the
+        next block, at each position of the depth, and the block is there when its turn comes."""
+        tiling, roles, loads = self.tiling, self.roles, accesses(self.roles.vector_operand)
+        if not tiling.reads_strips or len(roles.across) < 2:
+            return None
+        origin = dict.fromkeys(roles.across + roles.summed, ZERO)
+        (pointer, index), tiles = loads[0].src, upper(self.tiles)
+        panel_size = count(roles.summed) * self.width
+        start = block.point.knowing(origin).values([index])[0]
+        start += (block.first_panel + tiling.block_panels) * panel_size
+        turn = (deep * tiles + tile) * tiling.block_panels + panel
+        start += turn * ceildiv(panel_size, tiles * upper(self.depth.blocks))
+        step, line = ceildiv(self.width, tiles), LINE_BYTES // pointer.dtype.itemsize
+
+        def prefetch(position: UOp) -> None:
+            for offset in range(0, step, line):
+                self.builder.prefetch(pointer, start + position * step + offset, False)
+
+        return prefetch
 
     def _multiply(
         self,
@@ -300,6 +330,7 @@ class PanelWriter:
         read: _Scalars,
         panel: UOp,
         sums_at: UOp,
+        ahead: Callable[[UOp], None] | None,
     ) -> None:
         """One register tile, over one block of depth."""
         builder, tiling, roles = self.builder, self.tiling, self.roles
@@ -313,6 +344,8 @@ class PanelWriter:
                 next_line = LINE_BYTES // operand.dtype.itemsize  # where a later tile begins
                 first_row = point.knowing(self._places(tile)[0]).across(roles.down[-1], 1)
                 first_row.prefetch(accesses(operand), roles.down[-1], next_line)
+            if ahead is not None:
+                ahead(position)
             sums.add((read(point, position, row) for row in range(tiling.rows)), vectors)
 
         for row, n, total in sums.totals():
@@ -325,7 +358,7 @@ class PanelWriter:
         builder, tiling = self.builder, self.tiling
         at_once = self._at_once() if tiling.stores_vectors else 1
         first = block.first_panel * tiling.vectors
-        vectors = (self.vectors - first).minimum(tiling.block_panels * tiling.vectors)
+        vectors = (self.vectors.count - first).minimum(tiling.block_panels * tiling.vectors)
         for row in builder.loop((self.rows - tile * tiling.rows).minimum(tiling.rows)):
             start = block.point.knowing(counters_at(self.roles.down, tile * tiling.rows + row))
             for step in builder.loop(vectors // at_once):

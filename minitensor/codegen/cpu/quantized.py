@@ -77,8 +77,8 @@ class _Writer(PanelWriter):
         builder, tiling, blocks = self.builder, self.tiling, self._blocks
         first, length = self.depth.span(deep, self.roles.summed[0])
         for slot in builder.loop(block.panels * tiling.vectors):
-            number = (block.first_panel * tiling.vectors + slot).minimum(self.vectors - 1)
-            start = self.vector_start(block.point, number)
+            number = (block.first_panel * tiling.vectors + slot).minimum(self.vectors.count - 1)
+            start = self.vectors.start(block.point, number)
             vector = start.known[self.roles.axis] // tiling.lanes
             at = slot // tiling.vectors * self.panel_size + slot % tiling.vectors * tiling.lanes
             if self._sums_rows:

@@ -19,7 +19,7 @@ from typing import Any
 
 from minitensor.base.target import Target
 from minitensor.codegen.loops.axes import accesses, by_stride, count, instructions, stride
-from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, lane, share, shuffle
+from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, across_lanes, share
 from minitensor.codegen.loops.nest import Nest
 from minitensor.codegen.loops.passes import (
     TERMS_PER_LEVEL,
@@ -175,7 +175,7 @@ def _lower(kernel: Kernel, config: RowConfig) -> Loops:
             for one in passes:
                 values = runner.over_row(one, point)
                 if axis in columns:
-                    values = list(map(_across_lanes, values, (node.arg for node in one.sums)))
+                    values = list(map(across_lanes, values, (node.arg for node in one.sums)))
                 point = point.knowing(dict(zip(one.sums, values, strict=True)))
             point.store(last_stores)
     return Loops(builder.sink(), parts)
@@ -221,12 +221,3 @@ class _Runner:
             totals.add([inner.values(term) for term in one.terms], mask)
             inner.store(one.stores)
         return totals.values()
-
-
-def _across_lanes(vector: UOp, op: Ops) -> UOp:
-    lanes = int(vector.shape[0])  # type: ignore[arg-type]
-    while lanes > 2:
-        lanes //= 2
-        low, high = (shuffle(vector, vector, range(at, at + lanes)) for at in (0, lanes))
-        vector = low.alu(op, high)
-    return lane(vector, 0).alu(op, lane(vector, 1))

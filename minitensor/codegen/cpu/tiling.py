@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from minitensor.base.target import Target
 from minitensor.codegen.cpu.contraction import Blocking
 from minitensor.codegen.cpu.tiles import tile_cycles, tile_shapes
-from minitensor.codegen.loops.axes import accesses, count, extent, stride
+from minitensor.codegen.loops.axes import accesses, by_stride, count, extent, stride
 from minitensor.codegen.loops.contraction_axes import ContractionAxes, steps_by
 from minitensor.codegen.loops.point import lane_cost
 from minitensor.helpers import ceildiv, round_up
@@ -19,6 +19,7 @@ from minitensor.uop.opcodes import Ops
 
 _MOST_DEPTH = 1024  # more terms in one register would lose accuracy
 _PACKED_TILES = 8
+_CONVERTED_ROWS = 16  # with more, 16-bit vectors are converted once, into a panel
 _FAR_BYTES, _FAR_DEPTH = 512, 192
 
 
@@ -72,10 +73,13 @@ def _is_far(operand: UOp, roles: ContractionAxes) -> bool:
 
 
 def _is_packed(roles: ContractionAxes, lanes: int) -> bool:
-    """Whether the vector operand is stored as whole vectors, one for each summed position."""
-    operand = roles.vector_operand
-    is_plain = operand.op is Ops.LOAD and len(operand.src) == 2 and extent(roles.axis) == lanes
-    return is_plain and steps_by(operand, roles.axis) and steps_by(operand, roles.summed[-1], lanes)
+    """Whether the vector operand is stored as strips: a whole vector for each summed position."""
+    load = roles.vector_operand
+    load = load.src[0] if load.op is Ops.CAST else load
+    if load.op is not Ops.LOAD or len(load.src) > 2 or extent(roles.axis) != lanes:
+        return False
+    counters = [roles.axis, *reversed(by_stride(roles.summed, [load]))]
+    return all(steps_by(load, x, count(counters[:at])) for at, x in enumerate(counters))
 
 
 def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[float, Tiling]:
@@ -84,6 +88,7 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
     height, width, depth = count(roles.down), _width(roles, lanes), count(roles.summed)
     rows, vectors = _tiles_by_cost(roles, target)[0]
 
+    is_packed, is_narrow = _is_packed(roles, lanes), roles.vector_operand.op is Ops.CAST
     direct = steps_by(roles.vector_operand, roles.axis)
     transposes = not direct and 2 * count(roles.summed_run()) >= lanes
     far_vectors = _is_far(roles.vector_operand, roles)
@@ -95,11 +100,13 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
     # A tile's far scalars must stay cached for its next panel. With few rows, packing is most of
     # the work, and wide and shallow blocks read memory in the longest runs.
     block_depth = min(depth, _FAR_DEPTH if far_scalars else _MOST_DEPTH)
-    if direct and far_vectors:
+    if direct and far_vectors and not is_packed:
         block_depth = min(block_depth, max(64, 4 * height))
     panels = ceildiv(width, vectors)
     panel_bytes = vectors * lanes * itemsize
     most = max(1, min(target.l2_bytes // 2 // (block_depth * panel_bytes), 4096 // panel_bytes))
+    if is_packed:  # nothing prefetches a thread's first block, and the next shares the cache
+        most = max(1, most // 2)
     if count(roles.batch) == 1 and height < 512:
         # Threads that shared a block would each pack all of it, for few rows.
         most = min(most, ceildiv(panels, 2))
@@ -112,7 +119,6 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
         sum(lane_cost(stride(access, roles.axis), lanes) for access in memory)
         for memory in (accesses(roles.vector_operand), epilogue)
     )
-    is_packed = _is_packed(roles, lanes)
     packing = 0 if is_packed else 4 if transposes else 1 + packing
     estimate = depth * (_cycles(roles, target, (rows, vectors)) + width * packing)
     return (estimate + height * width * finishing) * count(roles.batch), Tiling(
@@ -126,7 +132,8 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
         transposes,
         packed_tiles=_PACKED_TILES if packs else 0,
         prefetches_scalars=far_scalars and not packs,
-        prefetches_vectors=direct and far_vectors,
+        prefetches_vectors=direct and far_vectors and not is_packed,
         stores_vectors=all(stride(access, roles.axis) in (0, 1) for access in epilogue),
-        packs_vectors=not is_packed,
+        reads_strips=is_packed,
+        packs_vectors=not is_packed or (is_narrow and height > _CONVERTED_ROWS),
     )

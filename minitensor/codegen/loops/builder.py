@@ -174,3 +174,13 @@ def tree_reduce(values: list[UOp], op: Ops) -> UOp:
         pairs = zip(values[:half], values[half:], strict=False)
         values = [a.alu(op, b) for a, b in pairs] + values[2 * half :]
     return values[0]
+
+
+def across_lanes(vector: UOp, op: Ops) -> UOp:
+    """Combines a vector's lanes into one value."""
+    lanes = capacity(vector.shape)
+    while lanes > 2:
+        lanes //= 2
+        low, high = (shuffle(vector, vector, range(at, at + lanes)) for at in (0, lanes))
+        vector = low.alu(op, high)
+    return lane(vector, 0).alu(op, lane(vector, 1))

@@ -64,6 +64,12 @@ class ContractionAxes:
             if (row in a) != (row in b)
         ]
 
+    @staticmethod
+    def along(kernel: Kernel, vector_axis: int) -> ContractionAxes:
+        """The option with that one of the kernel's rows as its vector axis."""
+        options = ContractionAxes.options(kernel)
+        return next(x for x in options if x.axis is kernel.rows[vector_axis])
+
     @property
     def axis(self) -> UOp:
         return self.across[-1]

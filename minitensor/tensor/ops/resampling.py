@@ -9,6 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,7 @@ from minitensor.uop.opcodes import Ops
 
 # How many neighbours along each axis a mode reads.
 _TAPS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "bilinear": 2, "trilinear": 2, "bicubic": 4}
+_MOST_READERS = 16  # of one element, for which its gradient is written out as a sum
 _CUBIC = -0.75  # the slope of Keys's kernel at a distance of 1, as in PyTorch and OpenCV
 
 
@@ -68,46 +70,91 @@ class _Resize(NamedTuple):
     new: Dim
     factor: float | None  # if given, it spaces the positions, and not the ratio of the sizes
 
-    def sources(self, mode: str, align_corners: bool) -> tuple[UOp, UOp]:
-        """Each new element's position among the old, as a fraction so that it is rounded once."""
-        at, one = tensors.iota(self.new, dtypes.int64), UOp.const(1, dtypes.int64)
-        old, new = _number(self.old, at.dtype), _number(self.new, at.dtype)
+    def _line(self, mode: str, align_corners: bool) -> tuple[UOp, UOp, UOp]:
+        """`a`, `b` and `c`, where new element `j` lies at `(a * j + b) / c` among the old."""
+        one = UOp.const(1, dtypes.int64)
+        old, new = _number(self.old, one.dtype), _number(self.new, one.dtype)
         if align_corners:
-            return at * (old - 1), (new - 1).maximum(1)
-        if self.factor is not None and _TAPS[mode] == 1:
+            return old - 1, one * 0, (new - 1).maximum(1)
+        if self.factor is not None:
+            old, new = one * self._step.numerator, one * self._step.denominator
+        if mode == "nearest":
+            return old, one * 0, new
+        return old * 2, (old - new if _TAPS[mode] > 1 else old), new * 2
+
+    @property
+    def _step(self) -> Fraction:
+        assert self.factor is not None
+        return Fraction(1 / self.factor).limit_denominator(1 << 24)
+
+    def _taps(self, at: UOp, mode: str, align_corners: bool, dtype: DType) -> tuple[list[UOp], UOp]:
+        """For new elements: the old ones that each reads, and how far it is past the middle-left.
+
+        Positions are fractions, so that they are rounded once.
+        """
+        taps, (slope, start, bottom) = _TAPS[mode], self._line(mode, align_corners)
+        top = at * slope + start if mode == "bicubic" else (at * slope + start).maximum(0)
+        if self.factor is not None and taps == 1:
             # A factor is inexact already, so borders are decided in float32, as in PyTorch.
             centre = at.cast(dtypes.float32) + (0.0 if mode == "nearest" else 0.5)
-            return (centre * (1 / self.factor)).cast(at.dtype), one
-        if self.factor is not None:
-            step = Fraction(1 / self.factor).limit_denominator(1 << 24)
-            old, new = one * step.numerator, one * step.denominator
-        if mode == "nearest":
-            return at * old, new
-        top = (at * 2 + 1) * old - (new if _TAPS[mode] > 1 else 0)
-        return (top if mode == "bicubic" else top.maximum(0)), new * 2
+            top, bottom = (centre * (1 / self.factor)).cast(at.dtype), UOp.const(1, at.dtype)
+        first, last = top // bottom - (taps - 1) // 2, _number(self.old - 1, top.dtype)
+        narrow = tensors.position_dtype(self.old)
+        places = [(first + n).maximum(0).minimum(last).cast(narrow) for n in range(taps)]
+        return places, (top % bottom).cast(dtype) / bottom.cast(dtype)
+
+    def _spread(self, line: UOp, shape: Shape) -> UOp:
+        along = tensors.replaced([1] * len(shape), self.axis, shape[self.axis])
+        return line.reshape(along).expand(shape)
 
     def of(self, x: UOp, mode: str, align_corners: bool) -> UOp:
         taps, shape = _TAPS[mode], tensors.replaced(x.shape, self.axis, self.new)
         if taps == 1 and (times := self._repeats()):
             before, after = x.shape[: self.axis + 1], x.shape[self.axis + 1 :]
             return x.reshape((*before, 1, *after)).expand((*before, times, *after)).reshape(shape)
-
-        def spread(line: UOp) -> UOp:
-            return line.reshape(tensors.replaced([1] * len(shape), self.axis, self.new)).expand(
-                shape
-            )
-
-        top, bottom = self.sources(mode, align_corners)
-        first, last = top // bottom - (taps - 1) // 2, _number(self.old - 1, top.dtype)
-        narrow = tensors.position_dtype(self.old)
-        places = ((first + n).maximum(0).minimum(last).cast(narrow) for n in range(taps))
-        values = [tensors.gather(x, spread(place), self.axis) for place in places]
+        at, real = tensors.iota(self.new, dtypes.int64), wide_float(x.dtype)
+        places, fraction = self._taps(at, mode, align_corners, real)
+        values = [tensors.gather(x, self._spread(place, shape), self.axis) for place in places]
         if taps == 1:
             return values[0]
-        fraction = (top % bottom).cast(x.dtype) / bottom.cast(x.dtype)
         if taps == 2:
-            return tensors.lerp(values[0], values[1], spread(fraction))
-        terms = map(operator.mul, values, map(spread, _weights(fraction, taps)))
+            total = tensors.lerp(values[0], values[1], self._spread(fraction, shape))
+        else:
+            weights = (self._spread(weight, shape) for weight in _weights(fraction, taps))
+            total = functools.reduce(operator.add, map(operator.mul, values, weights))
+        if not 0 < (readers := self._most_readers(taps, align_corners)) <= _MOST_READERS:
+            return total
+        return tensors.with_gradient(
+            total, [x], _ResizeGradient(self, mode, align_corners, readers)
+        )
+
+    def _most_readers(self, taps: int, align_corners: bool) -> int:
+        """How many new elements read one old one; 0 if that is not known."""
+        if not isinstance(self.old, int) or not isinstance(self.new, int) or self.old < 2:
+            return 0
+        if align_corners:
+            return math.ceil(taps * Fraction(max(self.new - 1, 1), self.old - 1))
+        step = Fraction(self.old, max(self.new, 1)) if self.factor is None else self._step
+        return math.ceil(taps / step) if step and self.new else 0
+
+    def gathered_gradient(self, g: UOp, mode: str, align_corners: bool, readers: int) -> UOp:
+        """Each old element adds up its readers, which are neighbours. That needs no scatter."""
+        taps, (slope, start, bottom) = _TAPS[mode], self._line(mode, align_corners)
+        old, shape = (
+            tensors.iota(self.old, dtypes.int64),
+            tensors.replaced(g.shape, self.axis, self.old),
+        )
+        first = (((old - taps // 2) * bottom - start + slope - 1) // slope).maximum(0)
+        last, terms = _number(self.new - 1, old.dtype), []
+        for at in (first + n for n in range(readers)):
+            places, fraction = self._taps(at, mode, align_corners, g.dtype)
+            pairs = zip(places, _weights(fraction, taps), strict=True)
+            own = (place.cast(old.dtype).eq(old).where(weight, 0.0) for place, weight in pairs)
+            weight = self._spread(
+                (at <= last).where(functools.reduce(operator.add, own), 0.0), shape
+            )
+            reader = self._spread(at.minimum(last).cast(tensors.position_dtype(self.new)), shape)
+            terms.append(weight.eq(0.0).where(0.0, tensors.gather(g, reader, self.axis) * weight))
         total: UOp = functools.reduce(operator.add, terms)
         return total
 
@@ -118,6 +165,19 @@ class _Resize(NamedTuple):
         if isinstance(self.old, int) and isinstance(self.new, int) and self.new % self.old == 0:
             return self.new // self.old
         return 0
+
+
+@dataclass(frozen=True)
+class _ResizeGradient:
+    """A gradient rule. It is a record, so that equal calls are equal nodes."""
+
+    resize: _Resize
+    mode: str
+    align_corners: bool
+    readers: int
+
+    def __call__(self, g: UOp, y: UOp) -> tuple[UOp]:
+        return (self.resize.gathered_gradient(g, self.mode, self.align_corners, self.readers),)
 
 
 def _padded(position: UOp, size: UOp, padding_mode: str, align_corners: bool) -> UOp:
