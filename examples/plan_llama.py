@@ -89,6 +89,7 @@ def main() -> None:
     for name, default in {"dp": 32, "tp": 8, "layers": 32, "batch": 256, "length": 2048}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
     parser.add_argument("--memory", type=positive, default=80, help="GB a device; default 80")
+    parser.add_argument("--recompute", action="store_true", help="allow it, to fit the memory")
     parser.add_argument("--compare", action="store_true", help="also predict two plans by hand")
     args = parser.parse_args()
 
@@ -100,10 +101,10 @@ def main() -> None:
         optimizer = nn.optim.AdamW(nn.state.get_parameters(model))
         return model, {"optimizer": optimizer, "machine": MACHINE}
 
-    start, (model, options) = time.perf_counter(), fresh()
-    limit = args.memory * 10**9
-    print(parallel.auto_shard(model, model.loss, tokens, mesh=mesh, memory_limit=limit, **options))
-    print(f"planned in {time.perf_counter() - start:.1f} s")
+    start, (model, options) = time.process_time(), fresh()
+    options |= {"memory_limit": args.memory * 10**9, "recompute": args.recompute}
+    print(parallel.auto_shard(model, model.loss, tokens, mesh=mesh, **options))
+    print(f"planned in {time.process_time() - start:.1f} s of processor time")
     for name, shard in BY_HAND.items() if args.compare else ():
         model, options = fresh()
         cost = parallel.predict(model, model.loss, shard(model, mesh, tokens), **options)

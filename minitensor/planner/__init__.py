@@ -4,5 +4,6 @@
 the ways to shard each group of nodes, and `solver` picks one for each with an integer linear
 program (`ilp`). `apply` writes those choices into the graph, `planned_loss` does that on every
 call, and `prediction` prices the schedule that results. `search` repeats all that until a plan fits
-the memory. All costs come from `sharding/costs.py`, for a `machine`.
+the memory, for which `checkpoints` may pick `segments` of the forward pass to compute again. All
+costs come from `sharding/costs.py`, for a `machine`.
 """

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.dtype import accumulator_dtype
 from minitensor.engine.compile import without_collections
+from minitensor.errors import ShardingError
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters, get_state_dict
 from minitensor.planner.checkpoints import Checkpoints
@@ -149,6 +150,8 @@ class Planner:
             for x, node in call.weights.items():
                 state = states.get(x, 0) * accumulator_dtype(x.dtype).itemsize / x.dtype.itemsize
                 copies[node] = 2 + state if node in gradients else 1
+        if not step.order:
+            raise ShardingError("auto_shard: the loss depends on no weight and on no input")
         owners = [*(call.weights[x] for x in call.written), *gradients]
         known = Sources(copies, call.inputs, list(zip(owners, step.roots[1:], strict=True)))
         forward = step.order.index(step.roots[0]) + 1 if step.roots[0] in step.order else 0

@@ -362,6 +362,7 @@ def test_bad_arguments():
         ),
         (lambda: auto_shard(layers, loss_fn, x, mesh=two, recompute="all"), "True or False"),
         (lambda: auto_shard(layers, loss_fn, x, mesh=two, time_limit=None), "seconds"),
+        (lambda: auto_shard(layers, lambda: Tensor.ones(3).sum(), mesh=two), "no weight"),
         (lambda: Machine(flops=0), "positive"),
         (lambda: Machine.measure("NULL"), "run nothing"),
     ]:
