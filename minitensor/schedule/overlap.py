@@ -231,7 +231,7 @@ def _prefetched(steps: Sequence[Step], outputs: Collection[UOp], facts: _Facts) 
         if step in facts.hidden and not _reduces(step) and not any(map(_is_exchange, others)):
             has_gathered[mesh] = True
             moved[mesh] += _size(step)
-            if mesh in anchors and moved[mesh] <= facts.limits[mesh]:
+            if mesh in anchors and moved[mesh] <= facts.limits[mesh] and not step.takes:
                 goal = max([anchors[mesh], *(places[source][0] + 1 for source in others)])
                 for each in (*chain, step):
                     places[each] = min(places[each], (goal, False, places[each][2]))

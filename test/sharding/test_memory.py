@@ -21,6 +21,7 @@ from minitensor import (
 )
 from minitensor.errors import ShardingError
 from minitensor.parallel import fully_shard, recompute
+from minitensor.runtime.backend import overlaps
 from test.common import close, counted, devices, normal
 
 
@@ -85,9 +86,11 @@ def test_a_weight_that_comes_first_in_its_product_is_gathered_late_too():
             return (self.weight @ x.T).T.tanh()
 
     x = Tensor(normal(8, 256)).shard(devices(4), 0)
-    _, peak, _ = trained(
-        lambda: [Layer() for _ in range(8)], lambda m: fully_shard(m, devices(4)), x
-    )
+    # What is in flight beside kernels takes memory of its own, which test_overlap.py bounds.
+    with Context(OVERLAP=not overlaps(devices(4)[0])):
+        _, peak, _ = trained(
+            lambda: [Layer() for _ in range(8)], lambda m: fully_shard(m, devices(4)), x
+        )
     assert peak < (8 + 4) * 256 * 256 * 4
 
 

@@ -1,15 +1,20 @@
 """Exchanges run beside kernels, in bounded memory, and change no bit."""
 
+import contextlib
+import os
+import random
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from minitensor import Context, Mesh, Tensor, TinyJit, nn
-from minitensor.engine import compile
-from minitensor.runtime.commands import KernelCall, Start, Wait
+from minitensor.engine import compile, link
+from minitensor.runtime.backend import backend_of
+from minitensor.runtime.commands import KernelCall, Repeat, Start, Wait
 from minitensor.schedule.steps import nbytes
 from minitensor.sharding import buckets
+from test import programs
 from test.common import BACKENDS, close, devices, forgetting_everything, normal
 from test.overlapping import STRATEGIES, WIDTH, mlp, trained
 
@@ -18,11 +23,11 @@ def last_plan(compute):
     """The schedule and the launches of the last graph that is compiled."""
     plans = []
 
-    def link(schedule, *rest, real=compile.link):
+    def noting(schedule, *rest, real=compile.link):
         plans.append((schedule, linked := real(schedule, *rest)))
         return linked
 
-    with forgetting_everything(), mock.patch.object(compile, "link", link):
+    with forgetting_everything(), mock.patch.object(compile, "link", noting):
         compute()
     return plans[-1][0], plans[-1][1].launches
 
@@ -53,7 +58,7 @@ def one_step(where, strategy, layers, width=WIDTH):
     [
         ("LLVM", 2, "data"),
         ("LLVM", 3, "full"),
-        ("CL", 2, "data"),
+        pytest.param("CL", 2, "data", marks=pytest.mark.long),
         ("CUDA", 2, "full"),
         *(
             pytest.param(backend, count, strategy, marks=pytest.mark.long)
@@ -71,6 +76,55 @@ def test_results_have_the_same_bits_as_without_overlap(backend, count, strategy)
     for ours, same, near in zip(actual, plain, expected, strict=True):
         assert ours.tobytes() == same.tobytes()
         close(ours, near)
+
+
+@contextlib.contextmanager
+def copying(when):
+    """Has host devices overlap, and make each copy as "early" or as "late" as they may."""
+
+    def in_turn(commands):
+        started = {}
+        for command in commands:
+            if isinstance(command, Repeat):
+                yield command._replace(body=list(in_turn(command.body)))
+            elif isinstance(command, Start):
+                started[command.number] = command.moves * (when == "late")
+                yield from [command.moves] * (when == "early")
+            elif isinstance(command, Wait):
+                moves = started[command.number]
+                due = [x for x in moves if {x.to_device, x.from_device} & {*command.devices}]
+                started[command.number] = [x for x in moves if x not in due]
+                yield from [due] * bool(due)
+            else:
+                yield command
+
+    backend, real = backend_of("LLVM"), backend_of("LLVM").executor
+    with (
+        forgetting_everything(os.environ["MINITENSOR_CACHE"] + f"/{when}"),
+        mock.patch.object(backend, "overlaps", True),
+        mock.patch.object(backend, "executor", lambda x, *rest: real(list(in_turn(x)), *rest)),
+        mock.patch.object(link._Linker, "_can_lend", return_value=False),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 4))))
+def test_random_programs_do_not_depend_on_when_a_copy_is_made(seed):
+    mesh = Mesh(devices(2 + seed % 3, "LLVM"), a=2 + seed % 3)
+    options = {"length": 2, "steps": [programs.loop, programs.matmul]} if seed % 2 else {}
+
+    def run():
+        rng = random.Random(seed)
+        return programs.run(
+            seed, lambda x: x.shard(mesh, a=rng.choice([None, *range(x.ndim)])), **options
+        )
+
+    with Context(DEV="LLVM"):
+        with Context(OVERLAP=0):
+            expected = run()
+        for when in ("early", "late"):
+            with copying(when):
+                programs.assert_same(run(), expected)
 
 
 @pytest.mark.parametrize("jit", [0, 1])
