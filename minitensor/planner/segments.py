@@ -36,7 +36,7 @@ class ForwardPass:
     """The activations of a loss, and the positions at which its nodes can be cut apart.
 
     An activation is floating data, or is computed from that or from a weight. A view of one counts
-    as its source. All other values, such as tokens, masks and weights, are read as they are.
+    as its source. All other values, such as checked indices and weights, are read as they are.
     """
 
     def __init__(self, loss: UOp, step: StepGraph, weights: Collection[UOp]) -> None:
@@ -45,6 +45,8 @@ class ForwardPass:
         self.position = {node: at for at, node in enumerate(self.order)}
         self._reads: dict[UOp, list[UOp]] = {}  # for each activation, those that it is made of
         self._last_read: dict[UOp, int] = {}
+        # All that a check needs is scheduled first, so a second one would reorder the whole step.
+        self._checks: list[UOp] = []
         under_view: dict[UOp, UOp] = {}
         weight_forms = set(weights)
         for at, node in enumerate(self.order):
@@ -56,6 +58,9 @@ class ForwardPass:
                 weight_forms.add(node)
             elif reads and node.op in VIEWS:
                 under_view[node] = reads[0]
+            elif node.op is Ops.CHECK and not step.is_in_loop(node):
+                self._last_read.update(dict.fromkeys(reads, at))
+                self._checks.append(node)
             elif reads or has_weight or is_data or node.op is Ops.CARRY:
                 self._reads[node] = reads
                 self._last_read.update(dict.fromkeys(reads, at))
@@ -84,11 +89,13 @@ class ForwardPass:
         found: dict[int, list[UOp]] = {0: []}
         alive: dict[UOp, None] = {}
         blocking: set[UOp] = set()
+        ending: dict[int, list[UOp]] = defaultdict(list)
+        for node, at in self._last_read.items():
+            ending[at].append(node)
         for at, node in enumerate(self.order):
-            for source in self._reads.get(node, ()):
-                if self._last_read[source] == at:
-                    alive.pop(source, None)
-                    blocking.discard(source)
+            for source in ending[at]:
+                alive.pop(source, None)
+                blocking.discard(source)
             if node in self._last_read and self.is_droppable(node):
                 alive[node] = None
                 is_value = node.op not in (Ops.LOOP, Ops.CUSTOM_KERNEL)
@@ -120,8 +127,7 @@ class ForwardPass:
                     inputs.append(result)
 
         sources = (x for x in self.order if self._step.is_source(x) and x not in self._reads)
-        kept = [self._forms[x][0] for x in sources]
-        callee = Callee(remat=Remat.INSIDE, kept=len(kept))
+        given = [self._forms[x][0] for x in (*sources, *self._checks)]
         made: dict[UOp, UOp] = {}
 
         def rebuild(node: UOp, sources: tuple[UOp, ...]) -> UOp:
@@ -130,9 +136,9 @@ class ForwardPass:
                 return Loop.of(new)._replace(recomputes=True).node()
             if node not in taken:
                 return new
-            # A later result has the earlier ones as operands only if it is made of them.
-            inputs = (made[x] for x in taken[node] if x in made)
-            return tensors.call(new, [*inputs, *kept], callee)
+            # What has not been made yet is nothing that this result is computed from.
+            inputs, kept = ([made[x] for x in xs if x in made] for xs in (taken[node], given))
+            return tensors.call(new, inputs + kept, Callee(remat=Remat.INSIDE, kept=len(kept)))
 
         map_graph(roots, rebuild, self._step.holds_value, made)
         return [made[root] for root in roots]

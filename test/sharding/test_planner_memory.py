@@ -59,6 +59,22 @@ def with_skips(width, depth, rows):
     return layers, loss_fn, normal(rows, width)
 
 
+def routed(width, depth, rows):
+    """Each block is scaled by its router's best score, and adds a term to the loss."""
+    sizes = (width, 4 * width), (4 * width, width), (width, 4)
+    blocks = [[nn.Linear(*size) for size in sizes] for _ in range(depth)]
+
+    def loss_fn(x):
+        balance = 0
+        for up, down, router in blocks:
+            scores = router(x).softmax(-1)
+            balance = balance + scores.mean(0).square().sum()
+            x = x + down(up(x).gelu()) * scores.gather(1, scores.argmax(1, keepdim=True))
+        return x.square().mean() + balance
+
+    return blocks, loss_fn, normal(rows, width)
+
+
 def lstm(width, depth, rows):
     layer = nn.LSTM(width, width, depth)
     return layer, lambda x: layer(x)[0].square().mean(), normal(16, rows, width)
@@ -171,8 +187,9 @@ def test_a_lookups_gradient_is_predicted_as_its_rows():
         long(lambda: resnet(8, 16, 128), 2),
         long(lambda: with_skips(16, 4, 2048), 3),
         long(lambda: lstm(16, 6, 256), 2),
+        long(lambda: routed(16, 6, 1024), 1),
     ],
-    ids=["stack", "scanned", "gpt", "gpt on one device", "resnet", "with skips", "lstm"],
+    ids=["stack", "scanned", "gpt", "gpt on one device", "resnet", "with skips", "lstm", "routed"],
 )
 @Context(DEV="NULL")
 def test_recomputing_meets_a_limit_that_sharding_cannot(build, count):
@@ -250,8 +267,9 @@ def normed_with_dropout():
         long(lambda: with_skips(8, 2, 512), TinyJit),
         long(lambda: lstm(8, 3, 64), TinyJit),
         long(lambda: scanned(8, 4, 256), TinyJit),
+        long(lambda: routed(8, 3, 256), TinyJit),
     ],
-    ids=["dropout", "eager", "gpt", "with skips", "lstm", "scanned"],
+    ids=["dropout", "eager", "gpt", "with skips", "lstm", "scanned", "routed"],
 )
 def test_a_plan_that_recomputes_trains_as_one_device_does(build, jit):
     model, loss_fn, batch = build()
