@@ -15,7 +15,7 @@ from typing import NamedTuple
 from minitensor.base.mesh import Shard, Sharding
 from minitensor.planner.step_graph import StepGraph, operand_placements, operands, rows
 from minitensor.sharding.costs import Placements
-from minitensor.sharding.placement import sharding_of
+from minitensor.sharding.placement import sharding_of, signature
 from minitensor.sharding.rules import R
 from minitensor.uop import tensors
 from minitensor.uop.loops import Loop
@@ -68,6 +68,7 @@ class _Writer:
         self._step, self._planned = step, planned
         self.made: dict[UOp, UOp] = {}
         self._placed: dict[tuple[UOp, Placements], UOp] = {}
+        self._by_signature: dict[object, Sequence[Placements]] = {}  # layers repeat
         self._even = functools.cache(functools.partial(Sharding.even, step.mesh))
 
     def rebuild(self, node: UOp, sources: tuple[UOp, ...]) -> UOp:
@@ -87,12 +88,17 @@ class _Writer:
         if (node, wanted) not in self._placed:
             value = self.made[node]
             if node in self._planned and self._planned[node] is None and node.op is not Ops.DELAY:
-                value = self._rebuilt(node, operand_placements(rows(node), wanted) or ())
+                value = self._rebuilt(node, self._operand_placements(node, wanted))
             held = (R,) * len(wanted) if value.device is None else sharding_of(value).placements
             if held != wanted:
                 value = tensors.reshard(value, self._even(wanted, node.shape))
             self._placed[node, wanted] = value
         return self._placed[node, wanted]
+
+    def _operand_placements(self, node: UOp, wanted: Placements) -> Sequence[Placements]:
+        if (key := (signature(node), wanted)) not in self._by_signature:
+            self._by_signature[key] = operand_placements(rows(node), wanted) or ()
+        return self._by_signature[key]
 
     def _rebuilt(self, node: UOp, wanted: Sequence[Placements]) -> UOp:
         if node.op is Ops.CARRY:

@@ -108,10 +108,13 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
         choice = cheapest(node.src, held, [Row((R,) * len(held), R), *rows_of(node)], node)
         return choice._replace(restored=_restored(node, held, choice))
 
-    sources = ((x.shape, x.dtype, x if x.op is Ops.CONST else is_zero(x)) for x in node.src)
-    return _by_signature.get(
-        (node.op, node.dtype, node.arg, held, is_lookup(node), *sources), choose
-    )
+    return _by_signature.get((signature(node), held), choose)
+
+
+def signature(node: UOp) -> object:
+    """All that a primitive's rows depend on."""
+    sources = [(x.shape, x.dtype, x if x.op is Ops.CONST else is_zero(x)) for x in node.src]
+    return node.op, node.dtype, node.arg, is_lookup(node), *sources
 
 
 def _loop_sources(loop: Loop) -> list[Sharding]:
