@@ -108,7 +108,7 @@ def _choose(node: UOp, mesh: Mesh) -> Choice:
         choice = cheapest(node.src, held, [Row((R,) * len(held), R), *rows_of(node)], node)
         return choice._replace(restored=_restored(node, held, choice))
 
-    return _by_signature.get((signature(node), held), choose)
+    return _by_signature.get((signature(node), held, _is_lowered(node)), choose)
 
 
 def signature(node: UOp) -> object:
@@ -229,5 +229,14 @@ def _cost(
     if node is not None and isinstance(row.output, Partial):
         # Putting off a reduction must not make it larger, nor change what it gives.
         grows = partial_size and capacity(node.shape) > partial_size
-        cost += math.inf if grows or not row.exact else _LOCAL / 2
+        is_refused = (grows or not row.exact) and not _is_lowered(node)
+        cost += math.inf if is_refused else _LOCAL / 2
     return cost
+
+
+def _is_lowered(node: UOp) -> bool:
+    """Whether its sources are parts already. They then fit the row that was chosen for the whole.
+
+    That row must win again, though a reason for it, such as an operand of zeros, no longer shows.
+    """
+    return any(source.op is Ops.MULTI for source in node.src)

@@ -125,3 +125,10 @@ def test_mistakes_name_their_cause():
     ]:
         with pytest.raises(ShardingError, match=words):
             mistake()
+
+
+@pytest.mark.parametrize("term", [lambda x: x.sum(0), lambda x: x[[4]].sum(0)], ids=["sum", "row"])
+def test_zeros_plus_a_small_partial_sum_is_still_reduced(term):
+    values = normal(5, 3)
+    total = Tensor.zeros(3) + term(Tensor(values).shard(devices(2), axis=0))
+    close(total.abs(), np.abs(term(values)))
