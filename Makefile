@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TEST_EXTRAS := test,torch,examples,plan,mpi
 
 .PHONY: demo chat test lint bench docs lock tools test-quick test-all test-oldest test-newest \
-	test-examples test-llama test-cuda test-opencl test-ported test-viz test-onnx test-arm \
+	test-examples test-llama test-cuda test-opencl test-ported test-scale test-viz test-onnx test-arm \
 	test-planner test-hosts
 
 demo: $(VENV)/installed
@@ -69,6 +69,12 @@ test-opencl: $(VENV)/installed-test tools
 
 test-planner: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto -m '' test/sharding/test_planner*.py
+
+test-scale: $(VENV)/installed-test tools
+	$(BIN)/python -m pytest -q -n auto -m '' test/sharding/test_pipeline.py \
+		test/sharding/test_long_sequences.py test/sharding/test_vocabulary.py \
+		test/sharding/test_scale_examples.py \
+		test/workers/test_jobs.py::test_pipelines_and_split_sequences
 
 # Thousands of random programs, more window sizes, and the page of the GPT example.
 test-viz: $(VENV)/installed-test tools

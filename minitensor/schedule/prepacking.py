@@ -38,8 +38,7 @@ def prepack_weights(sink: UOp, target_of: TargetOf) -> UOp:
 
     def rebuild(node: UOp, sources: tuple[UOp, ...]) -> UOp:
         new = node.with_src(*sources)
-        # A pipeline is there because the weights do not fit, so it gets no second copy of them.
-        if node.op is not Ops.DOT or any(x.arg.stages for x in counters.get(node, ())):
+        if node.op is not Ops.DOT:
             return new
         for side, source in enumerate(node.src if node in counters else ()):
             if counters.get(source, frozenset()) < counters[node]:

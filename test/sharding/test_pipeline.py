@@ -215,6 +215,40 @@ def test_batch_norm_sees_one_microbatch_after_the_other(jit):
     assert ours.num_batches_tracked.item() == 3
 
 
+@pytest.mark.long
+def test_writes_of_one_value_to_two_tensors_and_of_a_constant():
+    a, b, factor, last = Tensor.zeros(6), Tensor.zeros(6), Tensor([5.0]), Stage()
+
+    def first(x):
+        a.assign(x.sum(0)), b.assign(x.sum(0))
+        y = x * factor
+        factor.assign(1.0)
+        return y
+
+    x = normal(4, 6)
+    loss = parallel.pipeline([first, last], Tensor.mean, devices(2), microbatches=2)(x)
+    close(loss, by_torch([last], x * np.float32([[5], [5], [1], [1]]), torch.mean)[0])
+    close(a.stack(b), [x[2:].sum(0)] * 2)
+    assert factor.item() == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda x, mesh: x.shard(mesh, dp=0),
+        lambda x, mesh: x.shard(mesh, pp=0, dp=1),
+        lambda x, mesh: x.to(mesh.devices[-1]),
+    ],
+)
+def test_a_batch_may_start_anywhere(place):
+    stages, x, mesh = stages_of(2), normal(7, 6), Mesh(devices(4), pp=2, dp=2)
+    loss, gradients = by_torch(stages, x, lambda h: h.square().mean())
+    run = parallel.pipeline(stages, lambda h: h.square().mean(), mesh, "pp", 2, "dp")
+    close(run(given := place(Tensor(x), mesh).requires_grad_()), loss)
+    same_gradients([*get_parameters(stages), given], gradients)
+
+
 def test_each_microbatch_has_its_own_dropout_and_the_same_in_both_passes():
     x, w = Tensor.ones(4, 64, requires_grad=True), Tensor([1.0], requires_grad=True)
     stages = [lambda h: h.dropout(0.5), lambda h: h * w]
@@ -280,6 +314,24 @@ def test_memory_does_not_grow_with_the_microbatches(jit):
     few, many, hidden = peaks(4, 6, jit), peaks(4, 24, jit), 256 * 512 * 4
     assert all(b < a + hidden / 4 for a, b in zip(few, many, strict=True))
     assert round((many[1] - many[2]) / hidden) == 1  # one microbatch more than the next stage
+
+
+def test_nothing_runs_ahead_of_its_microbatch():
+    """Not a lookup that could be reduced early, nor the mask that the backward pass makes again."""
+
+    def peak(microbatches):
+        mesh, table = Mesh(devices(4, "NULL"), pp=2, tp=2), nn.Embedding(100, 512)
+        table.weight.shard_(mesh, tp=0)
+        stages = [lambda x: parallel.recompute(Tensor.dropout)(table(x)), Tensor.tanh]
+        run = parallel.pipeline(stages, Tensor.var, mesh, microbatches=microbatches)
+        gc.collect()
+        before = GlobalCounters.mem_used_per_device.get("NULL:1", 0)
+        GlobalCounters.reset()
+        run(Tensor.empty(256 * microbatches, dtype="int32").realize()).realize()
+        return GlobalCounters.mem_peak_per_device["NULL:1"] - before
+
+    with Context(DEV="NULL"), Tensor.train():
+        assert peak(16) < peak(4) + 256 * 512
 
 
 def test_fully_sharded_weights_are_not_kept_gathered():
