@@ -36,11 +36,11 @@ def pipelined(whole: Step, loop: Loop, body: Body) -> list[Step]:
     }
     phases = _phases(needs, stages := loop.counter.arg.name.stages, set(loop.nexts))
     # An iteration has to wait for the carries that it reads.
-    ready = dict(zip(loop.carries, (phases.get(writer.get(x)) for x in loop.nexts), strict=True))
-    waits = ((ready.get(x) or 0) - phases[step] + 1 for step in body for x in step.reads)
-    interval = max(2, *waits)
+    made = (phases[writer[x]] if x in writer else 0 for x in loop.nexts)
+    ready = dict(zip(loop.carries, made, strict=True))
+    interval = max([2, *(ready.get(x, 0) - phases[step] + 1 for step in body for x in step.reads)])
 
-    slots: dict[tuple[int, bool], list[Step]] = {}
+    slots: dict[tuple[int, bool], list[Step]] = {}  # by phase: what arrives, and the work
     checks: list[Step] = []
     for step, steps in body.items():
         if step.checks and not needs[step] and ready.keys().isdisjoint(step.reads):
@@ -63,21 +63,22 @@ def pipelined(whole: Step, loop: Loop, body: Body) -> list[Step]:
         order += work
         if is_work:  # a later pass may start some steps early, but not before their tick
             stage, own = min(phase, 2 * len(stages) - 1 - phase), set(work)
-            for step in work if stage in latest else ():
-                step.follows.update([latest[stage]] * step.follows.isdisjoint(own))
+            for step in work:
+                if stage in latest and step.follows.isdisjoint(own):
+                    step.follows.add(latest[stage])
             latest[stage] = work[-1]
     return order + iterations[-1][1]
 
 
 def _phases(
     needs: dict[Step, set[Step]], stages: Sequence[Mesh], nexts: set[UOp]
-) -> dict[Step | None, int]:
+) -> dict[Step, int]:
     """A step belongs to the first visit to its devices that can have all that it needs.
 
     One that takes memory for the way back alone, such as a second copy of a mask, waits for that.
     """
     stage_of = {device: at for at, mesh in enumerate(stages) for device in mesh.devices}
-    phases: dict[Step | None, int] = {}
+    phases: dict[Step, int] = {}
     backs = {}
     for step, earlier in needs.items():
         stage = min(stage_of.get(devices_of(value)[0], 0) for value in step.writes)
@@ -88,8 +89,9 @@ def _phases(
     for step, earlier in reversed(needs.items()):
         read = {value for source in earlier for value in source.writes}.intersection(step.reads)
         grows = sum(map(nbytes, step.writes)) > sum(map(nbytes, read))
-        if grows and first_use.get(step) == backs[step] and nexts.isdisjoint(step.writes):
-            phases[step] = phases[step] if isinstance(step.call, Exchange) else backs[step]
+        can_wait = not isinstance(step.call, Exchange) and nexts.isdisjoint(step.writes)
+        if grows and can_wait and first_use.get(step) == backs[step]:
+            phases[step] = backs[step]
         for source in earlier:
             first_use[source] = min(first_use.get(source, phases[step]), phases[step])
     return phases

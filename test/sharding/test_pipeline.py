@@ -364,11 +364,11 @@ def test_the_order_is_one_forward_one_backward(monkeypatch):
         stages = [nn.Linear(n, n + 4, bias=False) for n in (8, 12, 16)]
         nn.optim.SGD(get_parameters(stages))
         run = parallel.pipeline(stages, lambda h: h.square().mean(), devices(3), None, 5)
-        run(Tensor.empty(20, 8).realize()).realize()
+        run(Tensor.empty(5 * 300, 8).realize()).realize()
 
     def order(stage):
         outputs, inputs = stage.weight.shape
-        letters = {(4, outputs): "F", (outputs, inputs): "B"}
+        letters = {(300, outputs): "F", (outputs, inputs): "B"}
         return "".join(
             letters.get(step.writes[0].shape, "")
             for step in schedules[-1].steps
@@ -388,6 +388,17 @@ def test_a_bad_label_is_named_and_changes_nothing():
         optimizer.step()
     optimizer.zero_grad()
     close(stages[0].up.weight, before, 0)
+
+
+@pytest.mark.long
+def test_indices_that_a_stage_computes():
+    stages, x = stages_of(2), normal(6, 6)
+    loss, gradients = by_torch(stages, x, lambda h: h.gather(1, h.argmin(1, True)).square().mean())
+    run = parallel.pipeline(
+        stages, lambda h: h.gather(1, h.argmin(1, True)).square().mean(), devices(2), None, 3
+    )
+    close(run(Tensor(x)), loss)
+    same_gradients(get_parameters(stages), gradients[:-1])
 
 
 def test_misuse():
