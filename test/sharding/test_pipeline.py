@@ -317,21 +317,21 @@ def test_memory_does_not_grow_with_the_microbatches(jit):
 
 
 def test_nothing_runs_ahead_of_its_microbatch():
-    """Not a lookup that could be reduced early, nor the mask that the backward pass makes again."""
+    """Not even a product that needs only its weight, and whose all-reduce could start early."""
 
     def peak(microbatches):
-        mesh, table = Mesh(devices(4, "NULL"), pp=2, tp=2), nn.Embedding(100, 512)
-        table.weight.shard_(mesh, tp=0)
-        stages = [lambda x: parallel.recompute(Tensor.dropout)(table(x)), Tensor.tanh]
+        mesh = Mesh(devices(4, "NULL"), pp=2, tp=2)
+        w = Tensor.empty(4, 512).shard(mesh, tp=0).realize().requires_grad_()
+        stages = [lambda x: (x @ w.softmax()).tanh(), Tensor.tanh]
         run = parallel.pipeline(stages, Tensor.var, mesh, microbatches=microbatches)
         gc.collect()
         before = GlobalCounters.mem_used_per_device.get("NULL:1", 0)
         GlobalCounters.reset()
-        run(Tensor.empty(256 * microbatches, dtype="int32").realize()).realize()
+        run(Tensor.empty(300 * microbatches, 4).to(run.meshes[0]).realize()).realize()
         return GlobalCounters.mem_peak_per_device["NULL:1"] - before
 
-    with Context(DEV="NULL"), Tensor.train():
-        assert peak(16) < peak(4) + 256 * 512
+    with Context(DEV="NULL"):
+        assert peak(16) < peak(4) + 300 * 512
 
 
 def test_fully_sharded_weights_are_not_kept_gathered():
