@@ -61,5 +61,5 @@ def locate(counters: Sequence[UOp], flat: UOp, width: int = 1) -> tuple[dict[UOp
     *outer, inner = unflatten(flat, [*sizes[:-1], sizes[-1] // width])
     exists, values = TRUE, dict(zip(counters, (*outer, inner * width), strict=True))
     for counter, at in values.items():
-        exists = both(exists, at + (width - 1) * (counter is counters[-1]) < counter.src[0])
+        exists = both(exists, at < counter.src[0])
     return values, exists

@@ -69,9 +69,11 @@ class GroupMap:
         groups = ceildiv(count(rows) // self.width, self.size * self.repeats)
         group, item = work_item(groups, self.size)
         first = group * self.size * self.repeats + item
-        return groups, [
-            locate(rows, first + n * self.size, self.width) for n in range(self.repeats)
-        ]
+        places = [locate(rows, first + n * self.size, self.width) for n in range(self.repeats)]
+        if rows and rows[-1].src[0] % self.width is not ZERO:  # the tail is no vector's
+            last = rows[-1]
+            places = [(at, both(x, at[last] + self.width <= last.src[0])) for at, x in places]
+        return groups, places
 
     def _in_squares(self, rows: list[UOp], down: UOp) -> tuple[int, Places]:
         *others, across = (row for row in rows if row is not down)
