@@ -219,7 +219,8 @@ FOLLOW_THE_SIZE = {
 @pytest.mark.parametrize("name", FOLLOW_THE_SIZE)
 def test_an_op_that_computes_with_a_size_compiles_nothing_for_a_new_one(name):
     def step(n):
-        op, x = FOLLOW_THE_SIZE[name], normal(2, 3, n, n)
+        # Some have the same graph, and would find each other's plans for single sizes.
+        op, x = FOLLOW_THE_SIZE[name], normal(2, 3 + list(FOLLOW_THE_SIZE).index(name), n, n)
         ours, theirs = Tensor(x, requires_grad=True), torch.tensor(x, requires_grad=True)
         found, expected = op(ours, Tensor), op(theirs, F)
         found.square().sum().backward()

@@ -154,8 +154,13 @@ def test_in_a_large_graph_every_input_has_an_edge_and_none_passes_behind_a_box(v
         edges = viewer.page.locator(".edge[data-from]").evaluate_all(
             "xs => xs.map(x => [+x.dataset.from, +x.dataset.to])"
         )
-        expected = [[source, at] for at in drawn for source in nodes[at][-1]]
+        # More than four inputs that are not drawn share one mark, which counts them.
+        hidden = {at: [x for x in nodes[at][-1] if x not in drawn] for at in drawn}
+        counted = {at: sources for at, sources in hidden.items() if len(sources) > 4}
+        expected = [[x, at] for at in drawn for x in nodes[at][-1] if x not in counted.get(at, ())]
         assert sorted(edges) == sorted(expected) and 10 < len(drawn) < len(nodes)
+        marks = [x for x in viewer.page.locator(".port").all_text_contents() if x.endswith(" more")]
+        assert sorted(marks) == sorted(f"{len(sources)} more" for sources in counted.values())
         assert edges_behind_boxes(viewer) == 0
     viewer.page.get_by_role("button", name="Draw more").click()
     assert viewer.page.locator(".node").count() > len(drawn)
