@@ -68,6 +68,7 @@ class TinyJit(Wrapper, Generic[T]):
         self.fxn = fxn
         self._by_instance: dict[int, TinyJit[T]] = {}
         self._recordings: LruCache[object, _Recordings] = LruCache(_MOST_KEYS)
+        self._latest: tuple[object, _Recordings] = None, _Recordings()
         self._templates = Templates()
         self._traces = 0
         self._last_arguments: dict[str, Any] = {}
@@ -75,6 +76,7 @@ class TinyJit(Wrapper, Generic[T]):
     def reset(self) -> None:
         """Drops the recordings."""
         self._recordings.clear()
+        self._latest = None, _Recordings()
         self._templates.clear()
         self._traces = 0
         for bound in self._by_instance.values():
@@ -124,7 +126,9 @@ class TinyJit(Wrapper, Generic[T]):
             if not all_realized(cells):
                 realize(cells)
             key = (structure, keywords, *kinds, forms, mode)
-            recordings = self._recordings.get(key, _Recordings)
+            if key != self._latest[0]:  # comparing is several times quicker than hashing
+                self._latest = key, self._recordings.get(key, _Recordings)
+            recordings = self._latest[1]
             for recording in recordings.kept:
                 if recording.holder and not recording.holder.is_unchanged((args, kwargs)):
                     continue

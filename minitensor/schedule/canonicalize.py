@@ -26,7 +26,11 @@ from minitensor.schedule.operands import align_operands
 from minitensor.schedule.parallel_scan import split_scan
 from minitensor.schedule.parallel_scatter import sort_scatter
 from minitensor.schedule.parallel_sort import split_sort
-from minitensor.schedule.prepacking import for_winograd, is_convolution
+from minitensor.schedule.prepacking import (
+    for_winograd,
+    is_convolution,
+    with_depthwise_weight_turned,
+)
 from minitensor.schedule.steps import devices_of
 from minitensor.uop import tensors
 from minitensor.uop.node import Dim, UOp, capacity, upper
@@ -132,7 +136,8 @@ def dot_without_reuse(ctx: split.Splits, dot: UOp) -> UOp | None:
         aligned = sorted_axes.reshape(tuple(sizes[k] if k in own else 1 for k in order))
         return aligned.expand(tuple(sizes[k] for k in order))
 
-    product = spread(dot.src[0], labels.a) * spread(dot.src[1], labels.b)
+    a, b = dot.src if NOOPT or ctx.group_size(dot) else with_depthwise_weight_turned(dot)
+    product = spread(a, labels.a) * spread(b, labels.b)
     total = tensors.reduce(product, Ops.ADD, map(order.index, summed))
     kept = [label for label in order if label in labels.out]
     return tensors.permute(total.reshape([sizes[k] for k in kept]), map(kept.index, labels.out))

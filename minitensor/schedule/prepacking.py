@@ -28,6 +28,7 @@ from minitensor.uop.rewrite import map_graph, toposort
 
 _MOST_ROWS = 256  # with more, packing is a few percent of the work
 _MOST_BYTES = 16 << 20  # a second copy of a larger weight would cost more than it saves
+_FEWEST_PIXELS = 16  # that read a depthwise weight, and pay for turning it
 _FEWEST_CHANNELS = 16  # with fewer, Winograd's transforms cost what its products save
 
 
@@ -137,6 +138,25 @@ def with_packed(
     return tensors.narrow(product, axis, 0, width)
 
 
+def with_depthwise_weight_turned(dot: UOp) -> tuple[UOp, ...]:
+    """A product's operands. A depthwise convolution's weight is stored with its channels last."""
+    for side, weight in enumerate(dot.src):
+        shared = [x for x in dot.arg[side] if x in dot.arg[1 - side] and x in dot.arg.out]
+        axes = [axis for axis in map(dot.arg[side].index, shared) if weight.shape[axis] != 1]
+        slides = _window_of(dot.src[1 - side]) is not None and _rows(dot, side) >= _FEWEST_PIXELS
+        if slides and len(axes) == 1 and weight.size != weight.shape[axes[0]]:
+            turned = _stored_with_last(weight, axes[0])
+            return tensors.replaced(dot.src, side, turned)
+    return dot.src
+
+
+def _stored_with_last(x: UOp, axis: int) -> UOp:
+    """The same tensor, as a view of memory in which this axis is the last."""
+    last = len(x.shape) - 1
+    stored = tensors.moved_last(x, axis).contiguous()
+    return tensors.permute(stored, (*range(axis), last, *range(axis, last)))
+
+
 def _channel_axis(dot: UOp, side: int) -> int | None:
     """Of the image under an operand's windows: its last axis before those that they slide along."""
     window = _window_of(dot.src[side])
@@ -162,13 +182,8 @@ def for_winograd(dot: UOp, target: Target) -> UOp | None:
         return None
     window, axis = _window_of(dot.src[side]), _channel_axis(dot, side)
     assert window is not None and axis is not None
-    image, rank = window.src[0], len(window.src[0].shape)
-    if (turned := tensors.moved_last(image, axis)).op is not Ops.CONTIGUOUS:
-        image = tensors.permute(
-            turned.contiguous(), (*range(axis), rank - 1, *range(axis, rank - 1))
-        )
-        return dot.with_src(
-            *tensors.replaced(dot.src, side, window.with_src(image).cast(dot.dtype))
-        )
+    if (image := _stored_with_last(window.src[0], axis)) is not window.src[0]:
+        windows = window.with_src(image).cast(dot.dtype)
+        return dot.with_src(*tensors.replaced(dot.src, side, windows))
     is_weight = dot.arg[side][axis] not in dot.arg.out
     return with_packed(dot, 1 - side, target) if is_weight else None

@@ -196,3 +196,19 @@ def test_memory_is_linear_in_the_length(count):
         return GlobalCounters.mem_peak_per_device["NULL"] - before
 
     assert peak(40_960) <= 10.1 * peak(4096)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_heads_that_lie_side_by_side_under_a_mask_for_padding(causal):
+    """The kernels copy such keys once for all queries, and read such a mask as scalars."""
+    array, seen = normal(2, 333, 3, 3, 20), np.arange(333) < np.array([333, 70])[:, None]
+    x, twin = Tensor(array, requires_grad=True), torch.tensor(array, requires_grad=True)
+    mask = seen[:, None, None]
+    q, k, v = (x[:, :, n].transpose(1, 2) for n in range(3))
+    found = q.scaled_dot_product_attention(k, v, Tensor(mask), is_causal=causal)
+    mask = mask & np.tri(333, dtype=bool) if causal else mask
+    parts = twin.transpose(1, 3).unbind(2)
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts, torch.tensor(mask))
+    expected.square().sum().backward()
+    close(found.square().sum().gradient(x)[0], twin.grad)
+    close(found, expected)

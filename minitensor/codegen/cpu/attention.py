@@ -1,9 +1,9 @@
 """The attention family: scores are made a block at a time, and never leave the cache.
 
 Vectors run along the queries. So a softmax's maximum and sum need no work across lanes, and keys
-and values are broadcast from wherever they lie, with no packing. The forward kernel keeps a running
-softmax (Milakov and Gimelshein, 2018). The backward kernel computes the weights again from its
-statistics. Under a causal mask, both skip the keys that no query of a block can see.
+and values are broadcast, with no transposing. The forward kernel keeps a running softmax (Milakov
+and Gimelshein, 2018). The backward kernel computes the weights again from its statistics. Under a
+causal mask, both skip the keys that no query of a block can see.
 """
 
 from __future__ import annotations
@@ -15,19 +15,22 @@ from dataclasses import dataclass
 
 from minitensor.base.target import Target
 from minitensor.codegen.cpu.tiles import Square, Tile, tile_cycles, tile_shapes
-from minitensor.codegen.loops.axes import count, extent
+from minitensor.codegen.loops.axes import accesses, count, counters_in, extent, stride
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
+from minitensor.codegen.loops.maths import exp_in_range
 from minitensor.codegen.loops.nest import Nest, pieces, sweep, vector_at
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
 from minitensor.helpers import ceildiv, round_up
 from minitensor.uop import tensors
+from minitensor.uop.index import ZERO
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import Dim, UOp, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Attention
 
 _PART_MULTIPLIES = 1 << 16  # less than this is not worth waking a thread for
+_KEPT_ELEMENTS = 1 << 20  # of one entry's keys and values
 # Below these, exp gives a subnormal weight, which some processors multiply very slowly.
 _NEGLIGIBLE = {dtypes.float32: -87.0, dtypes.float64: -708.0}
 
@@ -126,12 +129,30 @@ class _Writer:
         self.square = Square(self.builder, self.dtype, self.lanes)
         self.queries = self.lines_for(self.feature)
         self.scores, self.mask, self.kept = (_Lines(self, self.block_keys) for _ in range(3))
-        # A block of 16-bit keys or values is converted by vectors, before it is broadcast.
-        self.widened = {
-            name: _Lines(self, self.block_keys, ceildiv(count([feature]), self.lanes))
-            for name, feature in (("key", self.feature), ("value", self.value_feature))
-            if self.operands[name].op is Ops.CAST
+        # As for padding: all queries have the same mask, so it needs no transposing.
+        self.masks_by_key = self.form.masked and self.query not in counters_in(
+            self.operands["mask"]
+        )
+        self.features = {"key": self.feature, "value": self.value_feature}
+        # Keys and values are copied if they have 16 bits, or lie far apart and are read often.
+        # If there is room, the copies stay for the entry's other blocks of queries.
+        size = count([self.key]) * sum(count([x]) for x in self.features.values())
+        self.keeps = size <= _KEPT_ELEMENTS and count([self.query]) >= 4 * self.block_queries
+        lines = round_up(count([self.key]), self.block_keys) if self.keeps else self.block_keys
+        self.copies = {
+            name: _Lines(self, lines, ceildiv(count([feature]), self.lanes))
+            for name, feature in self.features.items()
+            if self.operands[name].op is Ops.CAST or (self.keeps and self._is_spread(name))
         }
+        self.copied = self.builder.registers(dtypes.index, ())  # how many keys are kept
+
+    def _is_spread(self, name: str) -> bool:
+        steps = (stride(load, self.key) for load in accesses(self.operands[name]))
+        return any(step != count([self.features[name]]) for step in steps)
+
+    def start_entry(self) -> None:
+        if self.keeps and self.copies:
+            self.builder.store(self.copied, 0, ZERO)
 
     def lines_for(self, counter: UOp, vectors: int | None = None) -> _Lines:
         """A line for each value of a counter, and for the rows of a last tile that pass its end."""
@@ -186,26 +207,35 @@ class _Writer:
             first = block * self.block_keys
             keys = (end - first).minimum(self.block_keys)
             for name, into in (("mask", self.mask), ("kept", self.kept)):
-                if name in self.operands:
+                if name in self.operands and not (name == "mask" and self.masks_by_key):
                     operand = self.operands[name].cast(self.dtype)
                     operand = operand * self.form.dropout_scale if name == "kept" else operand
                     self.pack(into, operand, point, self.key, first, keys)
-            for name, feature in (("key", self.feature), ("value", self.value_feature)):
-                if name in self.widened:
-                    self._widen(name, feature, point, first, keys)
+            self._copy(point, first, keys)
             self.by_keys(self.scores, "key", self.feature, self.queries, point, first, keys)
             yield first, keys
 
-    def _widen(self, name: str, feature: UOp, point: Point, first: UOp, keys: UOp) -> None:
-        for row in self.builder.loop(keys):
-            here = point.knowing({self.key: first + row})
-            for inside, at in sweep(here, feature, feature.src[0], self.lanes):
-                value = inside.knowing({feature: at}).values([self.operands[name]])[0]
-                self.widened[name][row, at // self.lanes] = value
+    def _copy(self, point: Point, first: UOp, keys: UOp) -> None:
+        if not self.copies:
+            return
+        builder = self.builder
+        done = (builder.load(self.copied, 0) - first).maximum(0) if self.keeps else ZERO
+        for step in builder.loop(keys - done):
+            here = point.knowing({self.key: first + done + step})
+            for name, lines in self.copies.items():
+                feature, line = self.features[name], self._line(first, done + step)
+                for inside, at in sweep(here, feature, feature.src[0], self.lanes):
+                    value = inside.knowing({feature: at}).values([self.operands[name]])[0]
+                    lines[line, at // self.lanes] = value
+        if self.keeps:
+            builder.store(self.copied, 0, first + keys.maximum(done))
+
+    def _line(self, first: UOp, row: UOp) -> UOp:
+        return first + row if self.keeps else row
 
     def element(self, name: str, point: Point, first: UOp, row: UOp, feature: UOp, at: UOp) -> UOp:
-        if name in self.widened:
-            return self.widened[name].scalar(row, at)
+        if name in self.copies:
+            return self.copies[name].scalar(self._line(first, row), at)
         return point.knowing({self.key: first + row, feature: at}).values([self.operands[name]])[0]
 
     def by_keys(
@@ -255,7 +285,12 @@ class _Writer:
     def masked(self, point: Point, first: UOp, row: UOp, vector: Dim) -> UOp:
         score = self.scores[row, vector]
         if self.form.masked:
-            mask, is_bool = self.mask[row, vector], self.operands["mask"].dtype is dtypes.bool
+            operand = self.operands["mask"]
+            is_bool, of_key = operand.dtype is dtypes.bool, point.knowing({self.key: first + row})
+            by_key = self.masks_by_key
+            mask = (
+                of_key.values([operand.cast(self.dtype)])[0] if by_key else self.mask[row, vector]
+            )
             score = mask.eq(0.0).where(-math.inf, score) if is_bool else score + mask
         if not self.form.causal:
             return score
@@ -267,7 +302,9 @@ class _Writer:
         return weight * self.kept[row, vector] if "kept" in self.operands else weight
 
     def power(self, exponent: UOp) -> UOp:
-        return (exponent < _NEGLIGIBLE[self.dtype]).where(0.0, exponent.exp())
+        """For an exponent that is not above zero."""
+        vanishes = exponent < _NEGLIGIBLE[self.dtype]
+        return vanishes.where(0.0, exp_in_range(vanishes.where(0.0, exponent)))
 
     def pack_queries(self, point: Point) -> UOp:
         scaled = self.operands["query"] * self.form.scale
@@ -295,6 +332,8 @@ class _Forward(_Writer):
         first, end = share(self.entries.blocks * blocks)
         for step in builder.loop(end - first):
             start = (first + step) % blocks * self.block_queries
+            for _ in builder.when((step < 1) | (start < 1)):
+                self.start_entry()
             for entry, _ in self.entries.visit(Point(builder), (first + step) // blocks):
                 for _ in builder.when(start < self.query.src[0]):
                     self._block(entry.knowing({self.query: start}))
@@ -404,6 +443,7 @@ class _Backward(_Writer):
         first, end = share(self.entries.blocks)
         for step in builder.loop(end - first):
             for entry, _ in self.entries.visit(Point(builder), first + step):
+                self.start_entry()
                 for sums in self.shared.values():
                     sums.clear()
                 for block in builder.loop(ceildiv(self.query.src[0], self.block_queries)):

@@ -48,6 +48,7 @@ class Blocking:
     prefetches_scalars: bool
     prefetches_vectors: bool
     stores_vectors: bool
+    prefetches_epilogue: bool = False
     reads_strips: bool = False  # whether the operand already lies as vectors along the depth
     packs_vectors: bool = True  # such strips are read in place, unless they have to be converted
 
@@ -144,6 +145,8 @@ class PanelWriter:
                     at = at if self.is_deep else ZERO
                     read = self._scalars(block, deep, tile, step, end)
                     for panel in self.builder.loop(block.panels):
+                        if self.tiling.prefetches_epilogue:
+                            self._prefetch_epilogue(block, tile, panel)
                         ahead = self._prefetcher(block, deep, tile, panel)
                         self._multiply(block, deep, tile, read, panel, at, ahead)
                     for _ in self.builder.when(deep >= self.depth.blocks - 1):
@@ -176,8 +179,10 @@ class PanelWriter:
                 yield PanelBlock(point, block * tiling.block_panels, panels), start, end
 
     def _vectors_at(self, point: Point, number: UOp, at_once: int) -> Iterator[Point]:
-        start = self.vectors.start(point, number)
-        return vector_at(start, self.roles.axis, self.tiling.lanes * at_once)
+        start, lanes = self.vectors.start(point, number), self.tiling.lanes * at_once
+        if self.vectors.per_line == 1 and at_once > 1:
+            return iter([start.across(self.roles.axis, lanes)])
+        return vector_at(start, self.roles.axis, lanes)
 
     def _positions(
         self, point: Point, deep: UOp, unroll: bool = False
@@ -188,6 +193,15 @@ class PanelWriter:
         """How many vectors in a row are always neighbours, both in a panel and in the tensor."""
         per_line = self.vectors.per_line
         return math.gcd(per_line, self.tiling.vectors, 2) if isinstance(per_line, int) else 1
+
+    def _stored_at_once(self) -> int:
+        """Strips cut an axis in two, which to the epilogue may still be one."""
+        (*outer, axis), tiling = self.roles.across, self.tiling
+        if not tiling.reads_strips or not outer or not isinstance(strips := extent(outer[-1]), int):
+            return self._at_once()
+        rest = substitute(self.kernel.stores, {self.roles.product: ZERO.cast(self.sums.dtype)})
+        joined = substitute(rest, {outer[-1]: ZERO, axis: outer[-1] * tiling.lanes + axis})
+        return math.gcd(strips, tiling.vectors * tiling.block_panels, 2) if joined == rest else 1
 
     def pack_vectors(self, block: PanelBlock, deep: UOp) -> None:
         builder, tiling, operand = self.builder, self.tiling, self.roles.vector_operand
@@ -299,6 +313,16 @@ class PanelWriter:
         vector = self.vectors.start(point, number).across(self.roles.axis, tiling.lanes)
         return vector.values([self.roles.vector_operand])[0]
 
+    def _prefetch_epilogue(self, block: PanelBlock, tile: UOp, panel: UOp) -> None:
+        """What it will read and write for this register tile, which no cache foresees."""
+        roles, tiling, operands = self.roles, self.tiling, accesses(self.roles.product)
+        memory = [x for x in accesses(*self.kernel.stores) if x not in operands]
+        memory = [x for x in memory if stride(x, roles.axis) == 1 and stride(x, roles.down[-1])]
+        first = (block.first_panel + panel) * tiling.vectors
+        start = self.vectors.start(block.point, first).across(roles.axis, self.width)
+        for place in self._places(tile):
+            start.knowing(place).prefetch(memory, roles.axis, 0)
+
     def _prefetcher(
         self, block: PanelBlock, deep: UOp, tile: UOp, panel: UOp
     ) -> Callable[[UOp], None] | None:
@@ -356,7 +380,7 @@ class PanelWriter:
 
     def _epilogue(self, block: PanelBlock, tile: UOp, sums_at: UOp) -> None:
         builder, tiling = self.builder, self.tiling
-        at_once = self._at_once() if tiling.stores_vectors else 1
+        at_once = self._stored_at_once() if tiling.stores_vectors else 1
         first = block.first_panel * tiling.vectors
         vectors = (self.vectors.count - first).minimum(tiling.block_panels * tiling.vectors)
         for row in builder.loop((self.rows - tile * tiling.rows).minimum(tiling.rows)):

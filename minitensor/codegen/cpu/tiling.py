@@ -134,6 +134,8 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
         prefetches_scalars=far_scalars and not packs,
         prefetches_vectors=direct and far_vectors and not is_packed,
         stores_vectors=all(stride(access, roles.axis) in (0, 1) for access in epilogue),
+        prefetches_epilogue=bool(roles.down)
+        and height * width * lanes * itemsize > target.l2_bytes,
         reads_strips=is_packed,
         packs_vectors=not is_packed or (is_narrow and height > _CONVERTED_ROWS),
     )

@@ -27,12 +27,12 @@ class _Format(NamedTuple):
     log_terms: int
     sin_terms: int
     atan_terms: int
-    erf_terms: tuple[int, int]
+    erf_terms: tuple[int, int, int]  # below 1, above it, and from where on erf rounds to 1
 
 
 _FORMATS = {
-    dtypes.float32: _Format(dtypes.int32, 23, 127, 7, 4, 6, 9, (7, 8)),
-    dtypes.float64: _Format(dtypes.int64, 52, 1023, 13, 11, 12, 21, (13, 22)),
+    dtypes.float32: _Format(dtypes.int32, 23, 127, 7, 4, 6, 9, (6, 8, 4)),
+    dtypes.float64: _Format(dtypes.int64, 52, 1023, 13, 11, 12, 21, (13, 24, 6)),
 }
 
 # ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
@@ -94,6 +94,13 @@ def _exponential(x: UOp, per_bit: float, split: Callable[[UOp], tuple[UOp, UOp]]
 
 def exp(x: UOp) -> UOp:
     return _exponential(x, math.log(2), _split_exponent)
+
+
+def exp_in_range(x: UOp) -> UOp:
+    """For an `x` whose result is known to be a normal number, which spares a third of the work."""
+    exponent, rest = _split_exponent(x)
+    scale = _power_of_two(exponent, x.dtype)
+    return _expm1_near_zero(rest).fma(scale, scale)
 
 
 def exp2(x: UOp) -> UOp:
@@ -357,16 +364,16 @@ def _erf_over_x(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
-def _scaled_erfc(inverse: float) -> float:
-    return math.erfc(1 / inverse) * math.exp((1 / inverse) ** 2)
+def _log_of_scaled_erfc(x: float) -> float:
+    return math.log(math.erfc(x) * math.exp(x * x))
 
 
 def erf(x: UOp) -> UOp:
-    near_terms, far_terms = _FORMATS[x.dtype].erf_terms
+    near_terms, far_terms, limit = _FORMATS[x.dtype].erf_terms
     near = x * _fitted(x * x, _erf_over_x, 0, 1, near_terms)
-    size = (x.abs() > 6.0).where(6.0, x.abs())
-    scaled = _fitted(1.0 / size, _scaled_erfc, 1 / 6, 1, far_terms)
-    return (size < 1.0).where(near, _with_sign_of(1.0 - exp(-size * size) * scaled, x))
+    size = (x.abs() > limit).where(float(limit), x.abs())
+    logarithm = (-size).fma(size, _fitted(size, _log_of_scaled_erfc, 1, limit, far_terms))
+    return (size < 1.0).where(near, _with_sign_of(1.0 - exp_in_range(logarithm), x))
 
 
 def _atan_over_x(square: float) -> float:
