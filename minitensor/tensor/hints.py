@@ -87,7 +87,7 @@ PACKAGE: Hints = {
     "compile": "TinyJit",
     "autograd": "y.gradient(x), or @function(grad_fxn=...)",
     "linalg special": "the methods of Tensor, such as a.solve(b)",
-    "cuda": "Device.DEFAULT, or a device's name such as 'CUDA'",
+    "cuda": "Device.DEFAULT, or the name of a device",
     "distributed": "x.shard(devices, axis) and parallel",
     "distributions": "Tensor.randn or x.multinomial(count) to sample, and x.log_softmax(dim)",
 }
