@@ -34,10 +34,6 @@ def seconds(step: Callable[[], Any]) -> list[float]:
     return times[1:]
 
 
-def gradient_count() -> int:
-    return sum(x.size for x in workloads.weights("gpt").values())
-
-
 @functools.cache
 def half_step() -> Callable[[], Any]:
     """One worker's share of the step, with nothing sent."""
@@ -58,11 +54,15 @@ def time_half_step(rank: int) -> list[float]:
 
 def in_job(wanted: list[str]) -> None:
     from bench import overlap, with_minitensor  # by its name, so that the workers can import it
-    from minitensor import Context, Device, Mesh, Tensor, parallel
+    from minitensor import Context, Device, GlobalCounters, Mesh, Tensor, parallel
 
     mesh = Mesh(Device.workers(), dp=2)
-    parts = Tensor.ones(2, gradient_count()).shard(mesh, dp=0).contiguous().realize()
-    (step := with_minitensor.prepare("gpt", 2, "WORKER"))()
+    step = with_minitensor.prepare("gpt", 2, "WORKER")
+    for _ in range(2):
+        GlobalCounters.reset()
+        step()
+    sent = GlobalCounters.bytes_moved // 2  # by each worker
+    parts = Tensor.ones(2, sent // 4).shard(mesh, dp=0).contiguous().realize()
 
     def computing() -> list[float]:
         return list(map(max, *parallel.cast(mesh, overlap.time_half_step).values()))
@@ -75,7 +75,7 @@ def in_job(wanted: list[str]) -> None:
     }
     rounds = [[timers[name]() for name in wanted] for _ in range(1 + ROUNDS)]
     times = (statistics.median(itertools.chain(*each)) for each in zip(*rounds[1:], strict=True))
-    print(json.dumps(list(times)))
+    print(json.dumps([sent, *times]))
 
 
 def main() -> None:
@@ -104,8 +104,9 @@ def main() -> None:
             command = pair.mpiexec(2, *job, open_mpi=args.open_mpi)
             return json.loads(subprocess.run(command, check=True, **options).stdout)
 
-        pair.limit(rate := 4 * gradient_count() / PAYLOAD / (timed("computing")[0] / 2))
-        compute, send, both, in_turn = timed("computing", "sending", "overlapped", "in turn")
+        sent, compute = timed("computing")
+        pair.limit(rate := sent / PAYLOAD / (compute / 2))
+        _, compute, send, both, in_turn = timed("computing", "sending", "overlapped", "in turn")
         print(
             f"At {rate * 8e-9:.2f} Gbit/s, computing takes {compute * 1e3:.0f} ms "
             f"and sending {send * 1e3:.0f} ms.\n"

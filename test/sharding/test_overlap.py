@@ -15,7 +15,7 @@ from minitensor.runtime.commands import KernelCall, Repeat, Start, Wait
 from minitensor.schedule.steps import nbytes
 from minitensor.sharding import buckets
 from test import programs
-from test.common import BACKENDS, close, devices, forgetting_everything, normal
+from test.common import BACKENDS, close, counted, devices, forgetting_everything, normal
 from test.overlapping import STRATEGIES, WIDTH, mlp, trained
 
 
@@ -201,6 +201,19 @@ def test_a_sender_goes_on_and_a_receiver_waits_only_for_what_it_reads():
 
     assert program_of("CUDA") == "kernel start kernel start" + " kernel wait start" * 2
     assert program_of("CUDA:1").count("wait kernel") == 4
+
+
+@pytest.mark.parametrize("axes", [{"dp": 3, "tp": 1}, {"dp": 2, "tp": 2}], ids=str)
+def test_an_embeddings_gradient_travels_as_its_rows(axes):
+    mesh = Mesh(devices(axes["dp"] * axes["tp"]), **axes)
+    table = Tensor(normal(2000, 16)).shard(mesh, tp=1).detach().requires_grad_()
+    tokens, factors = np.random.default_rng(0).integers(0, 30, (5, 8)), normal(5, 8, 16)
+    inputs = [Tensor(x).shard(mesh, dp=0).realize(table) for x in (tokens, factors)]
+    (gradient,) = (table[inputs[0]] * inputs[1]).sum().gradient(table)
+    assert counted("bytes_moved", gradient) < 4 * factors.nbytes
+    np.add.at(expected := np.zeros((2000, 16)), tokens, factors)
+    close(gradient, expected)
+    assert gradient.placement == table.placement
 
 
 def test_host_devices_read_each_others_gradients_in_place():

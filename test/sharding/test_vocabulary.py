@@ -61,7 +61,7 @@ def test_a_tied_table_has_pytorchs_loss_and_gradient(layout, words):
     close(ours.grad, torch.autograd.grad(loss, theirs)[0])
 
 
-def cost(layout, words, loss_of, rows=6):
+def cost(layout, words, loss_of, rows=6, is_dense=True):
     """The bytes moved by a forward and a backward pass, and the most memory that it adds."""
     with Context(DEV="NULL"):
         tokens = Tensor.empty(rows, 32, dtype="int32")
@@ -72,7 +72,7 @@ def cost(layout, words, loss_of, rows=6):
         loss_of(table, tokens).backward().realize(table.grad)
     assert table.grad.placement[-1] == Shard(0)
     moved = GlobalCounters.bytes_moved
-    if "dp" in LAYOUTS[layout][0]:  # the gradient's all-reduce over two devices
+    if "dp" in LAYOUTS[layout][0] and is_dense:  # the gradient's all-reduce over two devices
         moved -= 2 * words * 64 * 4
     return moved, GlobalCounters.mem_peak_per_device["NULL:1"] - before
 
@@ -83,7 +83,8 @@ def test_a_lookup_moves_no_table(layout, lookup):
     def loss_of(table, tokens):
         return lookup(table, tokens).square().sum()
 
-    (few, _), (many, memory) = cost(layout, 24, loss_of), cost(layout, 6000, loss_of)
+    sizes = (1000 if "dp" in LAYOUTS[layout][0] else 24, 6000)  # whose gradients travel as rows
+    (few, _), (many, memory) = (cost(layout, n, loss_of, is_dense=False) for n in sizes)
     assert few == many < 6 * 6 * 32 * 64 * 4
     if "dp" not in LAYOUTS[layout][0]:
         assert memory < 0.5 * 6000 * 64 * 4
