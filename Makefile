@@ -18,7 +18,7 @@ chat: $(VENV)/installed-chat
 test: lint test-quick
 
 test-quick: $(VENV)/installed-test tools
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -n auto --quick
 
 # The long tests too. It downloads about 2.5 GB of models.
 test-all: lint tools

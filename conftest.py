@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import tempfile
 from collections import Counter
 
@@ -15,9 +16,16 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 import minitensor
 from minitensor.base import settings
 from minitensor.engine import segments, templates
-from test import tools
+from test import quick, tools
 
 settings.VERIFY.value = 1
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="sample costly tests; see test/quick.py")
 
 
 def pytest_configure(config):
@@ -28,6 +36,14 @@ def pytest_configure(config):
         os.environ["MINITENSOR_TEST_CACHE"] = folder.name
     folder = os.environ["MINITENSOR_TEST_CACHE"]
     settings.MINITENSOR_CACHE.value = os.environ["MINITENSOR_CACHE"] = folder
+
+
+@pytest.hookimpl(trylast=True)  # after `-m` has dropped the long ones
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        dropped = quick.left_out(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():

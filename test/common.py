@@ -29,8 +29,8 @@ BACKENDS = {
 }
 
 
-def quick(cases, *chosen):
-    """The cases, for `parametrize`. `make test` runs the chosen ones, and the others are long."""
+def long_except(cases, *chosen):
+    """The cases, for `parametrize`, with all but the chosen ones marked as long."""
     cases = list(cases)
     assert all(case in cases for case in chosen), chosen
     return [

@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from docs import make_reference
 from minitensor import Tensor, helpers, registry
 from minitensor.tensor.core import Core
+from test import quick
 from test.common import ROOT, run_python
 
 LAYERS = [
@@ -172,6 +173,11 @@ def test_the_lock_file_has_a_version_that_fits_each_requirement():
     for group in (project["dependencies"], *project["optional-dependencies"].values()):
         for wanted in map(Requirement, group):
             assert locked[canonicalize_name(wanted.name)] in wanted.specifier, "run `make lock`"
+
+
+def test_the_quick_sample_names_tests_that_exist():
+    for file, _, function in (name.partition("::") for name in quick.SHARES):
+        assert f"def {function or 'test_'}" in (ROOT / "test" / file).read_text(), function
 
 
 def test_tinygrads_import_paths():

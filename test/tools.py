@@ -10,13 +10,14 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 
 class Tool(NamedTuple):
     title: str
     is_here: Callable[[], bool]
-    complaint: str | None = None  # part of minitensor's message when it is missing
+    complaint: str | None = None  # part of the error's message when it is missing
 
 
 def _programs(*names):
@@ -56,6 +57,11 @@ TOOLS = {
         "qemu-user and gcc-aarch64-linux-gnu", _programs("qemu-aarch64", "aarch64-linux-gnu-gcc")
     ),
     "hub": Tool("models from huggingface.co", _reaches_the_hub),
+    "numpy 2.1": Tool(
+        "NumPy 2.1, for the options of from_dlpack",
+        lambda: np.lib.NumpyVersion(np.__version__) >= "2.1.0",
+        "from_dlpack() takes no keyword arguments",
+    ),
     "linux": Tool("Linux", lambda: sys.platform == "linux"),
 }
 
@@ -72,7 +78,8 @@ def require(*names):
 
 
 def skip_if_a_tool_explains(error):
-    """Only if minitensor says that it lacks the tool, and the machine indeed does."""
+    """Only if the error says that the tool is missing, and the machine indeed lacks it."""
     for name, tool in TOOLS.items():
-        if tool.complaint and tool.complaint in str(error):
+        is_its_program = isinstance(error, FileNotFoundError) and error.filename == name
+        if is_its_program or (tool.complaint and tool.complaint in str(error)):
             require(name)

@@ -64,6 +64,7 @@ def test_without_a_driver_the_error_says_what_to_install():
         opencl.chosen_devices()
 
 
+@pytest.mark.needs("opencl")
 def test_the_device_is_chosen_by_name_or_number():
     first = opencl.real_devices()[0]
     for name in ("0", first.name[2:9].upper()):
@@ -73,6 +74,7 @@ def test_the_device_is_chosen_by_name_or_number():
         opencl.chosen_devices()
 
 
+@pytest.mark.needs("opencl")
 def test_a_forked_child_is_refused_and_the_parent_goes_on():
     script = """
 import os
@@ -133,6 +135,7 @@ def test_debug_shows_source_and_times(kind, words, capsys):
     assert words in text and re.search(r"all_gather +\d+\.\d us", text)
 
 
+@pytest.mark.needs("opencl")
 def test_the_list_of_devices():
     text = run_python("-m", "minitensor", CC="no-such-compiler", CL_DEVICE="").stdout
     assert re.search(r"LLVM +default.*\nCPU +missing .*Install clang.*\nCL +ready", text, re.DOTALL)

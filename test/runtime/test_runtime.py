@@ -120,7 +120,7 @@ def test_a_stored_plan_needs_no_scheduling_and_survives_the_loss_of_its_code(tmp
 
 
 def test_another_process_finds_a_stored_plan(tmp_path):
-    arguments = "examples/train_gpt.py", "--steps", 3, "--devices", 2
+    arguments = "examples/train_gpt.py", "--steps", 3, "--devices", 2, "--layers", 1, "--sample", 5
     listings = []
     for seed in "12":
         assert not run_python(

@@ -19,7 +19,7 @@ from test.backends.cases import CASES
 from test.backends.looping import PYTHONS, bad_index_in_a_loop, looping
 from test.backends.test_conformance import check, losses
 from test.backends.test_packed_dot import PRODUCTS
-from test.common import close, devices, forgetting_everything, normal, quick
+from test.common import close, devices, forgetting_everything, long_except, normal
 from test.nn.quantized import TYPES, packed, rounded_to_int8
 from test.programs import LOOPS
 
@@ -62,12 +62,12 @@ def has_compiled(backend, instruction):
     return any((x & mask == bits).any() for x in words for mask, bits in instruction)
 
 
-@pytest.mark.parametrize("name", quick(CASES, "float16", "contractions", "attention"))
+@pytest.mark.parametrize("name", long_except(CASES, "float16", "contractions", "attention"))
 def test_a_case_gives_the_reference(backend, name):
     check(name)
 
 
-@pytest.mark.parametrize("name", quick(PRODUCTS, "plain", "convolution"))
+@pytest.mark.parametrize("name", long_except(PRODUCTS, "plain", "convolution"))
 def test_bfloat16_products_are_exact_on_small_integers(backend, name):
     ours, theirs, *shapes, in_pairs = PRODUCTS[name]
     values = [np.round(normal(*shape, seed=n) * 3) for n, shape in enumerate(shapes)]
@@ -78,7 +78,7 @@ def test_bfloat16_products_are_exact_on_small_integers(backend, name):
 
 
 @on_both
-@pytest.mark.parametrize("name", quick(TYPES, "Q8_0", "Q4_K"))
+@pytest.mark.parametrize("name", long_except(TYPES, "Q8_0", "Q4_K"))
 def test_int8_products(backend, name):
     (weight, values), x = packed(name, 32, 256), normal(7, 256)
     x[0], x[1] = np.sign(x[0]), 0
