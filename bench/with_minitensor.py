@@ -80,7 +80,7 @@ def _network(name: str) -> Callable[[Tensor], Tensor]:
 
 def _llama(name: str) -> Callable[[], Tensor]:
     from llama_files import read_checkpoint
-    from llama_model import Llama
+    from llama_model import Llama, sample
 
     text, (start, pieces) = workloads.LLAMAS[name], workloads.tokens(name)
     llama = Llama(read_checkpoint(files.path_of(name)), context=text.context)
@@ -90,7 +90,7 @@ def _llama(name: str) -> Callable[[], Tensor]:
         del llama.cached[len(start) :]
         with autocast(dtypes.int8, enabled=text.int8):
             for piece in pieces:
-                (logits := llama.feed(piece, text.is_prompt)).argmax().item()
+                sample(logits := llama.feed(piece, text.is_prompt), 0.0, 0, 1.0).item()
         return logits
 
     return run

@@ -15,6 +15,7 @@ from minitensor.codegen.cpu.attention import choose_attention
 from minitensor.codegen.cpu.packed_dot import choose_packed_dot
 from minitensor.codegen.cpu.rows import PLAIN, choose_rows
 from minitensor.codegen.cpu.sort import MergeSort
+from minitensor.codegen.cpu.stencil import choose_stencil
 from minitensor.codegen.cpu.tiling import choose_tiling
 from minitensor.codegen.cpu.transpose import choose_transposition
 from minitensor.codegen.cpu.winograd import choose_winograd
@@ -63,6 +64,7 @@ FAMILIES = [
     Family({CONTRACTION}, _cpu, choose_packed_dot),
     Family({CONTRACTION}, _cpu, choose_winograd),
     Family({CONTRACTION}, _cpu, choose_tiling),
+    Family({ROW}, _cpu, choose_stencil),
     Family({MAP, ROW, SERIAL, CONTRACTION}, _cpu, choose_rows),
     Family({ATTENTION}, _cpu, choose_attention),
     Family({MAP, SERIAL}, _gpu, _on_first_use("gpu.scatter:choose_group_scatter")),

@@ -21,7 +21,7 @@ from minitensor.engine.graph import Result
 from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.packed_weights import Recipe
 from minitensor.engine.realize import uninterrupted
-from minitensor.engine.values import node_for, storage_of
+from minitensor.engine.values import node_for, storage_of, unpacked_spec
 from minitensor.errors import IndexingError, NanError
 from minitensor.jit.holders import Holder
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
@@ -89,8 +89,8 @@ class Signature(NamedTuple):
     @property
     def plain_spec(self) -> TensorSpec | None:
         """The spec, if this is the signature of a tensor that is nothing but its memory."""
-        is_plain = self.shape == self.spec.shape and not self.anywhere and not self.has_history
-        return self.spec if is_plain else None
+        is_whole = self.shape == unpacked_spec(self.spec).shape
+        return self.spec if is_whole and not self.anywhere and not self.has_history else None
 
     @staticmethod
     def of(cell: Cell) -> tuple[Signature, Storage]:

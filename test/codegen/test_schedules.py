@@ -9,8 +9,8 @@ import torch
 
 from minitensor import Context, Tensor, Variable, codegen
 from minitensor.codegen.cpu.rows import PLAIN, RowConfig
-from minitensor.codegen.cpu.tiling import Tiling
 from minitensor.codegen.cpu.transpose import Transposition
+from minitensor.codegen.cpu.winograd import Winograd
 from minitensor.uop.rewrite import substitute
 from test.common import close, counted, forgetting_everything, kernels_of, normal
 
@@ -84,7 +84,7 @@ def test_a_convolution_leaves_its_transposing_to_a_map():
     kernels = kernels_of(lambda: check("deep convolution"))
     target = codegen.Target("avx2", 32, 16)
     kinds = [type(codegen.choose(kernel, target, True)[1]) for kernel in kernels]
-    assert kinds[-2:] == [Tiling, Transposition]
+    assert kinds[-2:] == [Winograd, Transposition]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -213,6 +213,7 @@ class _Writer:
                     self.pack(into, operand, point, self.key, first, keys)
             self._copy(point, first, keys)
             self.by_keys(self.scores, "key", self.feature, self.queries, point, first, keys)
+            self._apply_masks(point, first, keys)
             yield first, keys
 
     def _copy(self, point: Point, first: UOp, keys: UOp) -> None:
@@ -282,21 +283,35 @@ class _Writer:
                 for row, n, total in tile.totals():
                     yield step * rows + row, group * vectors + n, total
 
-    def masked(self, point: Point, first: UOp, row: UOp, vector: Dim) -> UOp:
-        score = self.scores[row, vector]
-        if self.form.masked:
-            operand = self.operands["mask"]
-            is_bool, of_key = operand.dtype is dtypes.bool, point.knowing({self.key: first + row})
-            by_key = self.masks_by_key
-            mask = (
-                of_key.values([operand.cast(self.dtype)])[0] if by_key else self.mask[row, vector]
-            )
-            score = mask.eq(0.0).where(-math.inf, score) if is_bool else score + mask
-        if not self.form.causal:
-            return score
-        ahead = first + row - self.lead - point.known[self.query] - vector * self.lanes
-        ahead = ahead.maximum(0).minimum(self.lanes).cast(dtypes.int32)
-        return (tensors.iota(self.lanes, dtypes.int32) < ahead).where(-math.inf, score)
+    def _apply_masks(self, point: Point, first: UOp, keys: UOp) -> None:
+        builder, vectors, query = self.builder, range(self.config.vectors), point.known[self.query]
+        for row in builder.loop(keys if self.form.masked else 0):
+            operand, of_key = self.operands["mask"], point.knowing({self.key: first + row})
+            shared = of_key.values([operand.cast(self.dtype)])[0] if self.masks_by_key else None
+            for vector in vectors:
+                score = self.scores[row, vector]
+                mask = self.mask[row, vector] if shared is None else shared
+                is_bool = operand.dtype is dtypes.bool
+                self.scores[row, vector] = (
+                    mask.eq(0.0).where(-math.inf, score) if is_bool else score + mask
+                )
+        seen = (query + self.lead + 1 - first).maximum(0)  # by all of the block's queries
+        for step in builder.loop(keys - seen if self.form.causal else 0):
+            for vector in vectors:
+                ahead = first + seen + step - self.lead - query - vector * self.lanes
+                ahead = ahead.maximum(0).minimum(self.lanes).cast(dtypes.int32)
+                is_hidden = tensors.iota(self.lanes, dtypes.int32) < ahead
+                self.scores[seen + step, vector] = is_hidden.where(
+                    -math.inf, self.scores[seen + step, vector]
+                )
+
+    def prefetch_keys(self, point: Point, key: UOp) -> None:
+        """Asks for a key and a value of the next block."""
+        for name, feature in self.features.items():
+            if name not in self.copies or not self.keeps:
+                here = point.knowing({self.key: key, feature: ZERO})
+                line = here.across(feature, count([feature]))
+                line.prefetch(accesses(self.operands[name]), self.key, self.block_keys)
 
     def dropped(self, weight: UOp, row: UOp, vector: Dim) -> UOp:
         return weight * self.kept[row, vector] if "kept" in self.operands else weight
@@ -369,22 +384,26 @@ class _Forward(_Writer):
     def _softmax(self, point: Point, first: UOp, keys: UOp) -> None:
         """Turns the scores into weights, and finds the factor that the earlier sums shrink by."""
         builder, shape = self.builder, (self.lanes,)
-        for vector in builder.loop(self.config.vectors):
-            best, total = (builder.registers(self.dtype, shape) for _ in range(2))
-            before = self.top[0, vector]
-            builder.store(best, 0, before)
-            for row in builder.loop(keys):
-                score, so_far = self.masked(point, first, row, vector), builder.load(best, 0, shape)
-                self.scores[row, vector] = score
+        vectors = range(self.config.vectors)
+        bests, totals = ([builder.registers(self.dtype, shape) for _ in vectors] for _ in range(2))
+        for vector in vectors:
+            builder.store(bests[vector], 0, self.top[0, vector])
+            builder.store(totals[vector], 0, UOp.const(0, self.dtype).expand(shape))
+        for row in builder.loop(keys):
+            for vector, best in enumerate(bests):
+                score, so_far = self.scores[row, vector], builder.load(best, 0, shape)
                 # A NaN loses here, but reaches the result through its weight.
                 builder.store(best, 0, (score > so_far).where(score, so_far))
-            self.top[0, vector] = top = builder.load(best, 0, shape)
-            self.factor[0, vector] = factor = self.power(before - _finite(top))
-            builder.store(total, 0, UOp.const(0, self.dtype).expand(shape))
-            for row in builder.loop(keys):
+        tops = [builder.load(best, 0, shape) for best in bests]
+        for row in builder.loop(keys):
+            self.prefetch_keys(point, first + row)
+            for vector, (top, total) in enumerate(zip(tops, totals, strict=True)):
                 weight = self.power(self.scores[row, vector] - _finite(top))
                 builder.store(total, 0, builder.load(total, 0, shape) + weight)
                 self.scores[row, vector] = self.dropped(weight, row, vector)
+        for vector, (top, total) in enumerate(zip(tops, totals, strict=True)):
+            self.factor[0, vector] = factor = self.power(self.top[0, vector] - _finite(top))
+            self.top[0, vector] = top
             self.total[0, vector] = self.total[0, vector].fma(factor, builder.load(total, 0, shape))
 
 
@@ -468,7 +487,7 @@ class _Backward(_Writer):
             self.by_keys(
                 self.slopes, "value", self.value_feature, self.gradients, point, first, keys
             )
-            self._weigh(point, first, keys)
+            self._weigh(keys)
             for name, sums in self.shared.items():
                 sums.add(self.slopes if name == "key" else self.scores, point, first, keys)
             if "query" in self.stores:
@@ -483,12 +502,12 @@ class _Backward(_Writer):
                 lambda line, vector: self.sums[line, vector] * self.form.scale,
             )
 
-    def _weigh(self, point: Point, first: UOp, keys: UOp) -> None:
+    def _weigh(self, keys: UOp) -> None:
         """Turns the scores into weights, and the weights' gradient into the scores'."""
         for vector in self.builder.loop(self.config.vectors):
             top, inverse, mean = (lines[0, vector] for lines in self.statistics.values())
             for row in self.builder.loop(keys):
-                weight = self.power(self.masked(point, first, row, vector) - top) * inverse
+                weight = self.power(self.scores[row, vector] - top) * inverse
                 slope = self.dropped(self.slopes[row, vector], row, vector)
                 self.slopes[row, vector] = weight * (slope - mean)
                 self.scores[row, vector] = self.dropped(weight, row, vector)

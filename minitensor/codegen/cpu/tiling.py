@@ -20,7 +20,7 @@ from minitensor.uop.opcodes import Ops
 _MOST_DEPTH = 1024  # more terms in one register would lose accuracy
 _PACKED_TILES = 8
 _CONVERTED_ROWS = 16  # with more, 16-bit vectors are converted once, into a panel
-_FAR_BYTES, _FAR_DEPTH = 512, 192
+_FAR_BYTES, _FAR_DEPTH, _FAR_CYCLES = 512, 192, 10
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,13 @@ def _is_far(operand: UOp, roles: ContractionAxes) -> bool:
     return any(step * operand.dtype.itemsize >= _FAR_BYTES for step in steps)
 
 
+def _access_cost(access: UOp, axis: UOp, lanes: int) -> int:
+    """The cycles for one vector. Lanes that are far apart each miss the cache."""
+    step = stride(access, axis)
+    is_far = abs(step or 0) * access.src[0].dtype.itemsize >= _FAR_BYTES
+    return lane_cost(step, lanes) * (_FAR_CYCLES if is_far else 1)
+
+
 def _is_packed(roles: ContractionAxes, lanes: int) -> bool:
     """Whether the vector operand is stored as strips: a whole vector for each summed position."""
     load = roles.vector_operand
@@ -115,12 +122,12 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
 
     operands = accesses(roles.product)
     epilogue = [access for access in accesses(*kernel.stores) if access not in operands]
-    packing, finishing = (
-        sum(lane_cost(stride(access, roles.axis), lanes) for access in memory)
-        for memory in (accesses(roles.vector_operand), epilogue)
-    )
+    packing = sum(lane_cost(stride(x, roles.axis), lanes) for x in accesses(roles.vector_operand))
     packing = 0 if is_packed else 4 if transposes else 1 + packing
+    finishing = sum(_access_cost(access, roles.axis, lanes) for access in epilogue)
     estimate = depth * (_cycles(roles, target, (rows, vectors)) + width * packing)
+    if packs:
+        estimate += 3 * depth * ceildiv(height, lanes) * ceildiv(panels, block_panels)
     return (estimate + height * width * finishing) * count(roles.batch), Tiling(
         kernel.rows.index(roles.axis),
         lanes,

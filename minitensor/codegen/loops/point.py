@@ -9,6 +9,7 @@ counter takes several values at once, the body is vectors, with masks for the la
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -123,6 +124,8 @@ class Point:
             first = node.with_src(operands[0][0], node.src[1])
             return first if node.op is Ops.FLOORDIV else _Ramp(first, 1)
         values = [self._whole(operand) for operand in operands]
+        if node.op is Ops.WHERE and _is_gated_load(*node.src):
+            return values[1]
         if node.op is Ops.CHECK and (gate := both(self.gate, self.builder.is_reached)) is not TRUE:
             values[0] = gate.where(values[0], 0)  # a point that does not exist reports nothing
         if not any(value.shape for value in values if value.op is not Ops.POINTER):
@@ -197,6 +200,12 @@ class Point:
                 store(pointer, index.first + index.step * n, element)
         else:
             store(pointer, self._whole(index), value.expand(self.shape), self.mask)
+
+
+def _is_gated_load(condition: UOp, yes: UOp, no: UOp) -> bool:
+    """Whether a choice is needless, as in padding: a load gives zero where its gate is false."""
+    is_zero = no.op is Ops.CONST and no.arg == 0 and math.copysign(1, no.arg) > 0
+    return is_zero and yes.op is Ops.LOAD and yes.src[2:] == (condition,)
 
 
 def store_all(points: Sequence[Point], stores: Sequence[UOp]) -> None:

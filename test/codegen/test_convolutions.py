@@ -1,4 +1,4 @@
-"""Convolutions that are wide enough for Winograd's method, and the layouts around them."""
+"""The kernels and layouts of convolutions that are wide enough to have their own."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from minitensor import Context, GlobalCounters, Tensor, codegen, dtypes
+from minitensor.codegen.cpu.stencil import Stencil
 from minitensor.codegen.cpu.winograd import Winograd
 from minitensor.runtime.backend import target_of
 from test.common import BACKENDS, close, devices, kernels_of, normal
@@ -124,3 +125,19 @@ def test_channels_stay_last_through_groups_upsampling_and_joins():
         return larger.cat(x, dim=1).conv2d(second / 16, padding=1)
 
     compare(network, normal(2, 3, 8, 8), normal(32, 3, 3, 3), normal(16, 64, 3, 3))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("size", "stride"), [(5, 1), (3, 2)])
+def test_overlapping_windows(size, stride, channels_last):
+    """Neither the channels nor the pixels fill their last vector or tile."""
+
+    def network(f, x, w):
+        x = x.permute(0, 3, 1, 2) if channels_last else x
+        y = f.conv2d(x, w / size, stride=stride, padding=size // 2, groups=19)
+        return f.max_pool2d(y, 3, stride=1, padding=1) + y
+
+    image = normal(2, 17, 21, 19) if channels_last else normal(2, 19, 17, 21)
+    kernels = kernels_of(lambda: compare(network, image, normal(19, 1, size, size)))
+    configs = [codegen.choose(x, target_of("LLVM"), True)[1] for x in kernels]
+    assert sum(isinstance(config, Stencil) for config in configs) >= 2
