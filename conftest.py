@@ -16,6 +16,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 import minitensor
 from minitensor.base import settings
 from minitensor.engine import segments, templates
+from minitensor.tensor import cell
 from test import quick, tools
 
 settings.VERIFY.value = 1
@@ -58,6 +59,7 @@ def seeded(doctest_namespace):
     # What one test has changed must not count as changing in the next.
     templates.eager.clear()
     segments.segmenter.clear()
+    cell._pending.cells.clear()  # nor what it has left unread be computed with the next one's read
     doctest_namespace.update({name: getattr(minitensor, name) for name in minitensor.__all__})
 
 

@@ -297,7 +297,9 @@ def all_realized(cells: Iterable[Cell]) -> bool:
 def read_once(cell: Cell) -> NDArray[Any] | None:
     """The value of a cell that is about to be dropped, if there is a short way. See `peek`."""
     pending = _pending
-    if this_thread.tracer is not None or pending.cells.data or _uninitialized.data:  # type: ignore[attr-defined]
+    if this_thread.tracer is not None or pending.cells.data:  # type: ignore[attr-defined]
+        return None
+    if _uninitialized.data and _uninitialized_under([cell.uop]):  # type: ignore[attr-defined]
         return None
     if not is_only_owner(cell):
         return None

@@ -280,8 +280,7 @@ def test_a_chain_of_indices_writes_through_and_a_named_view_does_not():
 
 def test_an_element_in_memory_is_read_without_a_kernel():
     values = normal(3, 4)
-    gc.collect()  # what other tests have left unread would be computed by the next read
-    x = Tensor(values, device="LLVM").realize()
+    x, _unused_layer = Tensor(values, device="LLVM"), nn.Linear(2, 2)
     before = GlobalCounters.kernel_count
     read = [x[i, j].item() for i in (0, -1) for j in (2, -4)], x[1].numpy(), x[1:, 2:].numpy()
     assert read[0] == [values[i, j] for i in (0, -1) for j in (2, -4)]
