@@ -38,7 +38,7 @@ def elementwise(dtype):
     if dtypes.is_int(dtype):
         arithmetic += [a - b, a % b, np.fmod(a, b), a // b]
         arithmetic += [_shifted(a, b, left=True), _shifted(a, b, left=False), -a]
-    small = np.where(abs(a) < 100, abs(a), 1).astype(a.dtype) if dtype.kind == "float" else a
+    small = np.where(abs(a) < 100, abs(a), np.ones_like(a)) if dtype.kind == "float" else a
     casts = [small.astype(to_numpy(to)).astype(a.dtype) for to in dtypes.all]
     if dtype is dtypes.float16 or dtype.kind != "float":
         casts[-4:] = [(small.astype(to_numpy(to)) > 2).astype(a.dtype) for to in dtypes.floats]

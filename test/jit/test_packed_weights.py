@@ -65,7 +65,7 @@ def by_kernel(layer):
 
 def by_reading(layer):
     layer.weight.numpy()[:] = 9
-    np.from_dlpack(layer.weight.detach())[:] = 9
+    np.from_dlpack(layer.weight.detach(), copy=None)[:] = 9
 
 
 def in_place(layer):

@@ -23,7 +23,7 @@ def integers(low, high, *shape, dtype=np.uint8):
 
 
 def scales(*shape):
-    return np.abs(normal(*shape, seed=3)) / 50 + np.float32(0.01)
+    return np.abs(normal(*shape, seed=3)) / np.float32(50) + np.float32(0.01)
 
 
 @seeded
