@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitensor import Context, GlobalCounters, Tensor, codegen, dtypes
+from minitensor import Context, GlobalCounters, Tensor, Variable, codegen, dtypes
 from minitensor.codegen.cpu.stencil import Stencil
 from minitensor.codegen.cpu.winograd import Winograd
 from minitensor.runtime.backend import target_of
@@ -87,6 +87,14 @@ def test_changing_sizes_compile_nothing():
     for sizes in ((4, 11), (2, 18), (3, 9)):
         step(*sizes)
     assert GlobalCounters.compile_count == before
+
+
+def test_an_empty_batch_gives_the_weight_no_gradient():
+    w = Tensor(normal(32, 32, 3, 3), requires_grad=True)
+    rows = Variable("rows", 0, 4).bind(0)
+    x, g = (Tensor(normal(4, side, side, 32))[:rows].permute(0, 3, 1, 2) for side in (6, 4))
+    (gradient,) = (x.conv2d(w) * g).sum().gradient(w)
+    assert winograd_kernels(gradient.realize) == 1 and not gradient.numpy().any()
 
 
 def test_what_is_not_finite_stays_in_its_windows():

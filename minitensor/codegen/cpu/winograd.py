@@ -119,11 +119,11 @@ class _Side:
     ) -> None:
         self.unit = lanes if channel in counters else 1
         self._steps = {x: tiles.get(x, 1) for x in sorted(counters, key=lambda x: x is channel)}
-        self._grid: list[Dim] = [
-            pieces(extent(x), lanes) * lanes if x is channel else pieces(extent(x), step)
+        sizes: list[Dim] = [
+            round_up(extent(x), lanes) if x is channel else ceildiv(extent(x), step)
             for x, step in self._steps.items()
         ]
-        self.size = as_index(volume(self._grid))
+        self.size, self._grid = as_index(volume(sizes)), [pieces(size, 1) for size in sizes]
 
     def at(self, position: UOp) -> dict[UOp, UOp]:
         """Each counter's first value there."""
