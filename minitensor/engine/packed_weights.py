@@ -45,17 +45,15 @@ class Recipe(NamedTuple):
     def is_held_by(self, storage: Storage) -> bool:
         return storage.packed is not None and self.copy in storage.packed
 
-    def fits(self, storage: Storage) -> bool:
-        """Whether there is room for it beside the weight's other copies."""
-        taken = sum(elements for _, elements in (storage.packed or {}).values())
-        return taken + self.elements <= capacity(self.weight.shape)
-
-    def of(self, storage: Storage) -> Storage:
-        """The copy, which is computed if it is not there."""
-        if storage.packed is not None and (found := storage.packed.get(self.copy)) is not None:
-            return found[0]
-        if storage.packed is None or not self.fits(storage):
+    def of(self, storage: Storage) -> Storage | None:
+        """The copy, which is computed if it is not there. None if other copies leave no room."""
+        if storage.packed is None:
             storage.packed = weakref.WeakKeyDictionary()
+        elif (found := storage.packed.get(self.copy)) is not None:
+            return found[0]
+        taken = sum(elements for _, elements in storage.packed.values())
+        if taken + self.elements > capacity(self.weight.shape):
+            return None
         made: list[Storage] = []
         compute([*substitute([self.copy], {self.weight: node_for(storage)})], made.extend)
         storage.packed[self.copy] = made[0], self.elements
@@ -83,8 +81,7 @@ class PackedWeights:
         Unless this `is_first`, a weight without a copy has changed since, and is likely to again.
         """
         self.roots, self._stays, self._is_first = roots, stays, is_first
-        self.recipes: dict[UOp, tuple[UOp, Recipe]] = {}  # for each copy, its weight and its recipe
-        self._copies: dict[Storage, UOp] = {}
+        self.copies: dict[tuple[UOp, Recipe], UOp] = {}  # by their weights and recipes
         self._room = HOST.largest // _SHARE_OF_MEMORY
         nodes = toposort(roots, is_computed) if PREPACK and not NOOPT else []
         self._products = {
@@ -128,15 +125,16 @@ class PackedWeights:
 
         def copy_of(packed: UOp) -> UOp | None:
             recipe, storage = Recipe(any_weight, packed, capacity(operand.shape)), weight.memory
-            self._room -= capacity(packed.shape) * packed.dtype.itemsize
-            if self._room < 0 or packed.dtype.itemsize > weight.dtype.itemsize:
+            is_wanted = self._is_first or recipe.is_held_by(storage)
+            if not is_wanted or packed.dtype.itemsize > weight.dtype.itemsize:
                 return None
-            if not recipe.is_held_by(storage) and not (self._is_first and recipe.fits(storage)):
-                return None
-            if (copy := recipe.of(storage)) not in self._copies:
-                self._copies[copy] = node_for(copy)
-                self.recipes[self._copies[copy]] = weight, recipe
-            return self._copies[copy]
+            if (weight, recipe) not in self.copies:
+                size = capacity(packed.shape) * packed.dtype.itemsize
+                if size > self._room or (copy := recipe.of(storage)) is None:
+                    return None
+                self.copies[weight, recipe] = node_for(copy)
+                self._room -= size
+            return self.copies[weight, recipe]
 
         assert dot.device is not None
         like = dot.with_src(*tensors.replaced(dot.src, side, operand))

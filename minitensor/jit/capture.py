@@ -119,7 +119,9 @@ class Capture(Tracer):
         holder = Holder(found, captured)
         self.changed_object |= not holder.is_unchanged(arguments)
         recording = self._compile(structure, results, holder if holder.nodes else None)
-        return recording, (list(self.externals), [storage.blocks for _, storage in self._seen])
+        match = recording.completed(list(self.externals), [x.blocks for _, x in self._seen])
+        assert match is not None
+        return recording, match
 
     def _call(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Any]]:
         leaves: list[Any] = []
@@ -187,7 +189,7 @@ class Capture(Tracer):
             for x, (signature, _) in externals
         ]
         inputs: dict[UOp, Any] = {node: external.position for node, external in buffers.items()}
-        inputs |= {copy: (inputs[x], recipe) for copy, (x, recipe) in packed.recipes.items()}
+        inputs |= {copy: (inputs[x], recipe) for (x, recipe), copy in packed.copies.items()}
         call = self._templates.executable_for(graph)
         return Recording(
             sources,

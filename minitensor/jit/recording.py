@@ -36,7 +36,7 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import substitute
 from minitensor.uop.sparse import Formula
 
-Match = tuple[list[Cell], list[Blocks]]  # for each source
+Match = tuple[list[Cell], list[Blocks]]  # for each source; the memory of other inputs follows
 
 _LEAF = Ops.LEAF
 
@@ -50,12 +50,13 @@ def _resolve(path: Path, arguments: Sequence[Tensor], earlier: list[Cell]) -> Ce
     return None if grad is None else grad._own
 
 
-def _memory_of(origin: int | Storage | tuple[int, Recipe], cells: list[Cell]) -> Storage:
+def _memory_of(origin: int | Storage | tuple[int, Recipe], cells: list[Cell]) -> Storage | None:
     if isinstance(origin, Storage):
         return origin
     if isinstance(origin, int):
-        return cast(Storage, storage_of(cells[origin].uop))
-    return origin[1].of(_memory_of(origin[0], cells))
+        return storage_of(cells[origin].uop)
+    weight, recipe = origin
+    return recipe.of(cast(Storage, storage_of(cells[weight].uop)))
 
 
 def _donatable_grad(cell: Cell, spec: TensorSpec) -> Storage | None:
@@ -224,7 +225,6 @@ class Recording:
         slots = len(self._written) + sum(source.sets_grad for source in sources)
         self._kept_when_done = slots if flags_stay else -1
         self._guards = list(map(_guard, sources))
-        # A replay lists the memory of the sources, then that of the other inputs.
         self._others = [x for x in self.inputs if not isinstance(x, int)]
         later = itertools.count(len(sources))
         self._input_positions = [x if isinstance(x, int) else next(later) for x in self.inputs]
@@ -262,7 +262,15 @@ class Recording:
                     return None
             cells.append(cell)
             memory.append(storage.blocks)
-        return (cells, memory) if len(set(cells)) == len(cells) else None
+        return self.completed(cells, memory) if len(set(cells)) == len(cells) else None
+
+    def completed(self, cells: list[Cell], memory: list[Blocks]) -> Match | None:
+        """Adds the other inputs. None if a weight has since been packed in another way."""
+        for origin in self._others:
+            if (storage := _memory_of(origin, cells)) is None:
+                return None
+            memory.append(storage.blocks)
+        return cells, memory
 
     def replay(self, match: Match, given: Sequence[UOp]) -> Any:
         """Runs the executable, in one native call, then updates the tensors."""
@@ -270,8 +278,6 @@ class Recording:
         bound = dict(zip(self.given, given, strict=True)) if given else {}
         variables = self._variables(bound) if self.variables or self.draws else self.numbers
 
-        if self._others:
-            held = held + [_memory_of(x, cells).blocks for x in self._others]
         # An input that is also a result gets a second owner here, so it is not donated.
         storages: dict[Result, Storage | None] = {}
         for result, origin in self._passed_on.items():

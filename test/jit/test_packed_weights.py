@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from minitensor import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable, dtypes, nn, scan
+from minitensor.engine import packed_weights
+from minitensor.runtime.allocator import HOST
 from test.common import close, devices, normal
 
 WEIGHT_BYTES = 64 * 48 * 4
@@ -116,6 +118,26 @@ def test_functions_share_one_copy_and_take_it_with_them():
     forward.reset()
     del again, function
     assert held() == start
+
+
+def test_two_layouts_do_not_take_turns():
+    w, x, y = (Tensor(normal(*shape)).realize() for shape in ((64, 48), (5, 48), (5, 64)))
+    forward, backward = TinyJit(lambda x: x @ w.T), TinyJit(lambda y: y @ w)
+    warm(forward, x)
+    w.assign(w + 1).realize()
+    assert warm(backward, y) == WEIGHT_BYTES and warm(forward, x) == 0
+    before = GlobalCounters.kernel_count
+    results = forward(x), backward(y)
+    assert GlobalCounters.kernel_count - before == 2
+    close(results[0], x.numpy() @ w.numpy().T)
+    close(results[1], y.numpy() @ w.numpy())
+
+
+def test_a_weight_counts_once_however_often_it_is_used(monkeypatch):
+    monkeypatch.setattr(packed_weights, "_SHARE_OF_MEMORY", HOST.largest // (2 * WEIGHT_BYTES))
+    v, w = (Tensor(normal(64, 48, seed=n)).realize() for n in range(2))
+    function = TinyJit(lambda x: (x @ v.T + x.sin() @ v.T + x.cos() @ v.T)[:, :48] @ w.T)
+    assert warm(function, Tensor(normal(5, 48)).realize()) == 2 * WEIGHT_BYTES
 
 
 def test_only_what_stays_is_packed():
