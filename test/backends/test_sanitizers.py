@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from minitensor import Context, codegen
+from minitensor import Context, Tensor, TinyJit, codegen
 from minitensor.engine.programs import line_of
 from minitensor.runtime.backend import toolchain_of
 from minitensor.uop.kernel import joined
 from minitensor.uop.node import capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
-from test.backends.cases import FAMILIES, computed
+from test.backends.cases import FAMILIES, computed, tensors, with_gradients
 from test.common import ROOT, kernels_of
 
 
@@ -87,6 +87,29 @@ def under_address_sanitizer(text, folder):
 def test_generated_c_under_address_sanitizer(name, tmp_path):
     with Context(CC="gcc"):
         done = under_address_sanitizer(harness(kernels_of(lambda: computed(name))), tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["", "generic"])
+def test_special_kernels_under_address_sanitizer(target, tmp_path):
+    """Winograd, stencils, packed weights, selection and attention that keeps its keys."""
+
+    def compute():
+        shapes = (3, 19, 9, 7), (21, 19, 3, 3), (19, 1, 3, 3), (1, 131, 2, 7), (53, 63)
+        x, w, each, heads, linear = tensors(*shapes, requires_grad=True)
+        q = heads.transpose(1, 2)
+        attended = q.scaled_dot_product_attention(q.flip(2), q, is_causal=True)
+        Tensor.realize(
+            *with_gradients(x.conv2d(w, padding=1), x, w),
+            *with_gradients(attended, heads),
+            x.conv2d(each, groups=19, padding=1),
+            *x.flatten(1).topk(5),
+        )
+        TinyJit(lambda rows: rows @ linear.T)(Tensor.ones(5, 63))
+
+    with Context(CC="gcc", CPU_TARGET=target):
+        done = under_address_sanitizer(harness(kernels_of(compute)), tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
 
 
