@@ -73,6 +73,12 @@ def test_uneven_shards():
     compare(convolution(padding=1), normal(4, 32, 6, 6), normal(32, 32, 3, 3), place=place)
 
 
+def test_two_lanes_with_an_operand_that_is_contiguous_along_nothing():
+    a, b = (normal(40, 60, seed=n).astype(np.float64) for n in range(2))
+    with Context(CPU_TARGET="generic"):
+        close(Tensor(a)[:, ::2] @ Tensor(b)[:, ::2].T, a[:, ::2] @ b[:, ::2].T)
+
+
 def test_changing_sizes_compile_nothing():
     weight = normal(32, 32, 3, 3)
 

@@ -97,7 +97,7 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
 
     is_packed, is_narrow = _is_packed(roles, lanes), roles.vector_operand.op is Ops.CAST
     direct = steps_by(roles.vector_operand, roles.axis)
-    transposes = not direct and 2 * count(roles.summed_run()) >= lanes
+    transposes = not direct and count(roles.summed_run()) >= max(2, lanes // 2)
     far_vectors = _is_far(roles.vector_operand, roles)
     runs_down = bool(roles.down) and steps_by(roles.scalar_operand, roles.down[-1])
     far_scalars = runs_down and _is_far(roles.scalar_operand, roles)
