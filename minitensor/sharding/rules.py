@@ -142,9 +142,10 @@ def _dot(node: UOp) -> Iterator[Row]:
 def is_lookup(node: UOp) -> bool:
     """Whether it is a GATHER whose results should travel, and not a table that is split.
 
-    That holds if they are the smaller to send, and for whole rows, as of a vocabulary.
+    That holds if they are the smaller to send, and for whole rows, as of a vocabulary. A result of
+    the table's own shape is a shuffled batch, which stays split.
     """
-    if node.op is not Ops.GATHER:
+    if node.op is not Ops.GATHER or node.shape == node.src[0].shape:
         return False
     table, index = node.src
     while index.op is Ops.RESHARD:
