@@ -134,3 +134,12 @@ def test_two_open_loops_cannot_share_an_id(close_loops):
 
     with pytest.raises(MinitensorError, match="have the id 0"):
         Tensor.empty(3, 3).custom_kernel(fxn=fill)
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_other_axes_are_split_and_reflected_beside_one_that_may_be_empty(rows):
+    array = np.arange(18).reshape(3, 6)
+    x = Tensor(array)[: Variable("rows", 0, 3).bind(rows)]
+    assert np.array_equal(x.unflatten(1, (2, -1)).numpy(), array[:rows].reshape(rows, 2, 3))
+    expected = np.pad(array, ((0, 0), (1, 2)), "reflect")[:rows]
+    assert np.array_equal(x.pad((1, 2), mode="reflect").numpy(), expected)

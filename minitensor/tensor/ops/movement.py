@@ -109,7 +109,11 @@ class Movement(OpsMixin):
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
         """Splits one axis into several. One size may be -1."""
         axis = as_axis("unflatten", dim, self.shape)
-        return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
+        parts = [as_size("unflatten", size) for size in sizes]
+        known = volume([size for size in parts if size != -1])
+        if parts.count(-1) == 1 and known != 0:  # from this axis alone, as others may be empty
+            parts[parts.index(-1)] = as_dim(self.shape[axis] // known)
+        return self.reshape((*self.shape[:axis], *parts, *self.shape[axis + 1 :]))
 
     def squeeze(self, dim: int | None = None) -> Self:
         """Drops the axes of size 1, or axis `dim` if it has size 1."""
@@ -245,7 +249,7 @@ class Movement(OpsMixin):
         return [(as_size("pad", before), as_size("pad", after)) for before, after in pairs]
 
     def _pad_from_self(self, axis: int, before: int, after: int, mode: str) -> Self:
-        size = static_size("pad", self.shape[axis])
+        size = static_size("pad", self.shape[axis]) if before or after else 0
         most = {
             "reflect": size - 1,
             "circular": size,
