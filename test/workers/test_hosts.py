@@ -115,6 +115,32 @@ def test_a_cut_link_ends_the_job_on_both_sides(open_mpi, state, tmp_path):
         assert re.search(r"waited over \S+ s for WORKER:1", last_words(job, network))
 
 
+@needs_hosts
+@both_mpis
+@pytest.mark.parametrize(("state", "count"), [("sending", 3), ("idle", 2)])
+def test_a_killed_host_is_named_and_the_job_fails(open_mpi, state, count, tmp_path):
+    (script := tmp_path / "script.py").write_text(WAITING)
+    with hosts.hosts(count) as network:
+        read_until(job := start(network, count, open_mpi, script, state), "ready")
+        network.kill(1)
+        named = re.findall(r"the job has lost (\S+) on (\S+):", last_words(job, network))
+        assert named == [("WORKER:1", network.names[1])]
+
+
+@needs_hosts
+@both_mpis
+@pytest.mark.parametrize("ending", ["pass", "os._exit(3)"])
+def test_no_host_is_blamed_for_the_scripts_own_end(open_mpi, ending, tmp_path):
+    (script := tmp_path / "script.py").write_text(f"import os\nprint('ready')\n{ending}")
+    with hosts.hosts(2) as network:
+        read_until(job := start(network, 2, open_mpi, script), "ready")
+        if ending == "pass":
+            assert (job.communicate(timeout=60)[0], job.returncode) == ("", 0)
+            assert not network.processes()
+        else:
+            assert "the job has lost" not in last_words(job, network)
+
+
 @pytest.fixture
 def under_open_mpi(monkeypatch):
     monkeypatch.setenv("MPI4PY_LIBMPI", f"{OPEN_MPI}/lib/libmpi.so")

@@ -19,7 +19,8 @@ _FORWARDING = 0.2  # for what the launcher's daemon has read to reach the launch
 _LONGEST_ABORT = 1.0
 
 # MPICH's and Open MPI's mpiexec, and the daemons through which they start a machine's ranks.
-_LAUNCHERS = ("hydra_pmi_proxy", "prted", "prterun", "orted", "orterun", "mpirun", "mpiexec")
+MPIEXECS = ("prterun", "orterun", "mpirun", "mpiexec")
+_LAUNCHERS = ("hydra_pmi_proxy", "prted", "orted", *MPIEXECS)
 _KILL_IF_STUCK = """
 for _ in $(seq 15); do
     left=; for each; do kill -0 "$each" && left="$left $each"; done
@@ -56,9 +57,9 @@ def announce(reason: str) -> None:
     time.sleep(_FORWARDING)
 
 
-def launchers() -> list[int]:
+def launchers(kinds: tuple[str, ...] = _LAUNCHERS) -> list[int]:
     """The processes of mpiexec that have led to this one, the nearest first. None under srun."""
-    return [x for x, name in system.ancestors() if name.partition(".")[0] in _LAUNCHERS]
+    return [x for x, name in system.ancestors() if name.partition(".")[0] in kinds]
 
 
 def end_stuck_launcher() -> None:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import enum
 import functools
 import os
+import socket
+import subprocess
 import threading
 import time
 import traceback
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from minitensor.backends.mpi import ending
+from minitensor.backends.mpi import ending, witness
 from minitensor.backends.mpi.heartbeat import PERIOD, Heartbeat, Loss, lost, waited
 
 MOST_BYTES = 1 << 30  # in one message: Open MPI counts them in 32 bits
@@ -52,10 +54,18 @@ class Transport:
         self.timeout = timeout  # in seconds, for one wait
         self._lock = threading.RLock()  # one thread at a time calls MPI
         self._heartbeat, self._spans_hosts = Heartbeat(mpi, hosts), len(set(hosts)) > 1
+        self._witness = self._call_witness(hosts) if self._spans_hosts else None
         self._moving: list[Transfer] = []
         self._wake, self._is_open = threading.Event(), True
         self._thread = threading.Thread(target=self._background, name="MPI", daemon=True)
         self._thread.start()
+
+    def _call_witness(self, hosts: Sequence[int]) -> subprocess.Popen[bytes] | None:
+        if not self._communicator.bcast(bool(ending.launchers())):  # srun names a lost task itself
+            return None
+        here = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        name = f"{names(here)} on {socket.gethostname()}" if self.rank == here[0] else None
+        return witness.attend(self.mpi, name, next(iter(ending.launchers(ending.MPIEXECS)), 0))
 
     def abort(self, reason: str, status: int = 1) -> NoReturn:
         ending.announce(reason)
@@ -175,6 +185,8 @@ class Transport:
         self._thread.join()
         self._heartbeat.close()
         self._wait(self._heartbeat.is_closed, lambda: names(self._heartbeat.neighbours), 1)
+        if self._witness is not None:
+            self._witness.communicate(b"\n")
 
 
 def names(ranks: Sequence[int]) -> str:
