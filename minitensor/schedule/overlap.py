@@ -10,9 +10,10 @@ step computes, so results keep their bits:
     _prefetched     starts a gather one layer ahead
     _place_waits    notes in `Step.until` where each device waits
 
-What is in flight holds memory, so each pass allows twice a device's largest exchange. Devices that
-copy with the cores that they compute with hide nothing. They finish a reduction at once, while its
-values are in cache. No step or exchange crosses the edge of a loop, or the last check of indices.
+What is in flight holds memory, so each pass allows twice a device's largest exchange, and half as
+many reductions where weights are gathered too. Devices that copy with the cores that they compute
+with hide nothing. They finish a reduction at once, while its values are in cache. No step or
+exchange crosses the edge of a loop, or the last check of indices.
 """
 
 from __future__ import annotations
@@ -112,7 +113,10 @@ class _EarlyStarts:
     """
 
     def __init__(self, steps: Sequence[Step], facts: _Facts) -> None:
-        self._steps, self._limits = steps, facts.limits
+        # Devices that gather their weights are short of memory, and their link is busy anyway.
+        gathering = {x.writes[0].device for x in facts.hidden if _gathers(x) and not _reduces(x)}
+        self._steps, self._limits = steps, facts.limits.copy()
+        self._limits.update({mesh: facts.limits[mesh] // _MOST_IN_FLIGHT for mesh in gathering})
         self._position = {step: at for at, step in enumerate(steps)}
         self._needs: dict[Step, set[Step]] = {}
         self._users: dict[Step, list[Step]] = defaultdict(list)

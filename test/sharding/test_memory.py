@@ -86,12 +86,12 @@ def test_a_weight_that_comes_first_in_its_product_is_gathered_late_too():
             return (self.weight @ x.T).T.tanh()
 
     x = Tensor(normal(8, 256)).shard(devices(4), 0)
-    # What is in flight beside kernels takes memory of its own, which test_overlap.py bounds.
-    with Context(OVERLAP=not overlaps(devices(4)[0])):
-        _, peak, _ = trained(
-            lambda: [Layer() for _ in range(8)], lambda m: fully_shard(m, devices(4)), x
-        )
-    assert peak < (8 + 4) * 256 * 256 * 4
+    _, peak, _ = trained(
+        lambda: [Layer() for _ in range(8)], lambda m: fully_shard(m, devices(4)), x
+    )
+    # The next weight, and one gradient as it is sent and as it arrives.
+    in_flight = 3 if overlaps(devices(4)[0]) else 0
+    assert peak < (8 + 4 + in_flight) * 256 * 256 * 4
 
 
 def gpt_losses(mesh, shard, accumulations=2):

@@ -172,7 +172,11 @@ def test_each_gather_starts_one_layer_ahead_and_memory_does_not_grow_with_depth(
         assert 1 <= sum(start < at < wait for at in products) <= 2
     layer = 512 * 512 * 4
     arenas = [max(x.arena_bytes.values()) for x in (shallow, deep)]
-    assert arenas[1] < min(arenas[0] + layer, 10 * layer)
+    assert arenas[1] < min(arenas[0] + layer, 7 * layer)
+    gradients = [deep.steps[x] for x in positions(deep, "reduce_scatter")]
+    gradients = [x for x in gradients if nbytes(x.reads[0]) == layer]
+    spans = [range(deep.steps.index(x), min(x.until.values())) for x in gradients]
+    assert max(sum(at in span for span in spans) for at in products) == 1
 
 
 def test_buckets_are_bounded_and_follow_the_backward_pass():
