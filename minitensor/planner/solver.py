@@ -141,8 +141,8 @@ class Solver:
         listed = list(numbers)
         self._local = functools.cache(lambda sizes, at: costs.local(sizes, listed[at]))
         self._reshard = functools.cache(
-            lambda sizes, itemsize, cover, p, q: costs.reshard(
-                sizes, itemsize, listed[p], listed[q], cover
+            lambda sizes, itemsize, cover, density, p, q: costs.reshard(
+                sizes, itemsize, listed[p], listed[q], cover, density
             )
         )
         values: dict[object, _Value] = {}
@@ -259,7 +259,8 @@ class Solver:
         pairs_of: dict[_Edge, dict[tuple[int, int], int]] = {}
         for value in self._values:
             shape, itemsize = sizes_of(value.port.value), value.port.value.dtype.itemsize
-            resharding = functools.partial(self._reshard, shape, itemsize, value.port.cluster.cover)
+            cover, density = value.port.cluster.cover, value.port.cluster.density
+            resharding = functools.partial(self._reshard, shape, itemsize, cover, density)
             for edge in (edge for edge in value.edges if edge not in pairs_of):
                 given: dict[int, dict[int, float]] = defaultdict(dict)
                 needed: dict[int, dict[int, float]] = defaultdict(dict)

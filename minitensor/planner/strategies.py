@@ -35,6 +35,7 @@ from minitensor.sharding.rules import SUM, R
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ELEMENTWISE, VIEWS
+from minitensor.uop.sparse import sparse_form
 
 _DEEPEST = 24  # nodes in a row in one cluster
 _WORTH_GATHERING = 0.01  # of the step's time, for all weights together
@@ -71,6 +72,7 @@ class Cluster:
     runs: int = 1  # in one step; more inside a loop
     penalty: float = 0  # seconds that are added to each resharding of its result
     cover: float = 0  # seconds of kernels that can run beside each exchange of its result
+    density: float = 1  # of its result, if that is a lookup's gradient
 
 
 class Sources(NamedTuple):
@@ -152,6 +154,9 @@ class Clusters:
         penalty = _WORTH_GATHERING * least / max(len(sources.copies), 1)
         for cluster in self.all:
             cluster.penalty = penalty * self._is_weight(cluster)
+            for port in cluster.ports if cluster.is_source else ():
+                if sparse := sparse_form(port.value):
+                    port.cluster.density = sparse.density
         self._find_covers()
 
     def _find_covers(self) -> None:

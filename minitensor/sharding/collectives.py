@@ -14,9 +14,9 @@ from collections.abc import Callable, Sequence
 
 from minitensor.base.mesh import Box, Mesh, Shard, Sharding
 from minitensor.helpers import ceildiv
-from minitensor.sharding.costs import SMALL_BYTES
+from minitensor.sharding.costs import is_swapped
 from minitensor.sharding.groups import Group, Groups
-from minitensor.sharding.rules import PARTIALS, SUM
+from minitensor.sharding.rules import PARTIALS
 from minitensor.uop import tensors
 from minitensor.uop.node import Shape, UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
@@ -110,8 +110,7 @@ def reduce_parts(groups: Groups, multi: UOp, wanted: Sharding, axis: int) -> UOp
 
     # A pair sends no more bytes by swapping whole parts, and saves several passes over memory,
     # since the sum fuses into its reader. Both get the same bits, as a + b is b + a.
-    is_large = multi.size * multi.dtype.itemsize > SMALL_BYTES
-    if count == 2 and is_large and held.placements[axis] == SUM:
+    if is_swapped(held.placements[axis], count, multi.size * multi.dtype.itemsize):
         theirs = exchange("all_reduce", multi.src, lambda r: layer(r, 0), lambda r: layer(r, 1))
         return groups.multi(
             multi, wanted, lambda at, *where: multi.src[at] + _received(theirs, at, *where)

@@ -34,6 +34,11 @@ def bytes_sent(before: Placement, after: Placement, devices: int) -> float:
     return (devices - 1) * (1 if isinstance(after, Shard) else 2)  # reduce-scatter or all-reduce
 
 
+def is_swapped(partial: Placement, devices: int, whole_bytes: int) -> bool:
+    """Whether an all-reduce is one exchange, in which two devices swap their whole parts."""
+    return devices == 2 and partial == SUM and whole_bytes > SMALL_BYTES
+
+
 def next_reduction(held: Placements, wanted: Placements) -> tuple[int, Placement] | None:
     """A resharding first reduces partial values: the next mesh axis, and its placement after."""
     for axis, (before, after) in enumerate(zip(held, wanted, strict=True)):
@@ -100,11 +105,18 @@ class CostModel:
         return self.exchange(size, received)
 
     def _reshard(
-        self, sizes: Sizes, itemsize: int, held: Placements, wanted: Placements, cover: float = 0
+        self,
+        sizes: Sizes,
+        itemsize: int,
+        held: Placements,
+        wanted: Placements,
+        cover: float = 0,
+        density: float = 1,
     ) -> float:
         """Seconds for the steps that `reshard.py` takes; infinite if there are none.
 
-        Each of their exchanges has `cover` seconds of kernels that do not depend on it.
+        Each of their exchanges has `cover` seconds of kernels that do not depend on it. A `density`
+        under 1 is the share of its rows that a lookup's gradient fills; see `sparse_sums.py`.
         """
         begun = [
             (p, q) for p, q in zip(held, wanted, strict=True) if isinstance(q, Partial) and p != q
@@ -115,11 +127,21 @@ class CostModel:
         seconds = self.kernel(0, 2 * final) if begun else 0.0
         while (step := next_reduction(held, wanted)) is not None:
             (axis, after), size = step, self.local(sizes, held) * itemsize
-            once = self._gather(size, [axis])
-            if size <= SMALL_BYTES and set(wanted) == {R}:
-                once -= self.links[axis].latency * _SAVED_BY_BUCKET
-            # A reduce-scatter moves as much as a gather, and an all-reduce is one of each.
-            seconds += self._exposed(once, cover) * (2 if after == R else 1) + self.kernel(0, size)
+            whole_bytes = math.prod(sizes) * itemsize
+            if density < 1 and (held[axis], wanted[axis]) == (SUM, R):
+                # The indices travel too, in an exchange of their own.
+                rows = self._gather(density * size, [axis]) + self.links[axis].latency
+                seconds += self._exposed(rows, cover) + self.kernel(0, 2 * density * size)
+            elif after == R and is_swapped(held[axis], self.mesh.shape[axis], whole_bytes):
+                swap = self.exchange(size, {axis: size})
+                seconds += self._exposed(swap, cover) + self.kernel(0, size)
+            else:
+                once = self._gather(size, [axis])
+                if size <= SMALL_BYTES and set(wanted) == {R}:
+                    once -= self.links[axis].latency * _SAVED_BY_BUCKET
+                # A reduce-scatter moves as much as a gather, and an all-reduce is one of each.
+                phases = 2 if after == R else 1
+                seconds += self._exposed(once, cover) * phases + self.kernel(0, size)
             held = (*held[:axis], after, *held[axis + 1 :])
         changed = [axis for axis, (p, q) in enumerate(zip(held, wanted, strict=True)) if p != q]
         # Axes that split one dimension nest, so a change in an outer one moves the inner too.

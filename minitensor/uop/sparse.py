@@ -87,6 +87,7 @@ class Formula(NamedTuple):
 class Sparse(NamedTuple):
     formula: Formula
     parts: list[UOp]  # indices, the rows that are added at them, and scalar factors
+    density: float  # the elements of those rows, over the tensor's
 
     @property
     def indices(self) -> list[UOp]:
@@ -175,7 +176,7 @@ def sparse_form(root: UOp) -> Sparse | None:
             terms.append(term)
     if len(axes) != 1 or not is_small_part(count, root.shape):
         return None
-    return Sparse(Formula(axes.pop(), tuple(terms)), list(parts))
+    return Sparse(Formula(axes.pop(), tuple(terms)), list(parts), count / capacity(root.shape))
 
 
 class Rows:

@@ -62,7 +62,7 @@ def exhaustive(clusters, costs):
         value, held = port.value, chosen[port.cluster].gives[port.result]
         needs = {chosen[cluster].needs[at] for cluster, at in ports}
         form = sizes_of(value), value.dtype.itemsize
-        times = (costs.reshard(*form, held, x, port.cluster.cover) for x in needs)
+        times = (costs.reshard(*form, held, x, port.cluster.cover, port.cluster.density) for x in needs)
         return sum(seconds + port.cluster.penalty for seconds in times if seconds)
 
     for cluster in clusters:
@@ -245,6 +245,40 @@ def test_an_applied_plan_gives_one_devices_losses_at_the_predicted_cost(
     losses, plan = trained(build, batches, mesh, machine=FAST_LINKS, **options)
     close(losses, trained(build, batches)[0], 2e-4)
     assert plan.method == "solver" and plan.bytes_moved > 0
+
+
+def embedded():
+    table, layer = nn.Embedding(4096, 32), nn.Linear(32, 32)
+    return [table, layer], lambda tokens: layer(table(tokens)).tanh().square().mean()
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long)])
+def test_a_plan_with_a_large_table_has_the_predicted_cost(count):
+    batches = np.random.default_rng(0).integers(0, 4096, (4, 8, 9))
+    losses, plan = trained(embedded, batches, devices(count), machine=FAST_LINKS)
+    close(losses, trained(embedded, batches)[0], 2e-4)
+    assert plan.bytes_moved < 4096 * 32 * 4
+
+
+@pytest.mark.parametrize(("count", "is_lookup"), [(2, False), (4, False), (2, True), (4, True)])
+@pytest.mark.parametrize("link", [(1e9, 1e-30), (1e30, 1e-3)], ids=["bytes", "latency"])
+@Context(DEV="NULL", OVERLAP=0)
+def test_the_solver_prices_a_gradients_journey_as_the_schedule_has_it(count, is_lookup, link):
+    layer = nn.Embedding(4096, 64) if is_lookup else nn.Linear(64, 4096, bias=False)
+    x = Tensor.empty(512, dtype="int32") if is_lookup else Tensor.empty(512, 64)
+    mesh, machine = Mesh(devices(count), dp=count), Machine(1e30, 1e30, *link)
+
+    def loss_fn(x):
+        return layer(x).square().sum()
+
+    found = Planner(layer, loss_fn, [x], mesh, None, machine)
+    (port,) = (port for each in found._clusters.all if each.is_source for port in each.ports)
+    priced = found.solver._costs.reshard((4096, 64), 4, (Partial(),), (R,), 0, port.cluster.density)
+    layer.weight.to_(mesh)
+    x, optimizer = x.shard(mesh, dp=0).realize(), nn.optim.AdamW([layer.weight])
+    scheduled = parallel.predict(layer, loss_fn, x, optimizer=optimizer, machine=machine)
+    of_the_loss = 2 * link[1]
+    assert priced + of_the_loss == pytest.approx(scheduled.step_seconds, rel=0.03)
 
 
 def test_under_autocast_a_weight_is_cast_before_it_is_gathered():
