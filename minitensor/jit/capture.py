@@ -183,6 +183,7 @@ class Capture(Tracer):
                 x.had_no_grad,
                 output(x.new_value),
                 x.requires_grad,
+                x.gathered,
                 x.sets_grad,
                 gradient(x.new_grad),
             )

@@ -134,8 +134,14 @@ class RecordedExternal:
     had_no_grad: bool
     new_value: Output | None
     requires_grad: bool | None
+    gathered: GatheredParam | None
     sets_grad: bool
     new_grad: Output | SparseOutput | int | None
+
+    @property
+    def keeps_flags(self) -> bool:
+        was = self.signature
+        return self.requires_grad is was.requires_grad and self.gathered == was.gathered
 
     def is_reached_as_before(
         self, cell: Cell, arguments: Sequence[Tensor], earlier: list[Cell]
@@ -216,12 +222,10 @@ class Recording:
         self._changes = [
             (at, source)
             for at, source in enumerate(sources)
-            if source.new_value
-            or source.sets_grad
-            or source.requires_grad is not source.signature.requires_grad
+            if source.new_value or source.sets_grad or not source.keeps_flags
         ]
         # How many slots must keep their nodes for that to be all of the changes.
-        flags_stay = all(x.requires_grad is x.signature.requires_grad for x in sources)
+        flags_stay = all(x.keeps_flags for x in sources)
         slots = len(self._written) + sum(source.sets_grad for source in sources)
         self._kept_when_done = slots if flags_stay else -1
         self._guards = list(map(_guard, sources))
@@ -371,6 +375,7 @@ class Recording:
                 cell.set_detached(node(value))
             if cell.requires_grad is not source.requires_grad:
                 cell.set_requires_grad(source.requires_grad)
+            cell.gathered = source.gathered
             if isinstance(grad, SparseOutput):
                 cell.grad = sparse_grad(grad, cell.uop.shape)
             elif source.sets_grad and ~at not in kept:

@@ -22,6 +22,7 @@ from minitensor.base.settings import TRAINING, this_thread
 from minitensor.engine.values import unannotated
 from minitensor.tensor import Tensor
 from minitensor.tensor.cell import Cell
+from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.tensor.ops.random import generator
 from minitensor.trace import tree
 from minitensor.uop.node import UOp
@@ -62,6 +63,7 @@ class External:
     sets_grad: bool = False
     # These are filled in when the trace ends.
     requires_grad: bool | None = None
+    gathered: GatheredParam | None = None
     new_value: Traced | None = None
     new_grad: Traced | int | None = None  # an int is the position of another external
 
@@ -92,7 +94,7 @@ class Tracer:
         self.training = TRAINING.value
         this_thread.tracer, generator.state, TRAINING.value = self._before
         for cell, external in self.externals.items():
-            external.requires_grad = cell.requires_grad
+            external.requires_grad, external.gathered = cell.requires_grad, cell.gathered
             if unannotated(cell.uop) is not external.stand_in:
                 external.new_value = Traced.of(cell)
             if external.sets_grad and cell.grad is not None:

@@ -94,6 +94,13 @@ def test_a_weight_that_comes_first_in_its_product_is_gathered_late_too():
     assert peak < (8 + 4 + in_flight) * 256 * 256 * 4
 
 
+def test_fully_shard_inside_a_jitted_function_lasts():
+    layer = nn.Linear(4, 6)
+    TinyJit(lambda: fully_shard(layer, devices(2)) and None)()
+    assert layer.weight.placement == (Shard(0),)
+    assert layer(Tensor.ones(4)).placement == (Replicate(),)
+
+
 def gpt_losses(mesh, shard, accumulations=2):
     Tensor.manual_seed(0)
     model = GPT(11, 6, 12, 2, 2)

@@ -179,6 +179,35 @@ def test_with_data_tensor_and_full_sharding(axes, full):
     assert weight.device == run.meshes[1].devices
 
 
+def test_fully_sharded_weights_that_first_move_inside_a_jitted_step():
+    def trained(mesh):
+        Tensor.manual_seed(0)
+        first, second = nn.Linear(4, 6), nn.Linear(6, 2)
+        weights = nn.state.get_parameters([first, second])
+        optimizer = nn.optim.SGD(weights, 0.1)
+
+        def run(x, y):
+            return second(first(x)).mse_loss(y).backward()
+
+        if mesh is not None:
+            parallel.fully_shard([first, second], mesh, "dp")
+            stages = [lambda x: first(x), lambda x: second(x)]  # which hide their weights
+            run = parallel.pipeline(stages, Tensor.mse_loss, mesh, "pp", 2, "dp")
+
+        @TinyJit
+        def step(x, y):
+            optimizer.zero_grad()
+            run(x, y)
+            optimizer.step()
+
+        for seed in range(3):
+            step(Tensor(normal(4, 4, seed=seed)), Tensor(normal(4, 2, seed=seed)))
+        return weights
+
+    for actual, expected in zip(*map(trained, (Mesh(devices(4), pp=2, dp=2), None)), strict=True):
+        close(actual, expected.numpy())
+
+
 def test_a_shared_weight_a_tuple_and_stages_that_are_functions():
     table, x = normal(5, 4), np.array([[0, 1], [4, 1], [2, 2], [3, 0]], np.int32)
     theirs, scale = torch.tensor(table, requires_grad=True), torch.ones(4, requires_grad=True)

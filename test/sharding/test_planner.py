@@ -62,7 +62,9 @@ def exhaustive(clusters, costs):
         value, held = port.value, chosen[port.cluster].gives[port.result]
         needs = {chosen[cluster].needs[at] for cluster, at in ports}
         form = sizes_of(value), value.dtype.itemsize
-        times = (costs.reshard(*form, held, x, port.cluster.cover, port.cluster.density) for x in needs)
+        times = (
+            costs.reshard(*form, held, x, port.cluster.cover, port.cluster.density) for x in needs
+        )
         return sum(seconds + port.cluster.penalty for seconds in times if seconds)
 
     for cluster in clusters:
