@@ -81,6 +81,13 @@ def test_no_modules_import_each_other():
     graphlib.TopologicalSorter(IMPORTS).prepare()  # it raises with a cycle of any length
 
 
+OUR_KINDS = {  # without those that tests register
+    kind
+    for kind, backend in registry._backends.items()
+    if (backend if isinstance(backend, str) else type(backend).__module__).startswith("minitensor.")
+}
+
+
 def kinds_named_in(source):
     """In strings and as variables. Docstrings and comments do not count."""
     nodes = list(ast.walk(ast.parse(source)))
@@ -88,7 +95,7 @@ def kinds_named_in(source):
     texts = [x.value for x in nodes if isinstance(x, ast.Constant) and x not in docstrings]
     texts += [x.id if isinstance(x, ast.Name) else getattr(x, "attr", "") for x in nodes]
     words = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
-    return words & registry.KINDS
+    return words & OUR_KINDS
 
 
 def test_only_the_back_ends_and_their_registry_know_a_kind_of_device():
