@@ -36,7 +36,6 @@ SHARES = {
     "sharding/test_any_program.py": 1 / 4,
     "sharding/test_long_sequences.py": 1 / 2,
     "sharding/test_memory.py": 1 / 2,
-    "sharding/test_memory.py::test_with_tensor_parallelism_accumulation_clipping_and_recomputation": 0,
     "sharding/test_overlap.py": 1 / 2,
     "sharding/test_pipeline.py": 1 / 2,
     "sharding/test_planner.py": 1 / 4,
