@@ -151,6 +151,11 @@ def process_namespace() -> str:
         return ""
 
 
+def stderr_of(process: int) -> str:
+    """A link to another process's standard error, for as long as it lives. macOS has none."""
+    return "" if _IS_MACOS else f"/proc/{process}/fd/2"
+
+
 def flush_to_disk(descriptor: int) -> None:
     """Returns once a power cut would leave the file whole."""
     os.fsync(descriptor)

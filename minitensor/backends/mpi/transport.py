@@ -21,6 +21,7 @@ import numpy as np
 
 from minitensor.backends.mpi import ending, witness
 from minitensor.backends.mpi.heartbeat import PERIOD, Heartbeat, Loss, lost, waited
+from minitensor.base import system
 
 MOST_BYTES = 1 << 30  # in one message: Open MPI counts them in 32 bits
 IDLE = float("inf")  # the patience of a rank that waits for the script
@@ -65,7 +66,8 @@ class Transport:
             return None
         here = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
         name = f"{names(here)} on {socket.gethostname()}" if self.rank == here[0] else None
-        return witness.attend(self.mpi, name, next(iter(ending.launchers(ending.MPIEXECS)), 0))
+        mpiexec = next(iter(ending.launchers(ending.MPIEXECS)), 0)
+        return witness.attend(self.mpi, name, mpiexec, system.stderr_of(mpiexec))
 
     def abort(self, reason: str, status: int = 1) -> NoReturn:
         ending.announce(reason)

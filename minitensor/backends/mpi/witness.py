@@ -28,11 +28,13 @@ _HOLD = f"read _ || sleep {_GRACE}; echo"
 _TOKEN_BYTES = 16
 
 
-def attend(mpi: Any, name: str | None, mpiexec: int) -> subprocess.Popen[bytes] | None:
+def attend(
+    mpi: Any, name: str | None, mpiexec: int, its_stderr: str
+) -> subprocess.Popen[bytes] | None:
     """All ranks call this, and the first of each host gives a `name` for those that it has.
 
     Those get their host's process, which ends at once when it is sent a line. `mpiexec` is the
-    launcher's process if that is on this machine, and else 0.
+    launcher's process if that is on this machine, and else 0. `its_stderr` is a path, or empty.
     """
     everyone = mpi.COMM_WORLD
     if everyone.Get_rank() > 0:
@@ -59,7 +61,12 @@ def attend(mpi: Any, name: str | None, mpiexec: int) -> subprocess.Popen[bytes] 
                     hello = connection.recv(len(_hello(token, 0)))
                     names[connection.fileno()] = expected.pop(hello)
         is_open_mpi = mpi.get_vendor()[0] == "Open MPI"
-        arguments = [mpiexec, int(is_open_mpi), *(f"{at}={x}" for at, x in names.items())]
+        arguments = [
+            mpiexec,
+            its_stderr,
+            int(is_open_mpi),
+            *(f"{at}={x}" for at, x in names.items()),
+        ]
         command = [sys.executable, "-I", "-S", __file__, *map(str, arguments)]
         return _detached(command, stdout=subprocess.DEVNULL, pass_fds=list(names))
 
@@ -98,18 +105,18 @@ def _killed_host(names: dict[int, str]) -> str | None:
     return None
 
 
-def _wait_for(process: int) -> None:
+def _wait_for(stderr: str) -> None:
     deadline = time.monotonic() + _LONGEST_LAUNCHER
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:
-            os.readlink(f"/proc/{process}/fd/2")  # which an ended process no longer has
+            os.readlink(stderr)  # which an ended process no longer has
             time.sleep(0.005)
 
 
-def _main(mpiexec: int, is_open_mpi: bool, names: dict[int, str]) -> None:
+def _main(mpiexec: int, its_stderr: str, is_open_mpi: bool, names: dict[int, str]) -> None:
     is_direct = False  # whether it writes where mpiexec does, and not through mpiexec
     with contextlib.suppress(OSError):
-        os.dup2(os.open(f"/proc/{mpiexec}/fd/2", os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 2)
+        os.dup2(os.open(its_stderr, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 2)
         is_direct = True
     if (lost := _killed_host(names)) is None:
         return
@@ -117,10 +124,10 @@ def _main(mpiexec: int, is_open_mpi: bool, names: dict[int, str]) -> None:
         with contextlib.suppress(OSError):
             os.kill(mpiexec, signal.SIGKILL)
     if is_direct:  # in a file, mpiexec would write over these words
-        _wait_for(mpiexec)
+        _wait_for(its_stderr)
     print(f"minitensor: the job has lost {lost}: its processes were killed.", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    _pairs = (argument.split("=", 1) for argument in sys.argv[3:])
-    _main(int(sys.argv[1]), sys.argv[2] == "1", {int(at): name for at, name in _pairs})
+    _pairs = (argument.split("=", 1) for argument in sys.argv[4:])
+    _main(int(sys.argv[1]), sys.argv[2], sys.argv[3] == "1", {int(at): name for at, name in _pairs})
