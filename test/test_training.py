@@ -40,7 +40,8 @@ def reference(name):
 def test_losses_and_gradients_follow_pytorch(name, count):
     expected_losses, expected_gradients = reference(name)
     model = with_minitensor.model(name)
-    weights = {key: w.to_(devices(count)) for key, w in nn.state.get_state_dict(model).items()}
+    state = nn.state.get_state_dict(model)
+    weights = {key.removeprefix("weights."): w.to_(devices(count)) for key, w in state.items()}
     step, losses = TinyJit(with_minitensor.training_step(model)), []
     for batch in batches(name):
         losses.append(step(*(Tensor(array).shard(devices(count), 0) for array in batch)).item())
