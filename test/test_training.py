@@ -102,4 +102,5 @@ def test_the_benchmark_prints_a_table():
     run = run_python(
         "-m", "bench", "layernorm", "--peers", "PyTorch", "--rounds", 1, "--seconds", 0.01
     )
-    assert re.search(r"\| layernorm \| [\d.]+ \| [\d.]+ \([\d.]+\) \|", run.stdout), run.stderr
+    row = r"\| layernorm \| [\d.]+ \| [\d.]+ \| \d+% \w+ \| PyTorch [\d.]+ \|"
+    assert re.search(row, run.stdout), run.stderr

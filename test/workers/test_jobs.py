@@ -170,7 +170,8 @@ threading.Thread(target=lambda: (threading.main_thread().join(), total("thread")
 
 def test_workers_outlast_the_scripts_children_threads_and_exit_handlers(tmp_path):
     (script := tmp_path / "script.py").write_text(PROLOGUE + LATE)
-    done = run_python(*LAUNCH, "-n", 2, script, WORKER_TIMEOUT="20")
+    quiet = "ignore:This process:DeprecationWarning"  # from 3.12 on, of any fork beside threads
+    done = run_python(*LAUNCH, "-n", 2, script, WORKER_TIMEOUT="20", PYTHONWARNINGS=quiet)
     assert done.stdout.splitlines()[1:] == ["child 7", "thread 3", "handler 3"]
     assert (done.returncode, done.stderr) == (0, "")
 
