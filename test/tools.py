@@ -4,6 +4,7 @@ A test says so with `@pytest.mark.needs("clang")`. One that only runs kernels on
 not: the back end's own words for what it lacks are enough. `install_tools.sh` installs them all.
 """
 
+import doctest
 import functools
 import shutil
 import sys
@@ -79,6 +80,8 @@ def require(*names):
 
 def skip_if_a_tool_explains(error):
     """Only if the error says that the tool is missing, and the machine indeed lacks it."""
+    if isinstance(error, doctest.UnexpectedException):
+        error = error.exc_info[1]
     for name, tool in TOOLS.items():
         is_its_program = isinstance(error, FileNotFoundError) and error.filename == name
         if is_its_program or (tool.complaint and tool.complaint in str(error)):

@@ -15,7 +15,8 @@ Hints = Mapping[str, str]  # what to use, by PyTorch's names with spaces between
 
 
 def _refusal(owner: str, name: str, instead: str) -> AttributeError:
-    return AttributeError(f"{owner} has no attribute {name!r}; use {instead}")
+    # With a name, Python would add a guess of its own.
+    return AttributeError(f"{owner} has no attribute {name!r}; use {instead}", name=None)
 
 
 class _Missing:
