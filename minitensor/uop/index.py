@@ -200,9 +200,15 @@ def is_dense(size: Dim) -> bool:
     """Whether it is made of dense variables, and otherwise only of constants."""
     if isinstance(size, int):
         return False
-    if size.op is Ops.VAR:
-        return bool(size.arg.is_dense)
-    return size.op in SIMPLIFYING and all(x.op is Ops.CONST or is_dense(x) for x in size.src)
+    left, seen = [size], {size}  # an index shares its parts, so each is looked at once
+    while left:
+        node = left.pop()
+        if not (node.arg.is_dense if node.op is Ops.VAR else node.op in SIMPLIFYING):
+            return False
+        if fresh := {x for x in node.src if x.op is not Ops.CONST} - seen:
+            seen |= fresh
+            left += fresh
+    return True
 
 
 def as_factor(size: UOp) -> UOp:
