@@ -5,7 +5,7 @@ VERSIONS ?= requirements.lock
 BIN := $(VENV)/bin
 TEST_EXTRAS := test,torch,examples,plan,mpi
 
-.PHONY: demo chat test lint bench docs lock tools test-quick test-all test-oldest test-newest \
+.PHONY: demo chat test lint bench bench-engines docs lock tools test-quick test-all test-oldest test-newest \
 	test-examples test-llama test-cuda test-opencl test-ported test-scale test-viz test-onnx test-arm \
 	test-planner test-hosts
 
@@ -91,6 +91,13 @@ lint: $(VENV)/installed-test
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m bench
+
+# llama.cpp is compiled for this processor, which takes minutes. OpenVINO comes without telemetry.
+bench-engines: $(VENV)/installed-bench
+	$(INSTALL) onnx onnxruntime
+	$(BIN)/python -m pip install --quiet --no-deps openvino
+	$(BIN)/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
+	$(BIN)/python -m bench models llama --rounds 3
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/make_reference.py

@@ -22,6 +22,8 @@ from minitensor.uop import tensors
 from minitensor.uop.node import UOp, upper
 from minitensor.uop.opcodes import Ops
 
+_SAME_VALUES = (Ops.CAST, Ops.RESHARD, Ops.RESHAPE, Ops.PERMUTE)
+
 
 def _held(x: UOp, mesh: Mesh) -> Sharding:
     return sharding_of(x).without_partial() if x.device == mesh else Sharding.replicated(mesh)
@@ -115,6 +117,12 @@ def _are_fixed(operands: Sequence[UOp], dim: int) -> bool:
     return all(isinstance(size := x.shape[dim], int) and size > 0 for x in operands)
 
 
+def _is_parameter(table: UOp) -> bool:
+    while table.op is not Ops.LEAF and (table.op in _SAME_VALUES or tensors.is_annotation(table)):
+        table = table.src[0]
+    return table.op is Ops.LEAF
+
+
 def lookup(table: UOp, index: UOp, axis: int) -> UOp:
     """A GATHER. Where the table is split along that axis, the indices travel and not the table."""
     found = tensors.gather(table, index, axis)
@@ -135,8 +143,10 @@ def lookup(table: UOp, index: UOp, axis: int) -> UOp:
         return tensors.scatter(zeros, picks, rows.cast(wide), axis, Ops.ADD).cast(g.dtype), None
 
     found = tensors.gather(table, index, axis)
-    splits = {at: p.dim for at in axes if isinstance(p := asked.placements[at], Shard)}
-    if splits:  # each device gets the rows that it asked for
+    # Each device gets the rows that it asked for. A batch from split data is split in any case.
+    splits = {} if _is_parameter(table) else dict.fromkeys(axes, axis)
+    splits |= {at: p.dim for at in axes if isinstance(p := asked.placements[at], Shard)}
+    if splits:
         found = tensors.reshard(found, _changed(found, mesh, splits))
     return tensors.with_gradient(found, [table, index], gradient)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minitensor import Context, GlobalCounters, Mesh, Shard, Tensor, nn
-from test.common import close, devices, normal
+from test.common import close, counted, devices, normal
 
 long = pytest.mark.long
 LOOKUPS = {
@@ -100,3 +100,11 @@ def test_cross_entropy_moves_no_logits(layout, loss_of):
     (few, _), (many, memory) = (cost(layout, n, loss_of, rows=24) for n in (3000, 12000))
     assert few == many
     assert memory < 3.5 * 24 * 32 * 12000 * 4 / np.prod(list(LAYOUTS[layout][0].values()))
+
+
+def test_a_batch_from_split_data_stays_split():
+    names, array, picks = devices(2), normal(100, 6), [[3, 99], [50, 7], [0, 3]]
+    data = Tensor(array).shard(names, 0).realize()
+    batch = data[Tensor(picks).to(names)]
+    assert batch.placement == (Shard(0),) and counted("bytes_moved", batch) < array.nbytes / 4
+    close(batch, array[picks], 0)

@@ -46,7 +46,7 @@ _Transform = Callable[..., list[UOp]]
 _PLANES = 4  # along one axis
 _LEAST_GAIN = 1.3  # in multiplications, that pays for the transforms
 _FEWEST_CHANNELS, _FEWEST_TILES = 16, 4
-_MOST_ROWS, _MOST_DEPTH, _MOST_COLUMNS = 64, 256, 256  # in a block
+_MOST_ROWS, _MOST_DEPTH, _MOST_COLUMNS = 64, 64, 256  # in a block, whose planes fill the cache
 
 
 def _image(d0: UOp, d1: UOp, d2: UOp, d3: UOp) -> list[UOp]:
@@ -195,14 +195,15 @@ def choose_winograd(kernel: Kernel, target: Target) -> Winograd | None:
             tile_shapes(target),
             key=lambda x: ceildiv(height, x[0]) * ceildiv(width, x[1]) * tile_cycles(*x),
         )
-        most_depth = _MOST_DEPTH if unit == 1 else _MOST_DEPTH // 4
+        # A depth that is in one piece needs no room for sums that wait.
+        most_depth = depth if depth <= 2 * _MOST_DEPTH else _MOST_DEPTH
         return Winograd(
             kernel.rows.index(roles.axis),
             lanes,
             rows,
             vectors,
             _even_blocks(height, _MOST_ROWS * (1 if unit == 1 else 2), math.lcm(rows, unit)),
-            _even_blocks(depth, most_depth, problem.depth.unit),
+            _even_blocks(depth, round_up(most_depth, lanes), problem.depth.unit),
             _even_blocks(ceildiv(width, vectors), _MOST_COLUMNS // (vectors * lanes), 1),
         )
     return None
