@@ -17,7 +17,7 @@ from minitensor.base.target import Target
 from minitensor.codegen.cpu.tiles import Square, Tile, tile_cycles, tile_shapes
 from minitensor.codegen.loops.axes import accesses, count, counters_in, extent, stride
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, share
-from minitensor.codegen.loops.maths import exp_in_range
+from minitensor.codegen.loops.maths import exp_of_negative
 from minitensor.codegen.loops.nest import Nest, pieces, sweep, vector_at
 from minitensor.codegen.loops.point import Point
 from minitensor.dtype import dtypes
@@ -31,8 +31,6 @@ from minitensor.uop.records import Attention
 
 _PART_MULTIPLIES = 1 << 16  # less than this is not worth waking a thread for
 _KEPT_ELEMENTS = 1 << 20  # of one entry's keys and values
-# Below these, exp gives a subnormal weight, which some processors multiply very slowly.
-_NEGLIGIBLE = {dtypes.float32: -87.0, dtypes.float64: -708.0}
 
 Operand = Callable[[UOp, UOp], UOp]
 
@@ -316,11 +314,6 @@ class _Writer:
     def dropped(self, weight: UOp, row: UOp, vector: Dim) -> UOp:
         return weight * self.kept[row, vector] if "kept" in self.operands else weight
 
-    def power(self, exponent: UOp) -> UOp:
-        """For an exponent that is not above zero."""
-        vanishes = exponent < _NEGLIGIBLE[self.dtype]
-        return vanishes.where(0.0, exp_in_range(vanishes.where(0.0, exponent)))
-
     def pack_queries(self, point: Point) -> UOp:
         scaled = self.operands["query"] * self.form.scale
         self.pack(self.queries, scaled, point, self.feature, 0, self.feature.src[0])
@@ -398,11 +391,11 @@ class _Forward(_Writer):
         for row in builder.loop(keys):
             self.prefetch_keys(point, first + row)
             for vector, (top, total) in enumerate(zip(tops, totals, strict=True)):
-                weight = self.power(self.scores[row, vector] - _finite(top))
+                weight = exp_of_negative(self.scores[row, vector] - _finite(top))
                 builder.store(total, 0, builder.load(total, 0, shape) + weight)
                 self.scores[row, vector] = self.dropped(weight, row, vector)
         for vector, (top, total) in enumerate(zip(tops, totals, strict=True)):
-            self.factor[0, vector] = factor = self.power(self.top[0, vector] - _finite(top))
+            self.factor[0, vector] = factor = exp_of_negative(self.top[0, vector] - _finite(top))
             self.top[0, vector] = top
             self.total[0, vector] = self.total[0, vector].fma(factor, builder.load(total, 0, shape))
 
@@ -507,7 +500,7 @@ class _Backward(_Writer):
         for vector in self.builder.loop(self.config.vectors):
             top, inverse, mean = (lines[0, vector] for lines in self.statistics.values())
             for row in self.builder.loop(keys):
-                weight = self.power(self.scores[row, vector] - top) * inverse
+                weight = exp_of_negative(self.scores[row, vector] - top) * inverse
                 slope = self.dropped(self.slopes[row, vector], row, vector)
                 self.slopes[row, vector] = weight * (slope - mean)
                 self.scores[row, vector] = self.dropped(weight, row, vector)

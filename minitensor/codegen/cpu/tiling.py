@@ -112,7 +112,8 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
     panels = ceildiv(width, vectors)
     panel_bytes = vectors * lanes * itemsize
     most = max(1, min(target.l2_bytes // 2 // (block_depth * panel_bytes), 4096 // panel_bytes))
-    if is_packed:  # nothing prefetches a thread's first block, and the next shares the cache
+    if is_packed and height * block_depth * itemsize <= target.l2_bytes:
+        # The scalars then stay in cache too. Nothing prefetches a thread's first block.
         most = max(1, most // 2)
     if count(roles.batch) == 1 and height < 512:
         # Threads that shared a block would each pack all of it, for few rows.

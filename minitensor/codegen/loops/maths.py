@@ -96,11 +96,24 @@ def exp(x: UOp) -> UOp:
     return _exponential(x, math.log(2), _split_exponent)
 
 
-def exp_in_range(x: UOp) -> UOp:
-    """For an `x` whose result is known to be a normal number, which spares a third of the work."""
-    exponent, rest = _split_exponent(x)
-    scale = _power_of_two(exponent, x.dtype)
-    return _expm1_near_zero(rest).fma(scale, scale)
+def exp_of_negative(x: UOp) -> UOp:
+    """For `x <= 0`, in half the work. The error is small beside 1, but not beside a tiny result.
+
+    What would be far below the normal numbers is zero, since some processors multiply those slowly.
+    """
+    form, per_unit = _FORMATS[x.dtype], math.log2(math.e)
+    lowest = -form.bias / per_unit
+    x = (x < lowest).where(lowest, x)
+    # As in `_nearest`. The bias is added too, so that the last bits are the exponent's.
+    huge = 1.5 * 2.0**form.mantissa + form.bias
+    shifted = x.fma(per_unit, huge)
+    rest = x.fma(per_unit, huge - shifted)
+    slope = _fitted(rest, _exp2_slope, -0.5, 0.5, form.exp_terms - 2)
+    return slope.fma(rest, 1.0) * (shifted.bitcast(form.bits) << form.mantissa).bitcast(x.dtype)
+
+
+def _exp2_slope(x: float) -> float:
+    return math.expm1(x * math.log(2)) / x if x else math.log(2)
 
 
 def exp2(x: UOp) -> UOp:
@@ -357,7 +370,7 @@ def _interpolant(
 def _fitted(
     x: UOp, function: Callable[[float], float], low: float, high: float, degree: int
 ) -> UOp:
-    return _polynomial(x - (low + high) / 2, _interpolant(function, low, high, degree))
+    return _polynomial(x - (low + high) / 2 if low + high else x, _interpolant(function, low, high, degree))
 
 
 def _erf_over_x(square: float) -> float:
@@ -373,7 +386,7 @@ def erf(x: UOp) -> UOp:
     near = x * _fitted(x * x, _erf_over_x, 0, 1, near_terms)
     size = (x.abs() > limit).where(float(limit), x.abs())
     logarithm = (-size).fma(size, _fitted(size, _log_of_scaled_erfc, 1, limit, far_terms))
-    return (size < 1.0).where(near, _with_sign_of(1.0 - exp_in_range(logarithm), x))
+    return (size < 1.0).where(near, _with_sign_of(1.0 - exp_of_negative(logarithm), x))
 
 
 def _atan_over_x(square: float) -> float:
