@@ -370,7 +370,9 @@ def _interpolant(
 def _fitted(
     x: UOp, function: Callable[[float], float], low: float, high: float, degree: int
 ) -> UOp:
-    return _polynomial(x - (low + high) / 2 if low + high else x, _interpolant(function, low, high, degree))
+    return _polynomial(
+        x - (low + high) / 2 if low + high else x, _interpolant(function, low, high, degree)
+    )
 
 
 def _erf_over_x(square: float) -> float:
