@@ -14,7 +14,8 @@
                                                ; iterations' slot, step, is the top, body, exit
 %Thread = type { i64, ptr, ptr, i64, [12 x i64] } ; range (next | end << 32), scratch, pool, number
 %Pool = type {
-  i64, ptr, ptr, i64, i64, [11 x i64], ; thread count, threads, current stage, its parts, stop
+  i64, ptr, ptr, i64, i64, [11 x i64], ; thread count, threads, current stage, its parts, stop,
+                                       ; the spins between two yields as a mask
   i64, [15 x i64],                     ; calls not yet finished
   i64, i64, [14 x i64],                ; sleepers, status
   [16 x i64], [16 x i64]               ; mutex, condition variable
@@ -30,10 +31,12 @@ declare i64 @llvm.umax.i64(i64, i64)
 declare i64 @llvm.umin.i64(i64, i64)
 
 ; Waits a moment. Now and then it lets another thread have the core.
-define private void @wait_briefly(i64 %spins) nounwind {
+define private void @wait_briefly(ptr %pool, i64 %spins) nounwind {
   call void @pause()
-  %phase = and i64 %spins, 255
-  %due = icmp eq i64 %phase, 255
+  %patience.at = getelementptr %Pool, ptr %pool, i64 0, i32 5, i64 0
+  %patience = load i64, ptr %patience.at
+  %phase = and i64 %spins, %patience
+  %due = icmp eq i64 %phase, %patience
   br i1 %due, label %yield, label %done
 yield:
   call i32 @sched_yield()
@@ -129,7 +132,7 @@ busy:
   call void @work(ptr %pool, ptr %self)
   br label %poll
 idle:
-  call void @wait_briefly(i64 %spins)
+  call void @wait_briefly(ptr %pool, i64 %spins)
   %more_spins = add i64 %spins, 1
   %tired = icmp ugt i64 %more_spins, 16384
   br i1 %tired, label %lie_down, label %poll
@@ -227,7 +230,7 @@ poll:
   %finished = icmp eq i64 %left, 0
   br i1 %finished, label %done, label %wait
 wait:
-  call void @wait_briefly(i64 %spins)
+  call void @wait_briefly(ptr %pool, i64 %spins)
   %more_spins = add i64 %spins, 1
   br label %poll
 done:

@@ -41,7 +41,7 @@ class _Thread(ctypes.Structure):
 class _Shared(ctypes.Structure):
     _fields_ = (
         *(("count", c_int64), ("threads", c_void_p), ("stage", c_void_p), ("parts", c_int64)),
-        *(("stop", c_int64), ("native_only", c_int64 * 43)),
+        *(("stop", c_int64), ("patience", c_int64), ("native_only", c_int64 * 42)),
         *(("mutex", c_int64 * 16), ("condition", c_int64 * 16)),
     )
 
@@ -69,6 +69,9 @@ class Pool:
         self._shared, self._threads = _Shared(), (_Thread * count)()
         self._address = ctypes.addressof(self._shared)
         self._shared.count, self._shared.threads = count, ctypes.addressof(self._threads)
+        # A yield lets the thread that is waited for run, if the two share a core. Otherwise it
+        # only gives this thread's turn to some other process.
+        self._shared.patience = (1 << (8 if count > system.available_cores() else 18)) - 1
         self._scratch = Block(None, 0)
         self._scratch_bytes = 0
         libc.pthread_mutex_init(self._shared.mutex, None)

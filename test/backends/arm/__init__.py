@@ -103,6 +103,7 @@ class Pool:
         self._address = take(ctypes.sizeof(pool._Shared))
         self._shared = pool._Shared.from_address(self._address)  # zeros are an unlocked mutex
         self._shared.count, self._shared.threads = count, take(count * ctypes.sizeof(pool._Thread))
+        self._shared.patience = 255
         self._run, self._workers = native.address("run"), []
         create, worker = guest.symbol("pthread_create"), native.address("worker")
         for number, thread in enumerate((pool._Thread * count).from_address(self._shared.threads)):
@@ -113,7 +114,7 @@ class Pool:
 
     @property
     def sleepers(self):
-        return self._shared.native_only[27]
+        return self._shared.native_only[26]
 
     def fit_scratch(self, scratch_bytes):
         assert scratch_bytes <= _SCRATCH_BYTES
