@@ -144,7 +144,8 @@ def lookup(table: UOp, index: UOp, axis: int) -> UOp:
 
     found = tensors.gather(table, index, axis)
     # Each device gets the rows that it asked for. A batch from split data is split in any case.
-    splits = {} if _is_parameter(table) else dict.fromkeys(axes, axis)
+    is_batch = isinstance(found.shape[axis], int) and not _is_parameter(table)
+    splits = dict.fromkeys(axes if is_batch else (), axis)
     splits |= {at: p.dim for at in axes if isinstance(p := asked.placements[at], Shard)}
     if splits:
         found = tensors.reshard(found, _changed(found, mesh, splits))

@@ -43,29 +43,27 @@ class Stencil:
     def lower(self, kernel: Kernel) -> Loops:
         builder = Builder(kernel.stores)
         axis, tiled = kernel.rows[self.vector_axis], kernel.rows[self.tiled_axis]
-        (one,), stores = passes_of(kernel, builder, None)
         tiles = UOp.range(ceildiv(extent(tiled), self.results), -1)
         rows = sorted(by_stride(kernel.rows, kernel.stores), key=lambda row: row is axis)
         nest = Nest([tiles if row is tiled else row for row in rows], _BLOCK_ROWS, axis, self.lanes)
         first, end = share(nest.blocks)
         for block in builder.loop(end - first):
             for corner, _ in nest.visit(Point(builder), first + block):
-                # Past the end the last result is repeated.
-                start, last = corner.known[tiles] * self.results, tiled.src[0] - 1
-                is_even = isinstance(extent(tiled), int) and count([tiled]) % self.results == 0
-                places = [
-                    start + n if is_even else (start + n).minimum(last) for n in range(self.results)
-                ]
-                totals = [Totals(builder, one.sums, corner.shape) for _ in places]
-                for tap in self._taps(kernel, corner):
-                    for place, total in zip(places, totals, strict=True):
-                        total.add([tap.knowing({tiled: place}).values(term) for term in one.terms])
-                sums = (dict(zip(one.sums, total.values(), strict=True)) for total in totals)
-                points = [
-                    corner.knowing({tiled: at, **x}) for at, x in zip(places, sums, strict=True)
-                ]
-                store_all(points, stores)
+                self._tile(kernel, corner, corner.known[tiles] * self.results)
         return Loops(builder.sink(), min(self.parts, upper(nest.blocks)))
+
+    def _tile(self, kernel: Kernel, corner: Point, start: UOp) -> None:
+        """The results from `start` on. Past the end the last one is repeated."""
+        tiled, places = kernel.rows[self.tiled_axis], [start + n for n in range(self.results)]
+        if not isinstance(extent(tiled), int) or count([tiled]) % self.results:
+            places = [place.minimum(tiled.src[0] - 1) for place in places]
+        (one,), stores = passes_of(kernel, corner.builder, None)
+        totals = [(place, Totals(corner.builder, one.sums, corner.shape)) for place in places]
+        for tap in self._taps(kernel, corner):
+            for place, total in totals:
+                total.add([tap.knowing({tiled: place}).values(one.terms[0])])
+        ends = ({tiled: place, one.sums[0]: total.values()[0]} for place, total in totals)
+        store_all([corner.knowing(end) for end in ends], stores)
 
     def _taps(self, kernel: Kernel, corner: Point) -> Iterator[Point]:
         sliding = kernel.columns[self.taps]
@@ -79,15 +77,10 @@ class Stencil:
 
 
 def choose_stencil(kernel: Kernel, target: Target) -> Stencil | None:
-    is_small = (
-        all(isinstance(extent(x), int) for x in kernel.columns)
-        and 1 < count(kernel.columns) <= _MOST_TAPS
-    )
-    if (
-        not is_small
-        or count(kernel.rows) < _FEWEST_ROWS
-        or len(toposort(kernel.stores)) > _MOST_NODES
-    ):
+    has_taps = all(isinstance(extent(column), int) for column in kernel.columns)
+    if not has_taps or not 1 < count(kernel.columns) <= _MOST_TAPS:
+        return None
+    if count(kernel.rows) < _FEWEST_ROWS or len(toposort(kernel.stores)) > _MOST_NODES:
         return None
     plain, (passes, _) = choose_rows(kernel, target), passes_of(kernel, Builder(()), None)
     if len(passes) > 1 or passes[0].stores or len(passes[0].sums) > 1:
