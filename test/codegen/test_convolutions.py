@@ -48,7 +48,8 @@ def winograd_kernels(compute):
         ((3, 37, 9, 7), (32, 37, 3, 3), {"padding": 1}, 3),  # half-empty tiles and vectors
         ((1, 300, 7, 7), (32, 300, 3, 3), {}, 3),  # several blocks of depth
         pytest.param((2, 32, 19, 23), (53, 32, 3, 3), {}, 2, marks=pytest.mark.long),
-        pytest.param((2, 64, 8, 9), (64, 32, 3, 3), {"groups": 2}, 3, marks=pytest.mark.long),
+        # With groups, one of the three products stays direct.
+        pytest.param((2, 64, 8, 9), (64, 32, 3, 3), {"groups": 2}, 2, marks=pytest.mark.long),
         pytest.param((2, 32, 33), (32, 32, 3), {"padding": 2}, 2, marks=pytest.mark.long),
         pytest.param((2, 32, 8, 9), (32, 32, 5, 3), {"stride": (2, 1)}, 1, marks=pytest.mark.long),
     ],
