@@ -156,3 +156,12 @@ def test_overlapping_windows(size, stride, channels_last):
     kernels = kernels_of(lambda: compare(network, image, normal(19, 1, size, size)))
     configs = [codegen.choose(x, target_of("LLVM"), True)[1] for x in kernels]
     assert sum(isinstance(config, Stencil) for config in configs) >= 2
+
+
+def test_overlapping_windows_on_images_whose_size_keeps_changing():
+    def pool(side):
+        x = normal(2, 16, side, side + 1)
+        close(Tensor(x).max_pool2d(3, 1, padding=1), F.max_pool2d(torch.tensor(x), 3, 1, 1), 0)
+
+    kernels = kernels_of(lambda: [pool(side) for side in (10, 20, 15, 11, 18)])
+    assert isinstance(codegen.choose(kernels[-1], target_of("LLVM"), True)[1], Stencil)

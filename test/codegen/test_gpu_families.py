@@ -218,6 +218,16 @@ def test_one_head_of_odd_length_has_its_statistics_copied_in_vectors(gpu):
     )
 
 
+@on("sm_80")
+def test_queries_that_are_computed_on_the_way_are_padded_with_zeros(gpu):
+    """The logarithm of the padding would be infinite."""
+    ours, theirs = (
+        lambda q, k, v, f=f: f(q.abs().log(), k, v)
+        for f in (Tensor.scaled_dot_product_attention, F.scaled_dot_product_attention)
+    )
+    check(ours, theirs, [(9, 5), (7, 5), (7, 3)], "float32")
+
+
 def test_attention_on_widened_halves_keeps_float32s_accuracy(gpu):
     exact = torch.tensor(normal(2, 40, 16)).bfloat16().double()
     x = Tensor(exact.float().numpy()).bfloat16().realize().float()

@@ -184,6 +184,31 @@ def test_lookups_convolutions_and_attention_inside():
     agree(program, [*leaves((8, 4), (7, 4), (2, 2, 3, 3)), ids], tolerance=1e-4)
 
 
+def test_what_leads_to_a_product_before_the_loop_keeps_its_axes():
+    def program(loop, xs, w):
+        def step(_, x):
+            views = x.flip(0), x.T, x[1:].pad(((0, 1), (0, 0))), x.unfold(1, 2, 1).sum(1)
+            return None, Tensor.cat(*views, dim=1) @ w
+
+        return loop(step, None, xs)
+
+    agree(program, leaves((3, 3, 3), (11, 2)), order=0)
+
+
+def test_the_gradient_of_a_lookup_along_a_later_axis():
+    def program(loop, h, table, ids):
+        return loop(lambda h, at: (h * table.gather(1, at), None), h, ids)
+
+    ids = Tensor(np.random.default_rng(0).integers(0, 5, (3, 2, 4)))
+    agree(program, [*leaves((2, 4), (2, 5), scale=1), ids])
+
+
+def test_a_gradient_is_summed_over_the_iterations_in_float32():
+    bias = Tensor([1.0], dtype=dtypes.bfloat16, requires_grad=True)
+    last, _ = scan(lambda c, _: (c + bias, None), bias * 0, length=600)
+    assert last.sum().gradient(bias)[0].item() == 600  # bfloat16 stops counting at 256
+
+
 def test_gradients_taken_inside():
     target = Tensor([1.0, -2.0])
 

@@ -83,6 +83,7 @@ def test_every_back_end(backend):
         lambda w, x: x @ w[5:30].T,
         lambda w, x: x[:, 32:] @ w[:, 32:].T,
         lambda w, x: x[:, 3:70] @ w[:, 3:70].T,
+        lambda w, x: x[:, 16:80] @ w[:, 16:80].T,
         lambda w, x: x @ w.flip(0).T,
         lambda w, x: (w @ x.T).relu() + w.sum(1, keepdim=True),
         lambda w, x: (x @ w.T).reshape(-1, 4, 16).permute(1, 0, 2) * 2,

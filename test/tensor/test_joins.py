@@ -180,6 +180,13 @@ def test_instances_of_one_kernel_do_not_overwrite_what_another_reads():
         close(x, arrays[n] + arrays[n - 1])
 
 
+def test_starts_that_became_variables_still_meet_the_padding():
+    array = normal(20, 3)
+    padded = Tensor(array)[1:-1].pad(((1, 1), (0, 0)))
+    sums = Tensor.stack(*(padded[n].sum() for n in range(20)))
+    close(sums, np.pad(array[1:-1].sum(1), 1))
+
+
 def test_large_temporaries_are_not_all_held_at_once():
     inputs = [Tensor.empty(512, 512, device="NULL").realize() for _ in range(32)]
     joined = Tensor.stack(*((x @ x @ x).sum() for x in inputs))

@@ -189,6 +189,23 @@ def test_each_element_gets_the_bits_of_the_dense_update(rate, dtype):
     assert updated() == dense
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda zeros, i, rows, w: zeros.scatter_reduce(0, i, rows, "sum") / (w[:, :1].abs() + 1),
+        lambda zeros, i, rows, w: zeros.scatter_reduce(0, i, rows, "sum") * w,
+        lambda zeros, i, rows, w: zeros.scatter_reduce(0, i, rows, "amax"),
+    ],
+    ids=["divided by rows", "times a table", "maxima"],
+)
+def test_updates_that_only_look_like_a_sum_of_rows(term):
+    def updated(lib, make):
+        i, rows, w = map(make, (indices(0).astype(int), normal(12, WIDTH), normal(ROWS, WIDTH)))
+        return w - term(lib.zeros(ROWS, WIDTH), i[:, None].expand(rows.shape), rows, w)
+
+    close(updated(Tensor, Tensor), updated(torch, torch.tensor))
+
+
 def test_repeats_are_added_up_before_they_meet_the_weight():
     w = Tensor.ones(ROWS, WIDTH, requires_grad=True)
     optimizer = nn.optim.SGD([w], 2**-26)  # one such step alone would be rounded away

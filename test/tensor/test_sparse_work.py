@@ -37,6 +37,21 @@ def test_the_gradient_of_many_parts(make, kind):
     close(ours.grad, theirs.grad.numpy())
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [np.s_[:, at : at + 2] for at in (0, 8, 1, 12, 2, 9)],
+        [np.s_[n % 3 : n % 3 + 2, n : n + 2] for n in range(18)],
+    ],
+    ids=["overlaps far apart in the order", "patches"],
+)
+def test_the_gradient_of_slices_counts_each_that_covers_an_element(keys):
+    x, expected = Tensor(normal(4, 20), requires_grad=True), np.zeros((4, 20))
+    for key in keys:
+        expected[key] += 1
+    close(sum(x[key].sum() for key in keys).gradient(x)[0], expected)
+
+
 @pytest.mark.parametrize("part", [lambda x, at: x[at], lambda x, at: x[Tensor([at], "NULL")]])
 def test_the_gradient_of_many_parts_costs_a_few_passes(part):
     x = Tensor.empty(64, 512, device="NULL").realize().requires_grad_()
