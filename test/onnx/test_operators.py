@@ -13,7 +13,7 @@ import pytest
 from minitensor import Device, GlobalCounters, Tensor
 from minitensor.nn.onnx import OnnxRunner
 from test.common import close, normal
-from test.onnx.graphs import agrees, parsed, single
+from test.onnx.graphs import agrees, parsed, runtime, single
 
 seeded = pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 6))))
 
@@ -44,6 +44,14 @@ def test_resize(seed):
         [factors] if rng.random() < 0.5 else [None, [2, 2, rng.randint(1, 12), rng.randint(1, 12)]]
     )
     agrees(*single("Resize", [x, None, *target], stored=[1 + len(target)], mode=mode, **options))
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("corners", ["half_pixel", "asymmetric"])
+def test_a_nearest_pixel_that_is_halfway_but_for_rounding(corners, rounding):
+    options = {"coordinate_transformation_mode": corners, "nearest_mode": rounding}
+    for old, new in [(14, 19), (20, 6), (7, 38), (7, 2)]:
+        agrees(*single("Resize", [np.arange(old, dtype="f"), None, None, [new]], **options))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -120,11 +128,41 @@ def test_pads(mode):
         ("Concat", [normal(2, 3), normal(2, 0), normal(2, 1)], 13, {"axis": -1}),
         ("Det", [normal(2, 5, 5)], 11, {}),
         ("NonZero", [np.zeros((2, 3), "f")], 13, {}),
+        ("LayerNormalization", [normal(2, 4), *normal(2, 4, seed=1)], 14, {"epsilon": 0.1}),
+        ("ThresholdedRelu", [normal(9)], 9, {"alpha": 0.2}),
+        ("Clip", [np.float32(3), np.float32([1]), np.float32([2])], 13, {}),
+        ("Hardmax", [normal(2, 0)], 13, {}),
     ],
 )
 @pytest.mark.parametrize("on_host", [False, True])
 def test_older_opsets_and_corners(op_type, inputs, opset, attributes, on_host):
     agrees(*single(op_type, inputs, opset, stored=range(len(inputs) * on_host), **attributes))
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 2), (6,)])
+def test_outputs_that_are_left_out_do_not_make_batch_norm_train(shape):
+    x, (scale, bias, mean, variance) = normal(*shape), np.float32([[2], [3], [4], [5]])
+    model, inputs = single("BatchNormalization", [x, scale, bias, mean, variance], 9, epsilon=4.0)
+    model.graph.node[0].output.extend([""] * 4)
+    close(OnnxRunner(model)(inputs)["y0"], (x - 4) / 3 * 2 + 3)
+    model, inputs = single("BatchNormalization", list(inputs.values()), 15, 3, training_mode=1)
+    y, mean, _ = OnnxRunner(model)(inputs).values()
+    close(y, (x - x.mean()) / np.sqrt(x.var() + 1e-5) * 2 + 3)
+    close(mean, [4 * 0.9 + x.mean() * 0.1])
+
+
+@pytest.mark.parametrize(("opset", "seen"), [(23, 5), (24, 1)])
+def test_an_attention_mask_of_one_column_is_broadcast_and_later_padded(opset, seen):
+    q, (k, v) = normal(1, 2, 3, 4), normal(2, 1, 2, 5, 4)
+    model, inputs = single("Attention", [q, k, v, np.ones((3, 1), bool)], opset)
+    expected = runtime(*single("Attention", [q, k[:, :, :seen], v[:, :, :seen]], opset))
+    close(OnnxRunner(model)(inputs)["y0"], expected["y0"])
+
+
+def test_an_index_of_no_positions_scatters_to_the_whole_tensor():
+    x, updates = normal(2, 3), normal(4, 2, 3)
+    model, inputs = single("ScatterND", [x, np.zeros((4, 0), int), updates], 29, reduction="add")
+    close(OnnxRunner(model)(inputs)["y0"], x + updates.sum(0))
 
 
 @pytest.mark.parametrize("length", [67, 400])
@@ -252,16 +290,19 @@ def test_group_query_attention(length, past, ends, total, options):
             3,
             {"hidden_size": 3},
         ),
-        (
-            "GatherBlockQuantized",
-            [integers(0, 256, 6, 16), [[5, 0]], scales(6, 2)],
-            1,
-            {"block_size": 16},
-        ),
+        ("DynamicQuantizeMatMul", [normal(0, 8), integers(0, 128, 8, 5), scales(5)], 1, {}),
     ],
 )
 def test_onnx_runtimes_operators(op_type, inputs, outputs, attributes):
     agrees(*single(f"com.microsoft.{op_type}", inputs, outputs=outputs, **attributes))
+
+
+@pytest.mark.parametrize("block", [16, 32], ids=["two blocks", "one block"])
+@pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.uint4, ml_dtypes.int4])
+def test_a_lookup_in_a_table_of_blocks(dtype, block):
+    table = integers(0, 256, 6, 16 if dtype is np.uint8 else 32).astype(dtype)
+    inputs = [table, [[5, 0]], scales(6, 32 // block)]
+    agrees(*single("com.microsoft.GatherBlockQuantized", inputs, stored=[0], block_size=block))
 
 
 def test_simplified_layer_norms():

@@ -115,6 +115,19 @@ def test_a_loop_with_fixed_shapes_is_native_and_has_gradients():
     close(model({"x": x})["h"].sum().gradient(w)[0], h.sum().gradient(w)[0])
 
 
+@pytest.mark.parametrize("trips", [2, 5], ids=["in Python", "native"])
+def test_a_body_may_take_its_count_and_its_condition_as_vectors(trips):
+    text = """(int64 n) => (int64[N, 1] counts, bool[N, 1] flags) {
+        counts, flags = Loop(n, "") <body = b (int64[1] i, bool[1] go)
+            => (bool[1] again, int64[1] count, bool[1] flag) {
+            again = Identity(go)
+            count = Neg(i)
+            flag = Not(go)
+        }>
+    }"""
+    agrees(parsed(text), {"n": np.array(trips)})
+
+
 def test_a_loop_that_ends_on_a_value():
     text = """(float x) => (float y) {
         go = Less(x, limit)
@@ -193,6 +206,12 @@ def test_a_shape_or_a_branch_that_depends_on_a_value_cannot_be_jitted():
                 call(inputs)
 
 
+def test_a_flag_that_is_a_python_value_is_not_read():
+    call, x = TinyJit(OnnxRunner(parsed(BRANCHES, far=[0])).__call__), Tensor([1.0, 2.0])
+    found = [call({"c": flag, "x": x})["y"].tolist() for flag in (True, False) * 3]
+    assert found == [[1, 2, 1, 2], [1]] * 3
+
+
 def test_a_read_does_not_make_work_run_twice():
     text = """(float[64, 64] x) => (float[64, 64] y, int64[2, N] places) {
         h = MatMul(x, w)
@@ -229,6 +248,22 @@ def test_attention_that_is_spelled_out_gets_the_fused_kernel(form):
     inputs = {"q": q, "k": k.swapaxes(2, 3).copy(), "v": v, "mask": normal(1, 20) * 3}
     kinds = [kernel.kind for kernel in kernels_of(lambda: agrees(model, inputs))]
     assert (KernelKind.ATTENTION in kinds) != form.startswith("not")
+
+
+@pytest.mark.parametrize("first", ["Add(s, padding)", "Where(real, s, least)"])
+@pytest.mark.parametrize("second", ["Where(causal, a, least)", "Where(ahead, least, a)"])
+def test_two_masks_on_a_prompt_that_is_padded_on_the_left(first, second):
+    """The first queries see no key. All their scores are equal, so they give the values' mean."""
+    least, real, causal = np.finfo("f").min, np.arange(20) > 2, np.tri(20, dtype=bool)
+    model = parsed(
+        f"""(float[6, 20, 8] q, float[6, 8, 20] k, float[6, 20, 8] v) => (float[6, 20, 8] y) {{
+            s = MatMul(q, k) a = {first} b = {second} p = Softmax(b) y = MatMul(p, v)
+        }}""",
+        **{"least": least, "padding": least * ~real, "real": real},
+        **{"causal": causal, "ahead": ~causal},
+    )
+    inputs = {"q": normal(6, 20, 8), "k": normal(6, 8, 20), "v": normal(6, 20, 8, seed=1)}
+    assert KernelKind.ATTENTION in [x.kind for x in kernels_of(lambda: agrees(model, inputs))]
 
 
 @pytest.mark.parametrize("square", ["Pow(c, two)", "Mul(c, c)"])
@@ -275,6 +310,18 @@ def test_which_initializers_are_parameters():
     trained = {key.rpartition(".")[2]: x.is_param for key, x in state.items()}
     parameters = dict.fromkeys(("kernel", "gain", "shift", "table", "bias"), True)
     assert trained == {**parameters, "mean": False, "variance": False}
+
+
+def test_a_weight_that_lends_its_dtype_is_still_a_parameter():
+    text = """(float[N, 2] x) => (float[N, 2] y) {
+        m = CastLike(mean, gain)
+        b = BatchNormalization(x, gain, shift, m, variance)
+        ratio = CastLike(half, shift)
+        y = Dropout(b, ratio)
+    }"""
+    vectors = dict.fromkeys(("gain", "shift", "mean", "variance"), np.float32([1, 2]))
+    weights = OnnxRunner(parsed(text, half=np.float32(0.5), **vectors)).weights
+    assert [name for name, x in weights.items() if x.requires_grad] == ["gain", "shift"]
 
 
 def test_weights_are_saved_loaded_and_copied(tmp_path):

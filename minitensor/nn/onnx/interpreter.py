@@ -228,6 +228,9 @@ class _Body(NamedTuple):
         captured = {slot: self.outer.values[slot] for slot in self.graph.captures}
         return Frame(self.outer.model, captured, self.outer).run(self.graph, inputs)
 
+    def takes_vector(self, position: int) -> bool:
+        return len(self.graph.inputs[position][0].shape or ()) == 1
+
     def keeps_going(self) -> bool:
         slot: Slot | None = self.graph.outputs[0][1]
         for node in reversed(self.graph.nodes):

@@ -78,12 +78,6 @@ def _scaled(scores: Operand, factor: Any, y: Tensor) -> Scores | None:
     return note._replace(scale=note.scale * factor, mask=mask) if _fits(scores, y) else None
 
 
-def _masked(scores: Operand, mask: Tensor, y: Tensor) -> Scores | None:
-    note: Scores = scores.note
-    mask = mask if note.mask is None else note.mask + mask
-    return note._replace(mask=mask) if _fits(scores, y) else None
-
-
 def _fits(operand: Operand, y: Tensor) -> bool:
     return shape_of(operand.value) == y.shape
 
@@ -107,7 +101,8 @@ def _div(node: Node, y: Tensor, a: Operand, b: Operand) -> Any:
 def _add(node: Node, y: Tensor, a: Operand, b: Operand) -> Any:
     for one, other in ((a, b), (b, a)):
         if one.at("scores") and _fits(one, y):
-            return _masked(one, as_tensor(other.value), y)
+            mask = as_tensor(other.value)
+            return one.note._replace(mask=mask if one.note.mask is None else one.note.mask + mask)
         if one.at("variance") and other.scalar is not None and other.scalar >= 0 and _fits(one, y):
             return one.note._replace(eps=one.note.eps + other.scalar)
     return None
@@ -123,11 +118,14 @@ def _where(node: Node, y: Tensor, condition: Operand, a: Operand, b: Operand) ->
     is_by_row = shape_of(condition.value)[-1:] == (1,) and _fits(b, y)
     if is_by_row and a.scalar == 0 and b.at("weights") and b.note.zeroed is None:
         return b.note._replace(zeroed=as_tensor(condition.value))
-    for scores, fill, choices in ((a, b.scalar, (0.0, b.scalar)), (b, a.scalar, (a.scalar, 0.0))):
-        if scores.at("scores") and fill is not None and fill <= _ABSORBS_ANY_SCORE:
-            zero, other = (Tensor.full((), x, y.dtype) for x in choices)
-            return _masked(scores, as_tensor(condition.value).where(zero, other), y)
-    return None
+    scores, fill = (a, b) if a.at("scores") else (b, a)
+    hides = fill.scalar is not None and fill.scalar <= _ABSORBS_ANY_SCORE
+    if not (hides and scores.at("scores") and _fits(scores, y)):
+        return None
+    # The fill replaces an earlier mask. Added to one, it would overflow and hide more than it does.
+    kept = Tensor.full((), 0, y.dtype) if scores.note.mask is None else scores.note.mask
+    choices = (kept, as_tensor(fill.value)) if scores is a else (as_tensor(fill.value), kept)
+    return scores.note._replace(mask=as_tensor(condition.value).where(*choices))
 
 
 def _softmax(node: Node, y: Tensor, x: Operand) -> Any:

@@ -54,6 +54,8 @@ _LITERALS: dict[int, Any] = {
     AttributeProto.FLOATS: lambda x: np.array(x.floats, np.float32),
 }
 _TAKE_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized")
+# ONNX Runtime has these in every opset, and its optimizer writes them into files of older ones.
+_AHEAD_OF_THE_STANDARD = ("LayerNormalization", "ThresholdedRelu")
 
 
 class _Scope(NamedTuple):
@@ -115,8 +117,10 @@ def _operator(domain: str, name: str, opset: int) -> Operator | onnx.defs.OpSche
     ours = registry.find(domain, name, opset)
     if not (name.isascii() and domain.isascii() and onnx.defs.has(name, domain)):
         return ours
-    if not (0 < opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(name, opset, domain)):
+    if not 0 < opset <= onnx.defs.onnx_opset_version():
         return None
+    if not onnx.defs.has(name, opset, domain):
+        return ours if name in _AHEAD_OF_THE_STANDARD else None
     schema = onnx.defs.get_schema(name, opset, domain)
     first = onnx.defs.get_schema(name, max(opset, registry.FIRST_OPSET), domain)
     is_known = domain or first.since_version == schema.since_version <= registry.LAST_OPSET
@@ -285,9 +289,9 @@ class GraphReader:
         scope: _Scope,
     ) -> Iterator[Node]:
         domain, attributes = _domain(proto.domain), _attributes(proto, scope)
-        found = _operator(domain, proto.op_type, scope.opsets.get(domain, 0))
+        found = _operator(domain, proto.op_type, opset := scope.opsets.get(domain, 0))
         if found is None:
-            raise ValueError(f"it is not supported in opset {scope.opsets.get(domain)}")
+            raise ValueError(f"it is not supported in opset {opset}")
         if (domain, proto.op_type) == ("", "Constant"):
             if len(attributes) != 1 or len(outputs) != 1:
                 raise ValueError("it needs one value and one output")
@@ -296,6 +300,10 @@ class GraphReader:
         elif isinstance(found, Operator):
             node = Node(proto.op_type, name, found, inputs, outputs)
             self._bind(node, found.signature, attributes, scope)
+            supplied = {"outputs": [x is not None for x in outputs], "opset": opset}
+            node.attributes |= {
+                k: x for k, x in supplied.items() if k in found.signature.attributes
+            }
             if found.check is not None:
                 found.check(**node.attributes)
             yield node
@@ -349,8 +357,6 @@ class GraphReader:
         given.update(name for name, value in node.attributes.items() if value is not None)
         if missing := signature.required.difference(given, registry.SUPPLIED):
             raise ValueError(f"its {min(missing)!r} is missing")
-        if "outputs" in signature.attributes:
-            node.attributes["outputs"] = len(node.outputs)
 
     def _attribute(self, proto: AttributeProto, kind: Any, scope: _Scope) -> Any:
         if kind is Body and proto.type == AttributeProto.GRAPH:

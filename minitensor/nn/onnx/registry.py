@@ -15,8 +15,8 @@ that a later opset made an input, such as `axes`, is passed as that input.
 | `str`, `Literal[...]` | | A string; one of these values |
 | `DType`, `Array`, `Body` | | A dtype's code; a tensor; a graph |
 
-A keyword `outputs: int` gets the number of the node's outputs, and `read: Read` a function that
-reads a tensor.
+Three keywords are no attributes. `outputs` gets a bool for each of the node's outputs, which is
+false if that is left out. `opset` gets the version, and `read` a function that reads a tensor.
 """
 
 from __future__ import annotations
@@ -38,13 +38,16 @@ MICROSOFT = "com.microsoft"
 OURS = "minitensor"  # nodes that reading a file adds
 FIRST_OPSET, LAST_OPSET = 7, 29
 READ_INPUTS = (int, float, bool, list[int], list[float])
-SUPPLIED = ("outputs", "read")
+SUPPLIED = ("outputs", "opset", "read")
 
 
 class Body(Protocol):
     """A graph that is an attribute. It sees the values of the graphs around it."""
 
     def __call__(self, *inputs: Value) -> list[Value]: ...
+
+    def takes_vector(self, position: int) -> bool:
+        """Whether the file declares that input with one axis."""
 
     def keeps_going(self) -> bool:
         """Of a `Loop`: whether the condition that it returns is true, or the one that it got."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from numpy.typing import NDArray
 
 from minitensor.tensor import Tensor
+from minitensor.tensor.ops.reduce import wide_float
 from minitensor.uop.tensors import anywhere
 
 Array: TypeAlias = NDArray[Any]
@@ -86,6 +87,11 @@ def axis_of(axis: int, rank: int) -> int:
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
     """A vector, or a single value, shaped to broadcast along one of `rank` axes."""
     return x.reshape(() if x.numel() == 1 else (x.numel(), *[1] * (rank - 1 - axis_of(axis, rank))))
+
+
+def widened(x: Tensor) -> Tensor:
+    """In floats of at least 32 bits."""
+    return x.cast(wide_float(x.dtype))
 
 
 def sizes_of(x: Tensor) -> tuple[int, ...]:

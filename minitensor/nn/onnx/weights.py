@@ -31,6 +31,11 @@ def _has_host_form(node: Node) -> bool:
     return node.op_type == "Identity" or getattr(node.operator, "host", None) is not None
 
 
+def _sources(node: Node) -> list[Slot | None]:
+    """The inputs whose values matter. Of the second of a `CastLike`, only the dtype does."""
+    return node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+
+
 def _shape_deciding(nodes: Sequence[Node], known: Iterable[Slot]) -> set[Slot | None]:
     """What an operator reads, and the `known` values from which the host can work that out."""
     on_host: set[Slot | None] = {None, *known}
@@ -38,7 +43,7 @@ def _shape_deciding(nodes: Sequence[Node], known: Iterable[Slot]) -> set[Slot | 
     for node in nodes:
         if node.op_type in ("Shape", "Size"):
             on_host.update(node.outputs)
-        elif _has_host_form(node) and on_host.issuperset(node.inputs):
+        elif _has_host_form(node) and on_host.issuperset(_sources(node)):
             on_host.update(node.outputs)
             makers.append(node)
     deciding = {
@@ -58,7 +63,7 @@ def _with_sources(slots: Iterable[Slot | None], nodes: Sequence[Node]) -> set[Sl
     found = set(slots)
     for node in reversed(nodes):
         if found.intersection(slot for slot in node.outputs if slot is not None):
-            found.update(node.inputs)
+            found.update(_sources(node))
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from minitensor.dtype import dtypes
 from minitensor.nn.onnx.ops.norms import rms_norm
 from minitensor.nn.onnx.registry import MICROSOFT, operator
-from minitensor.nn.onnx.values import sizes_of
+from minitensor.nn.onnx.values import sizes_of, widened
 from minitensor.tensor import Tensor
 from minitensor.tensor.ops.reduce import wide_float
 
@@ -85,7 +85,8 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 1,
-    outputs: int,
+    opset: int,
+    outputs: list[bool],
 ) -> tuple[Tensor, ...]:
     q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     scale = _default_scale(q) if scale is None else scale
@@ -95,7 +96,8 @@ def attention(
     if mask is not None:
         is_bool = mask.dtype is dtypes.bool
         mask = mask if is_bool or mask.is_floating_point() else mask.cast(q.dtype)
-        if mask.ndim and (short := sizes_of(k)[2] - sizes_of(mask)[-1]) > 0:
+        # From opset 24 on, a short mask hides the keys past its end. Before, it is broadcast.
+        if opset >= 24 and mask.ndim and (short := sizes_of(k)[2] - sizes_of(mask)[-1]) > 0:
             mask = mask.pad((0, short), value=0 if is_bool else -math.inf)
     if lengths is not None:
         lengths = lengths.reshape(-1, 1, 1, 1)
@@ -109,16 +111,15 @@ def attention(
     else:
         y = _attend(q, k, v, _both(mask, band), scale, softcap)
     results = (y if query.ndim == 4 else _merged(y), k, v)
-    if outputs <= len(results):
+    if not any(outputs[len(results) :]):
         return results
-    return *results, _spelled_out(q, k, v, _both(mask, band), scale, softcap)[1][
-        qk_matmul_output_mode
-    ]
+    _, scores = _spelled_out(q, k, v, _both(mask, band), scale, softcap)
+    return *results, scores[qk_matmul_output_mode]
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turns the first pairs of `x`, by angles of shape (batch, length, pairs)."""
-    pairs, wide = sizes_of(cos)[-1], x.cast(wide_float(x.dtype))
+    pairs, wide = sizes_of(cos)[-1], widened(x)
     cos, sin, side = cos.unsqueeze(-3), sin.unsqueeze(-3), -1 if interleaved else -2
     a, b = (
         wide[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(side)
@@ -285,6 +286,7 @@ def multi_head_attention(
         past_value,
         is_causal=unidirectional,
         scale=scale or None,
-        outputs=3,
+        opset=23,
+        outputs=[],
     )
     return _merged(y), *cache

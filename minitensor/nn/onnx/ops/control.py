@@ -77,8 +77,22 @@ def _stacked(rows: list[list[Value]], empty: list[Value]) -> list[Value]:
     return [Tensor.stack(*map(as_tensor, column)) for column in columns] if rows else empty
 
 
+def _round_of(body: Body) -> Callable[..., list[Value]]:
+    """As in ONNX Runtime, a body may declare the round's number and the condition as vectors."""
+
+    def shaped(x: Value, position: int) -> Value:
+        shape = (1,) if body.takes_vector(position) else ()
+        if isinstance(x, Host):
+            return Host(
+                x.array.reshape(shape), None if x.tensor is None else x.tensor.reshape(shape)
+            )
+        return as_tensor(x).reshape(shape)
+
+    return lambda count, goes, *state: body(shaped(count, 0), shaped(goes, 1), *state)
+
+
 def _while(
-    body: Body, trips: int | None, goes: Value, state: Sequence[Value]
+    body: Callable[..., list[Value]], trips: int | None, goes: Value, state: Sequence[Value]
 ) -> list[Tensor] | None:
     """The last state of a `while_loop`, or None if it cannot be one."""
 
@@ -101,9 +115,10 @@ def loop(
 ) -> tuple[Value, ...]:
     """Without `goes`, the standard ignores the body's condition, and ONNX Runtime heeds it."""
     size, goes, empty = len(state), _TRUE if goes is None else goes, body.empty_outputs()
+    one_round = _round_of(body)
 
     def counted(now: Sequence[Value], at: list[Tensor]) -> list[Value]:
-        goes, *results = body(*at, _TRUE, *now)
+        goes, *results = one_round(*at, _TRUE, *now)
         if not number(goes):
             raise JitError("the loop may end early")
         return results
@@ -116,7 +131,7 @@ def loop(
         done = _native(counted, state, [Tensor.arange(trips, dtype="int64")])
     is_data = any(isinstance(x, Tensor) for x in state)
     if done is None and NO_GRAD and is_data and len(empty) == 1 + size:
-        done = _while(body, trips, goes, state)  # which has no gradient, and stacks nothing
+        done = _while(one_round, trips, goes, state)  # which has no gradient, and stacks nothing
     if done is not None:
         return tuple(done)
     rows: list[list[Value]] = []
@@ -124,7 +139,7 @@ def loop(
         if not read(goes).item():
             break
         _check_repeats(count + 1)
-        goes, *results = body(Host(np.array(count, np.int64)), goes, *state)
+        goes, *results = one_round(Host(np.array(count, np.int64)), goes, *state)
         state = tuple(results[:size])
         rows.append(results[size:])
     return *state, *_stacked(rows, empty[1 + size :])
@@ -218,11 +233,11 @@ def sequence_erase(sequence: Value, position: int = -1) -> list[Value]:
 
 
 @operator("SequenceMap")
-def sequence_map(first: Value, *others: Value, body: Body, outputs: int) -> tuple[Any, ...]:
+def sequence_map(first: Value, *others: Value, body: Body, outputs: list[bool]) -> tuple[Any, ...]:
     count = len(_items(first))
     columns = [x if isinstance(x, list) else [x] * count for x in (first, *others)]
     rows = [body(*row) for row in zip(*columns, strict=True)]
-    return tuple(_sequence([row[n] for row in rows]) for n in range(outputs))
+    return tuple(_sequence([row[n] for row in rows]) for n in range(len(outputs)))
 
 
 @operator("ConcatFromSequence")

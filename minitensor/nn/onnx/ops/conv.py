@@ -133,11 +133,11 @@ def max_pool(
     pads: Ints = None,
     storage_order: Literal[0, 1] = 0,
     strides: Ints = None,
-    outputs: int,
+    outputs: list[bool],
 ) -> Any:
     batch, channels, *space = sizes_of(x)
     window = sliding(space, kernel_shape, strides, dilations, pads, auto_pad)
-    if outputs == 1:
+    if not any(outputs[1:]):
         return x.max_pool2d(kernel_shape, *window, ceil_mode)
     y, places = x.max_pool2d(kernel_shape, *window, ceil_mode, return_indices=True)
     if storage_order:  # the first axis varies fastest

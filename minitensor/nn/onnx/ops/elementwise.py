@@ -11,9 +11,8 @@ import numpy as np
 
 from minitensor.dtype import DType, dtypes, to_numpy
 from minitensor.nn.onnx.registry import MICROSOFT, operator
-from minitensor.nn.onnx.values import Array, Value, as_tensor, fits_host, number, shape_of
+from minitensor.nn.onnx.values import Array, Value, as_tensor, fits_host, number, shape_of, widened
 from minitensor.tensor import Tensor
-from minitensor.tensor.ops.reduce import wide_float
 
 # Each operator's method of Tensor, and its function on the host if shape arithmetic uses it.
 _UNARY: dict[str, tuple[str, Any]] = {
@@ -126,12 +125,15 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _host_clip(x: Array, low: Array | None = None, high: Array | None = None) -> Any:
-    return x if low is None and high is None else np.clip(x, low, high).astype(x.dtype)
+    y = x if low is None and high is None else np.clip(x, low, high)
+    return y.astype(x.dtype).reshape(x.shape)
 
 
 @operator("Clip", host=_host_clip)
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
-    return x if min is None and max is None else x.clamp(min, max).cast(x.dtype)
+    """As in ONNX Runtime, a bound may have an axis of size 1, which the result does not get."""
+    y = x if min is None and max is None else x.clamp(min, max)
+    return y.cast(x.dtype).reshape(x.shape)
 
 
 # Activations.
@@ -204,7 +206,7 @@ def converted(x: Tensor, dtype: DType, saturate: bool) -> Tensor:
     if dtype not in _FLOAT8:
         return x.cast(dtype)
     largest, edge, beyond = _FLOAT8[dtype]
-    x = x.cast(wide_float(x.dtype))
+    x = widened(x)
     if saturate:
         return x.clamp(-largest, largest).cast(dtype)
     return (x.abs() > edge).where(x * beyond, x).cast(dtype)

@@ -54,11 +54,11 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         Tensor.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (indices.ndim - 2 - axis))
         for axis in range(min(batch_dims, x.ndim))
     ]
-    return x[(*batches, *_columns(indices, x.ndim - batch_dims))]
+    return x[(*batches, *_columns(indices, 1, x.ndim - batch_dims))]
 
 
-def _columns(indices: Tensor, most: int) -> list[Tensor]:
-    if not 0 < (count := sizes_of(indices)[-1]) <= most:
+def _columns(indices: Tensor, least: int, most: int) -> list[Tensor]:
+    if not least <= (count := sizes_of(indices)[-1]) <= most:
         raise ValueError(f"an index has {count} positions, for {most} axes")
     return [indices[..., n] for n in range(count)]
 
@@ -82,8 +82,8 @@ def scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
     """The indexed axes are merged into one, whose rows are written."""
-    shape, columns = sizes_of(x), _columns(indices, x.ndim)
-    rows = Tensor.zeros((), dtype=dtypes.int64)
+    shape, columns = sizes_of(x), _columns(indices, 0, x.ndim)
+    rows = Tensor.zeros(indices.shape[:-1], dtype=dtypes.int64)
     for size, column in zip(shape, columns, strict=False):
         rows = rows * size + column._result(bounds_checked("ScatterND", column.uop, size, True))
     count, width = rows.numel(), math.prod(shape[len(columns) :])

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from minitensor.nn.onnx.registry import MICROSOFT, operator
-from minitensor.nn.onnx.values import sizes_of
+from minitensor.nn.onnx.values import sizes_of, widened
 from minitensor.tensor import Tensor
-from minitensor.tensor.ops.reduce import wide_float
 
 _MOST_ROWS = 1024  # of a determinant, whose graph grows with them
 
@@ -64,7 +63,7 @@ def determinant(x: Tensor) -> Tensor:
     size = sizes_of(x)[-1]
     if x.shape[-2] != size or size > _MOST_ROWS:
         raise ValueError(f"it takes square matrices of up to {_MOST_ROWS} rows")
-    rest = x.cast(wide_float(x.dtype))
+    rest = widened(x)
     product = Tensor.ones((*x.shape[:-2], 1, 1), dtype=rest.dtype)
     for left in range(size, 0, -1):
         best = rest[..., :1].abs().argmax(-2, keepdim=True)

@@ -81,15 +81,15 @@ def split(
     *,
     axis: int = 0,
     num_outputs: int | None = None,
-    outputs: int,
+    outputs: list[bool],
 ) -> tuple[Tensor, ...]:
     axis = axis_of(axis, x.ndim)
-    total = sizes_of(x)[axis]
+    total, count = sizes_of(x)[axis], len(outputs)
     if not split:
-        each = ceildiv(total, outputs)
-        split = [max(min(each, total - each * n), 0) for n in range(outputs)]
-    if sum(split) != total or min(split) < 0 or len(split) != outputs:
-        raise ValueError(f"{total} cannot be cut into {outputs} parts of the sizes {split}")
+        each = ceildiv(total, count)
+        split = [max(min(each, total - each * n), 0) for n in range(count)]
+    if sum(split) != total or min(split) < 0 or len(split) != count:
+        raise ValueError(f"{total} cannot be cut into {count} parts of the sizes {split}")
     ends = itertools.pairwise(itertools.accumulate(split, initial=0))
     return tuple(x[(slice(None),) * axis + (slice(*pair),)] for pair in ends)
 

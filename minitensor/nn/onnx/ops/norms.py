@@ -5,13 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from minitensor.nn.onnx.registry import MICROSOFT, operator
-from minitensor.nn.onnx.values import along, axis_of
+from minitensor.nn.onnx.values import along, axis_of, widened
 from minitensor.tensor import Tensor
-from minitensor.tensor.ops.reduce import wide_float
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.cast(wide_float(x.dtype))
 
 
 def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -34,25 +29,24 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: Literal[1] = 1,
     training_mode: bool = False,
-    outputs: int,
+    outputs: list[bool],
 ) -> tuple[Tensor, ...]:
     """Before opset 14, only its further outputs show that it trains."""
-    if x.ndim < 2:
-        x = x.unsqueeze(1)
-        return (x.batchnorm(scale, bias, mean, (variance + epsilon).rsqrt()).squeeze(1),)
-    if not training_mode and outputs == 1:
-        return (x.batchnorm(scale, bias, mean, (_wide(variance) + epsilon).rsqrt()).cast(x.dtype),)
-    y, *found = _wide(x)._standardize([0, *range(2, x.ndim)], epsilon)
+    shape, x = x.shape, x.unsqueeze(1) if x.ndim < 2 else x  # a vector is of one channel
+    if not training_mode and not any(outputs[1:]):
+        y = x.batchnorm(scale, bias, mean, (widened(variance) + epsilon).rsqrt())
+        return (y.reshape(shape).cast(x.dtype),)
+    y, *found = widened(x)._standardize([0, *range(2, x.ndim)], epsilon)
     running = (
         (old * momentum + new.detach().flatten() * (1 - momentum)).cast(old.dtype)
         for old, new in zip((mean, variance), found, strict=True)
     )
-    return _per_channel(y, scale, bias).cast(x.dtype), *running
+    return _per_channel(y, scale, bias).reshape(shape).cast(x.dtype), *running
 
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    y = _wide(x).layernorm(list(range(2, x.ndim)), epsilon)
+    y = widened(x).layernorm(list(range(2, x.ndim)), epsilon)
     return _per_channel(y, scale, bias).cast(x.dtype)
 
 
@@ -67,7 +61,7 @@ def group_norm(
     stash_type: int = 1,
 ) -> Tensor:
     """The scale and the bias are per channel, or per group before opset 21."""
-    groups = _wide(x).unflatten(1, (num_groups, -1))
+    groups = widened(x).unflatten(1, (num_groups, -1))
     y = groups.layernorm(list(range(2, groups.ndim)), epsilon)
     scale, bias = (v.reshape(num_groups, -1, *[1] * (x.ndim - 2)) for v in (scale, bias))
     return _affine(y, scale, bias).reshape(x.shape).cast(x.dtype)
@@ -83,7 +77,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y, mean, variance = _wide(x)._standardize(list(range(axis_of(axis, x.ndim), x.ndim)), epsilon)
+    y, mean, variance = widened(x)._standardize(list(range(axis_of(axis, x.ndim), x.ndim)), epsilon)
     return _affine(y, scale, bias).cast(x.dtype), mean.float(), (variance + epsilon).rsqrt().float()
 
 
@@ -93,7 +87,7 @@ def layer_norm(
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
-    wide, axes = _wide(x), list(range(axis_of(axis, x.ndim), x.ndim))
+    wide, axes = widened(x), list(range(axis_of(axis, x.ndim), x.ndim))
     inverse = (wide.square().mean(axes, keepdim=True) + epsilon).rsqrt()
     return (wide * inverse * scale).cast(scale.dtype), inverse.float()
 
@@ -123,7 +117,7 @@ def skip_rms_norm(
 
 @operator("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
-    norm = _wide(x).norm(p, axis, keepdim=True)
+    norm = widened(x).norm(p, axis, keepdim=True)
     return (x / norm.eq(0).where(1, norm)).cast(x.dtype)
 
 
@@ -131,5 +125,5 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
 def local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    squares = _wide(x).square().pad([None, ((size - 1) // 2, size // 2), *[None] * (x.ndim - 2)])
+    squares = widened(x).square().pad([None, ((size - 1) // 2, size // 2), *[None] * (x.ndim - 2)])
     return (x * (squares.unfold(1, size, 1).mean(-1) * alpha + bias).pow(-beta)).cast(x.dtype)

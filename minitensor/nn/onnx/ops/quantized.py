@@ -14,8 +14,9 @@ from minitensor.dtype import DType, dtypes
 from minitensor.helpers import ceildiv
 from minitensor.nn.onnx.ops.conv import AutoPad, Ints, conv
 from minitensor.nn.onnx.ops.elementwise import converted
+from minitensor.nn.onnx.ops.reduce import extreme
 from minitensor.nn.onnx.registry import MICROSOFT, OURS, operator
-from minitensor.nn.onnx.values import along, axis_of, sizes_of
+from minitensor.nn.onnx.values import along, axis_of
 from minitensor.tensor import Tensor
 
 
@@ -29,9 +30,10 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
 
 @operator("Unpack", domain=OURS)
 def unpack_nibbles(packed: Tensor, *, shape: list[int], signed: bool) -> Tensor:
+    """Unsigned ones become int8 too, so that a uint8 is always a byte as the file has it."""
     fields = _unpacked(packed, 4)
     fields = fields if list(fields.shape) == shape else fields[: math.prod(shape)].reshape(shape)
-    return (fields ^ 8).cast(dtypes.int8) - 8 if signed else fields
+    return (fields ^ 8).cast(dtypes.int8) - 8 if signed else fields.cast(dtypes.int8)
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -85,7 +87,9 @@ def quantize(
 
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = x.min().minimum(0), x.max().maximum(0)
+    axes = list(range(x.ndim))
+    low = extreme(x, axes, keep=False, largest=False).minimum(0)
+    high = extreme(x, axes, keep=False, largest=True).maximum(0)
     scale = high.eq(low).where(1, (high - low) / 255)
     zero = _rounded(-low / scale, None, dtypes.uint8)
     return _rounded(x / scale, zero, dtypes.uint8), scale, zero
@@ -315,11 +319,9 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Tensor:
     """The table is bytes of several fields each, or 4-bit integers that are widened already."""
-    axis = axis_of(quantize_axis, table.ndim)
-    expected = [ceildiv(n, block_size) if at == axis else n for at, n in enumerate(sizes_of(table))]
-    if table.dtype is dtypes.uint8 and (bits == 8 or list(scales.shape) != expected):
+    if table.dtype is dtypes.uint8:
         table = _unpacked(table, bits)
         middle = scales.full_like(1 << bits - 1)
         zeros = middle if zeros is None else _unpacked(zeros, bits)[..., : scales.shape[-1]]
-    weight = dequantize(table, scales, zeros, axis=axis, block_size=block_size)
+    weight = dequantize(table, scales, zeros, axis=quantize_axis, block_size=block_size)
     return weight[(*[slice(None)] * axis_of(gather_axis, table.ndim), indices)]

@@ -11,12 +11,11 @@ import numpy as np
 from minitensor.dtype import dtypes
 from minitensor.nn.onnx.ops.movement import flatten
 from minitensor.nn.onnx.registry import operator
-from minitensor.nn.onnx.values import Array, axis_of, sizes_of
+from minitensor.nn.onnx.values import Array, along, axis_of, sizes_of, widened
 from minitensor.tensor import Tensor
-from minitensor.tensor.ops.reduce import wide_float
 
 
-def _extreme(x: Tensor, axes: list[int], keep: bool, largest: bool) -> Tensor:
+def extreme(x: Tensor, axes: list[int], keep: bool, largest: bool) -> Tensor:
     """Of no elements, it is the other end of the dtype's range."""
     if any(x.shape[axis] == 0 for axis in axes):
         return x.sum(axes, keep).full_like(x.dtype.min if largest else x.dtype.max, dtype=x.dtype)
@@ -24,7 +23,7 @@ def _extreme(x: Tensor, axes: list[int], keep: bool, largest: bool) -> Tensor:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.cast(wide_float(x.dtype) if x.is_floating_point() else dtypes.float64)
+    return widened(x) if x.is_floating_point() else x.double()
 
 
 def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -37,8 +36,8 @@ _REDUCTIONS: dict[str, Callable[[Tensor, list[int], bool], Tensor]] = {
     "Sum": Tensor.sum,
     "Prod": Tensor.prod,
     "Mean": _mean,
-    "Max": lambda x, axes, keep: _extreme(x, axes, keep, largest=True),
-    "Min": lambda x, axes, keep: _extreme(x, axes, keep, largest=False),
+    "Max": lambda x, axes, keep: extreme(x, axes, keep, largest=True),
+    "Min": lambda x, axes, keep: extreme(x, axes, keep, largest=False),
     "L1": lambda x, axes, keep: x.abs().sum(axes, keep),
     "L2": lambda x, axes, keep: _wide(x).square().sum(axes, keep).sqrt(),
     "SumSquare": lambda x, axes, keep: x.square().sum(axes, keep),
@@ -89,7 +88,9 @@ _position("ArgMin", Tensor.argmin)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    places = Tensor.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis_of(axis, x.ndim)))
+    if 0 in x.shape:
+        return x
+    places = along(Tensor.arange(x.shape[axis]), axis, x.ndim)
     return x.argmax(axis, keepdim=True).eq(places).cast(x.dtype)
 
 
@@ -97,7 +98,7 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     """The standard wants a result near zero to keep its digits, so the sum leaves out its 1."""
     if 0 in x.shape:
         return x
-    wide = x.cast(wide_float(x.dtype))
+    wide = widened(x)
     shifted = wide - wide.detach().max(axis, keepdim=True)
     is_top = shifted.eq(0).cast(wide.dtype)
     rest = (shifted.exp() - is_top).sum(axis, keepdim=True) + (is_top.sum(axis, keepdim=True) - 1)

@@ -16,7 +16,7 @@ from minitensor.dtype import dtypes
 from minitensor.nn.onnx.ops.conv import Ints, sliding
 from minitensor.nn.onnx.ops.indexing import take
 from minitensor.nn.onnx.registry import Read, operator
-from minitensor.nn.onnx.values import Value, along, axis_of, sizes_of
+from minitensor.nn.onnx.values import Value, along, axis_of, sizes_of, widened
 from minitensor.tensor import Tensor
 from minitensor.tensor.ops.conv import windows_over
 from minitensor.tensor.ops.reduce import wide_float
@@ -33,6 +33,7 @@ Transformation = Literal[
     "tf_crop_and_resize",
 ]
 _UNROLLED_TAPS = 4
+_TIE = 1e-6  # a position this near to halfway is halfway but for rounding, as in ONNX Runtime
 
 
 class _Axis(NamedTuple):
@@ -73,8 +74,13 @@ def _nearest(x: Tensor, axis: _Axis, transformation: str, rounding: str) -> Tens
     if is_repeat and axis.scale.is_integer() and axis.new == axis.old * axis.scale:
         return x.repeat_interleave(int(axis.scale), axis.number)
     at = axis.sources(transformation)
-    at = {"round_prefer_floor": at - 0.5, "round_prefer_ceil": at + 0.5}.get(rounding, at)
-    at = at.ceil() if rounding in ("ceil", "round_prefer_floor") else at.floor()
+    below = at.floor()
+    if rounding.startswith("round"):
+        past_half = at - below - 0.5
+        is_up = past_half >= -_TIE if rounding == "round_prefer_ceil" else past_half > _TIE
+        at = is_up.where(below + 1, below)
+    else:
+        at = at.ceil() if rounding == "ceil" else below
     return take(x, axis.number, at.long().clamp(0, axis.old - 1))
 
 
@@ -155,7 +161,7 @@ def resize(
     plan = [axis for axis in plan if axis[2:] != (axis.old, 1, 0, 1)]
     if any(axis.new and not axis.old for axis in plan):
         raise ValueError("an empty axis cannot grow")
-    y = x if mode == "nearest" else x.cast(wide_float(x.dtype))
+    y = x if mode == "nearest" else widened(x)
     for axis in plan:
         if not axis.new:
             y = y.narrow(axis.number, 0, 0)
@@ -296,7 +302,7 @@ def _roi_align(since: int, default: Literal["half_pixel", "output_half_pixel"]) 
         read: Read,
     ) -> Tensor:
         is_centred = coordinate_transformation_mode == "half_pixel"
-        corners = rois.cast(wide_float(rois.dtype)) * spatial_scale - 0.5 * is_centred
+        corners = widened(rois) * spatial_scale - 0.5 * is_centred
         lengths = corners[:, 2:] - corners[:, :2]
         lengths = lengths if is_centred else lengths.maximum(1)
         rows, columns = (
