@@ -124,3 +124,34 @@ def test_published_kokoro(length):
     model.graph.input.append(onnx.helper.make_tensor_value_info(spectrum, 1, None))
     fixed = OnnxRunner(model)(inputs | {spectrum: plain[spectrum]})
     close(fixed["waveform"], plain["waveform"], 1e-3)
+
+
+@long
+def test_published_kokoro_in_8_bits():
+    """One activation that rounds to another of its 256 values changes all samples, in ONNX Runtime
+    too. Given its result at each step that rounds, all that lies between those must agree."""
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx")
+    model, ids = onnx.load(path), np.pad(tokens(1, 4) + 40, ((0, 0), (1, 1)))
+    inputs = {"input_ids": ids, "style": normal(1, 256) / 10, "speed": np.float32([1])}
+    steps = [x for x in model.graph.node if x.op_type.startswith(("DynamicQuantize", "STFT"))]
+    given = [name for node in steps for name in node.output]
+    reached = {node.input[0] for node in steps} - {*inputs, *given}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*reached, *given))
+    expected = runtime(model, inputs)
+
+    nudged = onnx.load(path)
+    for weight in nudged.graph.initializer:
+        if weight.data_type == onnx.TensorProto.FLOAT and np.prod(weight.dims) > 16:
+            values = np.nextafter(onnx.numpy_helper.to_array(weight), np.float32(np.inf))
+            weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
+    own, other = expected["waveform"], runtime(nudged, inputs)["waveform"]
+    assert other.shape != own.shape or distance(other, own) > 0.25
+
+    for node in steps:
+        model.graph.node.remove(node)
+    del model.graph.output[-len(given) :]
+    model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in given)
+    found = OnnxRunner(model)(inputs | {name: expected[name] for name in given})
+    Tensor.realize(*found.values())
+    for name, x in found.items():
+        close(x, expected[name], 1e-5 if name == "waveform" else 1e-3)
