@@ -1,6 +1,8 @@
 """What OpenCL drivers limit: work-groups, memory, float64 and the length of loops."""
 
+import contextlib
 import dataclasses
+import threading
 from unittest import mock
 
 import numpy as np
@@ -9,10 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from minitensor import Context, Tensor, TinyJit, UOp, nn
-from minitensor.backends.opencl import compiler, driver
+from minitensor.backends.opencl import compiler, driver, executor
 from minitensor.engine import compile, programs
+from minitensor.engine.batches import batches
 from minitensor.errors import DeviceError
 from minitensor.runtime.backend import target_of
+from minitensor.runtime.block import Block
+from minitensor.runtime.commands import Copy, Start
 from minitensor.uop.kernel import Kernel
 from test.common import BACKENDS, close, forgetting_everything, normal
 
@@ -112,6 +117,40 @@ def test_a_launch_that_never_has_room_is_a_memory_error():
     ):
         (x + 1).realize()
     assert (x + 1).tolist() == [2, 3]
+
+
+def then_interrupted(owner, name):
+    def call(*arguments, real=getattr(owner, name)):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    return mock.patch.object(owner, name, call)
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "bad index"])
+def test_a_batch_that_ends_early_leaves_no_copy_that_writes_into_reused_memory(ending):
+    target, origin, byte = Block("CL", 64), Block("CL:1", 64), np.dtype(np.uint8)
+    origin.allocator.write(origin.address, np.zeros(64), byte)
+    (batch,) = batches([Start(0, [Copy("CL", "CL:1", (1, 0), (2, 0), 64)])], {})
+    queue, slow_link = target.allocator, cl.UserEvent(driver.driver().context)
+    cl.enqueue_barrier(queue.transfers, [slow_link])
+    threading.Timer(0.2, slow_link.set_status, [cl.command_execution_status.COMPLETE]).start()
+    if ending == "Ctrl-C":
+        fault = then_interrupted(executor, "_copy")
+    else:  # as in a loop's body, whose checks may lie between an exchange's start and its wait
+        batch._checked, fault = 1, mock.patch.object(executor, "take_status", return_value=5)
+    with fault, contextlib.suppress(KeyboardInterrupt):
+        assert batch.run([0, target.address, origin.address]) == 5
+    queue.write(target.address, np.ones(64), byte)
+    queue.transfers.finish()
+    assert queue.read(target.address, (64,), byte).all()
+
+
+def test_an_interrupted_check_does_not_blame_the_next_one():
+    table = Tensor([1.0, 2.0])
+    with then_interrupted(cl, "enqueue_nd_range_kernel"), pytest.raises(KeyboardInterrupt):
+        table[Tensor([5])].realize()
+    assert table[Tensor([1])].tolist() == [2.0]
 
 
 def test_float32_training_has_no_doubles_even_on_a_gpu_that_has_them():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from minitensor.backends.cuda.chain import Table
 from minitensor.backends.cuda.driver import Event, Extent
 from minitensor.backends.cuda.gpu import Gpu, gpu_for
+from minitensor.errors import DeviceError
 from minitensor.runtime.allocator import host_array
 from minitensor.runtime.backend import backend_of
 from minitensor.runtime.commands import Copy
@@ -58,6 +60,7 @@ class Copies:
         pass
 
     def enqueue(self, table: Table) -> None:
+        self._awaited.clear()
         for gpu in self.gpus if self._fetches else ():
             with gpu.context:
                 gpu.context.record(gpu.ready, gpu.stream)
@@ -78,6 +81,16 @@ class Copies:
             for event in self._awaited.pop(gpu, ()):
                 with gpu.context:
                     gpu.context.stream_wait(gpu.stream, event)
+
+    def abandon(self) -> None:
+        """After an error or Ctrl-C at any point: joins whatever has begun, with an event or not."""
+        for gpu, sources in self._fetches.items():
+            with contextlib.suppress(DeviceError):  # the first error is the one to report
+                with gpu.context:
+                    copied = gpu.mark_copies()
+                for end in (gpu, *sources):
+                    with end.context:
+                        end.context.stream_wait(end.stream, copied)
 
     def _fetch(self, gpu: Gpu, sources: dict[Gpu, list[Copy]], table: Table) -> None:
         context, stream = gpu.context, gpu.peer_stream

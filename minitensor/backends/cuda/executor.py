@@ -58,13 +58,18 @@ def _copy(move: Copy, offset: int) -> Draft:
     return ends, lambda arguments, _: CopyNode(arguments, length)
 
 
+def _abandon(steps: Sequence[_Step]) -> None:
+    """The memory of what is in flight is about to be given back."""
+    for copies in (x for x in steps if isinstance(x, Copies)):
+        copies.abandon()
+
+
 def _enqueue(steps: Sequence[_Step], table: Table) -> None:
     try:
         for step in steps:
             step.enqueue(table)
-    except BaseException:  # the memory of what is in flight is about to be given back
-        for copies in (x for x in steps if isinstance(x, Copies)):
-            copies.join(copies.gpus)
+    except BaseException:
+        _abandon(steps)
         raise
 
 
@@ -154,6 +159,9 @@ class CudaBatch:
                 for step in steps:
                     for device, took in step.timed(self._table).items():
                         seconds[device] += took
+            except BaseException:
+                _abandon(steps)
+                raise
             finally:
                 status = self._status()
             if status:

@@ -7,6 +7,7 @@ to or from itself, and when it is several batches ahead.
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -112,6 +113,7 @@ class _Exchange:
 
     def enqueue(self, table: Sequence[int]) -> list[Any]:
         ready, events = {queue: api().enqueue_marker(queue.commands) for queue in self.queues}, []
+        self._last.clear()
         for queue in self.queues:
             queue.commands.flush()  # or another queue could wait for it for ever
         for move, to, source in self._moves:
@@ -204,23 +206,39 @@ class OpenCLBatch:
             return [exchange := _Exchange(moves), _Join(exchange, exchange.queues)]
         return [_Copies(moves)]
 
-    def _enqueue(self, table: Sequence[int]) -> tuple[int, list[Any]]:
-        def enqueued(works: Sequence[_Work]) -> list[Any]:
-            try:
-                return [event for work in works for event in making_room(work.enqueue, table)]
-            except BaseException:  # the memory of what is in flight is about to be given back
-                for exchange in (x for x in works if isinstance(x, _Exchange)):
-                    exchange.join(exchange.queues)
-                raise
+    def _abandon(self) -> None:
+        """After an early end at any point, when the run's memory is about to be given back.
 
-        with reporting(self._queues[0].name):
-            events = enqueued(self._work[: self._checked])
-            if status := take_status(self._checking):
-                return status, events
-            events += enqueued(self._work[self._checked :])
+        Later work then waits for whatever copies have begun, and is not blamed for a bad index.
+        """
+        cl = api()
+        with contextlib.suppress(cl.Error):  # the first error is the one to report
+            copied = [cl.enqueue_marker(queue.transfers) for queue in self._queues]
+            for queue in self._queues:
+                queue.transfers.flush()
+                cl.enqueue_barrier(queue.commands, copied)
             for queue in self._queues:
                 queue.commands.flush()
-            take_status(self._cutting)
+            for queue in {*self._checking, *self._cutting}:
+                queue.clear_status()
+
+    def _enqueue(self, table: Sequence[int]) -> tuple[int, list[Any]]:
+        def enqueued(works: Sequence[_Work]) -> list[Any]:
+            return [event for work in works for event in making_room(work.enqueue, table)]
+
+        with reporting(self._queues[0].name):
+            try:
+                events = enqueued(self._work[: self._checked])
+                if status := take_status(self._checking):
+                    self._abandon()
+                    return status, events
+                events += enqueued(self._work[self._checked :])
+                for queue in self._queues:
+                    queue.commands.flush()
+                take_status(self._cutting)
+            except BaseException:
+                self._abandon()
+                raise
             _unfinished.extend(events[-1:])
             if len(_unfinished) > _BATCHES_AHEAD:
                 _unfinished.popleft().wait()

@@ -104,6 +104,24 @@ def test_a_copy_is_made_before_its_source_is_overwritten(source):
     assert np.array_equal(contents(target), old)
 
 
+@pytest.mark.parametrize("way", ["run", "timed"])
+def test_a_copy_that_was_interrupted_never_writes_into_memory_that_is_reused(way):
+    old, new = random_bytes(64), random_bytes(64, seed=1)
+    target, origin, context = holding("CUDA", old), holding("CUDA:1", old), gpu_for("CUDA").context
+    (batch,) = batches([[Copy("CUDA", "CUDA:1", (1, 0), (2, 0), 64)]], {})
+
+    def interrupted(*arguments, real=context.copy_from):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(context, "copy_from", interrupted), pytest.raises(KeyboardInterrupt):
+        getattr(batch, way)([0, target.address, origin.address])
+    target.allocator.write(target.address, new, BYTE)
+    with context:
+        context.synchronize_all()
+    assert np.array_equal(contents(target), new)
+
+
 def test_a_graphs_copies_follow_the_table_and_are_left_out_when_their_ends_meet():
     commands = [[Copy("CUDA", "CUDA", (n + 1, 0), (n, 0), 32)] for n in (3, 2, 1)]
     (batch,) = batches(commands, {})
