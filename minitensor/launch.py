@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from minitensor import registry
-from minitensor.backends.mpi.ending import flush_output, launchers
+from minitensor.backends.mpi.ending import abort, announce, flush_output, launchers
 from minitensor.backends.mpi.transport import names
 from minitensor.backends.mpi.world import World, running
 from minitensor.base import system
@@ -133,9 +133,18 @@ def _join_job() -> World:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         sys.exit(f"minitensor.launch: MPI did not load ({error}): {_HOW_TO_INSTALL}")
-    everyone = MPI.COMM_WORLD
     _check_size(MPI)
-    _share_cores(machine := everyone.Split_type(MPI.COMM_TYPE_SHARED))
+    try:
+        running.append(_meet_the_others(MPI))
+    except (Exception, KeyboardInterrupt):  # MPI would wait for the others, which wait for this one
+        announce(f"{names([MPI.COMM_WORLD.Get_rank()])} did not start.\n{traceback.format_exc()}")
+        abort(MPI, 1)
+    return running[0]
+
+
+def _meet_the_others(mpi: Any) -> World:
+    everyone = mpi.COMM_WORLD
+    _share_cores(machine := everyone.Split_type(mpi.COMM_TYPE_SHARED))
     try:
         device = _own_device(machine.Get_rank())
         own: Target | str = target_of(device)
@@ -145,8 +154,7 @@ def _join_job() -> World:
     hosts = everyone.allgather(machine.bcast(everyone.Get_rank()))
     if problem := next((x for x in targets if isinstance(x, str)), None):
         sys.exit(f"minitensor.launch: {problem}" if everyone.Get_rank() == 0 else 1)
-    running.append(World(MPI, device, _suiting_all(targets), hosts))
-    return running[0]
+    return World(mpi, device, _suiting_all(targets), hosts)
 
 
 def _run_script(path: str) -> int:
@@ -195,7 +203,9 @@ def main() -> None:
     if job.rank > 0:
         drop_observers()  # rank 0 reports for all
         DEBUG.value, PROFILE.value, VIZ.value = 0, "", ""
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends the job
+        # Launchers send these to every rank. The script may want its workers for a last checkpoint.
+        for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
         try:
             job.serve()
         except BaseException:

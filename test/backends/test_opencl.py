@@ -120,7 +120,9 @@ def test_a_launch_that_never_has_room_is_a_memory_error():
 
 
 def then_interrupted(owner, name):
-    def call(*arguments, real=getattr(owner, name)):
+    real = getattr(owner, name)
+
+    def call(*arguments):
         real(*arguments)
         raise KeyboardInterrupt
 

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from bench import hosts
@@ -124,6 +125,19 @@ def test_a_killed_host_is_named_and_the_job_fails(open_mpi, state, count, tmp_pa
         read_until(job := start(network, count, open_mpi, script, state), "ready")
         network.kill(1)
         named = re.findall(r"the job has lost (\S+) on (\S+):", last_words(job, network))
+        assert named == [("WORKER:1", network.names[1])]
+
+
+@needs_hosts
+@both_mpis
+@pytest.mark.parametrize(("state", "count"), [("sending", 3), ("idle", 2)])
+def test_a_host_whose_daemon_dies_is_named_and_the_job_fails(open_mpi, state, count, tmp_path):
+    (script := tmp_path / "script.py").write_text(WAITING)
+    with hosts.hosts(count) as network:
+        read_until(job := start(network, count, open_mpi, script, state), "ready")
+        (rank,) = (x for x in map(psutil.Process, network.processes(1)) if "python" in x.name())
+        rank.parent().kill()
+        named = re.findall(r"has lost (\S+) on (\S+): MPI's daemon", last_words(job, network))
         assert named == [("WORKER:1", network.names[1])]
 
 

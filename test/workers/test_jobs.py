@@ -125,7 +125,7 @@ def ended(job, processes):
             "os.kill(processes[3], signal.SIGSTOP); Tensor.ones(9).shard(mesh, dp=0).sum().item()",
             "for WORKER:3",
         ),
-        ("os.kill(processes[1], signal.SIGKILL); time.sleep(99)", "Killed"),
+        ("os.kill(processes[1], signal.SIGKILL); time.sleep(99)", "WORKER:1 has ended.*Killed"),
     ],
     ids=["exception", "exit", "worker exception", "stuck", "stopped", "killed"],
 )
@@ -136,6 +136,60 @@ def test_a_failure_ends_the_whole_job(ending, words, tmp_path):
     (script := tmp_path / "script.py").write_text(PROLOGUE + patient + ending)
     job = start(4, script)
     assert re.search(words, ended(job, job.stdout.readline().split()), re.DOTALL)
+
+
+HANDLER_IN_A_STEP = """
+from minitensor.backends.mpi.transport import Transport
+x = Tensor([1, 2]).shard(mesh, dp=0).realize()
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+Transport.greatest = lambda *_: signal.raise_signal(signal.SIGTERM)
+x.sum().item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("parallel.cast(mesh, lambda rank: rank and os._exit(0))", "process of WORKER:1 has ended"),
+        (HANDLER_IN_A_STEP, "WORKER:0 failed in the middle of a step: SystemExit: 3"),
+        pytest.param(
+            "time.sleep(1); os.kill(os.getppid(), 9); time.sleep(99)", "", marks=pytest.mark.long
+        ),
+    ],
+    ids=["worker exits with 0", "handler exits in a step", "daemon killed"],
+)
+def test_a_rank_that_leaves_ends_the_job_at_once(ending, words, tmp_path):
+    (script := tmp_path / "script.py").write_text(PROLOGUE + ending)
+    job = start(2, script)
+    assert words in ended(job, job.stdout.readline().split())
+
+
+@pytest.mark.long
+def test_a_rank_that_cannot_start_ends_the_job(tmp_path):
+    (script := tmp_path / "script.py").write_text("print('ran')")
+    broken = "import minitensor.launch as x; x._own_device = lambda rank: 1 / 0; x.main()"
+    ranks = [["-n", "1", sys.executable, *how, script] for how in (LAUNCH, ["-c", broken])]
+    mpiexec = [Path(sys.executable).with_name("mpiexec"), *ranks[0], ":", *ranks[1]]
+    done = subprocess.run(mpiexec, capture_output=True, text=True, timeout=60, cwd=ROOT)
+    assert done.returncode and re.search("WORKER:1 did not start.*ZeroDiv", done.stderr, re.DOTALL)
+
+
+@pytest.mark.long
+def test_a_job_that_is_suspended_or_warned_of_its_end_goes_on(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        f"{PROLOGUE}signal.signal(signal.SIGUSR1, lambda *_: print('warned'))\n"
+        "print('busy')\n"
+        "parallel.cast(mesh, lambda rank: [time.sleep(0.1) for _ in range(10 * rank)])\n"
+        "print(Tensor([1, 2]).shard(mesh, dp=0).sum().item())"
+    )
+    job = start(2, script, WORKER_TIMEOUT="3")
+    processes = list(map(int, job.stdout.readline().split()))
+    assert job.stdout.readline() == "busy\n"
+    for pause, number in ((0.2, signal.SIGSTOP), (5, signal.SIGCONT), (0, signal.SIGUSR1)):
+        time.sleep(pause)
+        for process in processes:
+            os.kill(process, number)
+    assert (job.communicate(timeout=60)[0], job.returncode) == ("warned\n3\n", 0)
 
 
 def test_a_stuck_worker_three_hops_down_is_the_one_that_is_named(tmp_path):

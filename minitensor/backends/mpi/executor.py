@@ -7,10 +7,11 @@ and stops only at the waits that name it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, cast
 
@@ -363,26 +364,39 @@ class _Share:
         return table, staging
 
     def run(self, words: Sequence[int], variables: Sequence[int]) -> _Answer:
-        started = perf_counter()
         try:
             table, staging = self.memory_for(words)
-        except Exception:
-            _greatest(self._ranks, 1)
+        except BaseException:
+            with self._with_the_others():
+                _greatest(self._ranks, 1)
             raise
-        if _greatest(self._ranks, 0):  # another rank is out of memory, and says so
-            return 0, 0.0, {}
-        for own, at in self._variables:
-            table[own] = variables[at]
-        try:
+        with self._with_the_others():
+            if _greatest(self._ranks, 0):  # another rank is out of memory, and says so
+                return 0, 0.0, {}
+            started = perf_counter()  # only now, since another rank may have been slow to wake
+            for own, at in self._variables:
+                table[own] = variables[at]
             status = next(filter(None, (stage(table) for stage in self._stages)), 0)
             for number in list(self._in_flight):  # only after a check that failed
                 self._finish(number, table)
             Device[world().device].synchronize()
-        except Exception as error:  # the others are waiting for this rank's data
-            world().transport.abort(f"WORKER:{self._rank} failed in the middle of a step: {error}")
         del staging
         counts = {at: table[own] for own, at in self._variables if own in self._iterations}
         return status, perf_counter() - started, counts
+
+    @contextlib.contextmanager
+    def _with_the_others(self) -> Iterator[None]:
+        """A rank that left would keep the others waiting, and free memory that messages point to.
+
+        So any exception ends the job. On rank 0, one may also come from a signal's handler.
+        """
+        try:
+            yield
+        except KeyboardInterrupt:  # which ends the job in any command
+            raise
+        except BaseException as error:
+            reason = f"{type(error).__name__}: {error}"
+            world().transport.abort(f"WORKER:{self._rank} failed in the middle of a step: {reason}")
 
 
 def _greatest(ranks: tuple[int, ...], value: int) -> int:

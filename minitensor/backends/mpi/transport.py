@@ -60,6 +60,17 @@ class Transport:
         self._wake, self._is_open = threading.Event(), True
         self._thread = threading.Thread(target=self._background, name="MPI", daemon=True)
         self._thread.start()
+        self._guard = ending.guard_exit(names([self.rank])) if self.rank else None
+        for daemon in ending.launchers(ending.DAEMONS)[:1]:
+            threading.Thread(target=self._outlive, args=[daemon], daemon=True).start()
+
+    def _outlive(self, daemon: int) -> None:
+        """MPICH may not notice that a daemon has died, and Open MPI names no rank."""
+        ending.wait_until_orphaned(daemon)
+        if self._is_open:
+            if self._witness is not None:
+                witness.report_orphan(self._witness)
+            self._fail("")  # there is nobody to take its output
 
     def _call_witness(self, hosts: Sequence[int]) -> subprocess.Popen[bytes] | None:
         if not self._communicator.bcast(bool(ending.launchers())):  # srun names a lost task itself
@@ -111,9 +122,11 @@ class Transport:
 
     def _wait(self, poll: Callable[[], Any], whom: Callable[[], object], patience: float) -> None:
         """Until `poll` gives true, or `patience` times the timeout has passed."""
-        start, spin = time.monotonic(), _IDLE_SPIN if patience == IDLE else _BUSY_SPIN
+        last, passed, spin = time.monotonic(), 0.0, _IDLE_SPIN if patience == IDLE else _BUSY_SPIN
         while not poll():
-            if (passed := time.monotonic() - start) > self.timeout * patience:
+            # Time in which this rank did not run, as when a whole job is suspended, does not count.
+            passed, last = passed + min((now := time.monotonic()) - last, 2 * PERIOD), now
+            if passed > self.timeout * patience:
                 self._fail(waited(whom(), self.timeout))
             if passed < spin:
                 os.sched_yield()
@@ -187,8 +200,8 @@ class Transport:
         self._thread.join()
         self._heartbeat.close()
         self._wait(self._heartbeat.is_closed, lambda: names(self._heartbeat.neighbours), 1)
-        if self._witness is not None:
-            self._witness.communicate(b"\n")
+        for companion in filter(None, (self._witness, self._guard)):
+            companion.communicate(b"\n")
 
 
 def names(ranks: Sequence[int]) -> str:

@@ -1,9 +1,10 @@
-"""Names the ranks of a host whose processes are killed while its network stays up.
+"""Names the ranks of a host whose processes, or MPI's daemon, die while its network stays up.
 
 mpiexec then kills the other ranks and drops their output, long before a heartbeat is missed. So
 each host has one small process that mpiexec does not know of. On rank 0's host that is the witness,
 which is this file. On the others it is a shell that holds a connection to the witness, and says
 goodbye once its rank has ended. A connection that closes with no goodbye is that of a killed host.
+A rank that outlives its daemon says so by the same way.
 
 This imports only the standard library, so that the witness starts at once and stays small.
 """
@@ -19,12 +20,13 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import IO, Any, cast
 
 _LONGEST_CONNECT = 10.0  # seconds
 _LONGEST_LAUNCHER = 3.0  # from the loss until mpiexec has had its say
 _GRACE = 1  # after a rank's sudden end, in which the rest of its host may be killed too
-_HOLD = f"read _ || sleep {_GRACE}; echo"
+_HOLD = f'read line || sleep {_GRACE}; echo "$line"'
+_GOODBYE, _ORPHAN = b"\n", b"o"
 _TOKEN_BYTES = 16
 
 
@@ -52,7 +54,7 @@ def attend(
         server.settimeout(_LONGEST_CONNECT)
         everyone.bcast((socket.gethostname(), server.getsockname()[1], token))
         expected = {_hello(token, at): x for at, x in enumerate(everyone.gather(None)) if x}
-        names: dict[int, str] = {}  # by descriptor
+        names = {0: name}  # by descriptor
         with contextlib.suppress(TimeoutError):
             while expected:
                 connection = stack.enter_context(server.accept()[0])
@@ -68,7 +70,13 @@ def attend(
             *(f"{at}={x}" for at, x in names.items()),
         ]
         command = [sys.executable, "-I", "-S", __file__, *map(str, arguments)]
-        return _detached(command, stdout=subprocess.DEVNULL, pass_fds=list(names))
+        return _detached(command, stdout=subprocess.DEVNULL, pass_fds=list(names)[1:])
+
+
+def report_orphan(process: subprocess.Popen[bytes]) -> None:
+    """Tells what `attend` gave that the host's daemon has died."""
+    with contextlib.suppress(OSError, ValueError):
+        os.write(cast(IO[bytes], process.stdin).fileno(), _ORPHAN + _GOODBYE)
 
 
 def _hello(token: bytes, rank: int) -> bytes:
@@ -86,22 +94,24 @@ def _detached(command: list[str], **streams: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **streams)
 
 
-def _killed_host(names: dict[int, str]) -> str | None:
-    """Waits for one, until rank 0 has ended."""
+def _lost_host(names: dict[int, str]) -> str | None:
+    """Waits for one, until rank 0 has ended. It gives its name and its fate."""
     selector, patience = selectors.DefaultSelector(), None
-    for descriptor in (0, *names):
+    for descriptor in names:
         selector.register(descriptor, selectors.EVENT_READ)
     while ready := selector.select(patience):
         for key, _ in ready:
             selector.unregister(key.fd)
             try:
-                is_goodbye = bool(os.read(key.fd, 1))
+                said = os.read(key.fd, 1)
             except OSError:
-                is_goodbye = False
+                said = b""
+            if said == _ORPHAN:
+                return f"{names[key.fd]}: MPI's daemon there has died"
             if key.fd == 0:
-                patience = 0 if is_goodbye else _GRACE
-            elif not is_goodbye:
-                return names[key.fd]
+                patience = 0 if said else _GRACE
+            elif not said:
+                return f"{names[key.fd]}: its processes were killed"
     return None
 
 
@@ -118,14 +128,14 @@ def _main(mpiexec: int, its_stderr: str, is_open_mpi: bool, names: dict[int, str
     with contextlib.suppress(OSError):
         os.dup2(os.open(its_stderr, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 2)
         is_direct = True
-    if (lost := _killed_host(names)) is None:
+    if (lost := _lost_host(names)) is None:
         return
     if mpiexec and is_open_mpi:  # left to itself, it exits with 0 when it has lost a daemon
         with contextlib.suppress(OSError):
             os.kill(mpiexec, signal.SIGKILL)
     if is_direct:  # in a file, mpiexec would write over these words
         _wait_for(its_stderr)
-    print(f"minitensor: the job has lost {lost}: its processes were killed.", file=sys.stderr)
+    print(f"minitensor: the job has lost {lost}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -157,9 +157,11 @@ class World:
         """Ends `serve` on the other ranks, or else the job: they would wait for ever."""
         try:
             self.cast(Selection(range(self.size)), _stop)
+            self.transport.close()
         except DeviceError as error:
             self.transport.abort(str(error))
-        self.transport.close()
+        except BaseException:  # Python would only print it, and go on to wait for the workers
+            self.transport.abort(f"the workers could not be stopped.\n{traceback.format_exc()}")
 
 
 def _stop(rank: int) -> None:
