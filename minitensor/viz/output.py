@@ -12,7 +12,10 @@ from minitensor.base.folders import atomic_write
 
 def short_location(place: str) -> str:
     """A file and line, from the working folder if it lies there."""
-    return place.removeprefix(os.getcwd() + os.sep)
+    try:
+        return place.removeprefix(os.getcwd() + os.sep)
+    except FileNotFoundError:  # as at the exit of a script that has worked in a temporary folder
+        return place
 
 
 def source_text(place: str) -> str:

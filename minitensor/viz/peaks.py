@@ -35,16 +35,19 @@ class Peaks(NamedTuple):
 
 def _best_seconds(step: Callable[[Tensor], Tensor], count: int, device: str, rounds: int) -> float:
     """Of `x = step(x)`, on so many floats. Nothing holds the old `x`, so it may be overwritten."""
-    x, times = Tensor.zeros(count, dtype=dtypes.float32, device=device), []
+    x, wholes, pythons = Tensor.zeros(count, dtype=dtypes.float32, device=device), [], []
     realize_only([x._own])
     for _ in range(1 + rounds):
         x = step(x)
-        before = GlobalCounters.time_sum_s  # which leaves Python's part out
+        started, before = time.perf_counter(), GlobalCounters.time_sum_s
         realize_only([x._own])
-        queued = time.perf_counter()
+        pythons.append(time.perf_counter() - started - (GlobalCounters.time_sum_s - before))
         backend_of(device).synchronize(device)
-        times.append(time.perf_counter() - queued + GlobalCounters.time_sum_s - before)
-    return min(times)
+        wholes.append(time.perf_counter() - started)
+    if backend_of(device).in_host_memory:
+        return min(whole - python for whole, python in zip(wholes, pythons, strict=True))
+    # A device with a queue works on while Python is held up, so only Python's least is left out.
+    return min(wholes) - min(pythons)
 
 
 def measure(device: str, rounds: int) -> Peaks:

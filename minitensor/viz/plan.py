@@ -5,6 +5,7 @@ It is gathered as plain data while the plan is made and run, so it keeps no grap
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ from minitensor.uop.rewrite import toposort
 from minitensor.viz.lifetimes import lifetimes
 from minitensor.viz.output import short_location, source_text
 from minitensor.viz.peaks import peaks_of
+from minitensor.viz.timeline import Event, Lane, scheduled_starts
 
 _LONGEST_ARG = 400
 _MOST_EVENTS = 20_000  # on the timeline; a loop's steps repeat
@@ -42,12 +44,6 @@ class _Node(NamedTuple):
     texts: tuple[str, ...]  # the op, the type, the placement and the arg
     origin: Origin
     sources: list[int]
-
-
-class _Event(NamedTuple):
-    step: int
-    start: float
-    lanes: dict[tuple[str, str], float]
 
 
 def _type(node: UOp, size: Callable[[Dim], object] = repr) -> str:
@@ -93,6 +89,7 @@ class Compilation:
     def __init__(self) -> None:
         self.passes: list[tuple[str, dict[str, int], list[_Node] | None]] = []
         self.steps: list[dict[str, Any]] = []
+        self.source = functools.cache(source_text)
         self._numbers: dict[UOp, int] = {}  # of the latest pass, until the steps come
         self._root: UOp | None = None
 
@@ -110,6 +107,8 @@ class Compilation:
             sources = [self._numbers[source] for source in node.src]
             nodes.append(_Node(tuple(map(sys.intern, texts)), origin, sources))
         self.passes.append((name, dict(fired), nodes))
+        for place in {place for x in nodes for place in (*x.origin.callers, x.origin.place)}:
+            self.source(place)  # now, since the file may be edited before the page is written
 
     def add_steps(self, steps: Sequence[Step], forms: Forms) -> None:
         for step in steps:
@@ -158,11 +157,16 @@ class Plan:
                 compiled.steps, schedule.steps, self.launches, strict=True
             )
         ]
+        self._ends = {
+            at: [device for value in step.arguments for device in devices_of(value)]
+            for at, step in enumerate(schedule.steps)
+            if isinstance(step.call, Exchange)
+        }
         self._donated: dict[int, int] = {}  # for an input, the output that got its memory
-        self._events: list[_Event] = []  # of the run that is going on
+        self._events: list[Event] = []  # of the run that is going on
         self._seconds: dict[int, float] = defaultdict(float)
         self._calls: Counter[int] = Counter()
-        self._fastest: list[_Event] = []
+        self._fastest: list[Event] = []
         self._fastest_key = (0, 0.0)
 
     @property
@@ -186,7 +190,7 @@ class Plan:
             self._seconds[step] += max(run.seconds.values())
             self._calls[step] += 1
             if len(self._events) < _MOST_EVENTS:
-                self._events.append(_Event(step, run.start, run.lanes))
+                self._events.append(Event(step, run.start, run.lanes))
 
     def _finish_run(self) -> None:
         """Keeps each step's best time, and the timeline of the fastest run that got furthest."""
@@ -219,13 +223,13 @@ class Plan:
         """For `web/model.js`. `text` gives a string's number in a table that all plans share."""
         self._finish_run()
         origins: dict[Origin, int] = {}
-        lanes: dict[tuple[str, str], int] = {}
+        lanes: dict[Lane, int] = {}
 
         def origin(of: Origin) -> int:
             return origins.setdefault(of._replace(graph=-1, number=-1), len(origins))
 
         def frames(places: Sequence[str]) -> list[list[int]]:
-            return [[text(short_location(x)), text(source_text(x))] for x in places if x]
+            return [[text(short_location(x)), text(self.compiled.source(x))] for x in places if x]
 
         def row(node: _Node) -> list[Any]:
             return [*map(text, node.texts), origin(node.origin), node.origin.number, node.sources]
@@ -249,13 +253,17 @@ class Plan:
             for step, launch in zip(self._steps, self.launches, strict=True)
         ]
         start = self._fastest[0].start if self._fastest else 0
+        scheduled = scheduled_starts(self._fastest, self._linked.launches, self._ends)
         events = [
             [
                 event.step,
                 round(event.start - start, 9),
-                [[lanes.setdefault(x, len(lanes)), round(s, 9)] for x, s in event.lanes.items()],
+                [
+                    [lanes.setdefault(lane, len(lanes)), round(seconds, 9), round(starts[lane], 9)]
+                    for lane, seconds in event.lanes.items()
+                ],
             ]
-            for event in self._fastest
+            for event, starts in zip(self._fastest, scheduled, strict=True)
         ]
         return {
             "number": self.number,
@@ -266,6 +274,7 @@ class Plan:
             "events": events,
             "isCut": len(events) == _MOST_EVENTS,
             "lanes": list(lanes),
+            "overlaps": any(backend_of(device).overlaps for device, _ in lanes),
             "origins": [
                 [x.op, x.is_backward, frames((*x.callers, x.place)), x.labels] for x in origins
             ],

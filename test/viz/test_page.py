@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import random
 import re
 import sys
@@ -16,7 +17,7 @@ from minitensor.uop import rewrite
 from minitensor.uop.opcodes import Ops
 from minitensor.viz import peaks
 from minitensor.viz.page import VizPage
-from test.common import run_python
+from test.common import BACKENDS, run_python
 from test.viz.browser import Script, Viewer, chromium, number
 
 PRODUCT = """
@@ -395,7 +396,7 @@ def clocked(start, stream=lambda launch: ""):
 
     def run(launch, _, seconds, is_emulated):
         each = dict.fromkeys(seconds, 1e-3)
-        return real(launch, 1e-3 * start(launch.name), each, is_emulated, stream(launch))
+        return real(launch, 1e-3 * start(launch.name), each, False, stream(launch))
 
     return mock.patch.object(executable, "Run", run)
 
@@ -431,8 +432,9 @@ def test_bubbles_and_overlap_show(view, script):
     assert viewer.text(".note").startswith(
         "6 ms. Devices are idle for 50% of it, and overlap two streams for 0%"
     )
-    viewer.tab("As early as possible")
-    assert viewer.text(".note").startswith("4 ms. Devices are idle for 38%")
+    viewer.tab("As scheduled")
+    assert viewer.text(".note").startswith("5 ms. Devices are idle for 40%")
+    assert "these share their cores" in viewer.text(".note")
     found = lanes(viewer)
     (_, left, width), bubble = found["LLVM compute"][0], found["LLVM:1 compute"][0][1]
     assert bubble - left == pytest.approx(2 * width, abs=1)
@@ -445,6 +447,39 @@ def test_bubbles_and_overlap_show(view, script):
     ((_, first, width),), ((_, second, _),) = found["LLVM compute"], found["LLVM side"]
     assert second - first == pytest.approx(width / 2, abs=1)
     assert "overlap two streams for 13%" in viewer.text(".note")
+
+
+@pytest.mark.parametrize(("overlap", "length"), [(1, 4), (0, 5)])
+def test_the_timeline_opens_on_the_overlap_that_the_plan_has(view, script, overlap, length):
+    """Four products, of which the first is sent away while the others are computed."""
+    source = """
+        from minitensor import Tensor
+        w = Tensor([[1.0, 2.0], [3.0, 4.0]]).realize()
+        sent = (first := w @ w).to("CUDA:1")
+        Tensor.realize(sent, first @ w @ w @ w)
+    """
+    with clocked(lambda name: 0):
+        viewer = view(script(source, **BACKENDS["CUDA"], OVERLAP=overlap))
+    viewer.press("3")
+    assert viewer.text(".note").startswith(f"{length} ms.")
+    found = lanes(viewer)
+    ((_, copy, _),), kernels = found["CUDA:1 copy"], [bar[1] for bar in found["CUDA compute"]]
+    assert (copy in kernels) == bool(overlap)
+
+
+def test_a_script_that_is_edited_or_loses_its_folder_still_shows_its_lines(
+    view, script, monkeypatch
+):
+    monkeypatch.chdir(os.getcwd())  # to come back
+    run = script("""
+        import os, tempfile
+        from minitensor import Tensor
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            Tensor([1.0, 2.0]).exp().realize()
+        open(__file__, "w").close()
+    """)
+    assert view(run).stack[-1] == [run.place("exp"), run.source(run.place("exp"))]
 
 
 def test_memory_shows_the_tensors_alive_at_the_peak(view, script):

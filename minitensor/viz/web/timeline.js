@@ -16,20 +16,6 @@ function measuredStarts(events) {
   return events.map(event => starts.get(event) - first);
 }
 
-// Each event's start if it waited only for its lanes and for the tensors that it reads.
-function earliestStarts(events) {
-  const free = new Map(), done = new Map();
-  let iteration = 0;  // when the last iteration of a loop was over
-  return events.map(({ step, parts, seconds }, at) => {
-    if (step.id <= events[at - 1]?.step.id) iteration = Math.max(...free.values());
-    const waits = [iteration, ...parts.map(([lane]) => free.get(lane)), ...step.reads.map(tensor => done.get(tensor.writer))];
-    const start = Math.max(0, ...waits.filter(Boolean));
-    parts.forEach(([lane, own]) => free.set(lane, start + own));
-    done.set(step, start + seconds);
-    return start;
-  });
-}
-
 // The time for which at least one of the intervals lasts.
 function covered(intervals) {
   let [total, end] = [0, 0];
@@ -68,7 +54,7 @@ class TimelineView {
       return;
     }
     const modes = html("div", { class: "tabs", role: "tablist", "aria-label": "Start times" });
-    this.showMode = tabs(modes, ["As measured", "As early as possible"], mode => { this.arrange(mode); this.update(); });
+    this.showMode = tabs(modes, ["As measured", "As scheduled"], mode => { this.arrange(mode); this.update(); });
     const keys = {
       ArrowLeft: () => this.walk(-1), ArrowRight: () => this.walk(1), Home: () => this.walk(-Infinity), End: () => this.walk(Infinity),
       ArrowUp: () => this.changeLane(-1), ArrowDown: () => this.changeLane(1), Enter: () => app.open("graph"),
@@ -82,27 +68,33 @@ class TimelineView {
     this.list = new KernelsView(plan).list;  // what its filter leaves out is dimmed on the lanes
     this.element = html("div", { class: "column" }, html("div", { class: "toolbar" }, modes, legend, zoomButtons(this)),
       this.focus, this.note, this.list.element);
-    this.arrange(0);
+    this.arrange(+plan.overlaps);
     new ResizeObserver(() => this.draw()).observe(this.focus);
   }
 
   arrange(mode) {
-    const starts = (mode ? earliestStarts : measuredStarts)(this.events);
+    const measured = measuredStarts(this.events);
     const lanes = this.plan.lanes.map(([device, stream]) => ({ device, stream, intervals: [] }));
-    this.events.forEach(({ step, parts }, at) => parts.forEach(([lane, seconds]) =>
-      lanes[lane].intervals.push({ step, start: starts[at], end: starts[at] + seconds })));
+    const whole = this.events.map(({ step, parts }, at) => {
+      const own = parts.map(([lane, seconds, scheduled]) => {
+        const start = mode ? scheduled : measured[at], interval = { step, start, end: start + seconds };
+        lanes[lane].intervals.push(interval);
+        return interval;
+      });
+      return { step, start: best(own, x => -x.start).start, end: best(own, x => x.end).end };
+    });
     const name = lane => `${lane.device.includes(":") ? lane.device : `${lane.device}:0`} ${lane.stream}`;
     this.lanes = lanes.sort((a, b) => name(a).localeCompare(name(b), "en", { numeric: true }));
     for (const lane of lanes) lane.busy = covered(lane.intervals.sort((a, b) => a.start - b.start));
-    const whole = this.events.map(({ step, seconds }, at) => ({ step, start: starts[at], end: starts[at] + seconds }));
     [this.calls, this.length] = [callRows(whole), best(whole, interval => interval.end).end];
     [this.from, this.to] = [0, this.length];
     const devices = [...Map.groupBy(lanes, lane => lane.device).values()];
     const busy = sum(devices, own => covered(own.flatMap(lane => lane.intervals))), room = devices.length * this.length;
     this.note.textContent = classes(`${duration(this.length)}. Devices are idle for ${percent(Math.max(0, +(1 - busy / room).toFixed(6)))} of it,`,
       `and overlap two streams for ${percent(Math.max(0, +((sum(lanes, lane => lane.busy) - busy) / room).toFixed(6)))}.`,
-      mode ? "A prediction: each step starts once its lanes are free and its inputs are written."
-        : "The fastest run, without the time in which no lane worked.",
+      mode ? "A prediction: the measured times, with the plan's own order and waits."
+        : "The fastest run, timed one step after another, without the time between them.",
+      mode && !this.plan.overlaps && devices.length > 1 && "It is for separate devices: these share their cores, and take turns.",
       this.plan.isCut && `Only the first ${counted(this.events.length, "step")} are drawn.`);
     this.showMode(mode);
   }
