@@ -239,6 +239,7 @@ def largest_finite(dtype: DType) -> float:
 
 
 @functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=64)  # a dtype's name is slow to make
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """Our dtype for a NumPy dtype of either byte order."""
     if dtype.name not in _BY_NAME:

@@ -5,11 +5,14 @@ up what reaches a node by several paths. The result is more graph, and nothing i
 
     before:  y = sin(x) * x, with the gradient g
     after:   dx = g * sin(x) + (g * x) * cos(x)
+
+A COMPOSITE needs no rule. Its gradient is another, whose function differentiates the first one's.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence, Set
+from typing import Any
 
 from minitensor.autodiff.accumulate import accumulate
 from minitensor.autodiff.loops import Arrived, loop_gradients
@@ -17,9 +20,13 @@ from minitensor.autodiff.rematerialize import Rematerializer
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
 from minitensor.base.origins import NOWHERE, Origin, origin_scope
 from minitensor.base.settings import Switch, this_thread
+from minitensor.uop import composites, tensors
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.rewrite import toposort
+from minitensor.uop.records import CompositeArg
+from minitensor.uop.rewrite import substitute, toposort
+
+_COMPOSITE = Ops.COMPOSITE
 
 
 def leaf_gradients(
@@ -30,7 +37,9 @@ def leaf_gradients(
     A tensor that was written between two uses has two LEAF nodes and one token; it gets the sum.
     """
     by_token: dict[object, UOp] = {}
-    for leaf, gradient in gradients_at_leaves(root, seed, tokens).items():
+    with origin_scope(NOWHERE):
+        by_leaf = _flow_back(root, seed, tokens, outermost=False)
+    for leaf, gradient in by_leaf.items():
         if leaf.arg not in by_token:
             by_token[leaf.arg] = gradient
         elif not leaf.src[0].needs_grad:  # else an intermediate, under its later self
@@ -41,8 +50,8 @@ def leaf_gradients(
 def gradients_at_leaves(
     root: UOp, seed: UOp, tokens: Container[object] | None = None, outermost: bool = False
 ) -> dict[UOp, UOp]:
-    """By LEAF node, the latest first. With `outermost`, nothing flows on below one."""
-    with origin_scope(NOWHERE):
+    """In primitives, by LEAF node, the latest first. With `outermost`, nothing flows below one."""
+    with origin_scope(NOWHERE), composites.in_primitives():
         return _flow_back(root, seed, tokens, outermost)
 
 
@@ -82,7 +91,8 @@ def _propagate(
         if node in by_kernel and node.op is Ops.LOOP:
             if node not in wanted:
                 continue
-            flows = loop_gradients(node, by_kernel[node], wanted, remat, _propagate)
+            with composites.in_primitives():
+                flows = list(loop_gradients(node, by_kernel[node], wanted, remat, _propagate))
         elif node in by_kernel:
             seen = remat.seen_by_rule(node, next(iter(by_kernel[node].values())))
             flows = zip(node.src, custom_kernel_gradients(seen, by_kernel[node]), strict=True)
@@ -98,10 +108,38 @@ def _propagate(
                 if outermost:
                     continue
             seen = remat.seen_by_rule(node, gradient)
-            flows = zip(node.src, RULES[node.op](gradient, seen), strict=True)
+            if node.op is _COMPOSITE:
+                flows = _composite_flows(gradient, node, seen, wanted)
+            else:
+                flows = zip(node.src, RULES[node.op](gradient, seen), strict=True)
         for source, flow in flows:
             if flow is not None and source in wanted:
                 # Undoing broadcasts and casts here keeps that out of every rule.
                 flow = sum_to(flow, source.shape).cast(source.dtype)
                 arrived.setdefault(source, []).append(flow)
     return by_leaf
+
+
+def _composite_flows(g: UOp, node: UOp, seen: UOp, wanted: Set[UOp]) -> list[tuple[UOp, UOp]]:
+    function, keywords, any_sizes, result, *_ = node.arg
+    sources, of = (g, seen, *seen.src), (function, keywords, result)
+    asked = [(at, x) for at, x in enumerate(node.src) if x in wanted]
+    if composites.are_wanted() and g.device in (None, node.device):
+        form = _composite_gradients, (("of", of),), any_sizes
+        return [
+            (x, UOp(_COMPOSITE, x.dtype, sources, CompositeArg(*form, at, x.shape, True)))
+            for at, x in asked
+        ]
+    gradients = _composite_gradients(*sources, of=of)
+    return [(x, gradients[at]) for at, x in asked]
+
+
+def _composite_gradients(g: UOp, y: UOp, *operands: UOp, of: tuple[Any, ...]) -> tuple[UOp, ...]:
+    """For each operand of a composite whose value is `y`. That may be in memory, so it is read."""
+    (function, keywords, result), leaves = of, composites.marked(operands)
+    with composites.in_primitives():
+        made = function(*leaves, **dict(keywords))
+        root = made if result is None else made[result]
+        found = _flow_back(root, g, None, outermost=True)
+    given = {x: x for x in (g, *g.src)} | {root: y} | dict(zip(leaves, operands, strict=True))
+    return substitute((found[x] if x in found else tensors.zeros_like(x) for x in leaves), given)

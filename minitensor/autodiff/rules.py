@@ -14,6 +14,7 @@ from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.dtype import accumulator_dtype, dtypes
 from minitensor.errors import MinitensorError
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite
 from minitensor.uop.node import Dim, Shape, UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import COMPARISONS
@@ -21,6 +22,7 @@ from minitensor.uop.opinfo import COMPARISONS
 Gradients = Sequence[UOp | None]
 
 
+@composite
 def chain(gradient: UOp, derivative: UOp) -> UOp:
     """Their product, where the derivative may be infinite or NaN.
 

@@ -150,6 +150,7 @@ class _ThreadState(threading.local):
     # While a function is traced, nothing is computed and tensors report to this object: see
     # `created`, `touched`, `grad_touched` and `drew` in trace/tracer.py.
     tracer: Any = None
+    decomposes: bool = False  # whether composites give their primitives: see uop/composites.py
     origin: Any = None  # of new nodes, where they do not come straight from the user's line
     labelled: tuple[str, tuple[str, ...]] = ("", ())  # an op and labels: see base/origins.py
     autocast: Any = None  # the 16-bit dtype, inside an `autocast` block

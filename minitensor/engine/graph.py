@@ -21,6 +21,7 @@ from minitensor.dtype import dtypes
 from minitensor.engine.values import packed_spec, packing_of, unannotated
 from minitensor.errors import ShapeError
 from minitensor.runtime.storage import TensorSpec
+from minitensor.uop.composites import decompose
 from minitensor.uop.node import Dim, UOp, as_dim
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ANNOTATIONS
@@ -32,6 +33,7 @@ from minitensor.uop.tensors import is_annotation
 _SCALARS = frozenset({Ops.CONST, Ops.BIND, Ops.VAR})
 _MAY_HAVE_NO_ENTRY = _SCALARS | ANNOTATIONS | {Ops.CALL}
 _CONST, _BUFFER, _ANYWHERE = Ops.CONST, Ops.BUFFER, Ops.ANYWHERE  # an enum is slow to look into
+_COMPOSITE = Ops.COMPOSITE
 _record = tuple.__new__  # a third of the time of a named tuple's own constructor
 _SPECIAL = {Ops.CHECK, Ops.CUSTOM_KERNEL, Ops.COUNTER}
 # Their args may hold bound variables or functions, which differ from step to step; a CHECK's line.
@@ -219,9 +221,40 @@ def build(
     origins: Mapping[int, Origin],
     adjust: Callable[[int, UOp], UOp] | None = None,
 ) -> UOp:
-    """The SINK of the graph that has this structure, with numbered inputs and variables."""
+    """The SINK of the graph that has this structure, in primitives, with numbered inputs."""
     nodes = nodes_of(structure, origins, adjust)
-    return UOp.sink(*(nodes[position] for position in structure[1]))
+    roots = [nodes[position] for position in structure[1]]
+    return UOp.sink(*(decompose(roots) if any(x.op is _COMPOSITE for x in nodes) else roots))
+
+
+def structure_of(roots: Sequence[UOp], arg_of: Callable[[UOp], Any]) -> Structure:
+    """Of a graph whose inputs and variables are numbered already."""
+    entries: list[Entry] = []
+    positions: dict[UOp, Any] = {}
+    for node in toposort(roots):
+        if node.op in _SCALARS:
+            positions[node] = node
+        else:
+            positions[node], sources = len(entries), map(positions.__getitem__, node.src)
+            entries.append((node.op, node.dtype, arg_of(node), tuple(sources)))
+    return tuple(entries), tuple(positions[x] for x in roots)
+
+
+def for_any_sizes(structure: Structure) -> Structure:
+    """With the primitives of each composite that is written for fixed sizes."""
+    if all(op is not _COMPOSITE or arg.any_sizes for op, _, arg, _ in structure[0]):
+        return structure
+    nodes, loops = nodes_of(structure), dict[int, int]()
+    inputs = [node for node in nodes if node.op is _BUFFER]  # they all stay, and in this order
+    roots = decompose([nodes[at] for at in structure[1]], lambda arg: not arg.any_sizes)
+
+    def arg_of(node: UOp) -> Any:
+        if node.op is not Ops.COUNTER:
+            return node.arg
+        return node.arg._replace(identity=loops.setdefault(node.arg.identity, len(loops)))
+
+    entries, outputs = structure_of([*inputs, *roots], arg_of)
+    return entries, outputs[len(inputs) :]
 
 
 def input_specs(structure: Structure) -> list[TensorSpec]:

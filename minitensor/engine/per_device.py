@@ -16,7 +16,7 @@ from typing import Any
 
 from minitensor.base.mesh import Sharding
 from minitensor.dtype import dtypes
-from minitensor.engine.graph import Entry, Structure
+from minitensor.engine.graph import structure_of
 from minitensor.runtime.storage import TensorSpec
 from minitensor.schedule.steps import Step
 from minitensor.uop.node import UOp, as_index
@@ -37,15 +37,7 @@ class PerDevice:
         self._actual: dict[Any, Any] = {}  # by stand-in
         self._starts: dict[UOp, UOp] = {}
         self._without_boxes = functools.cache(_without_boxes)  # a model's layers repeat them
-        entries: list[Entry] = []
-        positions: dict[UOp, Any] = {}
-        for node in toposort(local.src):
-            if node.op in (Ops.CONST, Ops.VAR):
-                positions[node] = node
-            else:
-                positions[node], sources = len(entries), map(positions.__getitem__, node.src)
-                entries.append((node.op, node.dtype, self._arg(node), tuple(sources)))
-        self.structure: Structure = tuple(entries), tuple(positions[x] for x in local.src)
+        self.structure = structure_of(local.src, self._arg)
 
     def _arg(self, node: UOp) -> Any:
         if node.op is Ops.MULTI:

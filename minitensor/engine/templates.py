@@ -33,7 +33,7 @@ from minitensor.engine.compile import (
     without_collections,
 )
 from minitensor.engine.executable import Executable
-from minitensor.engine.graph import Graph, Structure, build, input_specs, nodes_of
+from minitensor.engine.graph import Graph, Structure, build, for_any_sizes, input_specs, nodes_of
 from minitensor.engine.per_device import PerDevice
 from minitensor.engine.size_inference import SymbolicSizes
 from minitensor.engine.skeleton import Filling, Skeleton, filling_for, join, kinds_of_offsets, split
@@ -173,6 +173,9 @@ class _Family:
     def has_many_sizes(self) -> bool:
         return len(self._runs) >= _FEW_SIZES
 
+    def has_other_sizes(self, sizes: tuple[Dim, ...]) -> bool:
+        return bool(self._runs) and sizes != next(iter(self._runs))
+
     def has_fixed(self, sizes: tuple[Dim, ...]) -> bool:
         """Counts a run, and says whether its sizes have just proved to be ones that stay."""
         if self.has_many_sizes:
@@ -269,6 +272,10 @@ class Templates:
             family = self._families.put(digest, _Family(skeleton, context))
         if NOOPT:
             return None, family
+        if family.has_other_sizes(filling.sizes) and not request.origins:
+            structure = for_any_sizes(request.structure)
+            if structure is not request.structure:
+                return self._from_template(request._replace(structure=structure))
         call = family.call(filling, request.shards) or self._by_coincidence(request)
         has_fixed = family.has_fixed(filling.sizes)
         if call is not None and not (has_fixed and call.is_resized):

@@ -49,7 +49,7 @@ class Linear(Layer):
         self.bias = _uniform_weights(out_features, fan_in=in_features, **options) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.linear(self.weight.transpose(), self.bias)
+        return x._dense(self.weight, self.bias)
 
 
 class Conv2d(Layer):

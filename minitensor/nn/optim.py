@@ -6,6 +6,7 @@ updates are always fused.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -17,8 +18,8 @@ from minitensor.nn.optimizer import (
     Optimizer,
     OptimizerGroup,
     Update,
+    copied_on,
     distinct_tensors,
-    on_devices_of,
 )
 from minitensor.nn.schedules import (
     CosineAnnealingLR,
@@ -34,6 +35,7 @@ from minitensor.tensor.hints import hint_module
 from minitensor.tensor.options import BELOW_ONE, COUNT, FLAG, FRACTION, FROM_ZERO, LIMIT, require
 from minitensor.tensor.spellings import same_as, with_spellings
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.sparse import Rows, sparse_form
@@ -62,13 +64,34 @@ hint_module(__name__, OPTIM)
 
 
 def _norm(x: UOp) -> UOp:
-    return Tensor(x).square().sum().sqrt().uop
+    return tensors.reduce(x * x, Ops.ADD, range(len(x.shape))).reshape(()).sqrt()
 
 
-def _entry(vector: Tensor, at: int, beside: UOp) -> UOp:
-    return (
-        tensors.narrow(on_devices_of(vector.uop, beside), 0, at, 1).reshape(()).cast(beside.dtype)
-    )
+def _entry(vector: UOp, at: int, beside: UOp) -> UOp:
+    return tensors.narrow(copied_on(vector, beside.device), 0, at, 1).reshape(()).cast(beside.dtype)
+
+
+@composite
+def _averaged(average: UOp, x: UOp, kept: UOp, added: UOp) -> UOp:
+    return average * kept + x * added
+
+
+@composite
+def _averaged_square(average: UOp, x: UOp, kept: UOp, added: UOp) -> UOp:
+    return average * kept + x * x * added
+
+
+@composite
+def _adam_step(weight: UOp, lr: UOp, m: UOp, v: UOp, *rest: UOp, at: int, has_trust: bool) -> UOp:
+    """`rest` is the corrections of `m` and `v` for all parameters, eps, and the decay if any."""
+    m_scale, v_scale = (_entry(x, at, weight) for x in rest[:2])
+    change = m * m_scale / (v.sqrt() * v_scale + rest[2])
+    for decay in rest[3:]:
+        change = change + weight * decay
+    if has_trust:
+        size, push = _norm(weight), _norm(change)
+        lr = lr * ((size > 0) & (push > 0)).where(size / push, 1.0)
+    return weight - change * lr
 
 
 def _require_momentum_state(optimizer: Optimizer, momentum: float, state: list[Tensor]) -> None:
@@ -262,19 +285,18 @@ class LAMB(Optimizer):
     def _updates(self, active: list[int]) -> list[Update]:
         steps, corrections = self._corrections(active)
         updates = [(self.steps, steps)]
+        numbers = (self.b1, 1 - self.b1, self.b2, 1 - self.b2, self.eps, self.weight_decay)
+        constants = functools.cache(lambda dtype: [UOp.const(x, dtype) for x in numbers])
+        scales = functools.cache(lambda mesh: [copied_on(x.uop, mesh) for x in corrections])
         for at, (lr, weight, gradient, m, v) in self._operands(active):
-            m_scale, v_scale = (_entry(x, at, weight) for x in corrections)
+            b1, rest1, b2, rest2, eps, decay = constants(weight.dtype)
             if self.weight_decay and self._decays_gradient:
-                gradient = gradient + weight * self.weight_decay
-            m = m * self.b1 + gradient * (1 - self.b1)
-            v = v * self.b2 + gradient * gradient * (1 - self.b2)
-            change = m * m_scale / (v.sqrt() * v_scale + self.eps)
-            if self.weight_decay and not self._decays_gradient:
-                change = change + weight * self.weight_decay
-            if not self.adam:
-                size, push = _norm(weight), _norm(change)
-                lr = lr * ((size > 0) & (push > 0)).where(size / push, 1.0)
-            updates += [(self.m[at], m), (self.v[at], v), (self.params[at], weight - change * lr)]
+                gradient = gradient + weight * decay
+            m, v = _averaged(m, gradient, b1, rest1), _averaged_square(v, gradient, b2, rest2)
+            decays = [decay] if self.weight_decay and not self._decays_gradient else []
+            operands = (weight, lr, m, v, *scales(weight.device), eps, *decays)
+            weight = _adam_step(*operands, at=at, has_trust=not self.adam)
+            updates += [(self.m[at], m), (self.v[at], v), (self.params[at], weight)]
         return updates
 
 
@@ -341,7 +363,7 @@ class SparseAdam(LAMB):
         steps, corrections = self._corrections(active)
         updates = [(self.steps, steps)]
         for at, (lr, weight, gradient, m, v) in self._operands(active):
-            m_scale, v_scale = (_entry(x, at, weight) for x in corrections)
+            m_scale, v_scale = (_entry(x.uop, at, weight) for x in corrections)
             rate, owners = lr * m_scale / v_scale, (self.params[at], self.m[at], self.v[at])
             if (sparse := sparse_form(gradient)) is None or sparse.formula.axis != 0:
                 updates += zip(owners, self._stepped(rate, gradient, weight, m, v), strict=True)

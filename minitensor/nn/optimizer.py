@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from minitensor.base.mesh import DeviceLike, Sharding, describe, to_mesh
+from minitensor.base.mesh import DeviceLike, Mesh, Sharding, describe, to_mesh
 from minitensor.base.origins import warn_user
 from minitensor.base.settings import this_thread
 from minitensor.dtype import accumulator_dtype, dtypes
@@ -34,9 +34,9 @@ def distinct_tensors(name: str, params: Iterable[Tensor]) -> list[Tensor]:
     return dedup(given)
 
 
-def on_devices_of(x: UOp, other: UOp) -> UOp:
-    """A small value, copied to each device of another."""
-    return with_sharding(x, Sharding.replicated(to_mesh(other.device)))
+def copied_on(x: UOp, mesh: Mesh | None) -> UOp:
+    """A small value, copied to each device of a mesh."""
+    return with_sharding(x, Sharding.replicated(to_mesh(mesh)))
 
 
 class Optimizer:
@@ -122,7 +122,7 @@ class Optimizer:
         for x, update in self._all_updates():
             value = x._placed_like_self(update.cast(x.dtype))
             if skip is not None:
-                value = on_devices_of(skip.uop, value).where(x._stored.detach(), value)
+                value = copied_on(skip.uop, value.device).where(x._stored.detach(), value)
             writes[x._cell] = value
         return writes
 
@@ -176,7 +176,7 @@ class Optimizer:
             sharding, wide = param._sharding(), accumulator_dtype(param.dtype)
             alike = (param, param.grad, *(kind[at] for kind in states))
             operands = [
-                on_devices_of(rate, param.uop),
+                copied_on(rate, param._stored.device),
                 *(with_sharding(x._stored.detach(), sharding) for x in alike),
             ]
             yield at, [x.cast(wide) for x in operands]

@@ -23,10 +23,8 @@ _writes = itertools.count()
 def _version() -> bytes:
     """A hash of the code that makes plans and kernels, so that no other version's are used."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    folders = ("base", "uop", "sharding", "schedule", "codegen", "runtime", "engine", "backends")
-    for pattern in ("*.py", *(f"{folder}/**/*.py" for folder in folders)):
-        for path in sorted(package.glob(pattern)):
-            digest.update(path.read_bytes())
+    for path in sorted(package.glob("**/*.py")):  # a composite may be defined in any of them
+        digest.update(path.read_bytes())
     return digest.digest()
 
 

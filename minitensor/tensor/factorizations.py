@@ -18,8 +18,8 @@ from minitensor.dtype import dtypes, to_numpy
 from minitensor.helpers import ceildiv
 from minitensor.tensor.batch_loops import Batch, put, take
 from minitensor.tensor.ops.reduce import first_position
-from minitensor.tensor.prebuilt import prebuilt
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite_of_fixed_sizes
 from minitensor.uop.node import UOp, as_index, upper
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.tensors import batched_dot
@@ -125,11 +125,11 @@ class Triangle(NamedTuple):
 
     def solve(self, rhs: UOp) -> UOp:
         """The `x` with `triangle @ x = rhs`."""
-        return _substituted(self.matrix, self.inverses, rhs, self.is_lower)
+        return _substituted(self.matrix, self.inverses, rhs, is_lower=self.is_lower)
 
 
-@prebuilt
-def _substituted(matrix: UOp, inverses: UOp, rhs: UOp, is_lower: bool) -> UOp:
+@composite_of_fixed_sizes
+def _substituted(matrix: UOp, inverses: UOp, rhs: UOp, *, is_lower: bool) -> UOp:
     batch, (entries, size, width) = Batch(matrix), rhs.shape
     count, panel = map(upper, inverses.shape[1:3])
     rhs = batch.placed(tensors.pad(rhs, (0, 0, 0), (entries, count * panel, width)))
@@ -164,7 +164,7 @@ def triangles_of_lu(packed: UOp) -> tuple[Triangle, Triangle]:
     return Triangle(matrix, of_lower, True), Triangle(matrix, of_upper, False)
 
 
-@prebuilt
+@composite_of_fixed_sizes
 def _with_block_inverses(packed: UOp) -> tuple[UOp, UOp, UOp]:
     """One loop inverts the blocks of both L and U."""
     matrix, corners = _in_blocks(packed)
@@ -174,7 +174,7 @@ def _with_block_inverses(packed: UOp) -> tuple[UOp, UOp, UOp]:
     return matrix, of_lower, swapped(of_upper)
 
 
-@prebuilt
+@composite_of_fixed_sizes
 def cholesky(a: UOp) -> UOp:
     """L, from the lower triangle. Its diagonal is not positive if the matrix is not."""
     batch, (count, panel) = Batch(a), _panels(upper(a.shape[1]))
@@ -197,7 +197,7 @@ def cholesky(a: UOp) -> UOp:
     return tensors.shrink(swapped(done), (0, 0, 0), a.shape)
 
 
-@prebuilt
+@composite_of_fixed_sizes
 def lu(a: UOp) -> tuple[UOp, UOp]:
     """L below the diagonal and U from it up, and the rows of `a` that `L @ U` has, as a column.
 
@@ -271,8 +271,8 @@ def _reflected(rows: UOp, normals: UOp, mixing: UOp) -> UOp:
     return rows - batched_dot(along, normals, "cj ji ci")
 
 
-@prebuilt
-def qr(a: UOp, width: int) -> tuple[UOp, UOp, UOp]:
+@composite_of_fixed_sizes
+def qr(a: UOp, *, width: int) -> tuple[UOp, UOp, UOp]:
     """`width` columns of Q and rows of R, by Householder reflections.
 
     Also a row of the signs by which the columns of Q differ from the product of those.
@@ -335,7 +335,7 @@ def _rotated(a: UOp, b: UOp, is_odd: bool) -> tuple[UOp, UOp, UOp]:
     return (b * c + a * s).contiguous(), (b * s - a * c).contiguous(), was_needed
 
 
-@prebuilt
+@composite_of_fixed_sizes
 def orthogonalise(x: UOp) -> UOp:
     """The rows, rotated in pairs until all are orthogonal: one-sided Jacobi.
 

@@ -89,6 +89,7 @@ class Ops(enum.IntEnum):
     # The scheduler merges sorted runs with two more sources: what to give for each, and the length.
     SCATTER = auto()  # base, index, value; ScatterArg
     UNPACK = auto()  # bytes; UnpackArg. A quantized weight. In a kernel: its tile, row and column
+    COMPOSITE = auto()  # *operands; CompositeArg. A function that has not been called yet
     CUSTOM_KERNEL = auto()  # *arguments; CustomKernel
     EXCHANGE = auto()  # *parts; Exchange. Bytes move between devices
     COPY = auto()  # *sources; Copies. Boxes move within each device. Made by the scheduler

@@ -203,6 +203,7 @@ INFO: dict[Ops, OpInfo] = {
     Ops.SORT: _compute(_like_first, int, is_stored=True),
     Ops.SCATTER: _compute(_like_first, records.ScatterArg, is_stored=True),
     Ops.UNPACK: _other(IR.TENSORS | IR.KERNEL, _in_arg, records.UnpackArg),
+    Ops.COMPOSITE: _other(IR.NONE, _in_arg, records.CompositeArg),
     Ops.CUSTOM_KERNEL: _other(IR.TENSORS, _scalar, object),
     Ops.EXCHANGE: _other(IR.LOCAL, _scalar, records.Exchange, mesh=_no_mesh),
     Ops.COPY: _other(IR.LOCAL, _scalar, records.Copies),

@@ -181,6 +181,17 @@ class Callee(NamedTuple):
     kept: int = 0
 
 
+class CompositeArg(NamedTuple):
+    """See `composites.py`."""
+
+    function: Callable[..., Any]
+    keywords: tuple[tuple[str, Any], ...]
+    any_sizes: bool  # whether the function can be given symbolic ones
+    result: int | None  # which of them this is, if it gives a tuple
+    shape: Shape
+    is_gradient: bool = False
+
+
 class CounterArg(NamedTuple):
     identity: int  # tells loops apart, since equal nodes are one
     length: Any  # an int or an index node; None for a loop that runs while its first carry is true

@@ -71,8 +71,12 @@ def map_graph(
     """
     done = {} if done is None else done
     for node in toposort(roots, stop):
-        with origin_scope(node.origin or NOWHERE):
-            done[node] = rebuild(node, node.src if stop(node) else tuple(done[x] for x in node.src))
+        sources = node.src if stop(node) else tuple(map(done.__getitem__, node.src))
+        if Switch.on:
+            with origin_scope(node.origin or NOWHERE):
+                done[node] = rebuild(node, sources)
+        else:
+            done[node] = rebuild(node, sources)
     return done
 
 

@@ -173,8 +173,11 @@ def reduce(x: UOp, op: Ops, axes: Iterable[int]) -> UOp:
 
 def greatest(x: UOp, mesh: Mesh | None) -> UOp:
     """The greatest element, on each device of the mesh or else on the default device."""
-    total = reduce(x, Ops.MAX, range(len(x.shape)))
-    return UOp(Ops.RESHARD, x.dtype, (total,), Sharding.replicated(to_mesh(mesh)))
+    return copied_to(reduce(x, Ops.MAX, range(len(x.shape))), mesh)
+
+
+def copied_to(x: UOp, mesh: Mesh | None) -> UOp:
+    return UOp(Ops.RESHARD, x.dtype, (x,), Sharding.replicated(to_mesh(mesh)))
 
 
 def identity_of(op: Ops, dtype: DType) -> UOp:

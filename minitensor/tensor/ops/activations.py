@@ -11,6 +11,7 @@ from minitensor.tensor.ops.special import expm1, log1p, with_derivative
 from minitensor.tensor.options import require_choice
 from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
@@ -19,12 +20,36 @@ def _sigmoid_gradient(g: UOp, y: UOp) -> tuple[UOp]:
     return (g * (y * (1.0 - y)),)
 
 
+@composite
 def _sigmoid(x: UOp) -> UOp:
     return tensors.with_gradient(1.0 / (1.0 + (-x).exp()), [x], _sigmoid_gradient)
 
 
+@composite
 def _softplus(x: UOp) -> UOp:
     return with_derivative(x, x.maximum(0.0) + log1p((-x.abs()).exp()), _sigmoid(x))
+
+
+@composite
+def _relu(x: UOp) -> UOp:
+    return (x <= 0.0).where(0.0, x)
+
+
+@composite
+def _silu(x: UOp) -> UOp:
+    return x * _sigmoid(x)
+
+
+@composite
+def _gelu(x: UOp) -> UOp:
+    return x * 0.5 * ((x * math.sqrt(0.5)).alu(Ops.ERF) + 1.0)
+
+
+@composite
+def _tanh_gelu(x: UOp) -> UOp:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and loses no digits below zero."""
+    scale = math.sqrt(8 / math.pi)
+    return x * _sigmoid(x * (x * x * (0.044715 * scale) + scale))
 
 
 def _between(x: UOp, low: float, high: float) -> UOp:
@@ -37,7 +62,7 @@ class Activations(OpsMixin):
         """`max(x, 0)`. NaN stays NaN."""
         if (x := self.uop).dtype is not dtypes.float32:
             return (self <= 0).where(0, self)
-        return self._result((x <= 0.0).where(0.0, x))
+        return self._result(_relu(x))
 
     def relu6(self) -> Self:
         """`relu`, capped at 6."""
@@ -85,18 +110,14 @@ class Activations(OpsMixin):
 
     def silu(self) -> Self:
         """`x * sigmoid(x)`."""
-        return self._function(lambda x: x * _sigmoid(x))
+        return self._function(_silu)
 
     swish = silu
 
     def gelu(self, approximate: str = "tanh") -> Self:
         """The tanh form, or with `approximate="none"` the exact one."""
         require_choice("gelu", ("tanh", "none"), approximate=approximate)
-        if approximate == "none":
-            return self._function(lambda x: x * 0.5 * ((x * math.sqrt(0.5)).alu(Ops.ERF) + 1.0))
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and loses no digits below zero.
-        scale = math.sqrt(8 / math.pi)
-        return self._function(lambda x: x * _sigmoid(x * (x * x * (0.044715 * scale) + scale)))
+        return self._function(_gelu if approximate == "none" else _tanh_gelu)
 
     def quick_gelu(self) -> Self:
         """`x * sigmoid(1.702 * x)`."""

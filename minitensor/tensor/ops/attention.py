@@ -23,6 +23,7 @@ from minitensor.tensor.ops.reduce import softmax_parts, wide_float
 from minitensor.tensor.options import FLAG, FRACTION, POSITIVE, Allowed, require
 from minitensor.tensor.split_operands import SequenceSplit
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite
 from minitensor.uop.node import Dim, UOp, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Attention, Callee
@@ -46,7 +47,9 @@ def _marked(definitions: Sequence[UOp], form: Attention, named: dict[str, UOp]) 
     ]
 
 
-def _attend(form: Attention, named: dict[str, UOp]) -> UOp:
+@composite
+def _attend(*operands: UOp, form: Attention) -> UOp:
+    named = dict(zip(form.operands, operands, strict=True))
     scores = batched_dot(named["query"], named["key"], "id jd ij") * form.scale
     rank, mask = len(scores.shape), named.get("mask")
     if mask is not None:
@@ -59,7 +62,6 @@ def _attend(form: Attention, named: dict[str, UOp]) -> UOp:
     weights, top, inverse = softmax_parts(scores, [rank - 1], empty_rows=True)
     out = batched_dot(_dropped(weights, form, named), named["value"], "ij je ie")
     out, top, inverse = _marked([out, top, inverse], form, named)
-    operands = [named[name] for name in form.operands]
     return tensors.with_gradient(out, [*operands, weights, top, inverse], _gradients)
 
 
@@ -167,7 +169,7 @@ class FusedAttention(OpsMixin):
             narrow=dtype if dtype is not wide and are_alike else None,
         )
         named = {name: tensors.broadcast(x, (*batch, *x.shape[-2:])) for name, x in named.items()}
-        out = _attend(form, named).cast(dtype)
+        out = _attend(*(named[name] for name in form.operands), form=form).cast(dtype)
         result = self._result(split.output(out) if split else out, key, value, attn_mask)
         return result._in_eval_mode("attention's dropout") if dropout_p and not TRAINING else result
 

@@ -68,7 +68,7 @@ def _completion_gradient(g: UOp, y: UOp) -> tuple[UOp]:
 
 
 def _qr(a: UOp, width: int) -> tuple[UOp, UOp]:
-    whole, r, signs = factorizations.qr(tensors.stop_gradient(a), width)
+    whole, r, signs = factorizations.qr(tensors.stop_gradient(a), width=width)
     rank = min(map(upper, a.shape[1:]))
     # One node, since the gradient of each factor needs the other.
     packed = tensors.cat([tensors.narrow(x, 1, 0, rank) for x in (swapped(whole), r)], 2)

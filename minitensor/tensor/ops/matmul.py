@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
+from minitensor.base.settings import this_thread
 from minitensor.dtype import (
     DType,
     DTypeLike,
     accumulator_dtype,
     arithmetic_dtype,
+    dtypes,
     promote,
     to_dtype,
 )
@@ -20,7 +22,21 @@ from minitensor.tensor.int8_products import with_rounded_operand
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import result_dtype
 from minitensor.uop import tensors
+from minitensor.uop.composites import are_wanted, composite
 from minitensor.uop.node import UOp
+
+_FLOAT = dtypes.float32
+
+
+@composite
+def _dense(x: UOp, weight: UOp, *bias: UOp) -> UOp:
+    """`x @ weight.T + bias`, with the labels that `matmul` would give it."""
+    batch = range(max(len(x.shape) - 2, 0))
+    row, column, summed = range(len(batch), len(batch) + 3)
+    lead = [*batch, row][: len(x.shape) - 1]
+    labels = [*lead, summed], [summed, column], [*lead, column]
+    y = tensors.dot(x, tensors.permute(weight, (1, 0)), *labels)
+    return y + tensors.broadcast(bias[0], y.shape) if bias else y
 
 
 class Matmul(OpsMixin):
@@ -92,6 +108,21 @@ class Matmul(OpsMixin):
         if self.ndim != 1 or other.ndim != 1:
             raise ShapeError(f"outer: needs two vectors, got {self.shape} and {other.shape}")
         return self.unsqueeze(1) * other
+
+    def _dense(self, weight: Self, bias: Self | None) -> Self:
+        """`linear` with a row of `weight` for each output. Mostly there is nothing to convert."""
+        if this_thread.autocast is None and not this_thread.int8_products:
+            x, w = self.uop, weight.uop
+            b = () if bias is None else (bias.uop,)
+            fits = len(w.shape) == 2 and x.shape[-1:] == w.shape[1:] and x.device is w.device
+            fits = fits and x.dtype is w.dtype is _FLOAT
+            for y in b:
+                fits = (
+                    fits and y.shape == w.shape[:1] and y.dtype is _FLOAT and y.device is w.device
+                )
+            if fits and are_wanted():
+                return self._result(_dense(x, w, *b), weight, bias)
+        return self.linear(weight.transpose(), bias)
 
     def linear(
         self, weight: Self, bias: Self | None = None, dtype: DTypeLike | None = None

@@ -24,7 +24,7 @@ class Normalization(OpsMixin):
     ) -> Self:
         """Zero mean and unit variance along the axes."""
         require("layernorm", FROM_ZERO, eps=eps)
-        return self._standardize(axis, eps)[0]
+        return self._standardized(axis, eps)
 
     def batchnorm(
         self,

@@ -66,20 +66,26 @@ class Generator:
 generator = Generator()
 
 
-def _bits(shape: Shape) -> UOp:
+def new_key() -> UOp:
     key = _KEY.bind(generator.key())
     if this_thread.tracer is not None:
         this_thread.tracer.drew(key)
         key = this_thread.tracer.key_here(key)
-    return UOp(
-        Ops.THREEFRY,
-        dtypes.uint32,
-        (tensors.iota(volume(shape), dtypes.uint64).reshape(shape), key),
-    )
+    return key
 
 
-def _wide_bits(shape: Shape) -> UOp:
-    return _bits(shape).cast(dtypes.uint64) << 32 | _bits(shape).cast(dtypes.uint64)
+def _bits(shape: Shape, key: UOp) -> UOp:
+    counters = tensors.iota(volume(shape), dtypes.uint64).reshape(shape)
+    return UOp(Ops.THREEFRY, dtypes.uint32, (counters, key))
+
+
+def _wide_bits(shape: Shape, high: UOp, low: UOp) -> UOp:
+    return _bits(shape, high).cast(dtypes.uint64) << 32 | _bits(shape, low).cast(dtypes.uint64)
+
+
+def unit_doubles(shape: Shape, *keys: UOp) -> UOp:
+    """Uniform in [0, 1), from two keys."""
+    return (_wide_bits(shape, *keys) >> 11).cast(dtypes.int64).cast(dtypes.float64) * 2.0**-53
 
 
 def unit_interval(name: str, shape: Shape, dtype: DType) -> UOp:
@@ -89,8 +95,8 @@ def unit_interval(name: str, shape: Shape, dtype: DType) -> UOp:
     if dtype in dtypes.fp8s:
         raise DTypeError(f"{name}: {dtype} is only for storage; draw float32 values and cast them")
     if dtype is dtypes.float64:
-        return (_wide_bits(shape) >> 11).cast(dtypes.int64).cast(dtype) * 2.0**-53
-    whole = (_bits(shape) >> 32 - _PRECISION[dtype]).cast(dtypes.int32)
+        return unit_doubles(shape, new_key(), new_key())
+    whole = (_bits(shape, new_key()) >> 32 - _PRECISION[dtype]).cast(dtypes.int32)
     return (whole.cast(dtypes.float32) * 2.0 ** -_PRECISION[dtype]).cast(dtype)
 
 
@@ -216,7 +222,7 @@ class Random(OpsMixin):
         if not dtypes.is_int(wanted) or not wanted.min <= low < high <= wanted.max + 1:
             raise DTypeError(f"randint: [{low}, {high}) is no range of integers in {wanted}")
         # With 64 bits, the bias of the remainder is far below what a sample can show.
-        bits = _wide_bits(as_shape("randint", shape))
+        bits = _wide_bits(as_shape("randint", shape), new_key(), new_key())
         drawn = bits if high - low > _MASK else bits % (high - low)
         return cls((drawn + low).cast(wanted), **kwargs)
 

@@ -12,11 +12,13 @@ from minitensor.dtype import DType, DTypeLike, accumulator_dtype, to_dtype
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import as_axes, as_axis
 from minitensor.tensor.core import Core
-from minitensor.tensor.ops.elementwise import floating
+from minitensor.tensor.ops.elementwise import aligned, floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.options import require_choice
+from minitensor.tensor.scalars import converted
 from minitensor.tensor.spellings import same_as
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite
 from minitensor.uop.node import Dim, UOp, volume
 from minitensor.uop.opcodes import Ops
 
@@ -64,6 +66,35 @@ def softmax_parts(x: UOp, axes: Sequence[int], empty_rows: bool) -> tuple[UOp, U
     inverse = total.eq(0.0).where(0.0, 1.0 / total) if empty_rows else 1.0 / total
     value = tensors.with_gradient(powers * inverse.expand(x.shape), [x, top], _softmax_gradient)
     return value, top, tensors.stop_gradient(inverse)
+
+
+@composite
+def _softmax(x: UOp, *, axes: tuple[int, ...]) -> UOp:
+    return softmax_parts(x, axes, empty_rows=False)[0]
+
+
+@composite
+def _log_softmax(x: UOp, *, axes: tuple[int, ...]) -> UOp:
+    top, _, total = _exponentials(x, axes, finite=False)
+    value = x - top.expand(x.shape) - total.log().expand(x.shape)
+    return tensors.with_gradient(value, [x, top], _log_softmax_gradient)
+
+
+def _moments(x: UOp, axes: Sequence[int]) -> tuple[UOp, UOp]:
+    """The mean, and the biased variance."""
+    count = volume(x.shape[axis] for axis in axes)
+    mean = tensors.reduce(x, Ops.ADD, axes) / count
+    deviations = x - mean.expand(x.shape)
+    return mean, tensors.reduce(deviations * deviations, Ops.ADD, axes) / count
+
+
+@composite
+def _standardized(x: UOp, eps: UOp, *, axes: tuple[int, ...]) -> UOp:
+    mean, variance = _moments(x, axes)
+    variance, eps = aligned("layernorm", variance, eps)
+    scale = 1.0 / (variance + eps).sqrt()
+    value = (x - mean.expand(x.shape)) * scale.expand(x.shape)
+    return tensors.with_gradient(value, [x, scale], _standardize_gradient)
 
 
 def first_position(hit: UOp, axes: Sequence[int]) -> UOp:
@@ -323,8 +354,7 @@ class Reductions(OpsMixin):
         [1.0, 0.0, 0.0]
         """
         x = self.uop if dtype is None else self.uop.cast(dtype)
-        axes = as_axes("softmax", axis, self.shape)
-        value = softmax_parts(x.cast(wide_float(x.dtype)), axes, empty_rows=False)[0]
+        value = _softmax(x.cast(wide_float(x.dtype)), axes=as_axes("softmax", axis, x.shape))
         return self._result(value.cast(floating(x.dtype)))
 
     def softmin(
@@ -339,17 +369,18 @@ class Reductions(OpsMixin):
         """The logarithm of the softmax, without its underflow."""
         source = self if dtype is None else self.cast(dtype)
         x = source.uop.cast(wide_float(source.dtype))
-        top, _, total = _exponentials(x, as_axes("log_softmax", axis, self.shape), finite=False)
-        value = x - top.expand(x.shape) - total.log().expand(x.shape)
-        value = tensors.with_gradient(value, [x, top], _log_softmax_gradient)
+        value = _log_softmax(x, axes=as_axes("log_softmax", axis, x.shape))
         return self._result(value.cast(floating(source.dtype)))
 
+    def _standardized(self, axes: Axes, eps: float) -> Self:
+        """Zero mean and unit variance over some axes."""
+        x = self.uop.cast(wide_float(self.dtype))
+        least = converted("layernorm", self._operand("layernorm", eps), x.dtype)
+        value = _standardized(x, least, axes=as_axes("layernorm", axes, x.shape))
+        return self._result(value.cast(floating(self.dtype)), eps)
+
     def _standardize(self, axes: Axes, eps: float) -> tuple[Self, Self, Self]:
-        """Zero mean and unit variance over some axes; also that mean and biased variance."""
-        x = self.cast(wide_float(self.dtype))
-        variance, mean = x.var_mean(axes, keepdim=True, correction=0)
-        scale = (variance + eps).rsqrt()
-        value = tensors.with_gradient(
-            ((x - mean) * scale).uop, [x.uop, scale.uop], _standardize_gradient
-        )
-        return self._result(value.cast(floating(self.dtype))), mean, variance
+        """The same, with that mean and biased variance."""
+        x = self.uop.cast(wide_float(self.dtype))
+        mean, variance = map(self._result, _moments(x, as_axes("layernorm", axes, x.shape)))
+        return self._standardized(axes, eps), mean, variance

@@ -15,12 +15,13 @@ from minitensor.errors import DTypeError, ShapeError
 from minitensor.tensor.arguments import as_axes, as_shape, broadcast_shape, static_size
 from minitensor.tensor.core import check_devices
 from minitensor.tensor.ops.mixin import OpsMixin
-from minitensor.tensor.ops.random import unit_interval
+from minitensor.tensor.ops.random import new_key, unit_doubles, unit_interval
 from minitensor.tensor.options import FLAG, require, require_choice
 from minitensor.tensor.scalars import comparison_dtype, converted, require_held
 from minitensor.tensor.spellings import same_as
 from minitensor.tensor.subscripts import bounds_checked
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite
 from minitensor.uop.node import UOp, as_index, upper, volume
 from minitensor.uop.opcodes import Ops
 
@@ -58,6 +59,30 @@ def _count_before(ascending: UOp, values: UOp, equals_too: bool) -> UOp:
         is_past = is_past if exists is None else is_past & exists
         count, length = is_past.where(count + step, count), length - step
     return count
+
+
+@composite
+def _drawn(chances: UOp, *keys: UOp, samples: int) -> UOp:
+    """Positions along the last axis, with replacement."""
+    weights, axis = tensors.stop_gradient(chances).cast(dtypes.float64), len(chances.shape) - 1
+    shape, most = (*weights.shape[:-1], samples), tensors.reduce(weights, Ops.MAX, [axis])
+    totals = tensors.scan(weights / most.expand(weights.shape), Ops.ADD, axis)
+    whole = tensors.narrow(totals, axis, weights.shape[-1] - 1, 1).expand(shape)
+    marks = unit_doubles(shape, *keys) * whole
+    # Short of the whole even where float32 stands in, or a last weight of 0 could be drawn.
+    marks = (marks < whole).where(marks, 0.0)
+    if samples == 1:
+        drawn = _count(totals <= marks.expand(weights.shape), axis)
+    else:
+        drawn = _count_before(totals, marks, equals_too=True)
+    return _if_valid(drawn, weights, most > 0.0)
+
+
+def _if_valid(drawn: UOp, weights: UOp, are_enough: UOp) -> UOp:
+    """A position past the end, in a row whose weights are no chances."""
+    axis, end = len(weights.shape) - 1, as_index(weights.shape[-1]).cast(drawn.dtype)
+    least, most = (tensors.reduce(weights, op, [axis]) for op in (Ops.MIN, Ops.MAX))
+    return ((least >= 0.0) & (most < math.inf) & are_enough).expand(drawn.shape).where(drawn, end)
 
 
 def _key_of_rank(keys: UOp, rank: UOp, axis: int) -> UOp:
@@ -258,28 +283,14 @@ class Sorting(OpsMixin):
             raise ShapeError(f"multinomial: cannot draw {num_samples} from shape {self.shape}")
         if num_samples > choices and not replacement:
             raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
-        weights, axis = tensors.stop_gradient(self.uop).cast(dtypes.float64), self.ndim - 1
-        shape = (*self.shape[:-1], num_samples)
-        least, most = (tensors.reduce(weights, op, [axis]) for op in (Ops.MIN, Ops.MAX))
         if replacement or num_samples == 1:
-            totals = tensors.scan(weights / most.expand(self.shape), Ops.ADD, axis)
-            whole = tensors.narrow(totals, axis, choices - 1, 1).expand(shape)
-            marks = unit_interval("multinomial", shape, dtypes.float64) * whole
-            # Short of the whole even where float32 stands in, or a last weight of 0 could be drawn.
-            marks = (marks < whole).where(marks, 0.0)
-            if num_samples == 1:
-                drawn = _count(totals <= marks.expand(self.shape), axis)
-            else:
-                drawn = _count_before(totals, marks, equals_too=True)
-            are_enough = most > 0.0
+            drawn = _drawn(self.uop, new_key(), new_key(), samples=operator.index(num_samples))
         else:
             # Each choice waits an exponential time at its own rate; the first to come are drawn.
+            weights = tensors.stop_gradient(self.uop).cast(dtypes.float64)
             waits = -(1.0 - unit_interval("multinomial", self.shape, dtypes.float64)).log()
             haste = (weights > 0.0).where(weights.log() - waits.log(), -math.inf)
-            drawn = self._result(haste).float().topk(num_samples)[1].uop
-            are_enough = _count(weights > 0.0, axis) >= num_samples
-        are_valid = (least >= 0.0) & (most < math.inf) & are_enough
+            first = self._result(haste).float().topk(num_samples)[1].uop
+            drawn = _if_valid(first, weights, _count(weights > 0.0, self.ndim - 1) >= num_samples)
         why = "multinomial: a weight is negative or not finite, or too few are positive"
-        return self._result(
-            bounds_checked(why, are_valid.expand(shape).where(drawn, choices), choices)
-        )
+        return self._result(bounds_checked(why, drawn, choices))

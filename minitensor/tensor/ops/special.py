@@ -12,6 +12,7 @@ from minitensor.tensor.ops.elementwise import aligned, floating
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import comparison_dtype, converted
 from minitensor.uop import tensors
+from minitensor.uop.composites import composite
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
@@ -25,6 +26,7 @@ def with_derivative(x: UOp, value: UOp, derivative: UOp) -> UOp:
     return tensors.with_gradient(value, [x, derivative], _given_derivative)
 
 
+@composite
 def log1p(x: UOp) -> UOp:
     """`log(1 + x)`, with the rounding of that sum divided out again (Kahan)."""
     rounded = x + 1.0
@@ -32,6 +34,7 @@ def log1p(x: UOp) -> UOp:
     return with_derivative(x, value, 1.0 / rounded)
 
 
+@composite
 def expm1(x: UOp) -> UOp:
     """`exp(x) - 1`, which near zero is `tanh(x / 2) * (exp(x) + 1)` without cancelling."""
     return with_derivative(x, (x * 0.5).alu(Ops.TANH) * (x.exp() + 1.0), x.exp())
