@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import operator
 import os
 import time
@@ -102,6 +103,21 @@ def partition(values: Iterable[T], test: Callable[[T], object]) -> tuple[list[T]
     for value in values:
         (passed if test(value) else failed).append(value)
     return passed, failed
+
+
+class without_collections:
+    """Pauses Python's search for cycles. Work on a graph makes many objects, and few cycles."""
+
+    __slots__ = ("_was_enabled",)
+
+    def __enter__(self) -> None:
+        self._was_enabled = gc.isenabled()
+        if self._was_enabled:
+            gc.disable()
+
+    def __exit__(self, *error: object) -> None:
+        if self._was_enabled:
+            gc.enable()
 
 
 class LruCache(Generic[K, T]):

@@ -67,6 +67,8 @@ def _joined(slices: Sequence[UOp]) -> list[UOp]:
 
 
 def accumulate(flows: Sequence[UOp]) -> UOp:
+    if len(flows) == 1:
+        return flows[0]
     sparse, dense = partition(flows, _is_sparse) if len(flows) > _MOST_ADDED else ([], flows)
     if len(sparse) <= _MOST_ADDED:
         return functools.reduce(operator.add, flows)

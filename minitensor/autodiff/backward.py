@@ -11,8 +11,8 @@ A COMPOSITE needs no rule. Its gradient is another, whose function differentiate
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Iterable, Sequence, Set
-from typing import Any
 
 from minitensor.autodiff.accumulate import accumulate
 from minitensor.autodiff.loops import Arrived, loop_gradients
@@ -20,13 +20,14 @@ from minitensor.autodiff.rematerialize import Rematerializer
 from minitensor.autodiff.rules import RULES, custom_kernel_gradients, sum_to
 from minitensor.base.origins import NOWHERE, Origin, origin_scope
 from minitensor.base.settings import Switch, this_thread
+from minitensor.helpers import without_collections
 from minitensor.uop import composites, tensors
-from minitensor.uop.node import UOp
+from minitensor.uop.node import Shape, UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import CompositeArg
 from minitensor.uop.rewrite import substitute, toposort
 
-_COMPOSITE = Ops.COMPOSITE
+_COMPOSITE, _LEAF, _RESULT = Ops.COMPOSITE, Ops.LEAF, Ops.RESULT  # an enum is slow to look into
 
 
 def leaf_gradients(
@@ -37,7 +38,7 @@ def leaf_gradients(
     A tensor that was written between two uses has two LEAF nodes and one token; it gets the sum.
     """
     by_token: dict[object, UOp] = {}
-    with origin_scope(NOWHERE):
+    with origin_scope(NOWHERE), without_collections():
         by_leaf = _flow_back(root, seed, tokens, outermost=False)
     for leaf, gradient in by_leaf.items():
         if leaf.arg not in by_token:
@@ -58,11 +59,11 @@ def gradients_at_leaves(
 def _flow_back(
     root: UOp, seed: UOp, tokens: Container[object] | None, outermost: bool
 ) -> dict[UOp, UOp]:
-    under = toposort([root], lambda n: not n.needs_grad or (outermost and n.op is Ops.LEAF))
+    under = toposort([root], lambda n: not n.needs_grad or (outermost and n.op is _LEAF))
     order = [node for node in under if node.needs_grad]
     wanted: set[UOp] = set()
     for node in order:
-        is_target = node.op is Ops.LEAF and (tokens is None or node.arg in tokens)
+        is_target = node.op is _LEAF and (tokens is None or node.arg in tokens)
         if is_target or not wanted.isdisjoint(node.src):
             wanted.add(node)
 
@@ -98,12 +99,12 @@ def _propagate(
             flows = zip(node.src, custom_kernel_gradients(seen, by_kernel[node]), strict=True)
         elif node not in arrived:
             continue
-        elif node.op is Ops.RESULT:
+        elif node.op is _RESULT:
             by_kernel.setdefault(node.src[0], {})[node.arg.position] = accumulate(arrived[node])
             continue
         else:
             gradient = accumulate(arrived[node])
-            if node.op is Ops.LEAF:
+            if node.op is _LEAF:
                 by_leaf[node] = gradient
                 if outermost:
                     continue
@@ -115,31 +116,35 @@ def _propagate(
         for source, flow in flows:
             if flow is not None and source in wanted:
                 # Undoing broadcasts and casts here keeps that out of every rule.
-                flow = sum_to(flow, source.shape).cast(source.dtype)
+                if flow.shape != source.shape or flow.dtype is not source.dtype:
+                    flow = sum_to(flow, source.shape).cast(source.dtype)
                 arrived.setdefault(source, []).append(flow)
     return by_leaf
 
 
 def _composite_flows(g: UOp, node: UOp, seen: UOp, wanted: Set[UOp]) -> list[tuple[UOp, UOp]]:
-    function, keywords, any_sizes, result, *_ = node.arg
-    sources, of = (g, seen, *seen.src), (function, keywords, result)
-    asked = [(at, x) for at, x in enumerate(node.src) if x in wanted]
-    if composites.are_wanted() and g.device in (None, node.device):
-        form = _composite_gradients, (("of", of),), any_sizes
+    sources, asked = (g, seen, *seen.src), [x for x in enumerate(node.src) if x[1] in wanted]
+    if composites.are_wanted() and g.device in (node.device, None):
         return [
-            (x, UOp(_COMPOSITE, x.dtype, sources, CompositeArg(*form, at, x.shape, True)))
+            (x, UOp(_COMPOSITE, x.dtype, sources, _gradient_arg(node.arg, at, x.shape)))
             for at, x in asked
         ]
-    gradients = _composite_gradients(*sources, of=of)
+    gradients = _composite_gradients(*sources, of=node.arg)
     return [(x, gradients[at]) for at, x in asked]
 
 
-def _composite_gradients(g: UOp, y: UOp, *operands: UOp, of: tuple[Any, ...]) -> tuple[UOp, ...]:
+@functools.lru_cache(maxsize=1024)
+def _gradient_arg(arg: CompositeArg, position: int, shape: Shape) -> CompositeArg:
+    keywords = (("of", arg._replace(shape=())),)  # or each new size would be compiled
+    return CompositeArg(_composite_gradients, keywords, arg.any_sizes, position, shape, True)
+
+
+def _composite_gradients(g: UOp, y: UOp, *operands: UOp, of: CompositeArg) -> tuple[UOp, ...]:
     """For each operand of a composite whose value is `y`. That may be in memory, so it is read."""
-    (function, keywords, result), leaves = of, composites.marked(operands)
+    leaves = composites.marked(operands)
     with composites.in_primitives():
-        made = function(*leaves, **dict(keywords))
-        root = made if result is None else made[result]
+        made = of.function(*leaves, **dict(of.keywords))
+        root = made if of.result is None else made[of.result]
         found = _flow_back(root, g, None, outermost=True)
     given = {x: x for x in (g, *g.src)} | {root: y} | dict(zip(leaves, operands, strict=True))
     return substitute((found[x] if x in found else tensors.zeros_like(x) for x in leaves), given)

@@ -11,6 +11,7 @@ reads its operands through a DELAY, which also keeps it from running before the 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from minitensor.base.mesh import Sharding
 from minitensor.uop.node import UOp
@@ -23,10 +24,12 @@ from minitensor.uop.rewrite import toposort
 _CONVERSIONS = VIEWS | {Ops.CAST, Ops.DETACH, Ops.UNMARKED}
 # Their gradient rules read no forward value.
 _READS_NOTHING = _CONVERSIONS | {Ops.ADD, Ops.SUB, Ops.LEAF, Ops.RESHARD}
+_KEPT = set(Ops) - _CONVERSIONS - {Ops.CALL}  # no form of a value that is dropped
+_CALL, _op = Ops.CALL, attrgetter("op")
 
 
 def remat_of(node: UOp) -> Remat:
-    remat: Remat = node.arg.remat if node.op is Ops.CALL else Remat.NOTHING
+    remat: Remat = node.arg.remat if node.op is _CALL else Remat.NOTHING
     return remat
 
 
@@ -51,7 +54,7 @@ def _is_weight(node: UOp) -> bool:
 
 def _is_conversion(node: UOp) -> bool:
     """Whether it is its first source again, in another shape or dtype."""
-    if node.op is Ops.CALL and node.arg.remat is Remat.NOTHING:  # a cast as autocast makes it
+    if node.op is _CALL and node.arg.remat is Remat.NOTHING:  # a cast as autocast makes it
         return node.src[0].op is Ops.CAST and node.src[0].src == node.src[1:]
     return node.op in _CONVERSIONS
 
@@ -71,6 +74,9 @@ class Rematerializer:
 
     def seen_by_rule(self, node: UOp, gradient: UOp) -> UOp:
         """The node as its gradient rule should see it."""
+        may_change = node.op is _CALL or node in self._copies
+        if not may_change and (node.op in _READS_NOTHING or _KEPT.issuperset(map(_op, node.src))):
+            return node
         remat = remat_of(node)
         if remat is Remat.INSIDE:
             self._copies.update(self._copied_body(node, gradient))

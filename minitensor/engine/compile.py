@@ -7,14 +7,12 @@ The cache key is the graph's structure (`graph.py`) with the settings that chang
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import hashlib
 import io
 import operator
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -31,6 +29,7 @@ from minitensor.engine.link import Kernels, Linked, link
 from minitensor.engine.nans import NanCheck
 from minitensor.engine.per_device import PerDevice
 from minitensor.engine.sparse import use_sparsity
+from minitensor.helpers import without_collections
 from minitensor.runtime import cache
 from minitensor.runtime.backend import backend_of, overlaps, target_of, toolchain_of
 from minitensor.runtime.commands import KernelCall, Library
@@ -159,18 +158,6 @@ def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
     verify([local := partitioned(sink)], "local")
     return create_schedule(local, target_of, overlaps), output_specs(local)
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """The passes make many nodes and few cycles, and Python would search them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Compiled:

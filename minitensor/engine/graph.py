@@ -33,7 +33,7 @@ from minitensor.uop.tensors import is_annotation
 _SCALARS = frozenset({Ops.CONST, Ops.BIND, Ops.VAR})
 _MAY_HAVE_NO_ENTRY = _SCALARS | ANNOTATIONS | {Ops.CALL}
 _CONST, _BUFFER, _ANYWHERE = Ops.CONST, Ops.BUFFER, Ops.ANYWHERE  # an enum is slow to look into
-_COMPOSITE = Ops.COMPOSITE
+_BIND, _CHECK, _COMPOSITE = Ops.BIND, Ops.CHECK, Ops.COMPOSITE
 _record = tuple.__new__  # a third of the time of a named tuple's own constructor
 _SPECIAL = {Ops.CHECK, Ops.CUSTOM_KERNEL, Ops.COUNTER}
 # Their args may hold bound variables or functions, which differ from step to step; a CHECK's line.
@@ -136,9 +136,10 @@ class Graph:
                 pending += node.src[::-1]
             elif op in _SCALARS:
                 positions[node] = node if op is _CONST else self._renumbered(node)
+            elif is_annotation(node):
+                pending += (node, False), node.src[0]
             else:
-                is_entry = not is_annotation(node)
-                pending += (node, is_entry), *(node.src[::-1] if is_entry else node.src[:1])
+                pending += (node, True), *node.src[::-1]
         return positions
 
     def _add(self, entry: Entry) -> int:
@@ -175,8 +176,8 @@ class Graph:
 
     def _arg(self, node: UOp) -> Any:
         if node.op not in _SPECIAL:
-            return map_symbols(node.arg, self._unbound)
-        if node.op is Ops.CHECK:
+            return map_symbols(node.arg, self._unbound) if _has_symbols(node.arg) else node.arg
+        if node.op is _CHECK:
             self.checks[len(self._entries)] = node.origin
             return node.arg
         if node.op is Ops.CUSTOM_KERNEL:
@@ -188,13 +189,19 @@ class Graph:
         return as_dim(self._renumbered(size))
 
     def _renumbered(self, symbol: UOp) -> UOp:
-        is_bound = symbol.op is Ops.BIND
-        for node in [symbol] if is_bound else toposort([symbol], lambda x: x.op is Ops.BIND):
+        if symbol.op is _BIND:
+            return self.variables.setdefault(symbol, _numbered(symbol.src[0], len(self.variables)))
+        for node in toposort([symbol], lambda x: x.op is _BIND):
             if node.op is Ops.VAR:
                 raise ShapeError(f"the Variable {node!r} has no value; give it one with bind()")
-            if node.op is Ops.BIND and node not in self.variables:
-                self.variables[node] = _numbered(node.src[0], len(self.variables))
-        return self.variables[symbol] if is_bound else substitute([symbol], self.variables)[0]
+            if node.op is _BIND:
+                self._renumbered(node)
+        return substitute([symbol], self.variables)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_symbols(arg: object) -> bool:
+    return type(arg) is UOp or (isinstance(arg, tuple) and any(map(_has_symbols, arg)))
 
 
 @functools.lru_cache(maxsize=1024)

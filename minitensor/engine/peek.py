@@ -6,6 +6,7 @@ what is already in the host's memory needs no kernel either.
 
 from __future__ import annotations
 
+from operator import add
 from typing import Any
 
 from numpy.typing import NDArray
@@ -23,6 +24,23 @@ _RESHAPE, _SHRINK = Ops.RESHAPE, Ops.SHRINK
 _SAME_ELEMENTS = ANNOTATIONS | {_RESHAPE}
 
 
+def slice_in_memory(root: UOp) -> NDArray[Any] | None:
+    """A view, if the value is a slice of the host's memory. The caller holds `LOCK`."""
+    node = root
+    while node.op in _SAME_ELEMENTS and node.memory is None:
+        node = node.src[0]
+    if node.op is not _SHRINK:
+        return None
+    (starts, sizes), node = node.arg, node.src[0]
+    while node.op in ANNOTATIONS and node.memory is None:
+        node = node.src[0]
+    if type(node.memory) is not Storage or UOp in map(type, starts + sizes + root.shape):
+        return None
+    if (values := host_view(node.memory)) is None:
+        return None
+    return values[tuple(map(slice, starts, map(add, starts, sizes)))].reshape(root.shape)  # type: ignore[arg-type]
+
+
 def peek(root: UOp) -> NDArray[Any] | None:
     """The value, in memory that is good only while the caller holds `LOCK`.
 
@@ -35,8 +53,6 @@ def peek(root: UOp) -> NDArray[Any] | None:
         elements *= size
     while node.op in _SAME_ELEMENTS and node.memory is None:
         node = node.src[0]
-    if node.op is _SHRINK and (box := _box(node)) is not None:
-        return box.reshape(root.shape)  # type: ignore[arg-type]
     if elements > _MOST_ELEMENTS or node.memory is not None or root.device is None:
         return None
 
@@ -48,17 +64,3 @@ def peek(root: UOp) -> NDArray[Any] | None:
     variables = [x.arg for x in graph.variables] + list(numbers) if graph.variables else numbers
     run_checked(executable.whole, graph, memory, variables)
     return scratch[1]
-
-
-def _box(shrink: UOp) -> NDArray[Any] | None:
-    node = shrink.src[0]
-    while node.op in ANNOTATIONS and node.memory is None:
-        node = node.src[0]
-    if type(node.memory) is not Storage or (values := host_view(node.memory)) is None:
-        return None
-    where = []
-    for start, size in zip(*shrink.arg):  # noqa: B905  # `strict` would double its time
-        if type(start) is not int or type(size) is not int:
-            return None
-        where.append(slice(start, start + size))
-    return values[tuple(where)]

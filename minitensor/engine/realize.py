@@ -21,6 +21,7 @@ from minitensor.engine.last_carries import unread_last_carries
 from minitensor.engine.segments import Segment, segmenter
 from minitensor.engine.templates import eager
 from minitensor.engine.values import unannotated
+from minitensor.helpers import without_collections
 from minitensor.runtime.allocator import LOCK
 from minitensor.runtime.storage import Storage, allocate, parts_of
 from minitensor.uop.node import UOp
@@ -74,7 +75,7 @@ def compute(
     alive is computed again when it is next read, and a read of the memory raises.
     `releases` are called once the graph is dropped, and may free more inputs.
     """
-    with LOCK:
+    with LOCK, without_collections():
         graph, asked = Graph(roots), len(roots)
         roots += unread_last_carries(graph.positions)
         if len(roots) > asked:

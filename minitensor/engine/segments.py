@@ -1,10 +1,11 @@
 """Computes an unrolled Python loop in segments, once its length has been seen to keep changing.
 
 A loop that runs another number of times each step makes a new graph each step, and no template
-covers that. But the graph repeats itself. So it is cut at places that depend only on the ops
-nearby, which makes most segments equal to earlier ones, and those are in the cache:
+covers that. But the graph repeats itself. So it is cut into units, at places that depend only on
+the ops nearby, and equal units go together in a few fixed numbers. Any length then has the same few
+segments, and those are in the cache:
 
-    a b c a b c a b c a b c d      becomes      a b | c a b | c a b | c a b | c d
+    a b c a b c a b c a b c d      becomes      a b | c a b c a b | c a b | c d
 
 Nothing fuses across a cut, and each segment is a run of its own. So this is only for graphs that do
 not come again: one that does is compiled whole.
@@ -12,12 +13,16 @@ not come again: one that does is compiled whole.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from minitensor.engine.graph import Graph
 from minitensor.helpers import LruCache
@@ -26,13 +31,15 @@ from minitensor.uop.opcodes import Ops
 from minitensor.uop.opinfo import ANNOTATIONS, VIEWS
 
 _FEWEST_ENTRIES = 256
-_SHORTEST, _LONGEST = 24, 72  # a segment's nodes, without views
+_REACH = 32  # a cut depends on so many nodes before and after it. These counts leave out views
+_LONGEST = 128  # for a segment of several units
+_UNITS_IN_SEGMENT = (36, 6, 1)
 _FEWEST_REPEATS = 3
 _LENGTHS_SEEN_ONCE, _MANY_LENGTHS = 2, 8
 _RUNS_BEFORE_WHOLE = 48  # by then, cutting has cost about what compiling would
 # These are never stored for another segment. Each that needs one has its own copy.
 _FLOATING = VIEWS | ANNOTATIONS | {Ops.CUSTOM_KERNEL, Ops.DELAY}
-_ADD, _BUFFER, _CALL = Ops.ADD, Ops.BUFFER, Ops.CALL
+_ADD, _BUFFER, _CALL, _COMPOSITE = Ops.ADD, Ops.BUFFER, Ops.CALL, Ops.COMPOSITE
 
 
 class Segment(NamedTuple):
@@ -76,14 +83,13 @@ class Segmenter:
         if not (is_cut or outline.runs == 1) or Ops.LOOP in ops:
             return []
         needs = _needs(graph, roots)
-        pieces = _cut(_in_order_of_making(needs))
+        units = _units(_in_order_of_making(needs))
         if outline.runs == 1:
-            self._find_kin(outline, pieces, graph)
-        return _with_results(pieces, needs) if outline.keeps_changing else []
+            self._find_kin(outline, Counter(map(itemgetter(0), units)), graph)
+        return _with_results(_joined(units), needs) if outline.keeps_changing else []
 
-    def _find_kin(self, outline: _Outline, pieces: list[list[UOp]], graph: Graph) -> None:
+    def _find_kin(self, outline: _Outline, kinds: Counter[int], graph: Graph) -> None:
         """A loop's iterations read the same weights, where a model's layers each have their own."""
-        kinds = Counter(hash(tuple(map(attrgetter("op"), piece))) for piece in pieces)
         commonest, repeats = kinds.most_common(1)[0]
         if repeats >= _FEWEST_REPEATS and _shares_weights(graph, repeats):
             outline.kin = self._kin.get(commonest, list)
@@ -137,16 +143,28 @@ def _in_order_of_making(needs: dict[UOp | None, list[UOp]]) -> list[UOp]:
     return sorted(sorted(places, key=attrgetter("serial")), key=places.__getitem__)
 
 
-def _cut(order: list[UOp]) -> list[list[UOp]]:
-    """Each cut is where a hash of the last few ops is least, among the places within reach."""
-    ops = list(map(attrgetter("op"), order))
-    hashes = [0] * 4 + list(map(hash, zip(ops, ops[1:], ops[2:], ops[3:], strict=False)))
-    pieces, start = [], 0
-    while len(order) - start > _LONGEST:
-        end = min(range(start + _SHORTEST, start + _LONGEST), key=hashes.__getitem__)
-        pieces.append(order[start:end])
-        start = end
-    return [*pieces, order[start:]]
+def _kind(node: UOp) -> object:
+    return (node.arg.function, node.arg.result) if node.op is _COMPOSITE else node.op
+
+
+def _units(order: list[UOp]) -> list[tuple[int, list[UOp]]]:
+    """Each has a hash of its ops. They end where a hash of the last few is the least in reach."""
+    kinds = list(map(_kind, order))
+    hashes = np.array([*map(hash, zip(*(([0] * n + kinds) for n in range(4)), strict=False))])
+    around = sliding_window_view(np.pad(hashes, _REACH, "edge"), 2 * _REACH + 1)
+    ends = sorted({0, *np.flatnonzero(hashes == around.min(1)).tolist(), len(order)})
+    return [(hash(tuple(kinds[a:b])), order[a:b]) for a, b in itertools.pairwise(ends)]
+
+
+def _joined(units: list[tuple[int, list[UOp]]]) -> list[list[UOp]]:
+    pieces: list[list[UOp]] = []
+    for _, equal in itertools.groupby(units, itemgetter(0)):
+        left = [nodes for _, nodes in equal]
+        for count in _UNITS_IN_SEGMENT:
+            while len(left) >= count and (count == 1 or count * len(left[0]) <= _LONGEST):
+                pieces.append([*itertools.chain(*left[:count])])
+                del left[:count]
+    return pieces
 
 
 def _with_results(pieces: list[list[UOp]], needs: dict[UOp | None, list[UOp]]) -> list[Segment]:

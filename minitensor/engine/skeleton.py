@@ -12,8 +12,9 @@ that are equal now need not stay so.
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.dtype import DType, dtypes
@@ -25,6 +26,8 @@ from minitensor.uop.opinfo import INFO
 _NUMERIC = frozenset(dtypes.all) - {dtypes.bool, dtypes.index}
 _SHAPE_IS_ARG = frozenset({Ops.RESHAPE, Ops.EXPAND, Ops.EMPTY})
 _MAY_DO_NOTHING = frozenset({Ops.RESHAPE, Ops.EXPAND, Ops.PAD, Ops.SHRINK})
+_NO: Any = (), (), ()  # bones, sizes or numbers
+_flattened = itertools.chain.from_iterable
 
 
 def _blank_fields(record: Any) -> tuple[int | None, ...]:
@@ -46,14 +49,15 @@ class Filling(NamedTuple):
 
 
 def split(structure: Structure) -> tuple[Skeleton, Filling]:
+    bones, sizes, numbers = zip(*map(_blanked, structure[0]), strict=True) if structure[0] else _NO
+    return (bones, structure[1]), Filling((*_flattened(sizes),), (*_flattened(numbers),))
+
+
+@functools.lru_cache(maxsize=1 << 13)  # most entries stay as they are from step to step
+def _blanked(entry: Entry) -> tuple[Entry, Sequence[Dim], Sequence[Dim]]:
+    """Its bone, its sizes and its numbers."""
     sizes: list[Dim] = []
     numbers: list[Dim] = []
-    entries, outputs = structure
-    bones = tuple([_blanked(entry, sizes, numbers) for entry in entries])
-    return (bones, outputs), Filling(tuple(sizes), tuple(numbers))
-
-
-def _blanked(entry: Entry, sizes: list[Dim], numbers: list[Dim]) -> Entry:
     op, dtype, arg, sources = entry
     if op in _SHAPE_IS_ARG:
         sizes += arg
@@ -74,7 +78,7 @@ def _blanked(entry: Entry, sizes: list[Dim], numbers: list[Dim]) -> Entry:
     if UOp in map(type, sources):
         numbers += filter(_is_number, sources)
         sources = tuple([x.dtype if _is_number(x) else x for x in sources])
-    return op, dtype, arg, sources
+    return (op, dtype, arg, sources), tuple(sizes), tuple(numbers)
 
 
 def _is_number(source: object) -> bool:
@@ -84,12 +88,11 @@ def _is_number(source: object) -> bool:
 def kinds_of_offsets(structure: Structure) -> dict[int, object]:
     """By position among the numbers. Offsets are of one kind in equal slices of equal shapes."""
     kinds: dict[int, object] = {}
-    numbers: list[Dim] = []
+    first = 0
     for entry, node in zip(structure[0], nodes_of(structure), strict=True):
-        first = len(numbers)
-        _blanked(entry, [], numbers)
         for axis in range(len(getattr(node.arg, "starts", ()))):
             kinds[first + axis] = node.op, node.src[-1].shape, node.shape, axis
+        first += len(_blanked(entry)[2])
     return kinds
 
 
@@ -155,7 +158,7 @@ def _is_alike(bone: Entry, entry: Entry) -> bool:
     def outline(bone: Entry) -> Any:
         return *bone[:3], [None if type(source) is int else source for source in bone[3]]
 
-    return bone[0] is entry[0] and outline(bone) == outline(_blanked(entry, [], []))
+    return bone[0] is entry[0] and outline(bone) == outline(_blanked(entry)[0])
 
 
 def _doing_nothing(op: Ops, value: UOp, position: int) -> Entry:

@@ -30,7 +30,6 @@ from minitensor.engine.compile import (
     output_specs,
     partitioned,
     settings,
-    without_collections,
 )
 from minitensor.engine.executable import Executable
 from minitensor.engine.graph import Graph, Structure, build, for_any_sizes, input_specs, nodes_of
@@ -252,7 +251,6 @@ class Templates:
             _resized.put(digest, (key, call))
         return call
 
-    @without_collections()
     def _with_fixed_sizes(self, request: _Request) -> Call:
         structure, origins, variables, _ = request
         if (executable := load_stored(structure)) is not None:

@@ -19,6 +19,7 @@ from minitensor.engine.packed_weights import PackedWeights
 from minitensor.engine.templates import Templates
 from minitensor.engine.values import node_for
 from minitensor.errors import JitError
+from minitensor.helpers import without_collections
 from minitensor.jit.holders import Holder, snapshot
 from minitensor.jit.keys import StaticArgument, static_unless_batch, without_state
 from minitensor.jit.recording import (
@@ -191,7 +192,8 @@ class Capture(Tracer):
         ]
         inputs: dict[UOp, Any] = {node: external.position for node, external in buffers.items()}
         inputs |= {copy: (inputs[x], recipe) for (x, recipe), copy in packed.copies.items()}
-        call = self._templates.executable_for(graph)
+        with without_collections():
+            call = self._templates.executable_for(graph)
         return Recording(
             sources,
             holder,

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from minitensor.base.mesh import Sharding, to_mesh
 from minitensor.base.settings import this_thread
 from minitensor.engine.donation import is_only_owner
-from minitensor.engine.peek import peek
+from minitensor.engine.peek import peek, slice_in_memory
 from minitensor.engine.realize import compute
 from minitensor.engine.values import is_computed, moved, node_for, storage_of, unannotated
 from minitensor.errors import DTypeError, IndexingError
@@ -61,7 +61,10 @@ class _Pending(threading.local):
 
 _pending = _Pending()
 _used: UsedHistories[Cell] = UsedHistories()
-_USED = History.USED  # every op needs it, and looking up an enum's member is slow
+_KEPT, _USED = (
+    History.KEPT,
+    History.USED,
+)  # every op needs them, and looking up an enum's member is slow
 # Parameters whose first value has not been computed yet.
 _uninitialized: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
 
@@ -91,7 +94,7 @@ class Cell:
         self.grad: Any = None
         self.gathered: GatheredParam | None = None
         self.lookups: Lookups | None = None
-        self.history = History.KEPT
+        self.history = _KEPT
         self.terms: Sequence[weakref.ref[Cell]] = ()  # of a scalar: the scalars that it is made of
         self.serial: int | None = uop.serial  # of a leaf: a tensor whose node no other has
         self.unmarked = NO_LEAVES  # the unmarked leaves that it comes from
@@ -108,7 +111,7 @@ class Cell:
         for parent in parents:
             if parent.created_at >= 0 and parent.age >= self.age:
                 self.age = parent.age + (parent.created_at != self.created_at)
-        if self.uop.needs_grad and not self.uop.shape:
+        if not self.uop.shape and self.uop.needs_grad:
             scalars = [
                 parent for parent in parents if not parent.uop.shape and parent.keeps_history
             ]
@@ -301,10 +304,10 @@ def read_once(cell: Cell) -> NDArray[Any] | None:
         return None
     if _uninitialized.data and _uninitialized_under([cell.uop]):  # type: ignore[attr-defined]
         return None
-    if not is_only_owner(cell):
-        return None
-    pending.reads += 1
-    return peek(cell.uop)
+    if (view := slice_in_memory(cell.uop)) is None and is_only_owner(cell):
+        view = peek(cell.uop)
+    pending.reads += view is not None
+    return view
 
 
 def realize(cells: Iterable[Cell], writes: dict[Cell, UOp] | None = None) -> None:

@@ -8,6 +8,7 @@ backward passes have gone by. A leaf that was never marked keeps no history aliv
 from __future__ import annotations
 
 import enum
+import functools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -78,6 +79,7 @@ NO_LEAVES: Unmarked = (0, 1 << 62, -1) * 2
 _FILTER_BITS = 2039
 
 
+@functools.lru_cache(maxsize=256)
 def only_leaf(serial: int) -> Unmarked:
     return 1 << serial % _FILTER_BITS, serial, serial, 0, 1 << 62, -1
 

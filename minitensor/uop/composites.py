@@ -32,7 +32,7 @@ _Results = Sequence[tuple[DType, CompositeArg]]
 
 _MOST_SIGNATURES = 256  # for one function
 _COMPOSITE, _inspecting = Ops.COMPOSITE, Switch.on
-_signature = attrgetter("shape", "dtype", "device")
+signature = attrgetter("shape", "dtype", "device")
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ def composite(define: _Function, any_sizes: bool = True) -> _Function:
     @functools.wraps(define)
     def deferred(*operands: UOp, **options: Any) -> Any:
         if are_wanted():
-            key = (*map(_signature, operands), *options.items())
+            key = (*map(signature, operands), *options.items())
             if results := known.get(key) or infer(key, operands, options):
                 dtype, arg = results[0]
                 if arg.result is None:

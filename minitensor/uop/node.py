@@ -52,6 +52,12 @@ class _Entry(weakref.ref["UOp"]):
 _interned: dict[tuple[Any, ...], _Entry] = {}
 _serials = count()
 _BUFFER, _INDEX, _inspecting = Ops.BUFFER, dtypes.index, Switch.on
+_BIND, _CONST, _VAR, _WHERE = (
+    Ops.BIND,
+    Ops.CONST,
+    Ops.VAR,
+    Ops.WHERE,
+)  # an enum is slow to look into
 _MEMORY = frozenset({Ops.POINTER, Ops.VIEW, Ops.AFTER})
 
 
@@ -179,7 +185,7 @@ class UOp:
 
     def rebuilt(self, src: tuple[UOp, ...], arg: Any) -> UOp:
         """This node with other sources and arg. Index arithmetic simplifies again."""
-        if src and src[-1].dtype is dtypes.index and self.op in SIMPLIFYING:
+        if src and src[-1].dtype is _INDEX and self.op in SIMPLIFYING:
             return SIMPLIFYING[self.op](src, arg)
         return UOp(self.op, self.dtype, src, arg)
 
@@ -210,11 +216,11 @@ class UOp:
 
     def bind(self, value: int) -> UOp:
         """This variable with a value. One compiled kernel serves every value."""
-        if self.op is not Ops.VAR:
+        if self.op is not _VAR:
             raise DTypeError(f"bind: {self!r} is not an unbound Variable")
         if not self.arg.low <= value <= self.arg.high:
             raise IndexingError(f"bind: {value} is outside {self!r}'s bounds {self.arg[1:3]}")
-        return UOp(Ops.BIND, self.dtype, (self,), int(value))
+        return UOp(_BIND, self.dtype, (self,), int(value))
 
     @property
     def val(self) -> int:
@@ -237,9 +243,9 @@ class UOp:
     def alu(self, op: Ops, *others: UOp) -> UOp:
         """Applies `op` to operands whose dtypes and shapes already agree."""
         src = (self, *others)
-        if src[-1].dtype is dtypes.index and op in SIMPLIFYING:
+        if src[-1].dtype is _INDEX and op in SIMPLIFYING:
             return SIMPLIFYING[op](src, None)
-        dtype = dtypes.bool if op in COMPARISONS else src[1 if op is Ops.WHERE else 0].dtype
+        dtype = dtypes.bool if op in COMPARISONS else src[op is _WHERE].dtype
         return UOp(op, dtype, src)
 
     __add__, __radd__ = _operator(Ops.ADD), _operator(Ops.ADD, True)
@@ -519,12 +525,12 @@ def as_index(value: Dim) -> UOp:
         return value.cast(dtypes.index)
     if not isinstance(value, (int, np.integer)):
         raise DTypeError(f"an index must be an integer, not {value!r}")
-    return UOp(Ops.CONST, dtypes.index, (), int(value))
+    return UOp(_CONST, _INDEX, (), int(value))
 
 
 def as_dim(size: Dim) -> Dim:
     """A plain int where the size is known, so that equal shapes compare equal."""
-    return size if isinstance(size, int) or size.op is not Ops.CONST else int(size.arg)
+    return size if isinstance(size, int) or size.op is not _CONST else int(size.arg)
 
 
 def upper(size: Dim) -> int:

@@ -156,6 +156,9 @@ class Library:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(binary))
         self._engine.finalize_object()
+        self._addresses: dict[str, int] = {}  # each new set of sizes links them again
 
     def address(self, symbol: str) -> int:
-        return int(self._engine.get_function_address(symbol))
+        if symbol not in self._addresses:
+            self._addresses[symbol] = int(self._engine.get_function_address(symbol))
+        return self._addresses[symbol]

@@ -22,7 +22,7 @@ from minitensor.tensor.int8_products import with_rounded_operand
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import result_dtype
 from minitensor.uop import tensors
-from minitensor.uop.composites import are_wanted, composite
+from minitensor.uop.composites import composite, signature
 from minitensor.uop.node import UOp
 
 _FLOAT = dtypes.float32
@@ -111,16 +111,12 @@ class Matmul(OpsMixin):
 
     def _dense(self, weight: Self, bias: Self | None) -> Self:
         """`linear` with a row of `weight` for each output. Mostly there is nothing to convert."""
-        if this_thread.autocast is None and not this_thread.int8_products:
-            x, w = self.uop, weight.uop
-            b = () if bias is None else (bias.uop,)
-            fits = len(w.shape) == 2 and x.shape[-1:] == w.shape[1:] and x.device is w.device
-            fits = fits and x.dtype is w.dtype is _FLOAT
-            for y in b:
-                fits = (
-                    fits and y.shape == w.shape[:1] and y.dtype is _FLOAT and y.device is w.device
-                )
-            if fits and are_wanted():
+        x, w = self.uop, weight.uop
+        b, shapes = ((), ()) if bias is None else ((bias.uop,), (w.shape[:1],))
+        is_plain = this_thread.autocast is None and not this_thread.int8_products
+        if is_plain and len(w.shape) == 2 and x.shape[-1:] == w.shape[1:]:
+            alike = [(shape, _FLOAT, w.device) for shape in (x.shape, w.shape, *shapes)]
+            if [*map(signature, (x, w, *b))] == alike:
                 return self._result(_dense(x, w, *b), weight, bias)
         return self.linear(weight.transpose(), bias)
 
