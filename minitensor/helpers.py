@@ -105,19 +105,17 @@ def partition(values: Iterable[T], test: Callable[[T], object]) -> tuple[list[T]
     return passed, failed
 
 
-class without_collections:
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
     """Pauses Python's search for cycles. Work on a graph makes many objects, and few cycles."""
-
-    __slots__ = ("_was_enabled",)
-
-    def __enter__(self) -> None:
-        self._was_enabled = gc.isenabled()
-        if self._was_enabled:
-            gc.disable()
-
-    def __exit__(self, *error: object) -> None:
-        if self._was_enabled:
-            gc.enable()
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
 
 
 class LruCache(Generic[K, T]):

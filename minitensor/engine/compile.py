@@ -7,12 +7,14 @@ The cache key is the graph's structure (`graph.py`) with the settings that chang
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import operator
 import pickle
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -35,7 +37,7 @@ from minitensor.runtime.backend import backend_of, overlaps, target_of, toolchai
 from minitensor.runtime.commands import KernelCall, Library
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
 from minitensor.schedule import create_schedule
-from minitensor.schedule.memory import plan_memory
+from minitensor.schedule.memory import MemoryPlanner
 from minitensor.schedule.steps import BOUNDS, Schedule, Sizes
 from minitensor.sharding import partition
 from minitensor.uop.distinct_loops import distinct_loops
@@ -191,14 +193,20 @@ class Compiled:
             f"{count} kernels compiled in {compiling * 1e3:.0f} ms"
         )
 
+    @functools.cached_property
+    def _memory(self) -> MemoryPlanner:
+        return MemoryPlanner(self._schedule.steps, self._schedule.roots, target_of)
+
     def linked(self, sizes: Sizes = BOUNDS, shards: PerDevice | None = None) -> Linked:
         """With `shards`, the graph was one like that, and had its stand-ins."""
-        schedule, steps = self._schedule, self._schedule.steps
+        schedule = self._schedule
         whole: Sequence[Sequence[TensorSpec]] = self._inputs, self._outputs
         if shards is not None:
-            steps, whole = tuple(map(shards.restored, steps)), (shards.inputs, shards.outputs)
+            whole = shards.inputs, shards.outputs
         if sizes is not BOUNDS:
-            schedule = plan_memory(steps, schedule.roots, target_of, sizes)
+            schedule = self._memory.plan(sizes)
+        if shards is not None:
+            schedule = replace(schedule, steps=tuple(map(shards.restored, schedule.steps)))
         inputs, outputs = (
             [TensorSpec(tuple(map(sizes, x.shape)), x.dtype, x.sharding) for x in specs]
             for specs in whole

@@ -18,7 +18,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from minitensor.base.origins import NOWHERE, Origin
 from minitensor.codegen.loops.axes import count, extent, operations
@@ -51,7 +51,7 @@ from minitensor.schedule.steps import (
 )
 from minitensor.uop.bounds import ENDLESS
 from minitensor.uop.index import footprint, is_dense
-from minitensor.uop.kernel import Kernel, KernelKind
+from minitensor.uop.kernel import Kernel, KernelKind, Program
 from minitensor.uop.node import Dim, UOp, as_dim, as_index
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Coordinate, Copies, CounterArg, Exchange, Fixed
@@ -86,17 +86,32 @@ class Linked:
     lengths: tuple[Dim, ...] = ()  # of the loops
 
 
+class _Call(NamedTuple):
+    """What linking needs of a kernel's step, whatever its sizes."""
+
+    program: Program | Kernel
+    devices: tuple[str, ...]
+    instances: list[tuple[tuple[UOp, ...], tuple[UOp, ...]]]  # their arguments and variables
+    dense: frozenset[UOp]  # those variables that are sizes
+    operations: Dim
+    iterations: Dim
+
+
 class Kernels:
-    """What linking needs of the steps' kernels, whatever their sizes: their code and their work."""
+    """The code and the work of the steps' kernels."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.loaded = _load_all(steps)
-        self.libraries: dict[str, Library] = {x.module: code for x, code in self.loaded.values()}
+        self._loaded = _load_all(steps)
+        self.libraries: dict[str, Library] = {x.module: code for x, code in self._loaded.values()}
         self._work: dict[object, tuple[Dim, Dim]] = {}
+        self._calls = {x: self._call(x, x.call) for x in steps if isinstance(x.call, Kernel)}
 
-    def work(self, step: Step, kernel: Kernel) -> tuple[Dim, Dim]:
-        """The operations and the iterations."""
-        values, variables = next(step.by_instance())
+    def call(self, step: Step, kernel: Kernel) -> _Call:
+        return self._calls.get(step) or self._call(step, kernel)
+
+    def _call(self, step: Step, kernel: Kernel) -> _Call:
+        devices, instances = devices_of(step.writes[0]), list(step.by_instance())
+        values, variables = instances[0]
         dense = {at: x for at, x in enumerate(variables, len(values)) if is_dense(x)}
         if (key := (kernel, *dense.items())) not in self._work:
             loops = map(extent, kernel.rows + kernel.columns)
@@ -104,7 +119,9 @@ class Kernels:
             given = {x: dense[x.arg.name] for x in toposort(counts) if x.op is Ops.VAR}
             work, rounds = map(as_dim, substitute(counts, given))
             self._work[key] = work, rounds
-        return self._work[key]
+        loaded = self._loaded.get((kernel, devices[0]))
+        program, sizes = loaded.program if loaded else kernel, filter(is_dense, step.variables)
+        return _Call(program, devices, instances, frozenset(sizes), *self._work[key])
 
 
 def link(
@@ -185,8 +202,6 @@ class _Linker:
         return self._slots[region, number, device], start + offset
 
     def _variable(self, variable: UOp, device: str) -> Word:
-        if is_dense(variable):
-            return 0, self._sizes(variable)
         name = variable.arg.name
         if isinstance(name, Coordinate):
             return 0, dict(name.by_device)[device]
@@ -239,20 +254,19 @@ class _Linker:
         return launch
 
     def kernel(self, step: Step, kernel: Kernel) -> Launch:
-        devices, commands = devices_of(step.writes[0]), []
+        program, devices, instances, dense, *counts = self._kernels.call(step, kernel)
+        commands, sizes = [], self._sizes
         if backend_of(devices[0]).holds_values:
-            commands += self._seeding(step)
+            commands += self._seeding(step) if step.seeds else ()
             arguments = [
                 [self._address(value, device) for value in values]
-                + [self._variable(variable, device) for variable in variables]
-                for values, variables in step.by_instance()
+                + [(0, sizes(x)) if x in dense else self._variable(x, device) for x in variables]
+                for values, variables in instances
                 for device in devices
             ]
-            loaded = self._kernels.loaded.get((kernel, devices[0]))
-            program = kernel if loaded is None else loaded.program
             commands.append(KernelCall(program, devices * step.instances, arguments, step.checks))
-        arithmetic, rounds = map(self._sizes, self._kernels.work(step, kernel))
-        each = (1, arithmetic * step.instances, _traffic(step, kernel, rounds, self._sizes))
+        arithmetic, rounds = map(sizes, counts)
+        each = (1, arithmetic * step.instances, _traffic(step, kernel, rounds, sizes))
         kernels, work, memory = (figure * len(devices) for figure in each)
         return Launch(kernel.name, devices, commands, kernels, work, memory)
 

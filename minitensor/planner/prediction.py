@@ -19,12 +19,13 @@ import numpy as np
 from minitensor.base.mesh import DeviceLike, Mesh, to_mesh
 from minitensor.base.observers import without_observers
 from minitensor.codegen.loops.axes import operations
-from minitensor.engine.compile import schedule_graph, without_collections
+from minitensor.engine.compile import schedule_graph
 from minitensor.engine.executable import keeps_arenas
 from minitensor.engine.graph import Graph, build
 from minitensor.engine.link import traffic, usable_donors
 from minitensor.engine.transfers import routes
 from minitensor.engine.values import storage_of
+from minitensor.helpers import without_collections
 from minitensor.jit.capture import roots_of
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from minitensor.base.mesh import Mesh, Shard, Sharding, to_mesh
 from minitensor.dtype import accumulator_dtype
-from minitensor.engine.compile import without_collections
 from minitensor.errors import ShardingError
+from minitensor.helpers import without_collections
 from minitensor.nn.optim import Optimizer
 from minitensor.nn.state import get_parameters, get_state_dict
 from minitensor.planner.checkpoints import Checkpoints

@@ -13,7 +13,7 @@ from minitensor.schedule.kernels import steps_of
 from minitensor.schedule.layout import choose_layouts
 from minitensor.schedule.loop_steps import order_with_loops
 from minitensor.schedule.loops import lower_loops
-from minitensor.schedule.memory import plan_memory
+from minitensor.schedule.memory import MemoryPlanner
 from minitensor.schedule.overlap import Overlaps, overlap_exchanges
 from minitensor.schedule.precision import within_precision
 from minitensor.schedule.prepacking import prepack_weights
@@ -34,4 +34,4 @@ def create_schedule(sink: UOp, target_of: TargetOf, overlaps: Overlaps) -> Sched
     steps = steps_of(fuse(stages, layouts, target_of), layouts, outputs)
     steps = merge_instances(steps, outputs, stages.scopes)
     steps = overlap_exchanges(order_with_loops(steps, outputs, stages.scopes), outputs, overlaps)
-    return plan_memory(steps, roots, target_of)
+    return MemoryPlanner(steps, roots, target_of).plan()

@@ -55,50 +55,55 @@ class _Chain:
         self.last = max(self.last, step)
 
 
-def plan_memory(
-    steps: Sequence[Step],
-    roots: Sequence[Sequence[UOp]],
-    target_of: TargetOf,
-    sizes: Sizes = BOUNDS,
-) -> Schedule:
-    output_of = {part: position for position, root in enumerate(roots) for part in root}
-    last_check = max((at for at, step in enumerate(steps) if step.checks), default=-1)
-    chains = _chains(steps, output_of, last_check)
+class MemoryPlanner:
+    """Who follows whom in memory is worked out once. Only offsets depend on the dense sizes."""
 
-    places = {}
-    temporaries = []
-    for chain in dict.fromkeys(chains.values()):
-        first, last = chain.values[0], chain.values[-1]
-        if first.op is Ops.PARAM:
-            places[first] = Place(Region.INPUT, first.arg.slot)
-        elif last in output_of:
-            places.update(dict.fromkeys(chain.values, Place(Region.OUTPUT, output_of[last])))
-        else:
-            chain.size = sizes.nbytes(first)
-            temporaries.append(chain)
+    def __init__(
+        self, steps: Sequence[Step], roots: Sequence[Sequence[UOp]], target_of: TargetOf
+    ) -> None:
+        self._steps, self._roots = tuple(steps), roots
+        output_of = {part: position for position, root in enumerate(roots) for part in root}
+        last_check = max((at for at, step in enumerate(steps) if step.checks), default=-1)
+        chains = _chains(steps, output_of, last_check)
 
-    ends: dict[tuple[Mesh | None, int], int] = defaultdict(int)  # by group of devices and arena
-    for related in _by_devices(temporaries):
-        has_addresses = target_of(related[0].devices[0]).has_addresses
-        for chain, place in (_pack if has_addresses else _take_turns)(related):
-            places.update(dict.fromkeys(chain.values, place))
-            key = chain.values[0].device, place.number
-            ends[key] = max(ends[key], place.offset + chain.size)
-    arena_bytes: dict[tuple[str, int], int] = defaultdict(int)
-    for (mesh, number), end in ends.items():
-        for device in mesh.devices if mesh else ():
-            arena_bytes[device, number] = max(arena_bytes[device, number], end)
+        self._places, temporaries = dict[UOp, Place](), []
+        for chain in dict.fromkeys(chains.values()):
+            first, last = chain.values[0], chain.values[-1]
+            if first.op is Ops.PARAM:
+                self._places[first] = Place(Region.INPUT, first.arg.slot)
+            elif last in output_of:
+                self._places |= dict.fromkeys(chain.values, Place(Region.OUTPUT, output_of[last]))
+            else:
+                temporaries.append(chain)
+        self._groups = [
+            (related, _pack if target_of(related[0].devices[0]).has_addresses else _take_turns)
+            for related in _by_devices(temporaries)
+        ]
 
-    donors: dict[int, int] = {}
-    for position, root in enumerate(roots):
-        offered = {chains[part].donor if part in chains else None for part in root if nbytes(part)}
-        donor = offered.pop() if len(offered) == 1 else None
-        if donor is not None and donor not in donors.values():
-            donors[position] = donor
-    early = (
-        at for part, at in output_of.items() if part in chains and chains[part].first <= last_check
-    )
-    return Schedule(tuple(steps), places, dict(arena_bytes), donors, frozenset(early), roots, sizes)
+        self._donors: dict[int, int] = {}
+        for position, root in enumerate(roots):
+            offered = {chains[x].donor if x in chains else None for x in root if nbytes(x)}
+            donor = offered.pop() if len(offered) == 1 else None
+            if donor is not None and donor not in self._donors.values():
+                self._donors[position] = donor
+        written = ((at, chains[part].first) for part, at in output_of.items() if part in chains)
+        self._early = frozenset(at for at, step in written if step <= last_check)
+
+    def plan(self, sizes: Sizes = BOUNDS) -> Schedule:
+        places = dict(self._places)
+        ends: dict[tuple[Mesh | None, int], int] = defaultdict(int)  # by group of devices and arena
+        for related, arrange in self._groups:
+            for chain in related:
+                chain.size = sizes.nbytes(chain.values[0])
+            for chain, place in arrange(related):
+                places.update(dict.fromkeys(chain.values, place))
+                key = chain.values[0].device, place.number
+                ends[key] = max(ends[key], place.offset + chain.size)
+        arenas: dict[tuple[str, int], int] = {}
+        for (mesh, number), end in ends.items():
+            for device in mesh.devices if mesh else ():
+                arenas[device, number] = max(arenas.get((device, number), 0), end)
+        return Schedule(self._steps, places, arenas, self._donors, self._early, self._roots, sizes)
 
 
 def _chains(steps: Sequence[Step], output_of: dict[UOp, int], last_check: int) -> dict[UOp, _Chain]:

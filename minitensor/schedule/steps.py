@@ -13,7 +13,7 @@ from minitensor.base.origins import NOWHERE, Origin
 from minitensor.uop.index import is_dense
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.loops import Loop
-from minitensor.uop.node import Dim, UOp, capacity
+from minitensor.uop.node import Dim, Shape, UOp, capacity
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.records import Copies, Exchange
 
@@ -32,6 +32,7 @@ class Sizes:
 
     def __init__(self, values: Mapping[UOp, int]) -> None:
         self._known = dict(values)  # at first, those of the dense variables
+        self._counts: dict[Shape, int] = {}  # of elements
 
     def __call__(self, size: Dim) -> int:
         if isinstance(size, int):
@@ -48,7 +49,11 @@ class Sizes:
         return value
 
     def nbytes(self, value: UOp) -> int:
-        return math.prod(map(self, value.shape)) * value.dtype.itemsize
+        if not self._known:
+            return nbytes(value)
+        if (count := self._counts.get(value.shape)) is None:
+            count = self._counts[value.shape] = math.prod(map(self, value.shape))
+        return count * value.dtype.itemsize
 
 
 BOUNDS = Sizes({})
