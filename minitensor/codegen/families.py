@@ -8,17 +8,9 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from minitensor.base.target import Target
-from minitensor.codegen.cpu.attention import choose_attention
-from minitensor.codegen.cpu.packed_dot import choose_packed_dot
-from minitensor.codegen.cpu.rows import PLAIN, choose_rows
-from minitensor.codegen.cpu.sort import MergeSort
-from minitensor.codegen.cpu.stencil import choose_stencil
-from minitensor.codegen.cpu.tiling import choose_tiling
-from minitensor.codegen.cpu.transpose import choose_transposition
-from minitensor.codegen.cpu.winograd import choose_winograd
 from minitensor.codegen.custom import AsWritten
 from minitensor.codegen.loops.builder import Loops
 from minitensor.errors import CompileError
@@ -52,21 +44,25 @@ def _any(target: Target) -> bool:
     return True
 
 
+def _found(path: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{path}")
+
+
 def _on_first_use(path: str) -> Callable[[Kernel, Target], Any]:
-    """A function of this package that is imported late, and so costs other targets nothing."""
-    return lambda kernel, target: pkgutil.resolve_name(f"{__package__}.{path}")(kernel, target)
+    """A function that is imported late. A program whose kernels are in the cache needs none."""
+    return lambda kernel, target: _found(path)(kernel, target)
 
 
 MAP, ROW, CONTRACTION, ATTENTION, SERIAL, SORT, CUSTOM = KernelKind
 
 FAMILIES = [
-    Family({MAP}, _cpu, choose_transposition),
-    Family({CONTRACTION}, _cpu, choose_packed_dot),
-    Family({CONTRACTION}, _cpu, choose_winograd),
-    Family({CONTRACTION}, _cpu, choose_tiling),
-    Family({ROW}, _cpu, choose_stencil),
-    Family({MAP, ROW, SERIAL, CONTRACTION}, _cpu, choose_rows),
-    Family({ATTENTION}, _cpu, choose_attention),
+    Family({MAP}, _cpu, _on_first_use("cpu.transpose:choose_transposition")),
+    Family({CONTRACTION}, _cpu, _on_first_use("cpu.packed_dot:choose_packed_dot")),
+    Family({CONTRACTION}, _cpu, _on_first_use("cpu.winograd:choose_winograd")),
+    Family({CONTRACTION}, _cpu, _on_first_use("cpu.tiling:choose_tiling")),
+    Family({ROW}, _cpu, _on_first_use("cpu.stencil:choose_stencil")),
+    Family({MAP, ROW, SERIAL, CONTRACTION}, _cpu, _on_first_use("cpu.rows:choose_rows")),
+    Family({ATTENTION}, _cpu, _on_first_use("cpu.attention:choose_attention")),
     Family({MAP, SERIAL}, _gpu, _on_first_use("gpu.scatter:choose_group_scatter")),
     Family({MAP}, _gpu, _on_first_use("gpu.maps:choose_group_map")),
     Family({SERIAL}, _gpu, _on_first_use("gpu.scan:choose_group_scan")),
@@ -74,7 +70,7 @@ FAMILIES = [
     Family({ROW, SERIAL, CONTRACTION}, _gpu, _on_first_use("gpu.rows:choose_group_rows")),
     Family({ATTENTION}, _gpu, _on_first_use("gpu.attention:choose_group_attention")),
     Family({SORT}, _gpu, _on_first_use("gpu.sort:choose_group_sort")),
-    Family({SORT}, _any, lambda kernel, target: MergeSort(threads=True)),
+    Family({SORT}, _any, lambda kernel, target: _found("cpu.sort:MergeSort")(threads=True)),
     Family({CUSTOM}, _any, lambda kernel, target: AsWritten(threads=True)),
 ]
 
@@ -97,5 +93,5 @@ def config_for_blocks(kernel: Kernel, target: Target) -> tuple[Kernel, KernelCon
 def plain_config(kernel: Kernel) -> KernelConfig:
     """Scalar loops on one thread: the reference, for `NOOPT`. That never fuses attention."""
     if kernel.kind is SORT:
-        return MergeSort(threads=False)
-    return AsWritten(threads=False) if kernel.kind is CUSTOM else PLAIN
+        return cast(KernelConfig, _found("cpu.sort:MergeSort")(threads=False))
+    return AsWritten(threads=False) if kernel.kind is CUSTOM else _found("cpu.rows:PLAIN")

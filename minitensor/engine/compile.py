@@ -36,7 +36,6 @@ from minitensor.runtime import cache
 from minitensor.runtime.backend import backend_of, overlaps, target_of, toolchain_of
 from minitensor.runtime.commands import KernelCall, Library
 from minitensor.runtime.storage import Storage, TensorSpec, allocate, parts_of
-from minitensor.schedule import create_schedule
 from minitensor.schedule.memory import MemoryPlanner
 from minitensor.schedule.steps import BOUNDS, Schedule, Sizes
 from minitensor.sharding import partition
@@ -66,12 +65,13 @@ class _CanonicalPickler(pickle.Pickler):
         super().__init__(file)
         self.fast = True  # no memo: which equal objects are the same object must not matter
         self.devices: set[str] = set()
+        self._fingerprint = functools.cache(lambda node: fingerprint([node]))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Mesh):
             self.devices.update(value.devices)
             return tuple, ((value.devices, value.shape),)
-        return (str, (fingerprint([value]),)) if isinstance(value, UOp) else NotImplemented
+        return (str, (self._fingerprint(value),)) if isinstance(value, UOp) else NotImplemented
 
 
 def _disk_key(structure: Structure) -> str:
@@ -158,6 +158,8 @@ def output_specs(local: UOp) -> list[TensorSpec]:
 
 def schedule_graph(sink: UOp) -> tuple[Schedule, list[TensorSpec]]:
     """The steps, and what they give. Nothing is compiled or allocated."""
+    from minitensor.schedule.passes import create_schedule  # a warm cache needs none of them
+
     verify([local := partitioned(sink)], "local")
     return create_schedule(local, target_of, overlaps), output_specs(local)
 

@@ -255,7 +255,7 @@ class _Linker:
 
     def kernel(self, step: Step, kernel: Kernel) -> Launch:
         program, devices, instances, dense, *counts = self._kernels.call(step, kernel)
-        commands, sizes = [], self._sizes
+        commands, sizes = list[Command](), self._sizes
         if backend_of(devices[0]).holds_values:
             commands += self._seeding(step) if step.seeds else ()
             arguments = [

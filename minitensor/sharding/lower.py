@@ -10,6 +10,7 @@ that op on the parts, and a RESHARD becomes a collective or a local slice. Over 
 from __future__ import annotations
 
 import dataclasses
+from operator import attrgetter
 
 from minitensor.base.mesh import Partial, Shard, Sharding
 from minitensor.sharding.collectives import fetch, redistribute, reduce_parts
@@ -24,6 +25,10 @@ from minitensor.uop.opinfo import PRIMITIVES
 from minitensor.uop.pattern import PatternMatcher, UPat
 from minitensor.uop.records import ParamArg
 from minitensor.uop.rewrite import graph_rewrite
+
+_MULTI, _op_of = Ops.MULTI, attrgetter("op")
+_SHAPE_IS_ARG = {Ops.RESHAPE, Ops.EXPAND}
+_SHAPE_IN_ARG = {Ops.PAD, Ops.SHRINK, Ops.FOLD, Ops.UNPACK}
 
 
 def buffer_per_device(ctx: Groups, stored: UOp) -> UOp:
@@ -44,14 +49,14 @@ def source_per_device(ctx: Groups, node: UOp) -> UOp | None:
 
 def compute_per_device(ctx: Groups, node: UOp) -> UOp | None:
     """The sources fit a row of the rule table, so each device applies the op to its own parts."""
-    if not any(source.op is Ops.MULTI for source in node.src):
+    if _MULTI not in map(_op_of, node.src):
         return None
 
     def part(position: int, group: Group, shape: Shape) -> UOp:
-        sources = tuple(x.src[position] if x.op is Ops.MULTI else x for x in node.src)
-        if node.op in (Ops.RESHAPE, Ops.EXPAND):
+        sources = tuple([x.src[position] if x.op is _MULTI else x for x in node.src])
+        if node.op in _SHAPE_IS_ARG:
             return UOp(node.op, node.dtype, sources, shape)
-        if node.op in (Ops.PAD, Ops.SHRINK, Ops.FOLD, Ops.UNPACK):
+        if node.op in _SHAPE_IN_ARG:
             return UOp(node.op, node.dtype, sources, node.arg._replace(shape=shape))
         return UOp(node.op, node.dtype, sources, node.arg)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -66,11 +67,15 @@ class PatternMatcher:
 
     def __init__(self, patterns: Sequence[tuple[UPat, Rule]]) -> None:
         self.patterns = list(patterns)
-        self._by_op: dict[Ops, list[tuple[UPat, Rule, bool]]] = {op: [] for op in Ops}
+
+    @functools.cached_property
+    def _by_op(self) -> dict[Ops, list[tuple[UPat, Rule, bool]]]:
+        table: dict[Ops, list[tuple[UPat, Rule, bool]]] = {op: [] for op in Ops}
         for pattern, rule in self.patterns:
             takes_context = "ctx" in inspect.signature(rule).parameters
             for op in pattern.ops or Ops:
-                self._by_op[op].append((pattern, rule, takes_context))
+                table[op].append((pattern, rule, takes_context))
+        return table
 
     def __add__(self, other: PatternMatcher) -> PatternMatcher:
         return PatternMatcher(self.patterns + other.patterns)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -129,7 +130,7 @@ def _rewrite(
 ) -> UOp:
     done: dict[UOp, UOp] = {}
     becomes: dict[UOp, UOp] = {}  # nodes whose replacement is still being rewritten
-    stack, is_done = [root], done.__contains__
+    stack, is_done, result_of = [root], done.__contains__, done.__getitem__
     while stack:
         node = stack[-1]
         if node in done:
@@ -138,6 +139,7 @@ def _rewrite(
             if becomes[node] not in done:
                 raise CompileError(f"graph_rewrite: the rules go round in a circle at {node!r}")
             done[node] = done[becomes.pop(node)]
+            stack.pop()
         elif replacements and node in replacements:
             becomes[node] = replacements[node]
             stack.append(replacements[node])
@@ -146,11 +148,12 @@ def _rewrite(
         else:
             if fired is not None:  # what a node becomes comes from where it came from
                 this_thread.origin = node.origin or NOWHERE
-            replacement = node.with_src(*map(done.__getitem__, node.src))
-            if replacement is node:
+            if any(map(operator.is_not, map(result_of, node.src), node.src)):
+                replacement = node.rebuilt(tuple(map(result_of, node.src)), node.arg)
+            else:
                 replacement = matcher.rewrite(node, ctx, fired)
             if replacement is None:
-                done[node] = node
+                done[stack.pop()] = node
             else:
                 becomes[node] = replacement
                 stack.append(replacement)
