@@ -10,9 +10,10 @@ import pytest
 
 from minitensor import Context, GlobalCounters, Tensor, TinyJit, getenv, nn
 from minitensor.backends.cpu import llvm
-from minitensor.engine import compile, programs, templates
+from minitensor.engine import programs, templates
 from minitensor.helpers import LruCache
 from minitensor.runtime import allocator, cache
+from minitensor.schedule import passes
 from test.common import close, counted, forgetting_everything, normal, run_python
 
 COMPUTE = """
@@ -110,8 +111,8 @@ def test_a_stored_plan_needs_no_scheduling_and_survives_the_loss_of_its_code(tmp
         np.testing.assert_allclose(result, expected, 1e-6)
         return len(scheduled)
 
-    scheduled, create = [], compile.create_schedule
-    monkeypatch.setattr(compile, "create_schedule", lambda *x: scheduled.append(1) or create(*x))
+    scheduled, create = [], passes.create_schedule
+    monkeypatch.setattr(passes, "create_schedule", lambda *x: scheduled.append(1) or create(*x))
     assert (run(), run(), run(0.25)) == (1, 1, 2)
     for entry in (tmp_path / "kernels").iterdir():
         if b"ELF" in entry.read_bytes()[:40]:

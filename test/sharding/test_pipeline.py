@@ -21,7 +21,6 @@ from minitensor import (
     nn,
     parallel,
 )
-from minitensor.engine import compile as compiler
 from minitensor.errors import (
     DTypeError,
     IndexingError,
@@ -32,6 +31,7 @@ from minitensor.errors import (
     ShardingError,
 )
 from minitensor.nn.state import get_parameters, get_state_dict, load_state_dict
+from minitensor.schedule import passes
 from minitensor.schedule.steps import devices_of
 from minitensor.uop.kernel import KernelKind
 from test.common import close, devices, forgetting_everything, normal
@@ -385,9 +385,9 @@ def test_fully_sharded_weights_are_not_kept_gathered():
 
 
 def test_the_order_is_one_forward_one_backward(monkeypatch):
-    schedules, create = [], compiler.create_schedule
+    schedules, create = [], passes.create_schedule
     monkeypatch.setattr(
-        compiler, "create_schedule", lambda *x: schedules.append(create(*x)) or schedules[-1]
+        passes, "create_schedule", lambda *x: schedules.append(create(*x)) or schedules[-1]
     )
     with Context(DEV="NULL"), forgetting_everything():
         stages = [nn.Linear(n, n + 4, bias=False) for n in (8, 12, 16)]

@@ -21,8 +21,8 @@ from minitensor.base.target import GPU_TARGETS
 from minitensor.codegen.loops.linearize import linearize
 from minitensor.codegen.render.ptx import render
 from minitensor.dtype import to_numpy
-from minitensor.engine import compile
 from minitensor.runtime.storage import Storage
+from minitensor.schedule import passes
 from minitensor.uop.kernel import Kernel, KernelKind
 from test.backends.cuda import ptxas
 from test.common import forgetting_everything
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.parametrize("gpu", GPU_TARGETS)
 
 
 def kernels_for(gpu, function):
-    create_schedule, steps = compile.create_schedule, []
+    create_schedule, steps = passes.create_schedule, []
 
     def noting(*arguments):
         steps.extend((schedule := create_schedule(*arguments)).steps)
@@ -43,7 +43,7 @@ def kernels_for(gpu, function):
     with (
         Context(DEV="NULL", NULL_TARGET=gpu),
         forgetting_everything(),
-        mock.patch.object(compile, "create_schedule", noting),
+        mock.patch.object(passes, "create_schedule", noting),
         mock.patch.object(Storage, "numpy", zeros),
     ):
         function()
