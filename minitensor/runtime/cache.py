@@ -6,6 +6,7 @@ An entry that is damaged, or from another version of minitensor, is only ever a 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import itertools
@@ -28,9 +29,9 @@ def _version() -> bytes:
     return digest.digest()
 
 
-def _private_folder() -> Path | None:
+def _private_folder(name: str) -> Path | None:
     """The cache holds code that we run, so nobody else may be able to write there."""
-    folder = cache_folder("kernels")
+    folder = cache_folder(name)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
@@ -39,8 +40,29 @@ def _private_folder() -> Path | None:
     return folder if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
 
 
+def claim_folder(name: str) -> Path | None:
+    """A folder in the cache that no other process gets while this one lives.
+
+    It is the first that is not locked, so a later process finds what this one has left there.
+    """
+    if (parent := _private_folder(name)) is None:
+        return None
+    for number in itertools.count():
+        try:
+            with open(parent / f"{number}.lock", "a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (folder := parent / str(number)).mkdir(exist_ok=True)
+                os.dup(lock.fileno())  # never closed: it holds the lock
+            return folder
+        except BlockingIOError:
+            continue
+        except OSError:
+            break
+    return None
+
+
 def _path(key: str) -> Path | None:
-    folder = _private_folder()
+    folder = _private_folder("kernels")
     return folder and folder / hashlib.sha256(_version() + key.encode()).hexdigest()
 
 

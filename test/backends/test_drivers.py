@@ -112,6 +112,25 @@ def test_a_rank_has_a_queue_only_on_the_opencl_device_of_its_local_rank(tmp_path
     assert done.stdout == "[0] [1] [0] 14\n", done.stderr
 
 
+BUILDING_ONE_PROGRAM = """
+import subprocess, sys
+from minitensor import Tensor
+print(Tensor([1, 2]).sum().item(), flush=True)
+if len(sys.argv) > 1:
+    subprocess.run([sys.executable, sys.argv[0]])
+"""
+
+
+def test_processes_that_live_together_do_not_share_pocls_cache(tmp_path):
+    (script := tmp_path / "script.py").write_text(BUILDING_ONE_PROGRAM)
+    folders = {"MINITENSOR_CACHE": str(tmp_path), "POCL_CACHE_DIR": str(tmp_path / "shared")}
+    for arguments, output in ((["and a child"], "3\n3\n"), ([], "3\n")):
+        done = run_python(script, *arguments, DEV="CL", CL_DEVICE="portable", **folders)
+        assert done.stdout == output, done.stderr
+        built = {x.relative_to(tmp_path).parts[:2] for x in tmp_path.rglob("*.so")}
+        assert built == {("pocl", "0"), ("pocl", "1")}
+
+
 def test_an_allocation_above_the_devices_limit():
     largest = opencl.queue_for("CL").largest
     with pytest.raises(MemoryError, match=f"on CL, which takes at most {largest:,}"):

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from minitensor.base.mesh import device_ordinal
 from minitensor.base.settings import CL_DEVICE
 from minitensor.errors import DeviceError
+from minitensor.runtime import cache
 from minitensor.runtime.allocator import Allocator, size_class
 
 HOW_TO_INSTALL = (
@@ -40,6 +41,9 @@ _queues: list[Queue] = []
 def api() -> Any:
     # PoCL would compile each kernel once more at its first launch, for sizes that it knows already.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    # Processes that build one program in a shared folder crash PoCL, and a job's ranks all do.
+    if folder := cache.claim_folder("pocl"):
+        os.environ["POCL_CACHE_DIR"] = str(folder)
     try:
         import pyopencl
     except ImportError as error:
