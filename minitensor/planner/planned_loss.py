@@ -31,6 +31,7 @@ from minitensor.tensor import Tensor
 from minitensor.tensor.gathered_param import GatheredParam
 from minitensor.trace.tree import map_tensors
 from minitensor.uop import tensors
+from minitensor.uop.composites import in_primitives
 from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 from minitensor.uop.rewrite import toposort
@@ -117,6 +118,7 @@ class LossCall:
         with (
             converted_inputs(arguments, self.weights, on_default_device) as (args, kwargs),
             _read_as(list(self.weights), GatheredParam(home)),
+            in_primitives(),  # as it was planned
         ):
             self.loss = checked_loss("auto_shard", loss_fn(*args, **kwargs)).uop
         # Such as running statistics.

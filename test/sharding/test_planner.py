@@ -363,6 +363,24 @@ def test_the_function_runs_as_it_was_written_for_one_device():
         close(actual, expected)
 
 
+@pytest.mark.filterwarnings("ignore:this step is not the one")
+def test_the_function_may_use_a_composite_that_is_not_computed_yet():
+    def results(plans):
+        Tensor.manual_seed(0)
+        layer, logits = nn.Linear(16, 16), Tensor(normal(64, 16), requires_grad=True)
+        weights, x = logits.softmax().gelu(), Tensor(normal(64, 16))
+
+        def loss_fn(x):
+            return (layer(x).sigmoid() * weights).sum()
+
+        if plans:
+            loss_fn = auto_shard(layer, loss_fn, x, mesh=devices(2), machine=FAST_LINKS).apply()
+        return loss_fn(x).backward(), logits.grad, layer.weight.grad
+
+    for actual, expected in zip(results(True), results(False), strict=True):
+        close(actual, expected)
+
+
 def test_the_plan_holds_in_a_first_eager_step_with_an_early_read_or_says_that_it_does_not():
     (model, loss_fn), x = cnn(), Tensor(normal(8, 1, 28, 28))
     with Tensor.train():

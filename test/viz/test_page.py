@@ -11,8 +11,9 @@ from unittest import mock
 
 import pytest
 
-from minitensor import Context, GlobalCounters, Tensor, scan, schedule
+from minitensor import Context, GlobalCounters, Tensor, scan
 from minitensor.engine import executable
+from minitensor.schedule import passes
 from minitensor.uop import rewrite
 from minitensor.uop.opcodes import Ops
 from minitensor.viz import peaks
@@ -211,7 +212,7 @@ def test_every_node_of_a_program_is_followed_to_one_of_its_own_line(view, produc
 def test_every_change_to_the_graph_is_that_of_a_pass_that_the_page_has(tmp_path):
     """A pass that did not report would leave the next one, or a kernel, nodes from nowhere."""
     reported, started = [], []
-    on_pass, stages = VizPage.on_pass, schedule.find_stages
+    on_pass, stages = VizPage.on_pass, passes.find_stages
 
     def noting(self, name, root, fired):
         reported.append(root)
@@ -228,7 +229,7 @@ def test_every_change_to_the_graph_is_that_of_a_pass_that_the_page_has(tmp_path)
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(VizPage, "on_pass", noting))
-        patches.enter_context(mock.patch.object(schedule, "find_stages", scheduling))
+        patches.enter_context(mock.patch.object(passes, "find_stages", scheduling))
         for name, module in list(sys.modules.items()):
             if re.match(r"minitensor\.(engine|sharding|schedule)", name) and hasattr(
                 module, "graph_rewrite"
