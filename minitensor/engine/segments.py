@@ -13,10 +13,12 @@ not come again: one that does is compiled whole.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -83,7 +85,9 @@ class Segmenter:
         if not (is_cut or outline.runs == 1) or Ops.LOOP in ops:
             return []
         needs = _needs(graph, roots)
-        units = _units(_in_order_of_making(needs))
+        if not (order := _in_order_of_making(needs)):  # it is all views, or has no devices
+            return []
+        units = _units(order)
         if outline.runs == 1:
             self._find_kin(outline, Counter(map(itemgetter(0), units)), graph)
         return _with_results(_joined(units), needs) if outline.keeps_changing else []
@@ -144,7 +148,13 @@ def _in_order_of_making(needs: dict[UOp | None, list[UOp]]) -> list[UOp]:
 
 
 def _kind(node: UOp) -> object:
-    return (node.arg.function, node.arg.result) if node.op is _COMPOSITE else node.op
+    return _named(node.arg.function, node.arg.result) if node.op is _COMPOSITE else node.op
+
+
+@functools.cache
+def _named(function: Callable[..., object], result: int | None) -> int:
+    """The same in every process, so that the cuts are too, and the disk has their kernels."""
+    return zlib.crc32(f"{function.__name__} {result}".encode())
 
 
 def _units(order: list[UOp]) -> list[tuple[int, list[UOp]]]:
