@@ -247,10 +247,13 @@ def structure_of(roots: Sequence[UOp], arg_of: Callable[[UOp], Any]) -> Structur
     return tuple(entries), tuple(positions[x] for x in roots)
 
 
+def takes_any_sizes(structure: Structure) -> bool:
+    """Whether none of its composites is written for fixed sizes."""
+    return all(op is not _COMPOSITE or arg.any_sizes for op, _, arg, _ in structure[0])
+
+
 def for_any_sizes(structure: Structure) -> Structure:
     """With the primitives of each composite that is written for fixed sizes."""
-    if all(op is not _COMPOSITE or arg.any_sizes for op, _, arg, _ in structure[0]):
-        return structure
     nodes, loops = nodes_of(structure), dict[int, int]()
     inputs = [node for node in nodes if node.op is _BUFFER]  # they all stay, and in this order
     roots = decompose([nodes[at] for at in structure[1]], lambda arg: not arg.any_sizes)

@@ -32,7 +32,15 @@ from minitensor.engine.compile import (
     settings,
 )
 from minitensor.engine.executable import Executable
-from minitensor.engine.graph import Graph, Structure, build, for_any_sizes, input_specs, nodes_of
+from minitensor.engine.graph import (
+    Graph,
+    Structure,
+    build,
+    for_any_sizes,
+    input_specs,
+    nodes_of,
+    takes_any_sizes,
+)
 from minitensor.engine.per_device import PerDevice
 from minitensor.engine.size_inference import SymbolicSizes
 from minitensor.engine.skeleton import Filling, Skeleton, filling_for, join, kinds_of_offsets, split
@@ -225,6 +233,7 @@ class _Family:
         """A custom kernel is written for its sizes, and a Variable's memory is not dense."""
         is_plain = all(isinstance(size, int) for size in filling.sizes)
         is_plain = is_plain and not any(bone[0] is Ops.CUSTOM_KERNEL for bone in self.skeleton[0])
+        is_plain = is_plain and takes_any_sizes(request.structure)
         return is_plain and not CHECK_NAN and (bool(request.shards) or len(request.devices) == 1)
 
 
@@ -270,10 +279,9 @@ class Templates:
             family = self._families.put(digest, _Family(skeleton, context))
         if NOOPT:
             return None, family
-        if family.has_other_sizes(filling.sizes) and not request.origins:
-            structure = for_any_sizes(request.structure)
-            if structure is not request.structure:
-                return self._from_template(request._replace(structure=structure))
+        may_resize = family.has_other_sizes(filling.sizes) and not request.origins
+        if may_resize and not takes_any_sizes(request.structure):
+            return self._from_template(request._replace(structure=for_any_sizes(request.structure)))
         call = family.call(filling, request.shards) or self._by_coincidence(request)
         has_fixed = family.has_fixed(filling.sizes)
         if call is not None and not (has_fixed and call.is_resized):
