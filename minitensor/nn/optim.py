@@ -82,9 +82,9 @@ def _averaged_square(average: UOp, x: UOp, kept: UOp, added: UOp) -> UOp:
 
 
 @composite
-def _adam_step(weight: UOp, lr: UOp, m: UOp, v: UOp, *rest: UOp, at: int, has_trust: bool) -> UOp:
-    """`rest` is the corrections of `m` and `v` for all parameters, eps, and the decay if any."""
-    m_scale, v_scale = (_entry(x, at, weight) for x in rest[:2])
+def _adam_step(weight: UOp, lr: UOp, m: UOp, v: UOp, *rest: UOp, has_trust: bool) -> UOp:
+    """`rest` is the corrections of `m` and `v`, of one element each, eps, and the decay if any."""
+    m_scale, v_scale = (x.reshape(()).cast(weight.dtype) for x in rest[:2])
     change = m * m_scale / (v.sqrt() * v_scale + rest[2])
     for decay in rest[3:]:
         change = change + weight * decay
@@ -286,7 +286,7 @@ class LAMB(Optimizer):
         steps, corrections = self._corrections(active)
         updates = [(self.steps, steps)]
         numbers = (self.b1, 1 - self.b1, self.b2, 1 - self.b2, self.eps, self.weight_decay)
-        constants = functools.cache(lambda dtype: [UOp.const(x, dtype) for x in numbers])
+        constants = functools.cache(lambda dtype: [UOp.const(float(x), dtype) for x in numbers])
         scales = functools.cache(lambda mesh: [copied_on(x.uop, mesh) for x in corrections])
         for at, (lr, weight, gradient, m, v) in self._operands(active):
             b1, rest1, b2, rest2, eps, decay = constants(weight.dtype)
@@ -294,8 +294,8 @@ class LAMB(Optimizer):
                 gradient = gradient + weight * decay
             m, v = _averaged(m, gradient, b1, rest1), _averaged_square(v, gradient, b2, rest2)
             decays = [decay] if self.weight_decay and not self._decays_gradient else []
-            operands = (weight, lr, m, v, *scales(weight.device), eps, *decays)
-            weight = _adam_step(*operands, at=at, has_trust=not self.adam)
+            own = [tensors.shrink(x, (at,), (1,)) for x in scales(weight.device)]
+            weight = _adam_step(weight, lr, m, v, *own, eps, *decays, has_trust=not self.adam)
             updates += [(self.m[at], m), (self.v[at], v), (self.params[at], weight)]
         return updates
 

@@ -272,14 +272,14 @@ def _reflected(rows: UOp, normals: UOp, mixing: UOp) -> UOp:
 
 
 @composite_of_fixed_sizes
-def qr(a: UOp, *, width: int) -> tuple[UOp, UOp, UOp]:
-    """`width` columns of Q and rows of R, by Householder reflections.
+def qr(a: UOp, *, is_complete: bool) -> tuple[UOp, UOp, UOp]:
+    """Q and R, by Householder reflections. Unless it is complete, Q is no wider than `a`.
 
     Also a row of the signs by which the columns of Q differ from the product of those.
     """
     batch, entries, (rows, columns) = Batch(a), a.shape[0], map(upper, a.shape[1:])
     count, panel = _panels(min(rows, columns))
-    size = count * panel
+    size, width = count * panel, rows if is_complete else min(rows, columns)
 
     def factor_panel(number: UOp, rest: UOp, normals: UOp, signs: UOp) -> list[UOp]:
         def step(n: UOp, part: UOp, signs: UOp) -> list[UOp]:

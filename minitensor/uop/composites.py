@@ -62,9 +62,9 @@ def composite(define: _Function, any_sizes: bool = True) -> _Function:
     """Marks a module's function from nodes and hashable keywords to a node or a tuple of them.
 
     It must go by no more than its keywords and its operands' shapes and dtypes, and make no CHECK,
-    which has to know the user's line. A number that may change is an operand, since each new
-    keyword is compiled anew. It is also called with symbolic sizes, once the engine has seen them
-    change.
+    which has to know the user's line. A number, a size or an offset that may change comes in an
+    operand, since each new keyword is compiled anew. It is also called with symbolic sizes, once
+    the engine has seen them change.
     """
     known: dict[object, _Results | None] = {}  # None where it gives its primitives
 

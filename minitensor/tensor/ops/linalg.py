@@ -68,8 +68,8 @@ def _completion_gradient(g: UOp, y: UOp) -> tuple[UOp]:
 
 
 def _qr(a: UOp, width: int) -> tuple[UOp, UOp]:
-    whole, r, signs = factorizations.qr(tensors.stop_gradient(a), width=width)
     rank = min(map(upper, a.shape[1:]))
+    whole, r, signs = factorizations.qr(tensors.stop_gradient(a), is_complete=width > rank)
     # One node, since the gradient of each factor needs the other.
     packed = tensors.cat([tensors.narrow(x, 1, 0, rank) for x in (swapped(whole), r)], 2)
     q, top = _qr_factors(tensors.with_gradient(packed, [a], _qr_gradient), a.shape[1])

@@ -17,12 +17,12 @@ from minitensor.dtype import (
 )
 from minitensor.errors import ShapeError
 from minitensor.tensor.arguments import broadcast_shape
-from minitensor.tensor.core import check_devices
+from minitensor.tensor.core import Core, check_devices
 from minitensor.tensor.int8_products import with_rounded_operand
 from minitensor.tensor.ops.mixin import OpsMixin
 from minitensor.tensor.scalars import result_dtype
 from minitensor.uop import tensors
-from minitensor.uop.composites import composite, signature
+from minitensor.uop.composites import are_wanted, composite, signature
 from minitensor.uop.node import UOp
 
 _FLOAT = dtypes.float32
@@ -111,12 +111,13 @@ class Matmul(OpsMixin):
 
     def _dense(self, weight: Self, bias: Self | None) -> Self:
         """`linear` with a row of `weight` for each output. Mostly there is nothing to convert."""
-        x, w = self.uop, weight.uop
-        b, shapes = ((), ()) if bias is None else ((bias.uop,), (w.shape[:1],))
         is_plain = this_thread.autocast is None and not this_thread.int8_products
-        if is_plain and len(w.shape) == 2 and x.shape[-1:] == w.shape[1:]:
+        if is_plain and are_wanted() and (bias is None or isinstance(bias, Core)):
+            x, w = self.uop, weight.uop
+            b, shapes = ((), ()) if bias is None else ((bias.uop,), (w.shape[:1],))
             alike = [(shape, _FLOAT, w.device) for shape in (x.shape, w.shape, *shapes)]
-            if [*map(signature, (x, w, *b))] == alike:
+            fits = len(w.shape) == 2 and x.shape[-1:] == w.shape[1:]
+            if fits and [*map(signature, (x, w, *b))] == alike:
                 return self._result(_dense(x, w, *b), weight, bias)
         return self.linear(weight.transpose(), bias)
 

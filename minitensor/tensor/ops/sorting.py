@@ -62,8 +62,9 @@ def _count_before(ascending: UOp, values: UOp, equals_too: bool) -> UOp:
 
 
 @composite
-def _drawn(chances: UOp, *keys: UOp, samples: int) -> UOp:
-    """Positions along the last axis, with replacement."""
+def _drawn(chances: UOp, draws: UOp, *keys: UOp) -> UOp:
+    """Positions along the last axis, with replacement: one for each element of `draws`."""
+    (samples,) = draws.shape
     weights, axis = tensors.stop_gradient(chances).cast(dtypes.float64), len(chances.shape) - 1
     shape, most = (*weights.shape[:-1], samples), tensors.reduce(weights, Ops.MAX, [axis])
     totals = tensors.scan(weights / most.expand(weights.shape), Ops.ADD, axis)
@@ -284,7 +285,8 @@ class Sorting(OpsMixin):
         if num_samples > choices and not replacement:
             raise ShapeError(f"multinomial: {num_samples} of {choices} needs replacement=True")
         if replacement or num_samples == 1:
-            drawn = _drawn(self.uop, new_key(), new_key(), samples=operator.index(num_samples))
+            draws = tensors.iota(operator.index(num_samples), dtypes.int32)
+            drawn = _drawn(self.uop, draws, new_key(), new_key())
         else:
             # Each choice waits an exponential time at its own rate; the first to come are drawn.
             weights = tensors.stop_gradient(self.uop).cast(dtypes.float64)
