@@ -238,7 +238,6 @@ def largest_finite(dtype: DType) -> float:
     return float(_float_facts(dtype).max)
 
 
-@functools.lru_cache(maxsize=64)
 @functools.lru_cache(maxsize=64)  # a dtype's name is slow to make
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """Our dtype for a NumPy dtype of either byte order."""

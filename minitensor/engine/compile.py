@@ -26,7 +26,7 @@ from minitensor.base.origins import NOWHERE, current_origin, origin_scope
 from minitensor.base.settings import CHECK_NAN, DEBUG, VIZ, CodeSetting, Switch
 from minitensor.engine import programs
 from minitensor.engine.executable import Blocks, Executable, PreRunHook
-from minitensor.engine.graph import Structure, input_specs
+from minitensor.engine.graph import Structure, input_specs, takes_any_sizes
 from minitensor.engine.link import Kernels, Linked, link
 from minitensor.engine.nans import NanCheck
 from minitensor.engine.per_device import PerDevice
@@ -47,7 +47,9 @@ from minitensor.uop.printer import fingerprint
 from minitensor.uop.rewrite import after_pass, numbered
 from minitensor.uop.verify import verify
 
-_WORTH_STORING = 32  # nodes; a smaller graph is scheduled about as fast as a file is written
+# Nodes. A smaller graph is scheduled about as fast as a file is written, unless one of them is a
+# composite of fixed sizes, such as a factorization.
+_WORTH_STORING = 32
 
 _value_of = operator.attrgetter("value")
 
@@ -88,7 +90,8 @@ def _disk_key(structure: Structure) -> str:
 
 
 def _is_stored(structure: Structure) -> bool:
-    return not (Switch.on or DEBUG) and len(structure[0]) >= _WORTH_STORING
+    is_large = len(structure[0]) >= _WORTH_STORING or not takes_any_sizes(structure)
+    return is_large and not (Switch.on or DEBUG)
 
 
 def load_stored(structure: Structure) -> Executable | None:

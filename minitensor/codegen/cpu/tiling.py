@@ -11,7 +11,7 @@ from minitensor.codegen.cpu.contraction import Blocking
 from minitensor.codegen.cpu.tiles import tile_cycles, tile_shapes
 from minitensor.codegen.loops.axes import accesses, by_stride, count, extent, stride
 from minitensor.codegen.loops.contraction_axes import ContractionAxes, steps_by
-from minitensor.codegen.loops.point import lane_cost
+from minitensor.codegen.loops.point import LINE_BYTES, lane_cost
 from minitensor.helpers import ceildiv, round_up
 from minitensor.uop.kernel import Kernel
 from minitensor.uop.node import UOp
@@ -20,6 +20,7 @@ from minitensor.uop.opcodes import Ops
 _MOST_DEPTH = 1024  # more terms in one register would lose accuracy
 _PACKED_TILES = 8
 _CONVERTED_ROWS = 16  # with more, 16-bit vectors are converted once, into a panel
+_MOST_RUNS = 48  # of scalars in a block of depth. Each takes a line or two of the first-level cache
 _FAR_BYTES, _FAR_DEPTH, _FAR_CYCLES = 512, 192, 10
 
 
@@ -72,6 +73,19 @@ def _is_far(operand: UOp, roles: ContractionAxes) -> bool:
     return any(step * operand.dtype.itemsize >= _FAR_BYTES for step in steps)
 
 
+def _short_run(roles: ContractionAxes) -> int | None:
+    """How many scalars are summed in a row, if that is part of a cache line and the sum then jumps.
+
+    So it is for the taps of a window, where each of the image's channels is a plane.
+    """
+    (*outer, last), operand = roles.summed, roles.scalar_operand
+    line = LINE_BYTES // operand.dtype.itemsize
+    if not outer or count([last]) >= line or not steps_by(operand, last):
+        return None
+    jumps = any(abs(stride(load, outer[-1]) or 0) >= line for load in accesses(operand))
+    return count([last]) if jumps else None
+
+
 def _access_cost(access: UOp, axis: UOp, lanes: int) -> int:
     """The cycles for one vector. Lanes that are far apart each miss the cache."""
     step = stride(access, axis)
@@ -107,6 +121,8 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
     # A tile's far scalars must stay cached for its next panel. With few rows, packing is most of
     # the work, and wide and shallow blocks read memory in the longest runs.
     block_depth = min(depth, _FAR_DEPTH if far_scalars else _MOST_DEPTH)
+    if run := _short_run(roles):
+        block_depth = min(block_depth, run * _MOST_RUNS)
     if direct and far_vectors and not is_packed:
         block_depth = min(block_depth, max(64, 4 * height))
     panels = ceildiv(width, vectors)
