@@ -80,6 +80,17 @@ def test_scalars_packed_for_several_tiles_end_where_the_rows_do(rows, dtype):
     assert np.array_equal(product[:, :rows].numpy(), a[:, :, :rows].swapaxes(1, 2) @ b)
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float16, np.float32, np.float64])
+def test_a_rows_last_lanes_are_stored_and_their_neighbours_are_not(dtype):
+    expected = (normal(7, 6, 20) * 3).astype(dtype)
+    canvases, values = [Tensor(x) for x in expected], (normal(6, 20) * 3).astype(dtype)
+    for at, canvas in enumerate(canvases):
+        canvas[:, 1 : 10 + at] = Tensor(values[:, : 9 + at].copy())
+        expected[at, :, 1 : 10 + at] = values[:, : 9 + at]
+    Tensor.realize(*canvases)
+    assert np.array_equal([canvas.numpy() for canvas in canvases], expected)
+
+
 def test_a_convolution_leaves_its_transposing_to_a_map():
     kernels = kernels_of(lambda: check("deep convolution"))
     target = codegen.Target("avx2", 32, 16)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from minitensor.base.target import Target
 from minitensor.codegen.loops import maths
+from minitensor.codegen.loops.builder import lane, shuffle
 from minitensor.dtype import FP8E4M3_MAX, DType, dtypes
 from minitensor.uop.node import UOp, as_index
 from minitensor.uop.opcodes import Ops
@@ -234,6 +235,25 @@ def as_polynomial(ctx: _Context, node: UOp) -> UOp:
     return _FUNCTIONS[node.op](*node.src)
 
 
+def in_plain_stores(ctx: _Context, node: UOp, value: UOp, count: UOp) -> UOp | None:
+    """A store of a vector's first few lanes, as one for each bit of their number.
+
+    Before AVX-512 a masked store can take twenty cycles, and NEON has a branch for each lane.
+    """
+    (memory, index, *_), first = node.src, 0
+    if index.shape or ctx.target.group_size or ctx.target.vector_bytes >= 64:
+        return None
+    while first < count.arg:
+        size = 1 << (count.arg - first).bit_length() - 1
+        piece = (
+            shuffle(value, value, range(first, first + size)) if size > 1 else lane(value, first)
+        )
+        node = UOp(Ops.STORE, node.dtype, (memory, index + first, piece))
+        memory = (memory.src[0] if memory.op is Ops.AFTER else memory).after(node)
+        first += size
+    return node if first else None
+
+
 _LOGIC: dict[Ops, Callable[[UOp, UOp], UOp]] = {
     **dict.fromkeys((Ops.ADD, Ops.MAX), operator.or_),
     **dict.fromkeys((Ops.MUL, Ops.MIN), operator.and_),
@@ -250,6 +270,10 @@ _SHORT = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16, dtypes.uint32)
 _float = UPat(dtype=dtypes.floats, name="x")
 _bools = (UPat(dtype=dtypes.bool, name="a"), UPat(name="b"))
 _pair = (UPat(name="a"), UPat(name="b"))
+_first_lanes = UPat(Ops.CMPLT, src=(UPat(Ops.IOTA), UPat(Ops.CONST, name="count")))
+_partial_store = UPat(
+    Ops.STORE, src=(UPat(), UPat(), UPat(name="value"), _first_lanes), name="node"
+)
 _rules = PatternMatcher(
     [
         (UPat(ELEMENTWISE - {Ops.BITCAST, Ops.WHERE}, name="node"), fp8_in_float32),
@@ -264,6 +288,7 @@ _rules = PatternMatcher(
         (UPat((Ops.FLOORDIV, Ops.MOD), src=_pair, name="node"), rounding_down),
         (UPat((Ops.MAX, Ops.MIN), dtypes.floats, _pair, name="node"), nan_wins),
         (UPat((Ops.SHL, Ops.SHR), src=_pair, name="node"), shift_within_width),
+        (_partial_store, in_plain_stores),
     ]
 )
 

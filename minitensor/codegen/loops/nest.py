@@ -94,13 +94,15 @@ def vector_at(point: Point, axis: UOp, lanes: int, aligned: bool = True) -> Iter
     `aligned` promises that this value is a multiple of `lanes`.
     """
     left = axis.src[0] - point.known[axis]
-    if aligned and isinstance(extent(axis), int) and count([axis]) % lanes == 0:
+    is_known = aligned and isinstance(extent(axis), int)
+    tail = as_index(count([axis]) % lanes) if is_known else left
+    if is_known and tail is ZERO:
         yield point.across(axis, lanes)
         return
     for _ in point.builder.when(left >= lanes):
         yield point.across(axis, lanes)
     for _ in point.builder.when(both(left < lanes, left > 0)):
-        yield point.across(axis, lanes, lanes_below(left, lanes))
+        yield point.across(axis, lanes, lanes_below(tail, lanes))
 
 
 def positions(counters: Sequence[UOp]) -> UOp:
