@@ -27,9 +27,9 @@ from minitensor.registry import HOST, KINDS
 def _flagged_kind() -> str:
     """As in `CPU=1`. Every new tensor asks, and `os.environ.get` takes a microsecond to miss."""
     variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-    for kind in KINDS:
-        if variables.get(kind.encode()) == b"1":
-            return kind
+    for flag in filter(variables.__contains__, map(str.encode, KINDS)):
+        if variables[flag] == b"1":
+            return flag.decode()
     return HOST
 
 

@@ -109,11 +109,14 @@ class Switch(ContextVar[T]):
 class CodeSetting(ContextVar[T]):
     """A setting that changes the generated code, so that a plan is good for one value only."""
 
-    all: ClassVar[list[CodeSetting[Any]]] = []
+    _by_key: ClassVar[dict[str, object]] = {}
+    values: ClassVar[tuple[object, ...]] = ()  # of all of them, since every run asks
 
-    def __init__(self, key: str, default_value: T) -> None:
-        super().__init__(key, default_value)
-        CodeSetting.all.append(self)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "value":
+            CodeSetting._by_key[self.key] = value
+            CodeSetting.values = tuple(CodeSetting._by_key.values())
 
 
 class _ThreadVar(threading.local, ContextVar[int]):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import io
-import operator
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -51,13 +50,11 @@ from minitensor.uop.verify import verify
 # composite of fixed sizes, such as a factorization.
 _WORTH_STORING = 32
 
-_value_of = operator.attrgetter("value")
-
 
 def settings() -> tuple[Any, ...]:
     """The settings that an executable depends on. Those that inspect want to see it being made."""
     watchers = (DEBUG.value, CHECK_NAN.value, observer_for(VIZ)) if Switch.on else DEBUG.value
-    return *map(_value_of, CodeSetting.all), watchers
+    return CodeSetting.values, watchers
 
 
 class _CanonicalPickler(pickle.Pickler):

@@ -7,6 +7,7 @@ executors, and adds to `GlobalCounters`. It is the same for eager code and for a
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -34,6 +35,7 @@ Blocks = tuple[Block, ...]
 PreRunHook = Callable[[Sequence[Blocks], Sequence[int]], None]
 
 _KEPT_BYTES = 4096  # an executable this small would spend much of its time allocating
+_address, _flattened = operator.attrgetter("address"), itertools.chain.from_iterable
 
 
 def keeps_arenas(sizes: Iterable[int]) -> bool:
@@ -81,17 +83,23 @@ class LaunchSequence:
         """Whether a run that raises has written nothing. Then `reserve` is a needless message."""
         return [isinstance(x, Reserving) and x.is_atomic for x in self._batches] == [True]
 
+    @functools.cached_property
+    def is_indivisible(self) -> bool:
+        """Whether a run writes all or nothing, in one call that no signal's handler can cut."""
+        each = [isinstance(x, Reserving) and x.is_indivisible for x in self._batches]
+        return each == [True] and not Switch.on
+
     def reserve(self, memory: Sequence[Blocks]) -> None:
         """Takes all else that `run` needs, so that only a device can make it fail."""
         for batch in self._reserving:
-            batch.reserve(block.address for blocks in memory for block in blocks)
+            batch.reserve(map(_address, _flattened(memory)))
 
     def run(self, memory: Sequence[Blocks], variables: Sequence[int]) -> None:
         """`memory` is the inputs, the outputs and the arenas."""
         given = variables
         if self._lengths:
             variables = [*loop_words(self._lengths, variables), *variables]
-        table = [0, *[block.address for blocks in memory for block in blocks], *variables]
+        table = [0, *map(_address, _flattened(memory)), *variables]
         if not Switch.on:
             status, started = 0, perf_counter()
             for batch in self._batches:

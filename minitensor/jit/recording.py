@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, cast
 
 from minitensor.base.settings import TRAINING
 from minitensor.engine.donation import donatable
-from minitensor.engine.executable import Blocks, Executable
+from minitensor.engine.executable import Blocks, Executable, LaunchSequence
 from minitensor.engine.graph import Result
 from minitensor.engine.index_checks import IndexChecks
 from minitensor.engine.packed_weights import Recipe
@@ -125,6 +125,39 @@ class SparseOutput(NamedTuple):
     parts: list[Output | UOp]  # a node is a constant
 
 
+@dataclass(slots=True)
+class _Made:
+    """What one replay has computed, from which it makes nodes and tensors."""
+
+    specs: Sequence[TensorSpec]
+    outputs: list[Blocks]
+    storages: dict[Result, Storage | None]  # those that have one so far
+    bound: dict[UOp, UOp]
+
+    def node(self, value: Output) -> UOp:
+        if (storage := self.storages.get(value.result)) is None:
+            at = value.result.position
+            storage = self.storages[value.result] = Storage(self.specs[at], self.outputs[at])
+        shape = rebound(value.shape, self.bound) if self.bound else value.shape
+        return node_for(storage, shape, value.anywhere)
+
+    def leaf(self, value: Output | UOp) -> Any:
+        if isinstance(value, UOp):
+            return substitute([value], self.bound)[0]
+        cell = Cell(self.node(value), False if value.requires_grad is False else None)
+        cell.created_at = -1
+        if cell.uop.src:  # a bare buffer is a node of its own already
+            cell.as_leaf()
+        return Tensor._from_cell(cell)
+
+    def sparse_grad(self, value: SparseOutput, shape: Shape) -> Tensor:
+        parts = [x if isinstance(x, UOp) else self.node(x) for x in value.parts]
+        cell = Cell(value.formula.dense(parts, shape), False)
+        cell.created_at = -1
+        cell.as_leaf()
+        return Tensor._from_cell(cell)
+
+
 @dataclass
 class RecordedExternal:
     """A source: what a replay needs of an `External`. It keeps no tensor and no graph alive."""
@@ -228,6 +261,10 @@ class Recording:
         flags_stay = all(x.keeps_flags for x in sources)
         slots = len(self._written) + sum(source.sets_grad for source in sources)
         self._kept_when_done = slots if flags_stay else -1
+        # How many must be donated for the run itself to make all of the changes.
+        in_place = sum(donors.get(output) == slot for slot, output in self._successors.items())
+        is_all = in_place == self._kept_when_done and not self.escaped
+        self._slots_in_place = in_place if is_all else -1
         self._guards = list(map(_guard, sources))
         self._others = [x for x in self.inputs if not isinstance(x, int)]
         later = itertools.count(len(sources))
@@ -296,30 +333,38 @@ class Recording:
         outputs = [
             free[at].blocks if at in free else allocate(parts) for parts, at in self._outputs
         ]
+        made = _Made(self.executable.outputs, outputs, storages, bound)
         inputs = map(held.__getitem__, self._input_positions)
         launches, memory = self.executable.whole, [*inputs, *outputs, self.executable.arenas()]
         if self.executable.may_not_end:  # such loops overwrite nothing, so Ctrl-C can end them
             checks, launches = self.executable.checks_and_rest
-            try:
-                if checks is not None:
-                    checks.run(memory, variables)
-            except IndexingError as error:
-                raise self.checks.explained(error, memory, variables) from None
+            if checks is not None:
+                self._run(checks, memory, variables)
+        if len(free) == self._slots_in_place and (not free or launches.is_indivisible):
+            self._run(launches, memory, variables)  # whatever cuts in finds all changes or none
+            return self._returned(made)
         if not launches.is_atomic:
             launches.reserve(memory)
         with uninterrupted():
             try:
-                launches.run(memory, variables)
-            except IndexingError as error:  # checks come before anything is overwritten
-                raise self.checks.explained(error, memory, variables) from None
-            except NanError:  # so does CHECK_NAN's search
+                self._run(launches, memory, variables)
+            except (IndexingError, NanError):  # both are found before anything is overwritten
                 raise
             except BaseException as error:
                 written = () if launches.is_atomic else (at for _, at in self._outputs)
                 for donor in free.keys() & set(written):
                     free[donor].invalidate(str(error) or type(error).__name__)
                 raise
-            return self._commit(cells, free, outputs, storages, bound)
+            self._commit(cells, free, made)
+            return self._returned(made)
+
+    def _run(
+        self, launches: LaunchSequence, memory: list[Blocks], variables: Sequence[int]
+    ) -> None:
+        try:
+            launches.run(memory, variables)
+        except IndexingError as error:
+            raise self.checks.explained(error, memory, variables) from None
 
     def _variables(self, bound: dict[UOp, UOp]) -> list[int]:
         values = {old: new.arg for old, new in bound.items()}
@@ -330,61 +375,31 @@ class Recording:
                 values[draw] = generator.key()
         return [*(values.get(variable, variable.arg) for variable in self.variables), *self.numbers]
 
-    def _commit(
-        self,
-        cells: list[Cell],
-        free: dict[int, Storage],
-        outputs: list[Blocks],
-        storages: dict[Result, Storage | None],
-        bound: dict[UOp, UOp],
-    ) -> Any:
-        """Gives the tensors their new values, and builds the function's result."""
-
-        def node(value: Output) -> UOp:
-            storage = storages.get(value.result)
-            if storage is None:
-                at = value.result.position
-                storage = storages[value.result] = Storage(self.executable.outputs[at], outputs[at])
-            shape = rebound(value.shape, bound) if bound else value.shape
-            return node_for(storage, shape, value.anywhere)
-
-        def sparse_grad(value: SparseOutput, shape: Shape) -> Any:
-            parts = [x if isinstance(x, UOp) else node(x) for x in value.parts]
-            cell = Cell(value.formula.dense(parts, shape), False)
-            cell.created_at = -1
-            cell.as_leaf()
-            return Tensor._from_cell(cell)
-
-        def leaf(value: Output | UOp) -> Any:
-            if isinstance(value, UOp):
-                return substitute([value], bound)[0]
-            cell = Cell(node(value), False if value.requires_grad is False else None)
-            cell.created_at = -1
-            if cell.uop.src:  # a bare buffer is a node of its own already
-                cell.as_leaf()
-            return Tensor._from_cell(cell)
-
-        kept = free.keys() & self._successors.keys() if free else ()
+    def _commit(self, cells: list[Cell], free: dict[int, Storage], made: _Made) -> None:
+        """Gives the tensors their new values."""
+        kept = free.keys() & self._successors.keys()
         for slot in kept:
-            free[slot].blocks = outputs[self._successors[slot]]
+            free[slot].blocks = made.outputs[self._successors[slot]]
         # Mostly every tensor has kept its node, and then nothing else is left to do for any.
         for at, source in self._changes if len(kept) != self._kept_when_done else ():
             cell, value, grad = cells[at], source.new_value, source.new_grad
             if value is not None and at not in kept:
                 cell.requires_grad = value.requires_grad
-                cell.set_detached(node(value))
+                cell.set_detached(made.node(value))
             if cell.requires_grad is not source.requires_grad:
                 cell.set_requires_grad(source.requires_grad)
             cell.gathered = source.gathered
             if isinstance(grad, SparseOutput):
-                cell.grad = sparse_grad(grad, cell.uop.shape)
+                cell.grad = made.sparse_grad(grad, cell.uop.shape)
+            elif isinstance(grad, int):
+                cell.grad = Tensor._from_cell(cells[grad])
             elif source.sets_grad and ~at not in kept:
-                cell.grad = (
-                    Tensor._from_cell(cells[grad]) if isinstance(grad, int) else grad and leaf(grad)
-                )
+                cell.grad = grad and made.leaf(grad)
         for cell, value in self.escaped:
-            cell.set_detached(node(value))
+            cell.set_detached(made.node(value))
+
+    def _returned(self, made: _Made) -> Any:
         TRAINING.value = self.training
         if self.structure is None:
-            return leaf(self.returned[0])
-        return unflatten(self.structure, map(leaf, self.returned))
+            return made.leaf(self.returned[0])
+        return unflatten(self.structure, map(made.leaf, self.returned))

@@ -128,6 +128,7 @@ class Reserving(abc.ABC):
     """A batch that needs more than its arguments, such as threads, or other processes' memory."""
 
     is_atomic = False  # whether a run that raises has written nothing, even without `reserve`
+    is_indivisible = False  # whether all its writes are made by one native call
 
     @abc.abstractmethod
     def reserve(self, addresses: Iterable[int]) -> None:

@@ -291,7 +291,7 @@ def all_realized(cells: Iterable[Cell]) -> bool:
     for cell in cells:
         if cell.uop.src or type(cell.uop.memory) is not Storage:
             return False
-    if _pending.cells:
+    if _pending.cells.data:  # type: ignore[attr-defined]
         return False
     _pending.reads += 1
     return True

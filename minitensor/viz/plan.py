@@ -79,7 +79,7 @@ def _forms(step: Step, known: Forms) -> dict[str, str]:
     if isinstance(call, Exchange):
         return {"transfers": describe_transfers(call)}
     device = devices_of(step.writes[0])[0]
-    key = call, call.name, device, *(setting.value for setting in CodeSetting.all)
+    key = call, call.name, device, CodeSetting.values
     return known.get(key, lambda: programs.describe(call, device, level=6))
 
 

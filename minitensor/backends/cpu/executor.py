@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, cast
 
@@ -37,6 +38,11 @@ class _Stage(NamedTuple):
 def _array(words: Sequence[int]) -> bytearray:
     """With a word to spare, because an empty one has no address."""
     return bytearray(struct.pack(f"{len(words) + 1}q", *words, 0))
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer(words: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{words}q").pack
 
 
 def _address(array: bytearray) -> int:
@@ -94,12 +100,13 @@ class HostBatch(Reserving):
             max((x.program.scratch_bytes for x in calls), default=0), 4096
         )
         self._has_loops = any(isinstance(command, Repeat) for command in commands)
+        self.is_indivisible = not self._has_loops
 
     def reserve(self, addresses: Iterable[int]) -> None:
         pool.current().fit_scratch(self._scratch_bytes)  # which also starts the threads
 
     def run(self, table: Sequence[int]) -> int:
-        packed = struct.pack(f"{len(table)}q", *table)
+        packed = _packer(len(table))(*table)
         if self._has_loops:
             return self._run_loops(cast(list[int], table), packed)
         return pool.current().run(self._header, packed, self._scratch_bytes)

@@ -95,7 +95,7 @@ class Elementwise(OpsMixin):
         if a.dtype is dtypes.float32 and op not in _BITWISE:  # most calls, with nothing to promote
             b = UOp.const(x, a.dtype) if is_ordinary(x) else type(x) is type(self) and x.uop
             if b is not False and b.dtype is a.dtype:
-                if b.shape not in ((), a.shape) or b.device not in (None, a.device):
+                if b.shape not in (a.shape, ()) or b.device not in (a.device, None):
                     a, b = aligned(name, a, b)
                 return self._result(b.alu(op, a) if reverse else a.alu(op, b), x)
         other = self._operand(name, x)
