@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from minitensor import Context, Tensor, Variable, codegen
 from minitensor.codegen.cpu.rows import PLAIN, RowConfig
 from minitensor.codegen.cpu.transpose import Transposition
 from minitensor.codegen.cpu.winograd import Winograd
+from minitensor.codegen.loops.builder import Builder
 from minitensor.uop.rewrite import substitute
 from test.common import close, counted, forgetting_everything, kernels_of, normal
 
@@ -145,3 +147,18 @@ def test_beam_remembers_its_winner(tmp_path):
         with forgetting_everything(tmp_path), Context(BEAM=1):
             assert counted("compile_count", product) == compiles
         close(product, normal(150, 150) @ normal(150, 150))
+
+
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_rows_of_a_large_table_are_prefetched_and_right(count):
+    table = normal(60_000, 37)
+    ids = np.random.default_rng(count).integers(-60_000, 60_000, (3, count))
+    rows, expected = Tensor(table)[Tensor(ids)], table[ids]
+    with forgetting_everything(), mock.patch.object(Builder, "prefetch", autospec=True) as prefetch:
+        (rows * 3).realize()
+    assert prefetch.called
+    assert np.array_equal((rows * 2).numpy(), expected * 2)
+    padded = np.pad(expected, ((1, 0), (2, 3), (0, 0)))
+    assert np.array_equal(rows.pad(((1, 0), (2, 3), (0, 0))).numpy(), padded)
+    for axis in (1, 2):
+        assert np.array_equal(rows.max(axis).numpy(), expected.max(axis))

@@ -45,6 +45,9 @@ _KEPT_ELEMENTS = 1 << 16  # the longest row that is kept between passes
 _STRIP_ROWS, _STRIP_COLUMNS = 4096, 4  # the sums fit the first cache; so many streams at a time
 _LONG = 12  # iterations
 _AHEAD_BYTES = 8192
+_LARGE_TABLE_BYTES, _ROWS_AHEAD = 8 << 20, 16
+
+_Lookup = tuple[UOp, UOp]  # a load, and the innermost counter that picks its row
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,29 @@ def _prefetched(kernel: Kernel, rows: list[UOp], columns: list[UOp], axis: UOp |
     return [(access, counter, ceildiv(_AHEAD_BYTES, step)) for access, step in steps if step]
 
 
+def _lookups(kernel: Kernel, order: list[UOp], axis: UOp) -> list[_Lookup]:
+    """The loads of rows of a large table, whose places can be read ahead with no effect."""
+    found, varying = [], per_column(kernel)
+    for load in accesses(*kernel.stores):
+        table, place = load.src[:2]
+        is_large = table.shape[0] * table.dtype.itemsize >= _LARGE_TABLE_BYTES
+        is_innermost = load in varying or not kernel.columns
+        if load.op is Ops.LOAD and is_large and is_innermost and stride(load, axis) == 1:
+            is_plain = not any(x.op in (Ops.ACCUMULATE, Ops.CHECK) for x in toposort([place]))
+            if is_plain and len(indices := accesses(place)) == 1:
+                picking = set(toposort(indices))
+                found += [(load, counter) for counter in order if counter in picking][-1:]
+    return found
+
+
+def _prefetch_rows(point: Point, lookups: Iterable[_Lookup]) -> None:
+    """No cache foresees where an index leads."""
+    for load, counter in lookups:
+        if point.axis is not None:
+            later = (point.known[counter] + _ROWS_AHEAD).minimum(counter.src[0] - 1)
+            point.knowing({counter: later}).prefetch([load], point.axis, 0)
+
+
 def _lower(kernel: Kernel, config: RowConfig) -> Loops:
     builder = Builder(kernel.stores)
     rows, columns = list(kernel.rows), list(kernel.columns)
@@ -157,8 +183,9 @@ def _lower(kernel: Kernel, config: RowConfig) -> Loops:
     passes, last_stores = passes_of(kernel, builder, columns if keeps else None)
     if config.prefetches and passes:
         max(passes, key=Pass.cost).prefetched = _prefetched(kernel, rows, columns, axis)
+    lookups = [] if axis is None else _lookups(kernel, rows + columns, axis)
     column_nest = Nest(columns, terms, axis, config.lanes)
-    runner = _Runner(builder, column_nest, () if axis is None else (config.lanes,), config)
+    runner = _Runner(builder, column_nest, () if axis is None else (config.lanes,), config, lookups)
 
     parts = min(config.parts, upper(row_nest.blocks))
     first, end = share(row_nest.blocks) if parts > 1 else (ZERO, as_index(row_nest.blocks))
@@ -177,6 +204,7 @@ def _lower(kernel: Kernel, config: RowConfig) -> Loops:
                 if axis in columns:
                     values = list(map(across_lanes, values, (node.arg for node in one.sums)))
                 point = point.knowing(dict(zip(one.sums, values, strict=True)))
+            _prefetch_rows(point, () if columns else lookups)
             point.store(last_stores)
     return Loops(builder.sink(), parts)
 
@@ -193,6 +221,7 @@ class _Runner:
     columns: Nest
     lanes: Shape
     config: RowConfig
+    lookups: Sequence[_Lookup]
 
     def over_row(self, one: Pass, point: Point) -> list[UOp]:
         if self.columns.blocks == 1:
@@ -217,6 +246,7 @@ class _Runner:
         for inner, _ in self.columns.visit(point, block, unroll=not self.config.plain):
             for access, counter, ahead in one.prefetched:
                 inner.prefetch([access], counter, ahead)
+            _prefetch_rows(inner, self.lookups)
             mask = inner.mask if point.axis is None else TRUE
             totals.add([inner.values(term) for term in one.terms], mask)
             inner.store(one.stores)

@@ -153,6 +153,8 @@ class Reductions(OpsMixin):
         """
         own = floating(self.dtype) if self.is_floating_point() else accumulator_dtype(self.dtype)
         wanted = own if dtype is None else to_dtype(dtype)
+        if self.dtype is wanted is accumulator_dtype(wanted):
+            return self._reduce("sum", Ops.ADD, axis, keepdim)
         wide = self.cast(wanted).cast(accumulator_dtype(wanted))
         return wide._reduce("sum", Ops.ADD, axis, keepdim).cast(wanted)
 
