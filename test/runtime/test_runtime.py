@@ -218,3 +218,33 @@ def test_many_shapes_leave_a_bounded_number_of_kernels_loaded(monkeypatch):
         return sum(type(thing) is llvm.Library for thing in gc.get_objects())
 
     assert loaded_after(range(20, 30)) >= loaded_after(range(30, 70))
+
+
+WITH_FREE_PAGES_FAR_APART = """
+import ctypes, mmap, numpy as np
+from minitensor import Tensor
+x = Tensor(np.arange(9, dtype=np.float32))
+x.sin().numpy()
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+
+def reserve(size):
+    return libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+gap, holes = 1 << 32, 64
+start = reserve(holes * gap)
+while reserve(mmap.PAGESIZE) > start:
+    pass
+for n in range(holes):
+    libc.munmap(start + n * gap, mmap.PAGESIZE)
+print(np.allclose(x.exp().numpy(), np.exp(np.arange(9))))
+"""
+
+
+@pytest.mark.parametrize("device", ["LLVM", "CPU"])
+def test_a_kernel_loads_in_a_fragmented_address_space(device):
+    done = run_python("-c", WITH_FREE_PAGES_FAR_APART, DEV=device)
+    assert done.stdout == "True\n", done.stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ _FEATURES = {
     "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
     "avx2": ("avx2", "fma"),
 }
+_LIBRARIES_PER_JIT = 32
+_libraries = itertools.count()
 
 
 @functools.cache
@@ -147,18 +150,27 @@ def compiler_for(name: str) -> Compiler:
     return Compiler(name.lower()) if name else compiler_for(runnable_targets()[0])
 
 
+@functools.lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    """One takes over 100 kB, and keeps 10 kB of each library that it has had until it goes too."""
+    return llvm_binding().create_lljit_compiler(use_jit_link=True)
+
+
 class Library:
-    """Object code in executable memory, which is freed with this object."""
+    """Object code in executable memory, which is freed with this object.
+
+    JITLink maps all of an object's sections at once. MCJIT maps each by itself, and aborts the
+    process when code and constants land more than 2 GB apart.
+    """
 
     def __init__(self, binary: bytes) -> None:
-        binding = llvm_binding()
-        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        self._engine.add_object_file(binding.ObjectFileRef.from_data(binary))
-        self._engine.finalize_object()
-        self._addresses: dict[str, int] = {}  # each new set of sizes links them again
+        number = next(_libraries)
+        self._jit, self._name = _jit(number // _LIBRARIES_PER_JIT), f"kernels{number}"
+        objects = llvm_binding().JITLibraryBuilder().add_object_img(binary).add_current_process()
+        self._loaded = objects.link(self._jit, self._name)
+        self._found: dict[str, Any] = {}  # dropping any of these would unload the code
 
     def address(self, symbol: str) -> int:
-        if symbol not in self._addresses:
-            self._addresses[symbol] = int(self._engine.get_function_address(symbol))
-        return self._addresses[symbol]
+        if symbol not in self._found:
+            self._found[symbol] = self._jit.lookup(self._name, symbol)
+        return int(self._found[symbol][symbol])
