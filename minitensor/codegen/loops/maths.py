@@ -53,42 +53,53 @@ def _with_sign_of(magnitude: UOp, source: UOp) -> UOp:
     return (magnitude.bitcast(bits) ^ (source.bitcast(bits) & bits.min)).bitcast(source.dtype)
 
 
-def _nearest(x: UOp) -> tuple[UOp, UOp]:
-    """A small `x` rounded, as a float and as an integer. Adding a huge number does the rounding."""
+def _nearest(x: UOp, factor: float = 1.0, offset: int = 0) -> tuple[UOp, UOp]:
+    """A small `x * factor` rounded, by adding a huge number: as a float, and as an integer.
+
+    The integer has `offset` added. Only its last bits are right, as many as an exponent has and a
+    few more.
+    """
     form = _FORMATS[x.dtype]
-    huge = 1.5 * 2.0**form.mantissa
-    shifted = x + huge
-    huge_bits = (form.bias + form.mantissa << form.mantissa) + (1 << form.mantissa - 1)
-    return shifted - huge, shifted.bitcast(form.bits) - huge_bits
+    huge = 1.5 * 2.0**form.mantissa + offset
+    shifted = x + huge if factor == 1 else x.fma(factor, huge)
+    return shifted - huge, shifted.bitcast(form.bits)
+
+
+def _as_exponent(biased: UOp, dtype: DType) -> UOp:
+    """The power of two whose exponent field has the last bits of an integer."""
+    return (biased << _FORMATS[dtype].mantissa).bitcast(dtype)
 
 
 def _power_of_two(exponent: UOp, dtype: DType) -> UOp:
-    form = _FORMATS[dtype]
-    return ((exponent + form.bias) << form.mantissa).bitcast(dtype)
+    return _as_exponent(exponent + _FORMATS[dtype].bias, dtype)
+
+
+def _exp_curve(r: float) -> float:
+    """`(exp(r) - 1 - r) / r**2`."""
+    return math.fsum(r ** (k - 2) / math.factorial(k) for k in range(2, 20))
 
 
 def _expm1_near_zero(r: UOp) -> UOp:
     """For `|r| <= ln(2) / 2`."""
-    terms = _FORMATS[r.dtype].exp_terms
-    return (r * r).fma(_polynomial(r, [1 / math.factorial(k) for k in range(2, terms + 1)]), r)
+    reach, degree = math.log(2) / 2, _FORMATS[r.dtype].exp_terms - 3
+    return (r * r).fma(_fitted(r, _exp_curve, -reach, reach, degree), r)
 
 
-def _split_exponent(x: UOp) -> tuple[UOp, UOp]:
-    """`n` and `r` with `x = n * ln(2) + r`."""
-    whole, exponent = _nearest(x * math.log2(math.e))
+def _split_exponent(x: UOp, offset: int) -> tuple[UOp, UOp]:
+    """`n + offset`, as `_nearest` gives it, and `r`, with `x = n * ln(2) + r`."""
+    whole, exponent = _nearest(x, math.log2(math.e), offset)
     return exponent, whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))
 
 
-def _exponential(x: UOp, per_bit: float, split: Callable[[UOp], tuple[UOp, UOp]]) -> UOp:
+def _exponential(x: UOp, per_bit: float, split: Callable[[UOp, int], tuple[UOp, UOp]]) -> UOp:
     form = _FORMATS[x.dtype]
     highest = (form.bias + 2) * per_bit
     # Computing a result that underflows is slow on some processors, so 0 stands in for it.
     vanishes = x < -(form.bias + form.mantissa + 1) * per_bit
-    exponent, rest = split(vanishes.where(0.0, (x > highest).where(highest, x)))
     # Two factors, because the exponents of the tiniest and the infinite results do not fit one.
-    half = exponent >> 1
-    first = _power_of_two(half, x.dtype)
-    value = _expm1_near_zero(rest).fma(first, first) * _power_of_two(exponent - half, x.dtype)
+    both, rest = split(vanishes.where(0.0, (x > highest).where(highest, x)), 2 * form.bias)
+    first = _as_exponent(half := both >> 1, x.dtype)
+    value = _expm1_near_zero(rest).fma(first, first) * _as_exponent(both - half, x.dtype)
     return vanishes.where(0.0, value)
 
 
@@ -104,12 +115,10 @@ def exp_of_negative(x: UOp) -> UOp:
     form, per_unit = _FORMATS[x.dtype], math.log2(math.e)
     lowest = -form.bias / per_unit
     x = (x < lowest).where(lowest, x)
-    # As in `_nearest`. The bias is added too, so that the last bits are the exponent's.
-    huge = 1.5 * 2.0**form.mantissa + form.bias
-    shifted = x.fma(per_unit, huge)
-    rest = x.fma(per_unit, huge - shifted)
+    whole, exponent = _nearest(x, per_unit, form.bias)
+    rest = x.fma(per_unit, -whole)
     slope = _fitted(rest, _exp2_slope, -0.5, 0.5, form.exp_terms - 2)
-    return slope.fma(rest, 1.0) * (shifted.bitcast(form.bits) << form.mantissa).bitcast(x.dtype)
+    return slope.fma(rest, 1.0) * _as_exponent(exponent, x.dtype)
 
 
 def _exp2_slope(x: float) -> float:
@@ -117,8 +126,8 @@ def _exp2_slope(x: float) -> float:
 
 
 def exp2(x: UOp) -> UOp:
-    def split(x: UOp) -> tuple[UOp, UOp]:
-        whole, exponent = _nearest(x)
+    def split(x: UOp, offset: int) -> tuple[UOp, UOp]:
+        whole, exponent = _nearest(x, 1.0, offset)
         return exponent, (x - whole) * math.log(2)
 
     return _exponential(x, 1.0, split)
@@ -138,8 +147,8 @@ def fast_power(x: UOp, bits_per_unit: float) -> UOp:
 
 def tanh(x: UOp) -> UOp:
     size = x.abs()
-    exponent, rest = _split_exponent((size > 20.0).where(20.0, size) * 2.0)
-    scale = _power_of_two(exponent, x.dtype)
+    exponent, rest = _split_exponent((size > 20.0).where(20.0, size) * 2.0, _FORMATS[x.dtype].bias)
+    scale = _as_exponent(exponent, x.dtype)
     expm1 = _expm1_near_zero(rest).fma(scale, scale - 1.0)
     return _with_sign_of(expm1 / (expm1 + 2.0), x)
 
