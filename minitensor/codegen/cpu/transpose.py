@@ -23,6 +23,7 @@ from minitensor.uop.node import UOp, upper, volume
 from minitensor.uop.opcodes import Ops
 
 _PART_ELEMENTS = 1 << 15  # less than this is not worth waking a thread for
+_AHEAD = 32  # elements. A block has more lines than a cache follows by itself
 _MOST_SQUARES = 4  # each is some hundred instructions
 
 
@@ -62,10 +63,12 @@ class Transposition:
                         corner = start.knowing({read: at_read, written: at_written})
                         for load, square in squares.items():
                             for line, point in lines(corner, written, read):
+                                point.prefetch([load], read, _AHEAD)
                                 square.put(line, point.values([load])[0])
                             square.transpose()
                         for line, point in lines(corner, read, written):
                             values = {load: square.get(line) for load, square in squares.items()}
+                            point.prefetch(kernel.stores, written, _AHEAD)
                             point.knowing(values).store(kernel.stores)
         parts = max(1, min(upper(blocks), MOST_PARTS, count(kernel.rows) // _PART_ELEMENTS))
         return Loops(builder.sink(), parts)
