@@ -49,6 +49,7 @@ class Blocking:
     prefetches_vectors: bool
     stores_vectors: bool
     prefetches_epilogue: bool = False
+    prefetches_rows: bool = False  # those of the next tile's scalars, one with each panel
     reads_strips: bool = False  # whether the operand already lies as vectors along the depth
     packs_vectors: bool = True  # such strips are read in place, unless they have to be converted
 
@@ -368,6 +369,12 @@ class PanelWriter:
                 next_line = LINE_BYTES // operand.dtype.itemsize  # where a later tile begins
                 first_row = point.knowing(self._places(tile)[0]).across(roles.down[-1], 1)
                 first_row.prefetch(accesses(operand), roles.down[-1], next_line)
+            if tiling.prefetches_rows:
+                later_row = ((tile + 1) * tiling.rows + panel % tiling.rows).minimum(self.rows - 1)
+                later = point.knowing(counters_at(roles.down, later_row)).across(
+                    roles.summed[-1], 1
+                )
+                later.prefetch(accesses(operand), roles.summed[-1], 0)
             if ahead is not None:
                 ahead(position)
             sums.add((read(point, position, row) for row in range(tiling.rows)), vectors)

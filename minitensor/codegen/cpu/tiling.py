@@ -18,6 +18,8 @@ from minitensor.uop.node import UOp
 from minitensor.uop.opcodes import Ops
 
 _MOST_DEPTH = 1024  # more terms in one register would lose accuracy
+_SHORT_DEPTH = 512  # a cache's own prefetching takes about so long to find a row
+_COLD_BYTES = 8 << 20  # of an operand that will not be in any cache
 _PACKED_TILES = 8
 _CONVERTED_ROWS = 16  # with more, 16-bit vectors are converted once, into a panel
 _MOST_RUNS = 48  # of scalars in a block of depth. Each takes a line or two of the first-level cache
@@ -137,6 +139,9 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
     block_panels = min(range(ceildiv(most, 2), most + 1), key=lambda n: (round_up(panels, n), -n))
     run_tiles = max(1, 2 * target.l2_bytes // (rows * block_panels * panel_bytes))
 
+    is_short = block_depth <= _SHORT_DEPTH and steps_by(roles.scalar_operand, roles.summed[-1])
+    has_cold_rows = is_short and height * depth * itemsize >= _COLD_BYTES
+
     operands = accesses(roles.product)
     epilogue = [access for access in accesses(*kernel.stores) if access not in operands]
     packing = sum(lane_cost(stride(x, roles.axis), lanes) for x in accesses(roles.vector_operand))
@@ -160,6 +165,7 @@ def tiling_for(kernel: Kernel, roles: ContractionAxes, target: Target) -> tuple[
         stores_vectors=all(stride(access, roles.axis) in (0, 1) for access in epilogue),
         prefetches_epilogue=bool(roles.down)
         and height * width * lanes * itemsize > target.l2_bytes,
+        prefetches_rows=not converts and (run is not None or has_cold_rows),
         reads_strips=is_packed,
         packs_vectors=not is_packed or (is_narrow and height > _CONVERTED_ROWS),
     )
