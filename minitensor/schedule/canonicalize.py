@@ -128,6 +128,8 @@ def dot_without_reuse(ctx: split.Splits, dot: UOp) -> UOp | None:
         return None
     # The axes keep the order that they have in the large operand's memory, as far as it is known.
     large, own = max(zip(dot.src, labels, strict=False), key=lambda side: capacity(side[0].shape))
+    while large.op is Ops.CAST:
+        large = large.src[0]
     axes = tensors.inverse(large.arg) if large.op is Ops.PERMUTE else range(len(own))
     order = [*(k for k in sizes if k not in own), *(own[axis] for axis in axes)]
 

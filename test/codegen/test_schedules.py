@@ -162,3 +162,11 @@ def test_rows_of_a_large_table_are_prefetched_and_right(count):
     assert np.array_equal(rows.pad(((1, 0), (2, 3), (0, 0))).numpy(), padded)
     for axis in (1, 2):
         assert np.array_equal(rows.max(axis).numpy(), expected.max(axis))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_vector_meets_a_transposed_matrix_in_the_order_of_its_memory(dtype):
+    x, w = Tensor(normal(576)), Tensor(normal(300, 576)).cast(dtype).realize()
+    (kernel,) = kernels_of((y := x @ w.T).realize)
+    assert kernel.name.endswith("300x576")
+    close(y, w.numpy().astype(np.float64) @ x.numpy(), 1e-4)
