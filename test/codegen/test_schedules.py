@@ -13,6 +13,7 @@ from minitensor.codegen.cpu.rows import PLAIN, RowConfig
 from minitensor.codegen.cpu.transpose import Transposition
 from minitensor.codegen.cpu.winograd import Winograd
 from minitensor.codegen.loops.builder import Builder
+from minitensor.runtime.backend import target_of
 from minitensor.uop.rewrite import substitute
 from test.common import close, counted, forgetting_everything, kernels_of, normal
 
@@ -170,3 +171,16 @@ def test_a_vector_meets_a_transposed_matrix_in_the_order_of_its_memory(dtype):
     (kernel,) = kernels_of((y := x @ w.T).realize)
     assert kernel.name.endswith("300x576")
     close(y, w.numpy().astype(np.float64) @ x.numpy(), 1e-4)
+
+
+@pytest.mark.parametrize("rows", [128, 129, 130, 131])
+def test_rows_that_are_reduced_in_streams(rows):
+    a, b, x, start = normal(rows, 523), normal(2, rows, 523)[1], normal(523), normal(rows)
+    total = Tensor(start)
+    total += Tensor(a) @ Tensor(x)
+    (kernel,) = kernels_of(total.realize)
+    assert codegen.choose(kernel, target_of("LLVM"), True)[1].streams == 4
+    close(total, start + a.astype(np.float64) @ x, 1e-4)
+    close((Tensor(a) * Tensor(b)).sum(1), (a * b).sum(1, np.float64), 1e-4)
+    assert np.array_equal(Tensor(a).max(1).numpy(), a.max(1))
+    assert np.array_equal(Tensor(a).pad((0, 0, 1, 2)).min(1).numpy(), [0, *a.min(1), 0, 0])

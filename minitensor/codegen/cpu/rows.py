@@ -6,7 +6,8 @@ with no columns. A serial kernel has one pass, which stores in order.
 
 Vectors run along whichever counter makes the accesses cheapest. Along a column, the lanes are
 partial results that are combined at the end; along a row, each lane is a row of its own.
-Many such rows are summed as a strip, so that memory is read in long runs.
+Many such rows are summed as a strip, so that memory is read in long runs. Rows that are only
+reduced are read in a few streams at once.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitensor.base.target import Target
-from minitensor.codegen.loops.axes import accesses, by_stride, count, instructions, stride
+from minitensor.codegen.loops.axes import accesses, by_stride, count, extent, instructions, stride
 from minitensor.codegen.loops.builder import MOST_PARTS, Builder, Loops, across_lanes, share
 from minitensor.codegen.loops.nest import Nest
 from minitensor.codegen.loops.passes import (
@@ -33,16 +34,17 @@ from minitensor.codegen.loops.passes import (
 )
 from minitensor.codegen.loops.point import Point, lane_cost
 from minitensor.helpers import ceildiv, partition, round_up
-from minitensor.uop.index import TRUE, ZERO
+from minitensor.uop.index import TRUE, ZERO, both
 from minitensor.uop.kernel import Kernel, KernelKind
 from minitensor.uop.node import Shape, UOp, as_index, upper
 from minitensor.uop.opcodes import Ops
-from minitensor.uop.rewrite import toposort
+from minitensor.uop.rewrite import substitute, toposort
 
 _BLOCK_ELEMENTS = 2048  # enough that finding a block's place costs nothing
 _PART_INSTRUCTIONS = 1 << 13  # less than this is not worth waking a thread for
 _KEPT_ELEMENTS = 1 << 16  # the longest row that is kept between passes
 _STRIP_ROWS, _STRIP_COLUMNS = 4096, 4  # the sums fit the first cache; so many streams at a time
+_STREAMS, _FEWEST_STREAMED, _FEWEST_STREAMED_ROWS = 4, 1 << 16, 128
 _LONG = 12  # iterations
 _AHEAD_BYTES = 8192
 _LARGE_TABLE_BYTES, _ROWS_AHEAD = 8 << 20, 16
@@ -58,9 +60,10 @@ class RowConfig:
     strip: int = 0  # rows that are summed together, a few columns at a time
     prefetches: bool = False
     plain: bool = False
+    streams: int = 1  # stretches of rows that are reduced side by side
 
     def lower(self, kernel: Kernel) -> Loops:
-        return _lower(kernel, self)
+        return _lower(_in_streams(kernel, self.streams), self)
 
     def neighbours(self, kernel: Kernel, target: Target) -> Iterator[RowConfig]:
         changes: list[dict[str, Any]] = [{"parts": 1 if self.parts > 1 else 64}]
@@ -79,6 +82,37 @@ PLAIN = RowConfig(None, 1, 1, plain=True)
 def _has_strips(kernel: Kernel) -> bool:
     """Whether strips can serve: a second pass would find its columns gone from the cache."""
     return kernel.kind is KernelKind.ROW and bool(kernel.columns) and pass_count(kernel) == 1
+
+
+def _streams(kernel: Kernel) -> int:
+    """One stream of reads leaves a core waiting for memory, as in a matrix times a vector."""
+    size, varying = count(kernel.rows + kernel.columns), per_column(kernel)
+    if len(kernel.rows) != 1 or not isinstance(rows := extent(kernel.rows[0]), int):
+        return 1
+    if rows < _FEWEST_STREAMED_ROWS or size < _FEWEST_STREAMED or not _has_strips(kernel):
+        return 1
+    steps = {x: stride(x, kernel.rows[0]) for x in accesses(*kernel.stores)}
+    if None in steps.values():  # a row that is repeated could look up an index that is overwritten
+        return 1
+    moving = [x for x, step in steps.items() if step and x in varying]
+    only_reads = moving and all(x.op is Ops.LOAD for x in moving)
+    return max(1, _STREAMS // len(moving)) if only_reads else 1
+
+
+def _in_streams(kernel: Kernel, streams: int) -> Kernel:
+    """Unrolls and jams the loop of rows: an iteration takes one from each of several stretches.
+
+    Past the end, the last row is repeated and not stored.
+    """
+    if streams == 1:
+        return kernel
+    (row,), rows, stores = kernel.rows, count(kernel.rows), []
+    step = row.with_src(as_index(length := ceildiv(rows, streams)))
+    for at in (step + stream * length for stream in range(streams)):
+        for store in substitute(kernel.stores, {row: at.minimum(rows - 1)}):
+            gate = functools.reduce(both, store.src[3:], at < rows)
+            stores.append(store.with_src(*store.src[:3], *(() if gate is TRUE else (gate,))))
+    return dataclasses.replace(kernel, rows=(step,), stores=tuple(stores))
 
 
 def choose_rows(kernel: Kernel, target: Target) -> RowConfig:
@@ -111,14 +145,15 @@ def choose_rows(kernel: Kernel, target: Target) -> RowConfig:
 
     size = count([axis])
     contiguous = all(stride(access, axis) in (0, 1) for access in accesses(*kernel.stores))
-    registers = 4 if kernel.columns and sums <= 3 else 2
+    streams = _streams(kernel) if axis in kernel.columns and len(nodes) < 100 else 1
+    registers = 4 if kernel.columns and sums * streams <= 3 else 2
     lanes = native * (registers if contiguous and len(nodes) < 200 else 1)
     while lanes > 2 and round_up(size, lanes) > (1.125 * size if lanes > native else 2 * size - 1):
         lanes //= 2
     if axis in kernel.columns:
         # Between passes the memory would stand idle.
         prefetches = columns <= _KEPT_ELEMENTS and pass_count(kernel) > 1
-        return RowConfig(counters.index(axis), lanes, parts, prefetches=prefetches)
+        return RowConfig(counters.index(axis), lanes, parts, prefetches=prefetches, streams=streams)
     strips = size > lanes and columns >= _LONG and _has_strips(kernel)
     # Processors do not foresee short runs that are masked or that interleave.
     prefetches = size < 512 and columns > 1 and 4 * rows * columns > target.l2_bytes
