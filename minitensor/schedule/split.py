@@ -22,6 +22,7 @@ from minitensor.uop.packing import is_unpacked
 
 _WORTH_THREADS = 1 << 15  # elements
 _MOST_PIECES = 32
+_LONG_ROW = 1 << 18  # it gets four times the pieces, since a thread reads four at once
 _GPU_ITEMS = 1 << 17  # that keep a large GPU busy
 _GPU_TILE = 128 * 128  # results of a product, for each work-group
 
@@ -90,7 +91,8 @@ def _reduce_pieces(node: UOp, group_size: int) -> int:
     # Pieces then also give each thread one stretch of memory, which it reads fastest.
     wide = across and capacity(node.shape[: axes[0]]) < 8
     few = outputs <= (1 << 14 if wide else 1024 if across else 8) and terms >= 256
-    return min(_MOST_PIECES, terms // (32 if outputs <= 1024 else 96)) if few else 1
+    most = _MOST_PIECES * (4 if terms >= _LONG_ROW and not across else 1)
+    return min(most, terms // (32 if outputs <= 1024 else 96)) if few else 1
 
 
 def split_reduce(ctx: Splits, node: UOp) -> UOp | None:
