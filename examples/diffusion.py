@@ -88,7 +88,7 @@ def boxes(count: int) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=positive, default=1500)
+    parser.add_argument("--steps", type=positive, default=3000)
     parser.add_argument("--batch", type=positive, default=32)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
