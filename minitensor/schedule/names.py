@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from minitensor.base.origins import BUCKET, NOWHERE, Origin
 from minitensor.schedule.loops import is_stack_write
+from minitensor.uop import tensors
 from minitensor.uop.kernel import KernelKind
 from minitensor.uop.node import UOp, capacity, upper
 from minitensor.uop.opcodes import Ops
@@ -57,16 +58,19 @@ def _is_broadcast(node: UOp) -> bool:
 
 
 def _finishes_collective(node: UOp) -> bool:
-    """Whether it reduces the parts that the devices have sent, which are stacked along axis 0."""
-    source = node.src[0]
+    """Whether it reduces the parts that the devices have sent, or adds the one of a pair's swap."""
+    source = tensors.behind_reshapes(node.src[-1])
     is_received = source.op is Ops.RESULT and source.src[0].op is Ops.EXCHANGE
-    return is_received and source.src[0].arg.name == "reduce_scatter"
+    name = "reduce_scatter" if node.op is Ops.REDUCE else "all_reduce"
+    return is_received and source.src[0].arg.name == name
 
 
 def _word(node: UOp, kind: KernelKind) -> str:
     op, is_backward = _origin(node).op, _origin(node).is_backward
     has_bias = op in ("linear", "conv2d", "conv_transpose2d")
-    if node.op is Ops.ADD and not is_backward and any(map(_is_broadcast, node.src)):
+    if node.op is Ops.ADD and _finishes_collective(node):
+        op = "sum_parts"
+    elif node.op is Ops.ADD and not is_backward and any(map(_is_broadcast, node.src)):
         op = "bias" if has_bias or (kind is KernelKind.CONTRACTION and op in ("add", "")) else op
     elif node.op is Ops.REDUCE:
         reduction = _REDUCTIONS.get(node.arg.op, node.arg.op.name)

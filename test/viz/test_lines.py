@@ -196,9 +196,7 @@ def faults(step, text, ops, has_gradients):
             yield "an op on single elements needs no collective"
     elif name.startswith("pack_"):
         yield from [] if op.word == "matmul" else ["that op has no weight to pack"]
-    elif "_parts_" in name or (name.startswith("bucket") and op.sums):
-        yield from [] if op.sums else ["that op sums nothing"]
-    else:
+    elif not (op.sums and ("_parts_" in name or name.startswith("bucket"))):
         found = features(step)
         adds_up = is_gradient and Ops.ADD in found  # the gradients of a value that is read twice
         is_rule = is_gradient and (op.backward(found) or (op.word in GUARDED and GUARDS(found)))
@@ -240,7 +238,7 @@ def check(seed):
     assert any(FILE in place for place in named), "\n".join([source, *(text for _, text in seen)])
 
 
-@pytest.mark.parametrize("seed", range(160))
+@pytest.mark.parametrize("seed", [*range(160), 280, 448])
 def test_each_kernel_and_collective_names_a_line_whose_op_it_computes(seed):
     check(seed)
 
