@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from minitensor.engine.graph import Graph
 from minitensor.engine.index_checks import run_checked
+from minitensor.engine.last_carries import unread_last_carries
 from minitensor.engine.templates import eager
 from minitensor.runtime.storage import Storage, host_view
 from minitensor.uop.node import UOp
@@ -44,7 +45,8 @@ def slice_in_memory(root: UOp) -> NDArray[Any] | None:
 def peek(root: UOp) -> NDArray[Any] | None:
     """The value, in memory that is good only while the caller holds `LOCK`.
 
-    None if it is large, has a symbolic size, or is not on one of the host's devices.
+    None if it is large, has a symbolic size, or is not on one of the host's devices; and if it
+    runs a loop whose other results are wanted.
     """
     elements, node = 1, root
     for size in root.shape:
@@ -56,7 +58,9 @@ def peek(root: UOp) -> NDArray[Any] | None:
     if elements > _MOST_ELEMENTS or node.memory is not None or root.device is None:
         return None
 
-    executable, numbers, _ = eager.executable_for(graph := Graph((root,)))
+    if unread_last_carries((graph := Graph((root,))).positions):
+        return None
+    executable, numbers, _ = eager.executable_for(graph)
     if (scratch := executable.scratch_result) is None:
         return None
     memory = [x.memory.blocks for x in graph.inputs]

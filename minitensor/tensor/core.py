@@ -65,7 +65,8 @@ def _count_when_temporary() -> int:
             return getrefcount(self)
 
     named = Probe()
-    return 0 if (temporary := Probe().count()) == named.count() else temporary
+    with_name = named.count()  # on a line of its own, where Python 3.14 only borrows `named`
+    return 0 if (temporary := Probe().count()) == with_name else temporary
 
 
 # Like donation, this decides only whether a value is kept in memory, and never what it is.

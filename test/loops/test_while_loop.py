@@ -62,6 +62,14 @@ def test_its_results_are_computed_together():
     assert (a.item(), counted("kernel_count", b), b.item()) == (9, 0, 512)
 
 
+def test_a_read_that_is_not_kept_computes_the_other_results_too():
+    a, b = while_loop(
+        lambda s: s[0] < 9, lambda s: (s[0] + 1, s[1] * 2), (Tensor([0]), Tensor([1]))
+    )
+    read = (a + 1).item()
+    assert (read, counted("kernel_count", b), b.item()) == (10, 0, 512)
+
+
 def test_it_has_no_gradient():
     x = Tensor([1.5], requires_grad=True)
     result = while_loop(lambda x: x < 9, lambda x: x * x, x)
