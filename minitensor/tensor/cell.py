@@ -297,14 +297,17 @@ def all_realized(cells: Iterable[Cell]) -> bool:
     return True
 
 
-def read_once(cell: Cell) -> NDArray[Any] | None:
-    """The value of a cell that is about to be dropped, if there is a short way. See `peek`."""
+def read_once(cell: Cell, is_dropped: bool) -> NDArray[Any] | None:
+    """A cell's value, if there is a short way. See `peek`.
+
+    It is not kept, so only a cell that surely `is_dropped` next has it computed.
+    """
     pending = _pending
     if this_thread.tracer is not None or pending.cells.data:  # type: ignore[attr-defined]
         return None
     if _uninitialized.data and _uninitialized_under([cell.uop]):  # type: ignore[attr-defined]
         return None
-    if (view := slice_in_memory(cell.uop)) is None and is_only_owner(cell):
+    if (view := slice_in_memory(cell.uop)) is None and is_dropped and is_only_owner(cell):
         view = peek(cell.uop)
     pending.reads += view is not None
     return view

@@ -57,8 +57,8 @@ _INSTEAD = {
 }
 
 
-def _count_when_temporary() -> int:
-    """That of `self` in `(a + b).item()`. 0 on an interpreter where `c.item()` counts the same."""
+def _count_when_temporary() -> tuple[int, bool]:
+    """That of `self` in `(a + b).item()`, and whether `c.item()` counts otherwise."""
 
     class Probe:
         def count(self) -> int:
@@ -66,11 +66,11 @@ def _count_when_temporary() -> int:
 
     named = Probe()
     with_name = named.count()  # on a line of its own, where Python 3.14 only borrows `named`
-    return 0 if (temporary := Probe().count()) == with_name else temporary
+    return (temporary := Probe().count()), temporary != with_name
 
 
 # Like donation, this decides only whether a value is kept in memory, and never what it is.
-_TEMPORARY = _count_when_temporary()
+_TEMPORARY, _SEES_NAMES = _count_when_temporary()
 
 
 class _TensorType(HintedType):
@@ -292,7 +292,7 @@ class Core(metaclass=_TensorType):
         array([2, 4], dtype=int32)
         """
         with LOCK:
-            view = read_once(self._own) if getrefcount(self) == _TEMPORARY else None
+            view = read_once(self._own, _SEES_NAMES) if getrefcount(self) == _TEMPORARY else None
             array = self._array() if view is None else view.copy()
         return array.astype(np.float32) if self._own.uop.dtype in _NOT_IN_NUMPY else array
 
@@ -335,7 +335,7 @@ class Core(metaclass=_TensorType):
         """The value of a tensor with one element, as a Python scalar."""
         if getrefcount(self) == _TEMPORARY and self._own.uop.shape in ((), (1,)):
             with LOCK:
-                if (view := read_once(self._own)) is not None:
+                if (view := read_once(self._own, _SEES_NAMES)) is not None:
                     return view.item()
         if this_thread.tracer is None and not has_value(self.numel(), 1):
             raise ShapeError(f"item: needs one element, but the shape is {self.shape}")
